@@ -1,0 +1,72 @@
+"""The one collective: every rank's packet, stacked in rank order."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sbnconv._sync import roll_call, settings
+
+
+class Exchange(NamedTuple):
+    """One layer's line to its peers. `group` is None for a process that is alone."""
+
+    group: "dist.ProcessGroup | None"
+    layer: str
+
+    def gather(self, packet: Tensor, phase: str) -> Tensor:
+        # Also in backward: on gloo it beats all_reduce, and every rank then adds in the same order.
+        if self.group is None:
+            return packet.unsqueeze(0)
+        size = dist.get_world_size(self.group)
+        if torch.compiler.is_compiling():
+            collectives = torch.ops._c10d_functional
+            pending = collectives.all_gather_into_tensor(packet, size, self.group.group_name)
+            packets: Tensor = collectives.wait_tensor(pending)
+            return packets.view(size, -1)
+        if seconds := settings.check_ranks_seconds():
+            roll_call.confirm(self.group, f"the {phase} of {self.layer}", seconds)
+        packets = packet.new_empty(size * packet.numel())
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before 2.14
+        try:
+            all_gather(packets, packet, group=self.group)
+        except RuntimeError as error:
+            error.add_note(
+                f"Rank {dist.get_rank()} was in the {phase} of {self.layer}. If the ranks may have taken "
+                "different paths through the model, set SBNCONV_CHECK_RANKS=30 to see where."
+            )
+            raise
+        return packets.view(size, -1)
+
+    def differentiable_gather(self, packet: Tensor) -> Tensor:
+        packets: Tensor = packet.unsqueeze(0) if self.group is None else _Gather.apply(packet, self)
+        return packets
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, packet: Tensor, exchange: Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.gather(packet.contiguous(), "double backward")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOwnRow.apply(grad, ctx.exchange), None
+
+
+class _SumOwnRow(torch.autograd.Function):
+    """The adjoint of `_Gather`: this rank's row of the sum over all ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, exchange: Exchange) -> Tensor:
+        ctx.exchange = exchange
+        if seconds := settings.check_ranks_seconds():
+            roll_call.confirm(exchange.group, f"the double backward's sum of {exchange.layer}", seconds)
+        total = rows.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=exchange.group)
+        return total[dist.get_rank(exchange.group)]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Gather.apply(grad, ctx.exchange), None
