@@ -1,0 +1,1 @@
+"""The Triton backend. Only `kernels` and `launcher` import Triton."""
