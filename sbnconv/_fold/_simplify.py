@@ -1,0 +1,89 @@
+"""General clean-up before and after folding, done by onnxscript and onnx_ir."""
+
+import math
+from functools import partial
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+
+from sbnconv._fold._graph import operator
+from sbnconv._fold._shapes import complete_shapes
+
+_NO_LIMIT = 2**62
+_SMALL = 2**18
+_QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+
+
+def drop_initializers_from_inputs(model: ir.Model) -> int:
+    """Older exporters list every initializer as an input, without meaning it. Returns how many went."""
+    initializers = model.graph.initializers.values()
+    if not initializers or not all(value.is_graph_input() for value in initializers):
+        return 0
+    passes.RemoveInitializersFromInputsPass()(model)
+    return len(initializers)
+
+
+def inline_functions(model: ir.Model) -> None:
+    if model.functions:
+        passes.InlinePass()(model)
+    model.graph.sort()
+
+
+def compute_constants(model: ir.Model, *, copy_shared: bool) -> None:
+    """Turn what can be computed now into initializers, and find the shapes of the rest."""
+    from onnxscript import optimizer  # Not needed to read a file, and slow to import.
+
+    model.ir_version = max(model.ir_version, 4)  # Before 4, an initializer had to be an input.
+    compute = partial(
+        optimizer.fold_constants,
+        model,
+        input_size_limit=_NO_LIMIT,
+        output_size_limit=_NO_LIMIT,
+        should_fold=partial(
+            _is_worth_computing, opset=model.opset_imports.get("", 0), copy_shared=copy_shared
+        ),
+    )
+    compute(onnx_shape_inference=True)
+    passes.RemoveUnusedNodesPass()(model)
+    if complete_shapes(model):
+        compute(onnx_shape_inference=False)
+        passes.RemoveUnusedNodesPass()(model)
+
+
+def _is_worth_computing(node: ir.Node, *, opset: int, copy_shared: bool) -> bool:
+    if operator(node) in _QUANTIZATION:
+        return False
+    if operator(node) == "BatchNormalization" and opset < 14:
+        return False  # ONNX's reference evaluator takes a `momentum` attribute for training mode there.
+    shape = node.outputs[0].shape
+    if shape is None or not shape.is_static():
+        return operator(node) not in ("ConstantOfShape", "Expand", "Tile")
+    freed = sum(
+        value.const_value.size
+        for value in filter(None, node.inputs)
+        if value.const_value is not None and (copy_shared or len(value.uses()) == 1)
+    )
+    return math.prod(shape.numpy()) <= max(_SMALL, freed)
+
+
+def remove_leftovers(model: ir.Model) -> None:
+    # onnxscript writes Constant nodes in a form that opsets before 12 do not have.
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.IdentityEliminationPass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.NameFixPass()(model)
+
+
+def optimize(model: ir.Model) -> None:
+    """What `torch.onnx.export` does to a graph by default, except that BatchNorm is left alone."""
+    from onnxscript import optimizer
+
+    # The optimiser has BatchNorm folds of its own, which would take layers that were kept for a reason.
+    # It does not touch an operator from a domain that it does not know.
+    hidden = [node for node in model.graph.all_nodes() if operator(node) == "BatchNormalization"]
+    for node in hidden:
+        node.domain = "sbnconv"
+    optimizer.optimize(model)
+    for node in model.graph.all_nodes():
+        if node.domain == "sbnconv":
+            node.domain = ""
