@@ -1,5 +1,9 @@
 """The one exception that every expected failure raises."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SbnconvError(Exception):
     """The input or the call cannot be used. The message gives the cause and what to do next."""
@@ -9,3 +13,14 @@ def describe(error: BaseException) -> str:
     """Another library's exception in one line, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the file's name, once, in front of any SbnconvError from the block."""
+    try:
+        yield
+    except SbnconvError as error:
+        if not str(error).startswith(f"{path}: "):
+            error.args = (f"{path}: {error}",)
+        raise

@@ -1,0 +1,162 @@
+"""Bytes that stay on disk until they are wanted."""
+
+import io
+import mmap
+import os
+import tempfile
+import weakref
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from sbnconv._checkpoint import limits
+from sbnconv._checkpoint.damage import truncated, unreadable
+from sbnconv._errors import SbnconvError
+from sbnconv._text import byte_size
+
+CHUNK = 1 << 20
+
+
+class Data(ABC):
+    """A run of bytes, and the CRC-32 that the file records for it, if any."""
+
+    size: int
+    crc: int | None = None
+
+    @abstractmethod
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """The bytes in pieces of `CHUNK`, so that memory stays flat."""
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        return b"".join(self.chunks(start, stop))
+
+    def intact(self) -> bool:
+        """False if the bytes contradict their recorded checksum."""
+        if self.crc is None:
+            return True
+        crc = 0
+        for chunk in self.chunks():
+            crc = zlib.crc32(chunk, crc)
+        return crc == self.crc
+
+    def part(self, start: int, size: int, crc: int | None = None) -> "Data":
+        if start < 0 or size < 0 or start + size > self.size:
+            raise truncated(f"it should have {size:,} bytes at offset {start:,}, but ends at {self.size:,}")
+        return _Part(self, start, size, crc)
+
+    def stream(self) -> IO[bytes]:
+        """A seekable file object, for the standard parsers."""
+        return io.BufferedReader(_Stream(self))
+
+    @contextmanager
+    def scanned(self) -> Iterator[Any]:
+        """A fast file-like view whose `read` never allocates more than there is, whatever it is asked."""
+        yield io.BytesIO(self.read())
+
+
+class Memory(Data):
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self.size = len(content)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        stop = self.size if stop is None else stop
+        for at in range(start, stop, CHUNK):
+            yield self._content[at : min(at + CHUNK, stop)]
+
+
+class File(Data):
+    """A whole file. It is opened for each read: a checkpoint may have more shards than we have handles."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        status = path.stat()
+        self.size = status.st_size
+        self._modified = status.st_mtime_ns
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        stop = self.size if stop is None else stop
+        with self._open() as file:
+            file.seek(start)
+            for at in range(start, stop, CHUNK):
+                wanted = min(CHUNK, stop - at)
+                chunk = file.read(wanted)
+                if len(chunk) < wanted:
+                    raise _changed()
+                yield chunk
+
+    @contextmanager
+    def scanned(self) -> Iterator[Any]:
+        with self._open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+            yield view
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+                    raise _changed()
+                yield file
+        except OSError as error:
+            raise unreadable(error) from error
+
+
+def inflated(streams: Iterator[IO[bytes]], compressed_size: int, remedy: str) -> File:
+    """Decompress streams, end to end, into a temporary file that lasts as long as the result."""
+    limit = limits.decompressed_bytes(compressed_size)
+    handle, name = tempfile.mkstemp(prefix="sbnconv-")
+    path = Path(name)
+    try:
+        with os.fdopen(handle, "wb") as out:
+            for stream in streams:
+                while chunk := stream.read(CHUNK):
+                    if out.tell() + len(chunk) > limit:
+                        raise limits.exceeded(f"it decompresses to more than {byte_size(limit)}", remedy)
+                    out.write(chunk)
+        file = File(path)
+    except BaseException:
+        path.unlink()
+        raise
+    weakref.finalize(file, path.unlink, missing_ok=True)
+    return file
+
+
+class _Part(Data):
+    def __init__(self, whole: Data, start: int, size: int, crc: int | None) -> None:
+        self._whole = whole
+        self._start = start
+        self.size = size
+        self.crc = crc
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        return self._whole.chunks(self._start + start, self._start + (self.size if stop is None else stop))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._data.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._data.read(self._position, min(self._position + len(buffer), self._data.size))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def _changed() -> SbnconvError:
+    return SbnconvError("the file changed while it was being read. Wait until it is written, then try again.")

@@ -1,0 +1,22 @@
+"""Any single-file format inside gzip."""
+
+import gzip
+
+from sbnconv import _progress
+from sbnconv._checkpoint.damage import damaged, truncated
+from sbnconv._checkpoint.data import inflated
+from sbnconv._checkpoint.formats.source import Source
+
+
+def matches(source: Source) -> bool:
+    return source.head.startswith(b"\x1f\x8b\x08")
+
+
+def unwrap(source: Source) -> Source:
+    try:
+        with _progress.task("Decompressing"), gzip.open(source.path) as stream:
+            return Source(inflated(iter([stream]), source.file.size, "If it is genuine, gunzip it first."))  # type: ignore[list-item]
+    except EOFError as error:
+        raise truncated("its gzip stream stops in the middle") from error
+    except gzip.BadGzipFile as error:
+        raise damaged(f"its gzip stream is corrupt ({error})") from error

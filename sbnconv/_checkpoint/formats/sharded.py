@@ -1,0 +1,35 @@
+"""A `*.index.json` that maps each weight to one of several files beside it."""
+
+from collections.abc import Callable
+
+from sbnconv._checkpoint.formats.source import Source, read_json
+from sbnconv._checkpoint.tree import Checkpoint, entries_of
+from sbnconv._errors import SbnconvError, naming
+
+
+def matches(source: Source) -> bool:
+    return source.text.startswith("{")
+
+
+def read(source: Source, read_shard: Callable[[Source], Checkpoint]) -> Checkpoint:
+    weight_map = read_json(source.file, source.path.name).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise SbnconvError(
+            'it is JSON without a "weight_map", so not the index of a sharded checkpoint. '
+            "Pass the weights file, or its folder."
+        )
+    shards = {}
+    weights = {}
+    for key, name in weight_map.items():
+        if not isinstance(name, str) or name not in shards:
+            shard = Source(source.sibling(name))
+            with naming(name):
+                shards[name] = entries_of(read_shard(shard).root) or {}
+        if key not in shards[name]:
+            raise SbnconvError(
+                f"the index puts {key} in {name}, which lacks it. Take the index and shards from one save."
+            )
+        weights[key] = shards[name][key]
+    # Loaders take every tensor of a shard, listed or not.
+    unlisted = {key: value for shard in shards.values() for key, value in shard.items() if key not in weights}
+    return Checkpoint(weights | unlisted, unwritable="it is sharded")

@@ -1,0 +1,57 @@
+"""A file or folder whose format is still to be recognised."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sbnconv._checkpoint import limits
+from sbnconv._checkpoint.data import Data, File
+from sbnconv._checkpoint.formats.archive import MAGIC, Archive
+from sbnconv._errors import SbnconvError
+from sbnconv._text import byte_size
+
+
+class Source:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.path = file.path
+        self.head = file.read(0, min(file.size, 1024))
+
+    @cached_property
+    def archive(self) -> Archive:
+        return Archive(self.file)
+
+    def has_record(self, name: str) -> bool:
+        return self.head.startswith(MAGIC) and name in self.archive
+
+    @property
+    def text(self) -> str:
+        """The start of the file, as text in whichever Unicode encoding an editor saved it."""
+        return self.head.decode(json.detect_encoding(self.head), errors="ignore").lstrip()
+
+    def sibling(self, name: Any) -> File:
+        """A shard that this file names. It must lie in this file's folder."""
+        if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+            raise SbnconvError(
+                f"it names the shard {name!r:.200}, outside its own folder. Correct the index."
+            )
+        path = self.path.parent / name
+        if not path.is_file():
+            raise SbnconvError(f"the shard {name} is missing. Copy every shard into {self.path.parent}.")
+        return File(path)
+
+
+def read_json(data: Data, name: str) -> dict[str, Any]:
+    """A JSON object. `name` is what to call the file in an error."""
+    if data.size > limits.JSON_BYTES:
+        raise limits.exceeded(f"{name} is larger than {byte_size(limits.JSON_BYTES)}")
+    try:
+        value = json.loads(data.read())
+    except (ValueError, RecursionError) as error:
+        raise SbnconvError(
+            f"{name} is not valid JSON ({error}). Correct it, or download it again."
+        ) from error
+    if not isinstance(value, dict):
+        raise SbnconvError(f"{name} does not hold a JSON object. Correct it, or download it again.")
+    return value

@@ -1,0 +1,119 @@
+"""What `torch.save` has written since torch 1.6."""
+
+import struct
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sbnconv import _progress
+from sbnconv._checkpoint import dtypes, repickle
+from sbnconv._checkpoint.damage import damaged
+from sbnconv._checkpoint.data import Data, Memory
+from sbnconv._checkpoint.formats.archive import Archive
+from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.tree import Checkpoint, Global, Storage
+from sbnconv._checkpoint.unpickle import Unpickler
+from sbnconv._checkpoint.walk import walk
+from sbnconv._errors import SbnconvError
+
+_ALIGNMENT = 64
+# These describe the exact bytes of the original, and `torch.load(mmap=True)` may believe them.
+_STALE_RECORDS = (".format_version", ".storage_alignment", ".data/serialization_id")
+
+
+def matches(source: Source) -> bool:
+    return source.has_record("data.pkl")
+
+
+def read(source: Source) -> Checkpoint:
+    return read_archive(source.archive)
+
+
+def read_archive(archive: Archive, pickle_name: str = "data") -> Checkpoint:
+    """Read `<pickle_name>.pkl`, whose storages are the records under `<pickle_name>/`."""
+    archive.require_little_endian()
+    records: dict[str, Data] = {}
+    storages: dict[tuple[str, str | None], Storage] = {}
+
+    def load_storage(identifier: Any) -> Storage:
+        if isinstance(identifier, str):
+            raise SbnconvError("it was saved with pickle protocol 0, which torch itself cannot load again.")
+        _, storage_type, key, device, length = identifier
+        dtype, size = storage_size(storage_type, key, device, length)
+        name = f"{pickle_name}/{key}"
+        if name not in records:
+            records[name] = archive.record(name)
+        if records[name].size != size:
+            raise damaged(f"its record {name} has {records[name].size:,} bytes where {size:,} are expected")
+        return storages.setdefault((name, dtype), Storage(dtype, device, records[name]))
+
+    unpickler = Unpickler(load_storage)
+    with archive.checked(f"{pickle_name}.pkl").scanned() as file:
+        root = unpickler.load(file)
+    others = [name for name in archive.names if name != "data.pkl" and not name.startswith("data/")]
+    kept = {name: archive.record(name) for name in others if name not in _STALE_RECORDS}
+    return Checkpoint(root, unwritable=unpickler.unwritable, records=kept)
+
+
+def storage_size(storage_type: Any, key: Any, device: Any, length: Any) -> tuple[str | None, int]:
+    """The dtype and byte count of the storage in a persistent id."""
+    if not (isinstance(key, str | int) and isinstance(device, str) and isinstance(length, int)):
+        raise damaged("a storage is described wrongly")
+    if storage_type.name in ("UntypedStorage", "_UntypedStorage"):
+        return None, length
+    dtype = dtypes.BY_STORAGE.get(storage_type.name)
+    if dtype is None:
+        raise damaged(f"a storage has the unknown type {storage_type}")
+    return dtype.name, length * dtype.itemsize
+
+
+def write(checkpoint: Checkpoint, path: Path, substitutes: Mapping[Any, Any]) -> None:
+    keys: dict[Data, str] = {}
+    types = {dtype.name: Global("torch", name) for name, dtype in dtypes.BY_STORAGE.items()}
+    untyped = Global("torch.storage", "UntypedStorage")
+
+    def storage_id(storage: Storage) -> tuple[Any, ...]:
+        key = keys.setdefault(storage.data, str(len(keys)))
+        storage_type = types[storage.dtype] if storage.dtype else untyped
+        return ("storage", storage_type, key, storage.device, storage.length)
+
+    records: dict[str, Data] = {"data.pkl": Memory(repickle.dumps(checkpoint.root, storage_id, substitutes))}
+    records |= {"byteorder": Memory(b"little"), "version": Memory(b"3\n"), **checkpoint.records}
+    records |= {f"data/{key}": data for data, key in keys.items()}
+    total = sum(data.size for data in records.values())
+    with (
+        _progress.task("Writing", total) as advance,
+        path.open("wb") as file,
+        zipfile.ZipFile(file, "w") as out,
+    ):
+        for name, data in records.items():
+            member, zip64 = _aligned_member(f"archive/{name}", data.size, file.tell())
+            with out.open(member, "w", force_zip64=zip64) as stream:
+                for chunk in data.chunks():
+                    stream.write(chunk)
+                    advance(len(chunk))
+            # zipfile has just computed the checksum, so a corrupt input costs no second pass to catch.
+            if data.crc not in (None, member.CRC):
+                raise corrupt(checkpoint.root, data, f"its record {name}")
+
+
+def corrupt(root: Any, data: Data, otherwise: str = "a tensor") -> SbnconvError:
+    """The error for bytes that contradict their checksum, naming the tensor that they belong to."""
+    owners = (
+        path
+        for path, node in walk(root)
+        if (view := getattr(node, "view", None)) and view.storage.data is data
+    )
+    return damaged(f"the bytes of {next(owners, None) or otherwise} do not match their checksum")
+
+
+def _aligned_member(name: str, size: int, position: int) -> tuple[zipfile.ZipInfo, bool]:
+    """A stored member whose header is padded so that its data can be memory-mapped."""
+    member = zipfile.ZipInfo(name)
+    member.CRC = member.compress_size = 0
+    member.file_size = size
+    zip64 = size > 1 << 30
+    padding = -(position + len(member.FileHeader(zip64)) + 4) % _ALIGNMENT
+    member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    return member, zip64

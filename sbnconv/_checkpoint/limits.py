@@ -1,0 +1,22 @@
+"""Bounds on what one file may ask of the reader. All are far above real checkpoints."""
+
+from sbnconv._errors import SbnconvError
+
+NESTING = 2_000
+OBJECTS = 3_000_000
+INSTRUCTIONS = 20_000_000
+KEY_PARTS = 1_000
+JSON_BYTES = 256 << 20
+VALUES_IN_MEMORY = 1 << 31
+
+
+def decompressed_bytes(compressed: int) -> int:
+    return max(256 << 20, 100 * compressed)
+
+
+def exceeded(what: str, remedy: str = "If it is genuine, save the weights alone.") -> SbnconvError:
+    return SbnconvError(f"{what}, which is past sbnconv's limit and beyond any real checkpoint. {remedy}")
+
+
+def too_deep() -> SbnconvError:
+    return exceeded(f"its objects are nested more than {NESTING:,} deep")

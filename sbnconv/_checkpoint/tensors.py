@@ -1,0 +1,210 @@
+"""Reads torch's `_rebuild_*` calls: what tensor would each one make?"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sbnconv._checkpoint import dtypes
+from sbnconv._checkpoint.damage import damaged
+from sbnconv._checkpoint.data import Data
+from sbnconv._checkpoint.tree import ORDERED_DICT, Form, Global, Object, Storage, Tensor, View
+from sbnconv._errors import SbnconvError
+
+Facts = dict[str, Any]
+
+_MAX_DIMENSIONS = 64
+_FROM_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
+_FROM_HOST = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy")
+
+
+def stand_in(func: Any, args: tuple[Any, ...]) -> Object:
+    """The node for the call `func(*args)`: a Tensor if it would make one."""
+    facts = _facts(func, args)
+    return Object(func, args) if facts is None else Tensor(func, args, **facts)
+
+
+def dense_tensor(
+    data: Data,
+    dtype: str,
+    shape: Sequence[int],
+    stride: Sequence[int] | None = None,
+    offset: int = 0,
+    device: str = "cpu",
+) -> Tensor:
+    """A tensor from a format that is not a pickle, in the form that `torch.save` would give it."""
+    shape = _sizes(shape)
+    stride = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))] if stride is None else stride
+    typed = dtypes.BY_NAME[dtype].storage is not None
+    storage = Storage(dtype if typed else None, device, data)
+    args = (storage, offset, shape, tuple(stride), False, Object(ORDERED_DICT))
+    if typed:
+        return Tensor(Global("torch._utils", "_rebuild_tensor_v2"), args, **_v2(*args))
+    untyped = (*args, Global("torch", dtype))
+    return Tensor(Global("torch._utils", "_rebuild_tensor_v3"), untyped, **_v3(*untyped))
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """The tensor inside any Parameter or subclass wrapping, without the attributes that those carry."""
+    while True:
+        if tensor.func.name in _FROM_TYPE:
+            inner = stand_in(tensor.args[0], tensor.args[2])
+        elif tensor.is_parameter and tensor.form != "uninitialised":
+            inner = tensor.args[0]
+        else:
+            return tensor
+        assert isinstance(inner, Tensor)
+        tensor = inner
+
+
+def with_device(func: Global, args: tuple[Any, ...], device: str) -> tuple[Any, ...]:
+    """`args` with `device` in place, for the few calls that name a device outside their storage."""
+    if func.name in _FROM_TYPE:
+        return (*args[:2], with_device(args[0], args[2], device), *args[3:])
+    if func.name in (*_FROM_HOST, "_rebuild_xla_tensor"):
+        return (*args[:2], device, *args[3:])
+    if func.name == "_rebuild_wrapper_subclass":
+        return (*args[:6], Object(Global("torch", "device"), (device,)), *args[7:])
+    return args
+
+
+def device_name(node: Any) -> str:
+    """`cuda:0`, from a string or a stand-in for `torch.device`."""
+    parts = node.args if isinstance(node, Object) else (node,)
+    if not parts or not all(isinstance(part, str | int) for part in parts):
+        raise damaged("a device is not a name")
+    return ":".join(map(str, parts))
+
+
+def sizes_of(node: Any) -> tuple[int, ...]:
+    """A shape, from a sequence or a stand-in for `torch.Size`."""
+    return _sizes(node.args[0] if isinstance(node, Object) else node)
+
+
+def dtype_name(node: Any) -> str:
+    if not isinstance(node, Global):
+        raise damaged("a tensor has no dtype")
+    if node.name not in dtypes.BY_NAME:
+        raise SbnconvError(f"it holds a tensor of the unknown dtype {node}. Try a newer sbnconv.")
+    return node.name
+
+
+def _facts(func: Any, args: tuple[Any, ...]) -> Facts | None:
+    read = _REBUILDERS.get(str(func)) if isinstance(func, Global) else None
+    return read(*args) if read else None
+
+
+def _sizes(values: Any) -> tuple[int, ...]:
+    if (
+        not isinstance(values, tuple | list)
+        or len(values) > _MAX_DIMENSIONS
+        or not all(isinstance(value, int) and 0 <= value < 1 << 63 for value in values)
+    ):
+        raise damaged("a tensor has an impossible size, stride or offset")
+    return tuple(values)
+
+
+def _stored(form: Form, dtype: str, storage: Any, offset: Any, shape: Any, stride: Any) -> Facts:
+    if not isinstance(storage, Storage):
+        raise damaged("a tensor has no storage")
+    view = View(storage, _sizes([offset])[0], sizes_of(shape), _sizes(stride))
+    last = offset + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
+    needed = (last + 1) * dtypes.BY_NAME[dtype].itemsize
+    packed = dtype in ("quint4x2", "quint2x4")
+    if all(view.shape) and needed > storage.data.size and not packed:
+        raise damaged(
+            f"a tensor of shape {list(view.shape)} needs {needed:,} bytes of a storage "
+            f"that has {storage.data.size:,}"
+        )
+    return {"form": form, "dtype": dtype, "shape": view.shape, "device": storage.device, "view": view}
+
+
+def _lazy_flags(metadata: Any) -> Facts:
+    flags = metadata or {}
+    return {"negated": bool(flags.get("neg")), "conjugated": bool(flags.get("conj"))}
+
+
+def _v2(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> Facts:
+    dtype = getattr(storage, "dtype", None) or "uint8"
+    return _stored("dense", dtype, storage, offset, shape, stride) | _lazy_flags(rest[2:] and rest[2])
+
+
+def _v3(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> Facts:
+    facts = _stored("dense", dtype_name(rest[2]), storage, offset, shape, stride)
+    return facts | _lazy_flags(rest[3:] and rest[3])
+
+
+def _quantized(storage: Any, offset: Any, shape: Any, stride: Any, *_: Any) -> Facts:
+    return _stored("quantized", storage.dtype, storage, offset, shape, stride)
+
+
+def _like(tensor: Any) -> Facts:
+    if not isinstance(tensor, Tensor):
+        raise damaged("a parameter or sparse tensor does not hold a tensor")
+    names = ("form", "dtype", "shape", "device", "view", "subclass", "negated", "conjugated")
+    return {name: getattr(tensor, name) for name in names}
+
+
+def _parameter(data: Any, *_: Any) -> Facts:
+    return _like(data) | {"is_parameter": True}
+
+
+def _sparse(_layout: Any, parts: Any) -> Facts:
+    values, shape = parts[2:4] if isinstance(parts[2], Tensor) else parts[1:3]
+    return _like(values) | {"form": "sparse", "shape": sizes_of(shape)}
+
+
+def _nested(buffer: Any, *_: Any) -> Facts:
+    return _like(buffer) | {"form": "nested"}
+
+
+def _meta(dtype: Any, shape: Any, *_: Any) -> Facts:
+    return {"form": "meta", "dtype": dtype_name(dtype), "shape": sizes_of(shape), "device": "meta"}
+
+
+def _from_host(data: Any, dtype: Any, device: Any, *_: Any) -> Facts:
+    if isinstance(data, Tensor):
+        return _like(data) | {"device": device_name(device)}
+    shape = sizes_of(data.state[1])  # of a numpy array
+    return {"form": "opaque", "dtype": dtype_name(dtype), "shape": shape, "device": device_name(device)}
+
+
+def _wrapper(_cls: Any, dtype: Any, shape: Any, *rest: Any) -> Facts:
+    device = device_name(rest[3])
+    return {"form": "opaque", "dtype": dtype_name(dtype), "shape": sizes_of(shape), "device": device}
+
+
+def _from_type(func: Any, cls: Any, args: Any, state: Any) -> Facts:
+    facts = _facts(func, args) if isinstance(args, tuple) else None
+    if facts is None:
+        raise SbnconvError("it holds a tensor subclass of an unknown form. Save plain tensors instead.")
+    if isinstance(cls, Global) and cls != Global("torch", "Tensor"):
+        facts["subclass"] = str(cls)
+    return facts | ({"is_parameter": True} if isinstance(state, dict) and "_is_param" in state else {})
+
+
+def _uninitialised(is_parameter: bool) -> Callable[..., Facts]:
+    facts = {"form": "uninitialised", "dtype": "float32", "shape": (0,), "device": "cpu"}
+    return lambda *_: facts | {"is_parameter": is_parameter}
+
+
+_REBUILDERS: dict[str, Callable[..., Facts]] = {
+    "torch._utils._rebuild_tensor": _v2,
+    "torch._utils._rebuild_tensor_v2": _v2,
+    "torch._utils._rebuild_tensor_v3": _v3,
+    "torch._utils._rebuild_qtensor": _quantized,
+    "torch._utils._rebuild_sparse_tensor": _sparse,
+    "torch._utils._rebuild_sparse_csr_tensor": _sparse,
+    "torch._utils._rebuild_nested_tensor": _nested,
+    "torch._utils._rebuild_meta_tensor_no_storage": _meta,
+    "torch._utils._rebuild_wrapper_subclass": _wrapper,
+    "torch._utils._rebuild_xla_tensor": _from_host,
+    **{f"torch._utils.{name}": _from_host for name in _FROM_HOST},
+    **{f"torch.{module}.{name}": _from_type for module in ("_tensor", "tensor") for name in _FROM_TYPE},
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch.nn.parameter.Parameter": _parameter,
+    "torch.nn.parameter.UninitializedParameter": _uninitialised(is_parameter=True),
+    "torch.nn.parameter.UninitializedBuffer": _uninitialised(is_parameter=False),
+}
+
+REBUILDER_NAMES = frozenset(_REBUILDERS)

@@ -1,0 +1,141 @@
+"""The inert tree: what a pickle would build, recorded instead of run.
+
+Its nodes are Python's own scalars and containers, plus the stand-ins below. Identity matters: a node that
+the file shares, or that contains itself, is one node here too.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sbnconv._checkpoint import dtypes
+from sbnconv._checkpoint.data import Data
+
+NO_STATE: Any = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A class or function that loading would import."""
+
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+    @classmethod
+    def parse(cls, path: str) -> "Global":
+        module, _, name = path.rpartition(".")
+        return cls(module, name)
+
+
+ORDERED_DICT = Global("collections", "OrderedDict")
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Object:
+    """The result of `func(*args)`, or with `how="new"` of `func.__new__(func, *args)`, then filled in."""
+
+    func: Any
+    args: tuple[Any, ...] = ()
+    how: Literal["call", "new", "instantiate"] = "call"
+    kwargs: dict[Any, Any] | None = None
+    items: list[Any] | None = None
+    entries: dict[Any, Any] | None = None
+    state: Any = NO_STATE
+    # Calls made for their effect once the object is complete, as cloudpickle and dill emit.
+    finishers: "list[Object] | None" = None
+
+    def __repr__(self) -> str:
+        return f"<{self.class_name}>"
+
+    @property
+    def class_name(self) -> str:
+        return str(self.func) if isinstance(self.func, Global) else "an unnamed class"
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        """The `__dict__` that the object would get. Changing it changes the object."""
+        state = self.state[0] if isinstance(self.state, tuple) and len(self.state) == 2 else self.state
+        return state if isinstance(state, dict) else {}
+
+
+class Python2String(str):
+    """A Python 2 `str` that is not ASCII. It may be text or binary, so it is written back as it came."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """The bytes behind one or more tensors. An untyped storage has no dtype."""
+
+    dtype: str | None
+    device: str
+    data: Data
+
+    @property
+    def length(self) -> int:
+        return self.data.size // dtypes.BY_NAME[self.dtype or "uint8"].itemsize
+
+
+Form = Literal["dense", "meta", "sparse", "quantized", "nested", "opaque", "uninitialised"]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Where a tensor's elements lie in a storage, counted in elements."""
+
+    storage: Storage
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Tensor(Object):
+    """A call that would rebuild a tensor, and what its arguments say about that tensor."""
+
+    form: Form
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    # The stored elements: of a sparse tensor its values. None if they are absent or out of reach.
+    view: View | None = None
+    is_parameter: bool = False
+    subclass: str | None = None
+    # Set by `torch._neg_view` and `Tensor.conj`: the stored elements are not quite the tensor's.
+    negated: bool = False
+    conjugated: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        shape = self.view.shape if self.view else self.shape
+        return math.prod(shape) * dtypes.BY_NAME[self.dtype].itemsize
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """An opened file or folder."""
+
+    root: Any
+    format: str = ""
+    # Why `write_checkpoint` could not reproduce it, if it could not.
+    unwritable: str | None = None
+    # What the container holds beside the tree: other zip records, or safetensors metadata.
+    records: dict[str, Data] = field(default_factory=dict)
+    metadata: dict[str, str] | None = None
+    # The class of each module path, in formats that record it apart from the weights.
+    class_names: dict[str, str] = field(default_factory=dict)
+
+
+def entries_of(node: Any) -> dict[Any, Any] | None:
+    """The keys and values of a dict, or of a stand-in for any dict subclass."""
+    if isinstance(node, dict):
+        return node
+    if not isinstance(node, Object):
+        return None
+    if node.entries is None and node.func == ORDERED_DICT:
+        return {}
+    return node.entries

@@ -1,0 +1,89 @@
+"""A lazy tensor's values as numpy arrays. The only part of reading that needs numpy."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sbnconv._checkpoint import limits
+from sbnconv._checkpoint.data import CHUNK
+from sbnconv._checkpoint.tree import Tensor, View
+from sbnconv._text import byte_size
+
+_NUMPY = frozenset(
+    {
+        *("float64", "float32", "float16", "complex128", "complex64", "bool"),
+        *("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8"),
+    }
+)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any] | None:
+    """None for the dtypes that only torch can interpret: quantized, packed, complex halves."""
+    if name in _NUMPY:
+        return np.dtype(name)
+    if name == "bfloat16" or name.startswith("float8_"):
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+    return None
+
+
+def read_array(tensor: Tensor) -> NDArray[Any] | None:
+    """The whole of a dense tensor, or None if its values cannot be read without torch."""
+    dtype = numpy_dtype(tensor.dtype)
+    if tensor.form != "dense" or tensor.view is None or dtype is None:
+        return None
+    array = read_view(tensor.view, dtype)
+    array = -array if tensor.negated else array
+    return array.conj() if tensor.conjugated else array
+
+
+def stored_values(tensor: Tensor) -> Iterator[NDArray[Any]] | None:
+    """The stored elements as small flat arrays, in no set order. None if only torch can read them."""
+    dtype = numpy_dtype(tensor.dtype)
+    if tensor.view is None or dtype is None:
+        return None
+    view = tensor.view
+    if not all(view.shape):
+        return iter(())
+    axes = [(step, size) for step, size in zip(view.stride, view.shape, strict=True) if step and size > 1]
+    return _pieces(view, dtype, view.offset, sorted(axes, reverse=True))
+
+
+def read_view(view: View, dtype: np.dtype[Any]) -> NDArray[Any]:
+    size = math.prod(max(size, 1) for size in view.shape) * dtype.itemsize
+    if size > limits.VALUES_IN_MEMORY:
+        raise limits.exceeded(f"a tensor of {byte_size(size)} would have to be held in memory")
+    if not all(view.shape):
+        return np.empty(view.shape, dtype)
+    stride = [step if size > 1 else 0 for step, size in zip(view.stride, view.shape, strict=True)]
+    start = view.offset * dtype.itemsize
+    span = _span(list(zip(stride, view.shape, strict=True)))
+    content = view.storage.data.read(start, start + span * dtype.itemsize)
+    return np.ndarray(view.shape, dtype, content, strides=[step * dtype.itemsize for step in stride])
+
+
+def _span(axes: list[tuple[int, int]]) -> int:
+    return 1 + sum(step * (size - 1) for step, size in axes)
+
+
+def _pieces(
+    view: View, dtype: np.dtype[Any], offset: int, axes: list[tuple[int, int]]
+) -> Iterator[NDArray[Any]]:
+    """`axes` holds (stride, size), widest stride first."""
+    span = _span(axes)
+    if math.prod(size for _, size in axes) >= span:
+        # No gaps, as in any permutation of a contiguous tensor: stream the range.
+        for chunk in view.storage.data.chunks(offset * dtype.itemsize, (offset + span) * dtype.itemsize):
+            yield np.frombuffer(chunk, dtype)
+    elif span * dtype.itemsize <= CHUNK:
+        stride, shape = zip(*axes, strict=True)
+        yield read_view(View(view.storage, offset, shape, stride), dtype).reshape(-1)
+    else:
+        (step, size), inner = axes[0], axes[1:]
+        for first, rows in ((0, size // 2), (size // 2, size - size // 2)):
+            yield from _pieces(view, dtype, offset + first * step, [(step, rows)] * (rows > 1) + inner)

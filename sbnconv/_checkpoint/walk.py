@@ -1,0 +1,80 @@
+"""Visits every node of a tree once, with its dotted path."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sbnconv._checkpoint import limits
+from sbnconv._checkpoint.modules import COMPILED
+from sbnconv._checkpoint.tree import NO_STATE, Global, Object, Storage, Tensor
+
+# torch.nn.Module's registries are left out of paths, which then read like state_dict keys.
+_REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
+_NODES = (dict, list, tuple, set, frozenset, Object, Global, Storage)
+_LONGEST_PATH = 4096
+
+
+def walk(
+    root: Any, enter: Callable[[Any], bool] = lambda _: True, path: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Each container and stand-in under its first path, parents first, inside nodes that `enter` accepts."""
+    seen: set[int] = set()
+    stack: list[tuple[str, Iterator[tuple[str, Any]]]] = [(path, iter([("", root)]))]
+    while stack:
+        parent, remaining = stack[-1]
+        for label, node in remaining:
+            if not isinstance(node, _NODES) or id(node) in seen:
+                continue
+            seen.add(id(node))
+            path = (f"{parent}.{label}" if parent and label else parent or label)[:_LONGEST_PATH]
+            yield path, node
+            if enter(node):
+                if len(stack) > limits.NESTING:
+                    raise limits.too_deep()
+                stack.append((path, _children(node)))
+                break
+        else:
+            stack.pop()
+
+
+def tensors_in(root: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor once. The parts of a sparse tensor, or the inside of a Parameter, do not count apart."""
+    for found, node in walk(root, lambda node: not isinstance(node, Tensor), path):
+        if isinstance(node, Tensor):
+            yield found, node
+
+
+def count_devices(root: Any) -> dict[str, int]:
+    return dict(Counter(tensor.device for _, tensor in tensors_in(root)))
+
+
+def names_in(root: Any) -> list[str]:
+    """Everything that loading would import."""
+    return sorted({str(node) for _, node in walk(root) if isinstance(node, Global)})
+
+
+def key_text(key: Any) -> str:
+    """A mapping's key as part of a path."""
+    if isinstance(key, str):
+        return key
+    simple = key is None or isinstance(key, float) or (isinstance(key, int) and key.bit_length() < 128)
+    return str(key) if simple else f"<{type(key).__name__}>"
+
+
+def _children(node: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, dict):
+        for key, value in node.items():
+            if isinstance(value, _NODES):
+                label = key_text(key)
+                yield ("" if label in _REGISTRIES else label[:_LONGEST_PATH]), value
+        yield from (("<key>", key) for key in node if not isinstance(key, str))
+    elif isinstance(node, Object):
+        yield "", node.func
+        if node.args and node.class_name == COMPILED:
+            yield "_orig_mod", node.args[0]
+        yield "", node.args[0] if len(node.args) == 1 else node.args
+        for part in (node.kwargs, node.items, node.entries, node.state, node.finishers):
+            if part is not NO_STATE:
+                yield "", part
+    elif not isinstance(node, Global | Storage):
+        yield from ((str(index), value) for index, value in enumerate(node) if isinstance(value, _NODES))

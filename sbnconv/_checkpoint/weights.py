@@ -1,0 +1,117 @@
+"""Finds the sets of weights in a file: `model`, `ema`, `state_dict`, the optimizer."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from sbnconv._checkpoint.modules import module_attributes
+from sbnconv._checkpoint.tree import Object, Tensor, entries_of
+from sbnconv._checkpoint.walk import walk
+from sbnconv._errors import SbnconvError
+from sbnconv._text import join_path, listing
+
+Kind = Literal["model", "state_dict", "optimizer", "loose"]
+
+_WEIGHT_NAMES = ("weight", "bias", "running_mean", "running_var")
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSet:
+    """`node` is a whole model, a state_dict, an optimizer or its state, or a dict with stray tensors."""
+
+    path: str
+    kind: Kind
+    node: Any
+    # Set when `--key` picks the keys of a state_dict that start with it. It ends with a dot.
+    prefix: str = ""
+
+    @property
+    def name(self) -> str:
+        return join_path(self.path, self.prefix[:-1])
+
+    @property
+    def entries(self) -> dict[str, Any]:
+        """The keys and values of a state_dict, relative to `name`."""
+        entries = (entries_of(self.node) or {}).items()
+        return {
+            key.removeprefix(self.prefix): value
+            for key, value in entries
+            if isinstance(key, str) and key.startswith(self.prefix)
+        }
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self.entries.items() if isinstance(value, Tensor)}
+
+    @property
+    def metadata(self) -> dict[Any, Any] | None:
+        """torch's `_metadata`: each module's version, by its path."""
+        return entries_of(self.node.attributes.get("_metadata")) if isinstance(self.node, Object) else None
+
+
+def find_weight_sets(root: Any) -> list[WeightSet]:
+    """Every set, in the file's order. What is inside a model or an optimizer belongs to it."""
+    sets = []
+    plain_dicts: set[int] = set()
+
+    def is_container(node: Any) -> bool:
+        return not isinstance(node, Tensor) and _kind(node) not in ("model", "optimizer")
+
+    for path, node in walk(root, is_container):
+        # An OrderedDict is met twice: as a stand-in, then as the dict of its entries.
+        if isinstance(node, Object):
+            plain_dicts.add(id(node.entries))
+        if id(node) not in plain_dicts and (kind := _kind(node)):
+            sets.append(WeightSet(path, kind, node))
+    return sets
+
+
+def candidates(sets: list[WeightSet]) -> list[WeightSet]:
+    """The sets that could be a model's weights."""
+    models = [found for found in sets if found.kind in ("model", "state_dict")]
+    return models or [found for found in sets if found.kind == "loose"]
+
+
+def select(sets: list[WeightSet], key: str | None) -> list[WeightSet]:
+    """What `--key` names: one set, the sets below it, or part of a state_dict. Without a key, all."""
+    if key is None:
+        return sets
+    key = key.rstrip(".")
+    exact = [found for found in sets if found.path == key and found.kind != "loose"]
+    below = [found for found in sets if found.path == key or found.path.startswith(f"{key}.")]
+    parts = [
+        replace(found, kind="state_dict", prefix=f"{key[len(found.path) :].lstrip('.')}.")
+        for found in sets
+        if found.kind in ("state_dict", "loose") and (not found.path or key.startswith(f"{found.path}."))
+    ]
+    if chosen := exact or below or [part for part in parts if part.tensors]:
+        return chosen
+    names = [found.name for found in candidates(sets) if found.name]
+    advice = f"Choose one of: {listing(names, 20)}." if names else "They are at its top, so leave --key out."
+    raise SbnconvError(f"--key {key} matches no weights in the file. {advice}")
+
+
+def select_one(sets: list[WeightSet], key: str | None) -> WeightSet:
+    chosen = candidates(select(sets, key))
+    if not chosen:
+        where = f"under {key}" if key else "in the file"
+        raise SbnconvError(f"there is no model and there are no weights {where}. Run `sbnconv audit` on it.")
+    if len(chosen) > 1:
+        names = listing((found.name or "'' (the top of the file)" for found in chosen), 20)
+        raise SbnconvError(f"it holds several sets of weights. Choose one with --key: {names}.")
+    return chosen[0]
+
+
+def _kind(node: Any) -> Kind | None:
+    if module_attributes(node) is not None:
+        return "model"
+    entries = entries_of(node)
+    fields = node.attributes if entries is None and isinstance(node, Object) else entries or {}
+    if "param_groups" in fields and "state" in fields:
+        return "optimizer"
+    keys = [
+        key for key, value in (entries or {}).items() if isinstance(key, str) and isinstance(value, Tensor)
+    ]
+    if not keys:
+        return None
+    marked = isinstance(node, Object) and "_metadata" in node.attributes
+    return "state_dict" if marked or any("." in key or key in _WEIGHT_NAMES for key in keys) else "loose"
