@@ -1,0 +1,62 @@
+"""A change of class that keeps the object, and the two adapters that apply one."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from sbnconv._checkpoint import Global, Object
+from sbnconv._layers.layers import BLANK_LAYER, own_class
+from sbnconv._subclasses import blend
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Give `module` the class `target`, or `subclass`, or with both a blend of the two."""
+
+    module: Any
+    target: str | None
+    subclass: Any = None
+    drop: tuple[str, ...] = ()
+    assign: dict[str, Any] = field(default_factory=dict)
+
+
+def apply_changes(changes: list[Change]) -> None:
+    """All or none: every class is found before the first module is touched."""
+    live = {change: _live_class(change) for change in changes if not isinstance(change.module, Object)}
+    for change in changes:
+        if change in live:
+            change.module.__class__ = live[change]
+            _edit(vars(change.module), change)
+        else:
+            _apply_to_pickled(change)
+
+
+def _edit(attributes: dict[Any, Any], change: Change) -> dict[Any, Any]:
+    for name in change.drop:
+        attributes.pop(name, None)
+    attributes.update(change.assign)
+    return attributes
+
+
+def _apply_to_pickled(change: Change) -> None:
+    node: Object = change.module
+    target = Global.parse(change.target) if change.target else None
+    if target and change.subclass:
+        node.func, node.args, node.how = BLANK_LAYER, (change.subclass, target), "call"
+    else:
+        node.func, node.args, node.how = target or change.subclass, (), "new"
+    edited = _edit(dict(node.attributes), change)  # a copy, in case the file shares the dict
+    node.state = (edited, node.state[1]) if isinstance(node.state, tuple) else edited
+
+
+def _live_class(change: Change) -> type:
+    cls: type = change.subclass
+    if change.target:
+        name = Global.parse(change.target)
+        target = getattr(importlib.import_module(name.module), name.name)
+        cls = blend(change.subclass, target) if change.subclass else target
+    current = type(change.module)
+    if own_class(change.module) is current:
+        return cls
+    # Parametrizations live in a class of their own, directly above the layer's.
+    return type(f"Parametrized{cls.__name__}", (cls,), dict(vars(current)))

@@ -1,0 +1,179 @@
+"""Every class of BatchNorm layer, and of wrapper, that sbnconv knows. A new one is one entry here."""
+
+import functools
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+Kind = Literal["plain", "sync", "torch-sync"]
+
+TORCH_SYNC = "torch.nn.modules.batchnorm.SyncBatchNorm"
+TIMM_ACT = "timm.layers.norm_act.BatchNormAct2d"
+TIMM_SYNC_ACT = "timm.layers.norm_act.SyncBatchNormAct"
+
+
+@dataclass(frozen=True)
+class Family:
+    # Patterns for the class's full path.
+    classes: tuple[str, ...]
+    # Which `--to` the class already is. None if converting always has something to do.
+    kind: Kind | None = None
+    synchronised: bool = False
+    # The N of BatchNormNd. None if the class takes any input.
+    rank: int | None = None
+    # It runs the children `drop` and `act` after normalising.
+    activation: bool = False
+    # The third-party package that a converted file no longer needs.
+    package: str | None = None
+    # Attributes that mean nothing to any other class.
+    machinery: tuple[str, ...] = ()
+    group_attribute: str = "process_group"
+    # How its training differed from the bundled layer's, beside `eps_mode`.
+    caveat: str | None = None
+    # In parallel training it divided by `sqrt(max(var, eps))`.
+    clamps: bool = False
+    # Why it is never converted.
+    keep: str | None = None
+    frozen: bool = False
+
+
+_OURS = ("process_group", "eps_mode", "channel_last", "fuse_relu", "_sbnconv_path", "_sbnconv_rank")
+_TORCH_SYNC = ("process_group", "ddp_gpu_size", "_sbnconv_rank")
+_RANKS = (1, 2, 3)
+
+FROZEN = Family(
+    ("*FrozenBatchNorm*",), frozen=True, keep="it is frozen, so it has no batch statistics to share"
+)
+SCRIPTED = Family(
+    ("torch.jit._script.*", "torch.jit._trace.*"),
+    keep="it is compiled TorchScript; convert the model before scripting it",
+)
+
+FAMILIES = (
+    *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", rank=n) for n in _RANKS),
+    Family(("torch.nn.modules.batchnorm._BatchNorm",), "plain"),
+    Family((TORCH_SYNC,), "torch-sync", synchronised=True, machinery=_TORCH_SYNC),
+    *(
+        Family((f"sbnconv.nn.SyncBatchNorm{n}d",), "sync", synchronised=True, rank=n, machinery=_OURS)
+        for n in _RANKS
+    ),
+    Family(("sbnconv.nn.SyncBatchNorm",), "sync", synchronised=True, machinery=_OURS),
+    Family(
+        ("sbnconv.nn.SyncBatchNormAct2d",),
+        "sync",
+        synchronised=True,
+        rank=2,
+        activation=True,
+        machinery=_OURS,
+    ),
+    Family((TIMM_ACT,), "plain", rank=2, activation=True),
+    Family((TIMM_SYNC_ACT,), "torch-sync", synchronised=True, rank=2, activation=True, machinery=_TORCH_SYNC),
+    Family(("timm.models.layers.norm_act.BatchNormAct2d",), rank=2, activation=True, package="timm 0.6"),
+    Family(
+        ("timm.models.layers.norm_act.SyncBatchNormAct",),
+        synchronised=True,
+        rank=2,
+        activation=True,
+        package="timm 0.6",
+        machinery=_TORCH_SYNC,
+    ),
+    *(
+        Family(
+            (f"*.SynchronizedBatchNorm{n}d",),
+            synchronised=True,
+            rank=n,
+            package="Synchronized-BatchNorm-PyTorch",
+            machinery=("_sync_master", "_is_parallel", "_parallel_id", "_slave_pipe"),
+            clamps=True,
+        )
+        for n in _RANKS
+    ),
+    Family(
+        (
+            "apex.parallel.optimized_sync_batchnorm.SyncBatchNorm",
+            "apex.parallel.sync_batchnorm.SyncBatchNorm",
+        ),
+        synchronised=True,
+        package="apex",
+        machinery=("process_group", "channel_last", "fuse_relu"),
+    ),
+    Family(
+        ("detectron2.layers.batch_norm.NaiveSyncBatchNorm",),
+        synchronised=True,
+        rank=2,
+        package="detectron2",
+        machinery=("_stats_mode",),
+        caveat="detectron2 weighted ranks equally or by images, and tracked the biased variance. Training "
+        "now weights every value equally and tracks the unbiased variance. Eval is unchanged.",
+    ),
+    Family(
+        ("fairscale.experimental.nn.sync_batchnorm.SyncBatchNorm",),
+        synchronised=True,
+        rank=2,
+        package="fairscale",
+        machinery=("_process_group", "saved_for_2nd_fwd", "disable_patch_batchnorm"),
+        group_attribute="_process_group",
+        caveat="Under activation checkpointing fairscale updated the running statistics once. They are now "
+        "updated again by the recomputation, as in torch's layers.",
+    ),
+    Family(
+        ("horovod.torch.sync_batch_norm.SyncBatchNorm",),
+        synchronised=True,
+        package="horovod",
+        caveat="The layers no longer synchronise through horovod: training needs torch.distributed for that.",
+    ),
+    Family(("mmengine.model.utils._BatchNormXd",), package="mmengine"),
+    Family(
+        (
+            "lightning.pytorch.plugins.layer_sync._BatchNormXd",
+            "pytorch_lightning.plugins.layer_sync._BatchNormXd",
+        ),
+        package="Lightning",
+    ),
+    Family(
+        ("torch.nn.modules.batchnorm.LazyBatchNorm?d",),
+        keep="it is lazy and has not run yet; run the model once, then convert it",
+    ),
+    Family(
+        ("*.InPlaceABN", "*.InPlaceABNSync", "inplace_abn.*ABN", "timm.*.InplaceAbn"),
+        keep="inplace_abn has an activation, and scales by abs(weight) + eps, so BatchNorm cannot replace it",
+    ),
+    FROZEN,
+    SCRIPTED,
+)
+
+DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
+SYNC_DATA_PARALLEL = "sbnconv.nn.DataParallel"
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A module that only runs its one child."""
+
+    classes: str
+    child: str
+    # It is DataParallel or a subclass, with `device_ids` and replicas on threads.
+    replicates: bool = False
+    package: str | None = None
+
+
+WRAPPERS = (
+    Wrapper(DATA_PARALLEL, "module", replicates=True),
+    Wrapper(SYNC_DATA_PARALLEL, "module", replicates=True),
+    Wrapper(
+        "*.DataParallelWithCallback", "module", replicates=True, package="Synchronized-BatchNorm-PyTorch"
+    ),
+    Wrapper("torch.nn.parallel.distributed.DistributedDataParallel", "module"),
+    Wrapper("torch._dynamo.eval_frame.OptimizedModule", "_orig_mod"),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def family_of(class_path: str) -> Family | None:
+    matching = (f for f in FAMILIES if any(fnmatchcase(class_path, pattern) for pattern in f.classes))
+    return next(matching, None)
+
+
+@functools.lru_cache(maxsize=4096)
+def wrapper_of(class_path: str) -> Wrapper | None:
+    return next((wrapper for wrapper in WRAPPERS if fnmatchcase(class_path, wrapper.classes)), None)

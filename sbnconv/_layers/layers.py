@@ -1,0 +1,132 @@
+"""Finds the BatchNorm layers of a live model, a pickled one or a state_dict."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sbnconv import _subclasses
+from sbnconv._checkpoint import Checkpoint, Global, Object, Tensor, WeightSet
+from sbnconv._layers import modules
+from sbnconv._layers.families import FROZEN, SCRIPTED, Family, family_of
+from sbnconv._layers.modules import FoundModule, Place
+from sbnconv._report import Action, LayerReport
+
+ROLES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+BLANK_LAYER = Global(_subclasses.__name__, _subclasses.blank_layer.__name__)
+
+
+@dataclass(eq=False)
+class Layer(FoundModule):
+    """A layer inferred from keys has no `module`, and usually no class."""
+
+    class_name: str | None = None
+    # None for a class that only looks like BatchNorm. A subclass has the family of its base.
+    family: Family | None = None
+    # By role, those that it has: live tensors or stand-ins.
+    tensors: dict[str, Any] = field(default_factory=dict)
+    # The user's own class, if it is not the family's: a live class, or its Global.
+    subclass: Any = None
+    # It has been converted, and is `subclass` and the family's class at once.
+    blended: bool = False
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        return {} if self.module is None else modules.attributes(self.module)
+
+    @property
+    def channels(self) -> int | None:
+        declared = self.attributes.get("num_features")
+        if isinstance(declared, int) and 0 < declared < 1 << 63:
+            return declared
+        for role in ("running_mean", "running_var", "weight", "bias"):
+            tensor = self.tensors.get(role)
+            lazy = type(tensor).__name__.startswith("Uninitialized")
+            if tensor is not None and not lazy and len(tensor.shape) == 1:
+                return int(tensor.shape[0]) or None
+        return None
+
+    def report(self, action: Action | None = None, reason: str | None = None) -> LayerReport:
+        return LayerReport(self.name, self.class_name, self.channels, action, reason)
+
+
+def find_layers(models: Mapping[str, Any]) -> list[Layer]:
+    """The layers of whole models, live or pickled, given by their paths: `find_layers({"": model})`."""
+    return layers_among(modules.find_modules(models))
+
+
+def layers_among(found: Iterable[FoundModule]) -> list[Layer]:
+    return [layer for candidate in found if (layer := _as_layer(candidate))]
+
+
+def layers_in_file(checkpoint: Checkpoint, sets: list[WeightSet]) -> list[Layer]:
+    layers = find_layers({found.name: found.node for found in sets if found.kind == "model"})
+    for found in sets:
+        if found.kind == "state_dict":
+            layers += layers_from_keys(found, checkpoint.class_names)
+    return layers
+
+
+def layers_from_keys(weights: WeightSet, class_names: Mapping[str, str]) -> list[Layer]:
+    """Keys cannot tell BatchNorm from a tracking InstanceNorm, nor show a layer without statistics."""
+    by_path: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in weights.tensors.items():
+        path, _, role = key.rpartition(".")
+        if role in ROLES:
+            by_path.setdefault(path, {})[role] = tensor
+    layers = []
+    for path, tensors in by_path.items():
+        place = Place(weights.name, path)
+        name = class_names.get(str(place))
+        family = family_of(name) if name else None
+        if (family or tensors.keys() - {"weight", "bias"}) and "InstanceNorm" not in (name or ""):
+            layers.append(Layer(None, [place], class_name=name, family=family, tensors=tensors))
+    return layers
+
+
+def _as_layer(found: FoundModule) -> Layer | None:
+    module = found.module
+    layer = Layer(module, found.places, found.registered, found.all_places_listed, modules.class_name(module))
+    lineage = _identify_pickled(layer) if isinstance(module, Object) else _identify_live(layer)
+    buffers = modules.registry(module, "_buffers")
+    members = buffers | modules.registry(module, "_parameters")
+    recognised = layer.family is not None and (layer.family is not SCRIPTED or "BatchNorm" in lineage)
+    if "InstanceNorm" in lineage or not (recognised or {"running_mean", "running_var"} <= members.keys()):
+        return None
+    if layer.family is None and buffers.get("weight") is not None and "num_batches_tracked" not in buffers:
+        layer.family = FROZEN
+    members = layer.attributes | members  # pruning leaves `weight` as a plain attribute
+    layer.tensors = {role: members[role] for role in ROLES if hasattr(members.get(role), "shape")}
+    return layer
+
+
+def _identify_pickled(layer: Layer) -> str:
+    """Set the family. Returns the names of the class and of whatever bases are known."""
+    node = layer.module
+    if node.func == BLANK_LAYER and len(node.args) == 2 and all(isinstance(a, Global) for a in node.args):
+        layer.subclass, synchronised = node.args
+        layer.blended = True
+        layer.family = family_of(str(synchronised))
+        layer.class_name = f"{layer.subclass.module}.Sync{layer.subclass.name}"
+    else:
+        layer.family = family_of(node.class_name)
+    return layer.class_name or ""
+
+
+def _identify_live(layer: Layer) -> str:
+    cls = own_class(layer.module)
+    if blend := vars(cls).get("_sbnconv_blend"):
+        layer.subclass, cls = blend
+        layer.blended = True
+    lineage = [modules.class_path(base) for base in cls.__mro__]
+    layer.family = next(filter(None, map(family_of, lineage)), None)
+    if layer.family is SCRIPTED:
+        return str(layer.module.original_name)
+    if layer.family and family_of(lineage[0]) is None:
+        layer.subclass = cls
+    return " ".join(lineage)
+
+
+def own_class(module: Any) -> type:
+    """The class under the one that `torch.nn.utils.parametrize` injects."""
+    cls = type(module)
+    return cls.__bases__[0] if "parametrizations" in modules.registry(module, "_modules") else cls

@@ -1,0 +1,159 @@
+"""One way to look at a module, whether it is live or a stand-in from a file."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sbnconv._checkpoint import Object, entries_of, limits, module_attributes
+from sbnconv._checkpoint.walk import key_text
+from sbnconv._layers.families import wrapper_of
+from sbnconv._text import join_path
+
+# Sharing can give a module exponentially many names. Past this many repeat visits, no more are listed.
+_REPEAT_VISITS = 200_000
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
+
+
+class Place(NamedTuple):
+    """`path` within the model that the file holds under `root`."""
+
+    root: str
+    path: str
+
+    def __str__(self) -> str:
+        return join_path(self.root, self.path)
+
+
+@dataclass(eq=False)
+class FoundModule:
+    module: Any
+    places: list[Place] = field(default_factory=list)
+    # False if it is held only in a plain attribute, list or dict, where `.to()` and `state_dict()` miss it.
+    registered: bool = True
+    all_places_listed: bool = True
+
+    @property
+    def name(self) -> str:
+        return str(self.places[0])
+
+
+def is_module(value: Any) -> bool:
+    if isinstance(value, Object):
+        return module_attributes(value) is not None
+    torch = sys.modules.get("torch")  # whoever has a live module has imported torch
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def class_path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def class_name(module: Any) -> str:
+    return module.class_name if isinstance(module, Object) else class_path(type(module))
+
+
+def attributes(module: Any) -> dict[Any, Any]:
+    """The module's `__dict__`."""
+    return (module_attributes(module) or {}) if isinstance(module, Object) else vars(module)
+
+
+def registry(module: Any, name: str) -> dict[str, Any]:
+    """`_modules`, `_parameters` or `_buffers`. Their values may be None."""
+    entries = entries_of(attributes(module)[name]) if isinstance(module, Object) else getattr(module, name)
+    return {key_text(key): value for key, value in (entries or {}).items()}
+
+
+def children(module: Any) -> dict[str, Any]:
+    return {name: child for name, child in registry(module, "_modules").items() if is_module(child)}
+
+
+def unwrap(module: Any) -> Any:
+    """The model inside any DataParallel, DDP and `torch.compile` wrappers."""
+    for _ in range(limits.NESTING):
+        inner = wrapped_child(module)
+        if inner is None:
+            return module
+        module = inner
+    raise limits.too_deep()
+
+
+def wrapped_child(module: Any) -> Any | None:
+    wrapper = wrapper_of(class_name(module))
+    return children(module).get(wrapper.child) if wrapper else None
+
+
+def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
+    """Every module of these models once, with all of its names, in the order of `named_modules`."""
+    search = _Search()
+    for root, model in models.items():
+        search.visit(model, Place(root, ""), registered=True)
+    searched: set[int] = set()
+    for holder in search.order:  # grows as hidden modules are found
+        for path, value in plain_attributes(holder.module, searched):
+            if is_module(value) and id(value) not in search.found:
+                root, parent = holder.places[0]
+                search.visit(value, Place(root, join_path(parent, path)), registered=False)
+    for found in search.order:
+        found.all_places_listed = search.repeats_left > 0
+    return search.order
+
+
+def plain_attributes(module: Any, searched: set[int]) -> Iterator[tuple[str, Any]]:
+    """What a module holds outside its registries, and inside lists, tuples and dicts not yet `searched`."""
+    pending = [(key_text(k), v) for k, v in reversed(attributes(module).items()) if k not in _REGISTRIES]
+    while pending:
+        path, value = pending.pop()
+        entries = None if is_module(value) else entries_of(value)
+        if entries is None and not isinstance(value, list | tuple):
+            yield path, value
+        elif id(value) not in searched:
+            searched.add(id(value))
+            items = list(enumerate(value) if entries is None else entries.items())
+            pending.extend((f"{path}.{key_text(key)}"[:1024], item) for key, item in reversed(items))
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found: dict[int, FoundModule] = {}
+        self.order: list[FoundModule] = []
+        self.repeats_left = _REPEAT_VISITS
+
+    def visit(self, model: Any, start: Place, *, registered: bool) -> None:
+        ancestors: list[int] = []
+        pending = [(model, start.path, 0)]
+        while pending:
+            module, path, depth = pending.pop()
+            del ancestors[depth:]
+            found = self.found.get(id(module))
+            if found is None:
+                found = self.found[id(module)] = FoundModule(module, registered=registered)
+                self.order.append(found)
+            elif found.registered != registered or self.repeats_left <= 0 or id(module) in ancestors:
+                continue
+            else:
+                self.repeats_left -= 1 + len(registry(module, "_modules"))
+            if depth > limits.NESTING:
+                raise limits.too_deep()
+            found.places.append(Place(start.root, path))
+            ancestors.append(id(module))
+            below = reversed(children(module).items())
+            pending.extend((child, join_path(path, name)[:4096], depth + 1) for name, child in below)
+
+
+def state_dict_of(model: Any) -> dict[str, Any]:
+    """The keys and tensors that `state_dict()` would give, without any hook that it would run."""
+    tensors: dict[str, Any] = {}
+    for found in find_modules({"": model}):
+        skipped = _members(attributes(found.module).get("_non_persistent_buffers_set"))
+        own = registry(found.module, "_parameters") | registry(found.module, "_buffers")
+        for place in found.places if found.registered else ():
+            kept = {name: value for name, value in own.items() if value is not None and name not in skipped}
+            tensors |= {join_path(place.path, name): value for name, value in kept.items()}
+    return tensors
+
+
+def _members(node: Any) -> Any:
+    """A set, which below pickle protocol 4 is the call `set([...])`."""
+    node = node.args[0] if isinstance(node, Object) and node.args else node
+    return node if isinstance(node, set | list) else ()
