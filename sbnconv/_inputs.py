@@ -1,7 +1,9 @@
 """The `--input` option: `[NAME=]1x3x224x224[:dtype]`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sbnconv._errors import SbnconvError
 
@@ -41,3 +43,10 @@ def parse_input(text: str) -> InputSpec:
     if dtype and dtype not in _DTYPES:
         raise SbnconvError(f"--input {text!r} has an unknown dtype. Use one of {', '.join(_DTYPES)}.")
     return InputSpec(shape, match["name"], dtype)
+
+
+def as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a call, from one input, a tuple or list of inputs, or a dict of keyword inputs."""
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    return (tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)), {}

@@ -1,0 +1,59 @@
+"""Turns part of an inert tree into real objects, on the CPU. This is where a file's code can run."""
+
+import io
+import pickle
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from sbnconv import _progress
+from sbnconv._checkpoint import Storage, move_tensors, repickle
+from sbnconv._checkpoint.data import Data
+from sbnconv._checkpoint.formats.torch_zip import corrupt
+
+
+def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
+    """Unpickles our own serialisation of `node`, so that what runs is exactly what the tree shows."""
+    move_tensors(node, "cpu")
+    storages: list[Storage] = []
+
+    def storage_id(storage: Storage) -> int:
+        storages.append(storage)
+        return len(storages) - 1
+
+    instructions = repickle.dumps(node, storage_id, substitutes)
+    sources = dict.fromkeys(storage.data for storage in storages)
+    with _progress.task("Loading weights", sum(data.size for data in sources)) as advance:
+        loaded = {data: _read(data, node, advance) for data in sources}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, pid: int) -> Any:
+            storage = storages[pid]
+            dtype = getattr(torch, storage.dtype or "uint8")
+            return torch.storage.TypedStorage(wrap_storage=loaded[storage.data], dtype=dtype, _internal=True)
+
+        def find_class(self, module: str, name: str) -> Any:
+            return super().find_class("torch._tensor" if module == "torch.tensor" else module, name)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's deprecations of what old files hold
+        result = Unpickler(io.BytesIO(instructions), encoding="latin-1").load()
+        torch._utils._validate_loaded_sparse_tensors()
+    return result
+
+
+def _read(data: Data, root: Any, advance: _progress.Advance) -> torch.UntypedStorage:
+    tensor = torch.empty(data.size, dtype=torch.uint8)
+    buffer = memoryview(tensor.numpy().data)
+    position = crc = 0
+    for chunk in data.chunks():
+        buffer[position : position + len(chunk)] = chunk
+        position += len(chunk)
+        crc = zlib.crc32(chunk, crc)
+        advance(len(chunk))
+    if not (data.intact() if data.crc is None else crc == data.crc):
+        raise corrupt(root, data)
+    return tensor.untyped_storage()

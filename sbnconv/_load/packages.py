@@ -1,0 +1,18 @@
+"""Optional packages."""
+
+import importlib
+from typing import Any
+
+from sbnconv._errors import SbnconvError, describe
+
+
+def require(package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            raise SbnconvError(f"{purpose} needs {package}. Run `pip install {package}`.") from error
+        raise SbnconvError(
+            f"{purpose} needs {package}, which fails to import ({describe(error)}). "
+            f"Install a {package} that matches your torch."
+        ) from error

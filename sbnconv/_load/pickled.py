@@ -1,0 +1,72 @@
+"""A model that was pickled whole."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sbnconv._checkpoint import Object
+from sbnconv._checkpoint.modules import COMPILED
+from sbnconv._errors import SbnconvError, describe
+from sbnconv._layers import FoundModule, find_modules, layers_among, unwrap
+from sbnconv._layers.changes import Change, apply_changes
+from sbnconv._layers.families import DATA_PARALLEL
+from sbnconv._layers.modules import attributes, wrapped_child
+from sbnconv._layers.targets import Goal, decide, foreign_class_references
+from sbnconv._load.materialise import materialise
+from sbnconv._load.specs import make_importable
+from sbnconv._load.trust import unreviewed_names
+
+_USE_MODEL = "--model path/to/file.py:ModelClass, which takes only the tensors from this file"
+
+
+def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[str, torch.nn.Module]]:
+    """The model without its wrappers, ready for one CPU process, and its layers by their paths in `node`."""
+    found = find_modules({"": node})
+    layers = layers_among(found)
+    foreign = (decide(layer, Goal("sync")) for layer in layers if layer.family and layer.family.package)
+    apply_changes([decision for decision in foreign if isinstance(decision, Change)])
+    for layer in layers:
+        if "process_group" in layer.attributes:  # this process has none to restore
+            layer.attributes["process_group"] = None
+    substitutes = _disarm_wrappers(found) | foreign_class_references(node, layers, "sync")
+    wanted = (unwrap(node), {layer.name: layer.module for layer in layers})
+    names = unreviewed_names(wanted, substitutes)
+    if local := [name for name in names if name.startswith("__main__.")]:
+        raise SbnconvError(
+            f"the model needs {', '.join(names)}, and {local[0]} was defined in the script that saved it, so "
+            f"not even --trust can import it. Pass {_USE_MODEL}."
+        )
+    if names and not trust:
+        raise SbnconvError(
+            f"loading the model would import and run code that sbnconv has not reviewed: {', '.join(names)}. "
+            f"Pass --trust if you trust the file, or {_USE_MODEL}."
+        )
+    if names:
+        make_importable(Path.cwd())
+    try:
+        loaded: tuple[torch.nn.Module, dict[str, torch.nn.Module]] = materialise(wanted, substitutes)
+    except SbnconvError:
+        raise
+    except Exception as error:
+        raise SbnconvError(
+            f"the model cannot be loaded ({describe(error)}). Run from the folder that holds its code, with "
+            f"the versions that saved it, or pass {_USE_MODEL}."
+        ) from error
+    return loaded
+
+
+def _disarm_wrappers(found: list[FoundModule]) -> dict[Any, Any]:
+    """Make parallel wrappers call straight through, and return what replaces each compiled one."""
+    substitutes = {}
+    blank = set(vars(torch.nn.Module()))
+    for each in found:
+        node = each.module
+        if (inner := wrapped_child(node)) is None:
+            continue
+        if node.class_name == COMPILED:
+            substitutes[node] = inner
+        else:
+            settings = tuple(name for name in attributes(node) if name not in blank)
+            apply_changes([Change(node, DATA_PARALLEL, drop=settings, assign={"device_ids": []})])
+    return substitutes
