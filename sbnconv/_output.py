@@ -9,6 +9,8 @@ from pathlib import Path
 
 from sbnconv._errors import SbnconvError
 
+_DOUBLE_SUFFIXES = (".pth.tar", ".pt.tar", ".safetensors.index.json", ".bin.index.json")
+
 
 def check_destination(path: Path, *, force: bool) -> None:
     """Refuse a destination now, before any long work is spent on it."""
@@ -60,3 +62,13 @@ def _cannot_write(path: Path, error: OSError) -> SbnconvError:
         f"cannot write {path}: {error.strerror or error}. Nothing was changed; "
         "name an output in a writable folder with enough space."
     )
+
+
+def default_output(source: Path, tag: str = "", suffix: str | None = None) -> Path:
+    """Beside `source`: `model.pt` gives `model<tag>.pt`, or `model<tag><suffix>`."""
+    source = source if source.name not in ("", "..") else source.resolve()
+    name = source.name.removesuffix(".gz")
+    own = (
+        "" if source.is_dir() else next((s for s in _DOUBLE_SUFFIXES if name.endswith(s)), Path(name).suffix)
+    )
+    return source.with_name(name.removesuffix(own) + tag + (own if suffix is None else suffix))

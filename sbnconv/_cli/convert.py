@@ -1,0 +1,89 @@
+"""`sbnconv convert`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sbnconv._cli import options, running
+from sbnconv._report import Report
+
+EXAMPLES = options.examples(
+    "sbnconv convert model.pt",
+    "sbnconv convert model.sync.pt --to plain -o model.plain.pt",
+    "sbnconv convert old.pth --device cpu --strip-prefix -o rescued.pth",
+    "sbnconv convert weights.pth --model torchvision:resnet50",
+)
+
+
+def command(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A checkpoint file or folder.", readable=False)
+    ],
+    output: options.Output = None,
+    to: Annotated[
+        Literal["sync", "plain", "torch-sync"],
+        typer.Option(
+            metavar="KIND",
+            help="sync: the bundled layers. plain: torch.nn.BatchNorm1d/2d/3d. "
+            "torch-sync: torch.nn.SyncBatchNorm.",
+        ),
+    ] = "sync",
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Convert only these layers, or those inside these modules."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers or modules as they are.")
+    ] = None,
+    eps_mode: Annotated[
+        Literal["plus", "clamp"] | None,
+        typer.Option(
+            metavar="MODE",
+            help="plus: var + eps, as in torch. clamp: max(var, eps), as "
+            "Synchronized-BatchNorm-PyTorch trained.",
+        ),
+    ] = None,
+    strip_prefix: Annotated[
+        bool, typer.Option("--strip-prefix", help="Take module. and _orig_mod. off the keys.")
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="DEV", help="Save the tensors as being on this device, such as cpu.")
+    ] = None,
+    model: options.Model = None,
+    model_args: options.ModelArgs = None,
+    key: options.Key = None,
+    inputs: options.Inputs = None,
+    trust: options.Trust = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would change, and write nothing.")
+    ] = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Turn every BatchNorm layer into the bundled SyncBatchNorm, or back.
+
+    Everything else in the file is kept. It needs no GPU and none of the model's code.
+    """
+
+    def job() -> Report:
+        from sbnconv._checkpoint import parse_device
+        from sbnconv._convert import Request, Selection, convert_file
+        from sbnconv._inputs import parse_input
+        from sbnconv._layers.targets import Goal
+
+        request = Request(
+            path,
+            Goal(to, eps_mode=eps_mode),
+            output=output,
+            selection=Selection(include or (), exclude or ()),
+            load=options.load_options(model, model_args, key, trust),
+            inputs=[parse_input(text) for text in inputs or ()],
+            strip_prefix=strip_prefix,
+            device=None if device is None else parse_device(device),
+            dry_run=dry_run,
+            force=force,
+        )
+        return convert_file(request)
+
+    raise typer.Exit(running.run("convert", path, job, running.show_result, as_json=as_json))

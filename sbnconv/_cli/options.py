@@ -1,0 +1,76 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from sbnconv._load import LoadOptions
+
+_LOADING = "Finding the model"
+
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output", "-o", metavar="OUT", help="Where to write. Default: beside the input.", readable=False
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object per input, and nothing else.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="SPEC",
+        help="Build the model for a file of weights: torchvision:NAME, timm:NAME, package.module:callable "
+        "or file.py:callable.",
+        rich_help_panel=_LOADING,
+    ),
+]
+ModelArgs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model-arg",
+        metavar="NAME=VALUE",
+        help="An argument for --model, such as num_classes=10. Repeatable.",
+        rich_help_panel=_LOADING,
+    ),
+]
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--key",
+        metavar="KEY",
+        help="Which weights, in a file with several: ema, or state.model when nested.",
+        rich_help_panel=_LOADING,
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="SHAPE",
+        help="An input of the model, such as 1x3x224x224 or ids=1x128:int64. Repeatable.",
+        rich_help_panel=_LOADING,
+    ),
+]
+Trust = Annotated[
+    bool,
+    typer.Option(
+        "--trust", help="Let a pickled model import and run its own code.", rich_help_panel=_LOADING
+    ),
+]
+
+
+def load_options(
+    model: str | None, model_args: list[str] | None, key: str | None, trust: bool
+) -> "LoadOptions":
+    from sbnconv._load.options import LoadOptions, parse_model_args
+
+    return LoadOptions(model, parse_model_args(model_args or ()), key, trust)
+
+
+def examples(*lines: str) -> str:
+    """The end of a command's help."""
+    return "\n\n".join(["Examples:", *lines])

@@ -1,0 +1,74 @@
+"""Runs a command's job, and turns its result or failure into output and an exit status."""
+
+import json
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+
+from sbnconv import _progress
+from sbnconv._errors import SbnconvError, describe, naming
+from sbnconv._report import FileReport, Report
+from sbnconv._text import printable
+
+DONE, FAILED, UNUSABLE = 0, 1, 2
+
+
+def run(
+    command: str, path: Path, job: Callable[[], Report], show: Callable[[Report], None], *, as_json: bool
+) -> int:
+    """Returns the exit status. A report that is not `ok` gives 1; its `error`, if any, goes to stderr."""
+    try:
+        with naming(path), _working():
+            report = job()
+        status = DONE if report.ok else FAILED
+    except SbnconvError as error:
+        report, status = failure(command, path, str(error)), UNUSABLE
+    except Exception as error:
+        # Python's own status would be 1, which a script would read as "the audit found errors".
+        traceback.print_exc()
+        message = f"{path}: sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
+        report, status = failure(command, path, message), UNUSABLE
+    if as_json:
+        print_json(report)
+    elif not report.error:
+        show(report)
+    if report.error:
+        print_error(report.error)
+    return status
+
+
+def show_result(report: Report) -> None:
+    from sbnconv._cli import terminal  # rich is slow to import, and `--json` does without it
+
+    terminal.show_result(report)
+
+
+def failure(command: str, path: Path | None, message: str) -> Report:
+    source = FileReport(None if path is None else str(path), None)
+    return Report(command=command, input=source, ok=False, error=message)
+
+
+def print_json(report: Report) -> None:
+    print(json.dumps(report.to_dict(), allow_nan=False), flush=True)
+
+
+def print_error(message: str) -> None:
+    print(f"sbnconv: {printable(message)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            from sbnconv._cli.progress import display
+
+            stack.enter_context(_progress.reported_to(stack.enter_context(display())))
+        # A model's own code may print, and standard output belongs to the result.
+        stack.enter_context(redirect_stdout(sys.stderr))
+        stack.enter_context(warnings.catch_warnings())
+        if not sys.warnoptions:
+            warnings.simplefilter("ignore")
+        yield

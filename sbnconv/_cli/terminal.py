@@ -1,0 +1,85 @@
+"""Prints to the terminal. Every string goes in as text, never as markup."""
+
+import re
+import textwrap
+
+from rich.console import Console
+from rich.text import Text
+
+from sbnconv._report import LayerReport, Report
+from sbnconv._text import count, listing, printable
+
+_TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
+
+Span = str | tuple[str, str]
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.console = Console(highlight=False, markup=False, emoji=False)
+
+    def line(self, *spans: Span) -> None:
+        """One line, never broken, so that it can be pasted. A span is text, or (text, style)."""
+        parts = [(span, "") if isinstance(span, str) else span for span in spans]
+        self.console.print(
+            Text.assemble(*((self._safe(text), style) for text, style in parts)), soft_wrap=True
+        )
+
+    def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
+        """Prose after `lead`, with a hanging indent. It is wrapped only for a terminal."""
+        width = self.console.width - len(lead) if self.console.is_terminal else len(text) * 12 + 1
+        lines = textwrap.wrap(printable(text), max(width, 20), break_long_words=False, break_on_hyphens=False)
+        for number, line in enumerate(lines):
+            self.line((" " * len(lead) if number else lead, style), line)
+
+    def _safe(self, text: str) -> str:
+        encoding = self.console.encoding
+        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def short_class(text: str) -> str:
+    """`torch.nn.BatchNorm2d` for `torch.nn.modules.batchnorm.BatchNorm2d`."""
+    return _TORCH_INTERNAL_PATH.sub("torch.nn.", text)
+
+
+def show_result(report: Report) -> None:
+    """The summary that `convert` and `export` end with."""
+    terminal = Terminal()
+    terminal.line((report.input.path or "", "bold"), f"  {report.input.format}")
+    verb = "converted" if report.command == "convert" else "folded"
+    done = [layer for layer in report.layers if layer.action == verb]
+    if done:
+        total = count(len(report.layers), "BatchNorm layer")
+        terminal.line((f"{verb.capitalize()} {len(done):,} of {total}", "green"))
+    elif report.layers:
+        terminal.line((f"Nothing was {verb}", "bold yellow"))
+    else:
+        terminal.line((f"Nothing was {verb}: there are no BatchNorm layers", "bold yellow"))
+    if verb == "converted":
+        for (before, after), names in _grouped(done).items():
+            terminal.paragraph(short_class(f"{before} {after}"), f"{len(names):>6,}  ")
+    kept = [layer for layer in report.layers if layer.action == "kept"]
+    if kept:
+        terminal.line((f"Kept {count(len(kept), 'layer')}", "yellow"))
+    for (_, reason), names in _grouped(kept).items():
+        terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
+    for note in report.notes:
+        terminal.paragraph(short_class(note), "Note: ", "cyan")
+    if check := report.verification:
+        sizes = " and ".join(map(str, check.batch_sizes))
+        batches = f" at batch size{'s' * (len(check.batch_sizes) > 1)} {sizes}" if sizes else ""
+        terminal.line(
+            ("Verified", "green"),
+            f"{batches}: largest error {check.max_error:.1e}, tolerance {check.tolerance:.1e}",
+        )
+    if report.output:
+        terminal.line("Wrote ", (report.output.path or "", "bold"))
+    else:
+        terminal.line("No file was written")
+
+
+def _grouped(layers: list[LayerReport]) -> dict[tuple[str | None, str | None], list[str]]:
+    groups: dict[tuple[str | None, str | None], list[str]] = {}
+    for layer in layers:
+        groups.setdefault((layer.class_name, layer.reason), []).append(layer.name or "the model itself")
+    return groups

@@ -1,0 +1,106 @@
+"""`sbnconv.convert`, on a model in memory."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from sbnconv._convert.plan import Plan, check_goal, make_plan
+from sbnconv._convert.selection import Selection
+from sbnconv._errors import SbnconvError
+from sbnconv._inputs import as_call
+from sbnconv._layers import Layer, find_modules, is_module, layers_among
+from sbnconv._layers.targets import Goal, Usage
+from sbnconv._text import count
+
+if TYPE_CHECKING:
+    import torch
+
+Model = TypeVar("Model", bound="torch.nn.Module")
+
+
+class _Default(str):
+    """Reads as "plus", but lets a layer that is already in clamp mode stay there."""
+
+    __slots__ = ()
+
+
+_PLUS: Any = _Default("plus")
+
+
+def convert(
+    model: Model,
+    to: Literal["sync", "plain", "torch-sync"] = "sync",
+    process_group: Any = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    eps_mode: Literal["plus", "clamp"] = _PLUS,
+    example_inputs: Any = None,
+) -> Model:
+    """Change the class of every BatchNorm layer of `model`, in place, and return `model`.
+
+    The layers stay the same objects, so parameters, hooks, flags, sharing and optimizers are untouched.
+    One warning names any layer that had to stay as it was. After an error nothing has changed.
+
+    Args:
+        to: "sync" for the layers of `sbnconv.nn`, "plain" for `torch.nn.BatchNorm1d/2d/3d`, or
+            "torch-sync" for `torch.nn.SyncBatchNorm`.
+        process_group: The ranks that share statistics. By default a layer keeps its own, or uses all.
+        include, exclude: Globs for the names of layers, or of modules that contain them.
+        eps_mode: "clamp" trains as Synchronized-BatchNorm-PyTorch did.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The model is run on
+            it, without lasting effect, if a layer's class does not say whether it is 1d, 2d or 3d.
+
+    Raises:
+        SbnconvError: A pattern matches nothing, or "plain" needs `example_inputs`.
+    """
+    if not is_module(model):
+        raise SbnconvError(
+            f"convert takes a torch.nn.Module, not {type(model).__name__}. A state_dict needs no converting: "
+            "it loads into either kind of layer. For a file, use the `sbnconv convert` command."
+        )
+    goal = Goal(to, process_group, None if eps_mode is _PLUS else eps_mode)
+    check_goal(goal)
+    if process_group is not None:
+        from sbnconv._sync.groups import check_group
+
+        check_group(process_group)
+    call = None if example_inputs is None else as_call(example_inputs)
+    plan = plan_live(model, goal, Selection(_patterns(include), _patterns(exclude)), call)
+    # Before applying, so that under `-W error` the model is left whole.
+    if warning := _warning(plan):
+        warnings.warn(warning, stacklevel=2)
+    plan.apply()
+    return model
+
+
+def plan_live(
+    model: "torch.nn.Module",
+    goal: Goal,
+    selection: Selection,
+    call: tuple[tuple[Any, ...], Mapping[str, Any]] | None,
+) -> Plan:
+    def probe(layers: list[Layer]) -> dict[Layer, Usage]:
+        from sbnconv._convert.probe import observe
+
+        assert call is not None
+        return dict(zip(layers, observe(model, [layer.module for layer in layers], *call), strict=True))
+
+    found = find_modules({"": model})
+    return make_plan(layers_among(found), found, goal, selection, probe if call else None)
+
+
+def _patterns(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
+
+
+def _warning(plan: Plan) -> str | None:
+    if not plan.decisions:
+        return "sbnconv.convert converted nothing: the model has no BatchNorm layers."
+    names: dict[str, list[str]] = {}
+    for layer, kept in plan.surprises.items():
+        names.setdefault(kept.reason, []).append(layer.name or "the model itself")
+    if not names:
+        return None
+    lines = [f"  {', '.join(layers)}: {reason}" for reason, layers in names.items()]
+    outcome = "kept" if plan.changes else "converted nothing, and kept"
+    return "\n".join([f"sbnconv.convert {outcome} {count(len(plan.surprises), 'layer')}:", *lines])

@@ -1,0 +1,155 @@
+"""Decides everything about a conversion before anything is changed. Live models and files share it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sbnconv._checkpoint import Global
+from sbnconv._convert.selection import Selection
+from sbnconv._errors import SbnconvError
+from sbnconv._layers import Family, FoundModule, Layer, family_of, wrapper_of
+from sbnconv._layers.changes import Change, apply_changes
+from sbnconv._layers.families import DATA_PARALLEL, SYNC_DATA_PARALLEL
+from sbnconv._layers.modules import class_name
+from sbnconv._layers.targets import Goal, Kept, Usage, decide
+from sbnconv._report import LayerReport
+from sbnconv._text import count, listing
+
+# Runs the model, and says how these layers were called.
+Probe = Callable[[list[Layer]], Mapping[Layer, Usage]]
+
+WEIGHTS_ONLY = "only its weights are in the file, and they load into either kind of layer"
+_UNREGISTERED = "it is held in a plain attribute, list or dict, so it is not a submodule of the model"
+
+
+@dataclass(frozen=True)
+class Plan:
+    goal: Goal
+    decisions: dict[Layer, Change | Kept]
+    wrappers: dict[FoundModule, Change]
+
+    @property
+    def changes(self) -> list[Change]:
+        layers = [decision for decision in self.decisions.values() if isinstance(decision, Change)]
+        return [*layers, *self.wrappers.values()]
+
+    @property
+    def surprises(self) -> dict[Layer, Kept]:
+        """The layers that were asked for and stay as they are."""
+        return {layer: d for layer, d in self.decisions.items() if isinstance(d, Kept) and not d.expected}
+
+    def apply(self) -> None:
+        apply_changes(self.changes)
+
+    def reports(self) -> list[LayerReport]:
+        return [
+            layer.report("kept", d.reason) if isinstance(d, Kept) else layer.report("converted", _describe(d))
+            for layer, d in self.decisions.items()
+        ]
+
+    def notes(self) -> list[str]:
+        """Where training will differ. Call it before `apply`."""
+        notes = [
+            f"The DataParallel wrapper{f' {found.name}' if found.name else ''} becomes {change.target}."
+            for found, change in self.wrappers.items()
+        ]
+        for layer, decision in self.decisions.items():
+            if isinstance(decision, Change) and layer.family:
+                notes += self._caveats(layer, layer.family, decision)
+        return list(dict.fromkeys(notes))
+
+    def _caveats(self, layer: Layer, family: Family, change: Change) -> list[str]:
+        notes = [family.caveat] if family.caveat and self.goal.to != "plain" else []
+        if family.clamps and self.goal.to == "sync" and self.goal.eps_mode is None:
+            notes.append(
+                f"In parallel training {family.package} divided by sqrt(max(var, eps)); these layers use "
+                "sqrt(var + eps). Pass --eps-mode clamp to train as before. Eval is unchanged."
+            )
+        if (family.clamps or layer.attributes.get("eps_mode") == "clamp") and self.goal.to != "sync":
+            notes.append(
+                "Training will divide by sqrt(var + eps), not sqrt(max(var, eps)): only the bundled layers "
+                "have --eps-mode clamp. Eval is unchanged."
+            )
+        if (change.target or "").startswith("timm."):
+            notes.append("Layers with an activation become timm's classes, so loading them needs timm.")
+        return notes
+
+
+def check_goal(goal: Goal) -> None:
+    if goal.to not in ("sync", "plain", "torch-sync"):
+        raise SbnconvError(f"cannot convert to {goal.to!r}. Choose sync, plain or torch-sync.")
+    if goal.eps_mode not in (None, "plus", "clamp"):
+        raise SbnconvError(f"{goal.eps_mode!r} is not an eps mode. Choose plus or clamp.")
+    if goal.eps_mode == "clamp" and goal.to != "sync":
+        raise SbnconvError(f"only the bundled layers have the eps mode clamp. Leave it out for {goal.to}.")
+    if goal.process_group is not None and goal.to == "plain":
+        raise SbnconvError("plain layers have no process group. Leave process_group out.")
+
+
+def make_plan(
+    layers: list[Layer], found: list[FoundModule], goal: Goal, selection: Selection, probe: Probe | None
+) -> Plan:
+    """`found` holds every module of the models that `layers` are in."""
+    if goal.to != "sync":
+        goal = Goal(goal.to, goal.process_group)
+    left_out = selection.left_out(layers)
+    decisions = {layer: _before_running(layer, goal, left_out.get(layer)) for layer in layers}
+    unranked = [layer for layer, decision in decisions.items() if _rank_would_help(layer, decision, goal)]
+    if unranked and probe:
+        usage = probe(unranked)
+        decisions |= {layer: decide(layer, goal, usage[layer]) for layer in unranked}
+    elif needy := [
+        layer.name or "the model" for layer, d in decisions.items() if isinstance(d, Kept) and d.needs_rank
+    ]:
+        raise SbnconvError(
+            f"the class of {count(len(needy), 'layer')} ({listing(needy)}) does not say 1d, 2d or 3d, and a "
+            "guess could break the model. Give an example of the model's input: --input 1x3x224x224, or "
+            "example_inputs= in Python."
+        )
+    wrappers = {candidate: _wrapper_change(candidate, decisions, goal) for candidate in found}
+    return Plan(goal, decisions, {wrapper: change for wrapper, change in wrappers.items() if change})
+
+
+def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Change | Kept:
+    if layer.module is None:
+        return Kept(WEIGHTS_ONLY)
+    if left_out:
+        return Kept(left_out, expected=True)
+    decision = decide(layer, goal)
+    settled = isinstance(decision, Kept) and not decision.needs_rank
+    return decision if layer.registered or settled else Kept(_UNREGISTERED)
+
+
+def _rank_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
+    if isinstance(decision, Kept):
+        return decision.needs_rank
+    return layer.family is not None and layer.family.rank is None and layer.family.kind != goal.to
+
+
+def _wrapper_change(found: FoundModule, decisions: dict[Layer, Change | Kept], goal: Goal) -> Change | None:
+    """A DataParallel follows the layers inside it, which synchronise only under their own kind."""
+    current = class_name(found.module)
+    wrapper = wrapper_of(current)
+    if wrapper is None or not wrapper.replicates or not found.registered:
+        return None
+    prefix = f"{found.name}." if found.name else ""
+    inside = [
+        family_of(decision.target or "") if isinstance(decision, Change) else layer.family
+        for layer, decision in decisions.items()
+        if layer.module is not None and any(str(place).startswith(prefix) for place in layer.places)
+    ]
+    families = [family for family in inside if family]
+    if wrapper.package and any(family.package == wrapper.package for family in families):
+        return None
+    if any(family.kind == "sync" for family in families):
+        target = SYNC_DATA_PARALLEL if goal.to == "sync" or wrapper.package else current
+    else:
+        target = DATA_PARALLEL if goal.to != "sync" or wrapper.package else current
+    return None if target == current else Change(found.module, target)
+
+
+def _describe(change: Change) -> str:
+    if change.target:
+        return f"to {change.target}"
+    own: Any = change.subclass
+    return f"to {own if isinstance(own, Global) else f'{own.__module__}.{own.__qualname__}'}"

@@ -1,0 +1,68 @@
+"""Runs a model on an example to see how its layers are called, and leaves no trace."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from sbnconv._errors import SbnconvError, describe
+from sbnconv._layers import find_layers, unwrap
+from sbnconv._layers.targets import Usage
+
+
+def observe(
+    model: torch.nn.Module, layers: Sequence[torch.nn.Module], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Usage]:
+    if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise SbnconvError(
+            "running the example would initialise the model's lazy modules. Run it once first."
+        )
+    usage = dict.fromkeys(layers, Usage())
+
+    def record(layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        seen = usage[layer]
+        usage[layer] = Usage(seen.dimensions | {tensors[0].dim()}, seen.residual or len(tensors) > 1)
+
+    def run() -> None:
+        # An in-place first operation must not reach the caller's tensors.
+        unwrap(model)(*(a.clone() if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
+
+    with _undisturbed(model), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+        for module in model.modules():
+            module.training = False
+        try:
+            run()
+        except Exception as error:
+            raise SbnconvError(
+                f"the model does not run on the example input ({describe(error)}). Check its shape and dtype."
+            ) from error
+        if not all(seen.dimensions for seen in usage.values()):
+            # Auxiliary heads run only in training. The norms stay in eval, so that nothing communicates.
+            norms = {layer.module for layer in find_layers({"": model})}
+            for module in model.modules():
+                module.training = module not in norms
+            with suppress(Exception):  # training may want targets; what was reached by then still counts
+                run()
+    return [usage[layer] for layer in layers]
+
+
+@contextmanager
+def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
+    flags = {module: module.training for module in model.modules()}
+    registries = {module: dict(module._buffers.items()) for module in flags}
+    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    devices = {tensor.device for tensor in model.parameters() if tensor.device.type == "cuda"}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(list(devices)):
+            yield
+    finally:
+        for module, training in flags.items():
+            module.training = training
+            for name, buffer in registries[module].items():
+                module._buffers[name] = buffer
+        for buffer, value in values:
+            buffer.data.copy_(value)
