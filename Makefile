@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+DEMO := build/demo
+
+.PHONY: demo test lint
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	mkdir -p $(DEMO)
+	$(BIN)/sbnconv audit sample_models/shapes_ddp.pt
+	$(BIN)/sbnconv audit sample_models/shapes_faulty.pt; test $$? -eq 1
+	$(BIN)/sbnconv convert sample_models/shapes.pt -o $(DEMO)/shapes.sync.pt --force
+	$(BIN)/sbnconv export --onnx $(DEMO)/shapes.sync.pt --input 1x3x32x32 -o $(DEMO)/shapes.onnx --force
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
