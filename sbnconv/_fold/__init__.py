@@ -7,8 +7,10 @@ from sbnconv._fold._files import (
     needs_external_data,
     save_onnx,
 )
+from sbnconv._fold._names import drop_debug_metadata, module_paths
 from sbnconv._fold._pass import NOT_IN_GRAPH, FoldResult, fold_model
-from sbnconv._fold._simplify import optimize
+from sbnconv._fold._shapes import rename_sizes
+from sbnconv._fold._simplify import fix_input_shapes, optimize
 from sbnconv._fold._sites import Site, batchnorm_nodes
 
 __all__ = [
@@ -16,11 +18,15 @@ __all__ = [
     "FoldResult",
     "Site",
     "batchnorm_nodes",
+    "drop_debug_metadata",
     "external_data_path",
     "external_files",
+    "fix_input_shapes",
     "fold_model",
     "load_onnx",
+    "module_paths",
     "needs_external_data",
     "optimize",
+    "rename_sizes",
     "save_onnx",
 ]

@@ -12,6 +12,10 @@ class Declined(Exception):
     """A fold would be wrong, or is not known to be right. The message completes "kept because ..."."""
 
 
+class Unsound(Declined):
+    """The layer's own numbers are not finite, or lead to a result that is not."""
+
+
 @dataclass(frozen=True)
 class Affine:
     """`scale * x + shift`, in float64.

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._fold._affine import Affine, Declined, along
+from sbnconv._fold._affine import Affine, Declined, Unsound, along
 from sbnconv._fold._graph import Array, attribute, is_constant, operand, operator
 from sbnconv._fold._plan import Plan
 
@@ -41,7 +41,7 @@ def affine_of(node: ir.Node, rank: int, plan: Plan) -> Affine:
         case _:
             affine = Affine.of(1 / constant, 0.0, rank)
     if not (np.isfinite(affine.scale).all() and np.isfinite(affine.shift).all()):
-        raise Declined(f"the constant of a {node.op_type} is not finite")
+        raise Unsound(f"the constant of a {node.op_type} is not finite")
     return affine
 
 
@@ -54,7 +54,7 @@ def batchnorm_vectors(node: ir.Node, plan: Plan) -> tuple[Array, Array]:
     scale = gamma * inverse_deviation
     shift = beta - mean * scale
     if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
-        raise Declined("its parameters or statistics are not finite")
+        raise Unsound("its parameters or statistics are not finite")
     return scale, shift
 
 
@@ -65,7 +65,7 @@ def inverse_deviation_of(node: ir.Node, plan: Plan) -> Array:
         raise Declined("it has no running statistics, so it normalises each batch by that batch's own")
     variance = plan.read(node, 4) + attribute(node, "epsilon", 1e-5)
     if (variance <= 0).any():
-        raise Declined("running_var + eps is not positive in every channel")
+        raise Unsound("running_var + eps is not positive in every channel")
     return np.asarray(1 / np.sqrt(variance))
 
 

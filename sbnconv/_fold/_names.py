@@ -8,12 +8,14 @@ import onnx_ir as ir
 
 from sbnconv._fold._graph import input_of, operator
 
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
 _TORCHSCRIPT_NODE_NAME = re.compile(r"/(?:(.+)/)?[A-Za-z]+(?:_\d+)?")
 
 
 def module_path(node: ir.Node) -> str | None:
     """The innermost module that was running when the node was traced. The model itself is ''."""
-    if scopes := _metadata_list(node, "name_scopes"):
+    if scopes := _metadata_list(node, _SCOPES):
         return scopes[-2] if len(scopes) > 1 else None
     if match := _TORCHSCRIPT_NODE_NAME.fullmatch(node.name or ""):
         # That exporter writes /layer1/layer1.0/bn1/Mul: a numbered child repeats its parent.
@@ -22,8 +24,27 @@ def module_path(node: ir.Node) -> str | None:
     return None
 
 
+def module_paths(model: ir.Model) -> set[str]:
+    """The modules that left nodes in the graph."""
+    return {path for node in model.graph.all_nodes() if (path := module_path(node)) is not None}
+
+
+def drop_debug_metadata(model: ir.Model) -> None:
+    """The exporter records stack traces, which are large and show the author's folders and source code."""
+    for graph in model.graphs():
+        graph.metadata_props.clear()
+        for value in (*graph.inputs, *graph.initializers.values()):
+            value.metadata_props.clear()
+        for node in graph:
+            node.doc_string = None
+            for key in set(node.metadata_props) - {_SCOPES, _CLASSES}:
+                del node.metadata_props[key]
+            for value in node.outputs:
+                value.metadata_props.clear()
+
+
 def module_class(node: ir.Node) -> str | None:
-    classes = _metadata_list(node, "class_hierarchy")
+    classes = _metadata_list(node, _CLASSES)
     return classes[-2] if len(classes) > 1 else None
 
 
@@ -47,7 +68,7 @@ def _is_repeat(node: ir.Node, path: str, owner: str) -> bool:
 
 def _metadata_list(node: ir.Node, key: str) -> list[str]:
     try:
-        found = ast.literal_eval(node.metadata_props.get(f"pkg.torch.onnx.{key}", "[]"))
+        found = ast.literal_eval(node.metadata_props.get(key, "[]"))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return []
     return found if isinstance(found, list) and all(isinstance(item, str) for item in found) else []

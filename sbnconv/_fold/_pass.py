@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._fold._affine import Affine, Declined
+from sbnconv._fold._affine import Affine, Declined, Unsound
 from sbnconv._fold._branches import merge_branches
 from sbnconv._fold._graph import (
     is_constant,
@@ -20,7 +20,7 @@ from sbnconv._fold._graph import (
 from sbnconv._fold._maps import affine_of, batchnorm_vectors, data_index
 from sbnconv._fold._names import module_path, node_name
 from sbnconv._fold._plan import Plan, Weights
-from sbnconv._fold._shapes import distinct_unknowns
+from sbnconv._fold._shapes import distinct_unknowns, same_interface
 from sbnconv._fold._simplify import (
     compute_constants,
     drop_initializers_from_inputs,
@@ -37,10 +37,9 @@ NOT_IN_GRAPH = "the outputs do not depend on it, so it is not in the graph"
 
 @dataclass(frozen=True)
 class FoldResult:
-    """`uses` has a verdict for each use of a layer, and `steps` describes each change, in order."""
-
-    uses: list[LayerReport]
-    steps: list[str]
+    uses: list[LayerReport]  # a verdict for each place where a layer runs
+    steps: list[str]  # each change, in order
+    unsound: list[str]  # the layers whose own numbers give NaN
     notes: list[str]
 
 
@@ -59,14 +58,14 @@ def fold_model(
             "They were taken as constants and are no longer inputs."
         )
     inline_functions(model)
-    with distinct_unknowns(model), np.errstate(all="ignore"):
+    with same_interface(model), distinct_unknowns(model), np.errstate(all="ignore"):
         folder = _Folder(model, layer_paths, most_steps)
         folder.run()
         uses = folder.verdicts()
     remove_leftovers(model)
     if folder.merges:
         notes.append(f"Parallel branches were merged into {count(len(folder.merges), 'convolution')}.")
-    return FoldResult(uses, folder.steps, notes)
+    return FoldResult(uses, folder.steps, folder.unsound, notes)
 
 
 @dataclass
@@ -78,6 +77,7 @@ class _Outcome:
 class _Folder:
     def __init__(self, model: ir.Model, layer_paths: Collection[str], most_steps: int | None) -> None:
         self.steps: list[str] = []
+        self.unsound: list[str] = []
         self.merges: set[ir.Node] = set()
         self._model = model
         self._most_steps = most_steps
@@ -144,6 +144,8 @@ class _Folder:
             affine = _affine_of_site(site, plan)
         except Declined as objection:
             outcome.objections[""] = str(objection)
+            if isinstance(objection, Unsound) and site.name not in self.unsound:
+                self.unsound.append(site.name)
             return
         try:
             fold(site, affine, plan)

@@ -3,7 +3,8 @@
 ONNX follows computed targets only from opset 14, and in no opset through a product with a dynamic batch.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import onnx
@@ -18,22 +19,46 @@ _LONGEST_SHAPE = 64
 
 
 @contextmanager
+def same_interface(model: ir.Model) -> Iterator[None]:
+    """Whatever is inferred meanwhile, inputs and outputs end up with the shapes that their author gave."""
+    declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
+    yield
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if declared.get(value.name) is not None:
+            value.shape = declared[value.name]
+
+
+@contextmanager
 def distinct_unknowns(model: ir.Model) -> Iterator[None]:
-    """Give every unknown size a name of its own for a while. The model's interface ends up as it was."""
-    graph = model.graph
-    declared = {value.name: value.shape for value in (*graph.inputs, *graph.outputs)}
+    """Give every unknown size a name of its own for a while, so that it can be followed."""
     for value in _values(model):
         if value.shape is not None and not all(map(_is_meaningful, value.shape)):
             value.shape = ir.Shape([dim if _is_meaningful(dim) else None for dim in value.shape])
-    for value in graph.inputs:
+    for value in model.graph.inputs:
         _name_unknowns(value)
     yield
     for value in _values(model):
         if value.shape is not None and UNKNOWN in str(value.shape):
             value.shape = ir.Shape([None if UNKNOWN in str(dim) else dim for dim in value.shape])
-    for value in (*graph.inputs, *graph.outputs):
-        if declared.get(value.name) is not None:
-            value.shape = declared[value.name]
+
+
+def rename_sizes(model: ir.Model, names: Mapping[str, str]) -> None:
+    """Rename dynamic sizes, also where they are part of an expression."""
+
+    def renamed(dim: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(dim, int):
+            return dim
+        return dim.value and re.sub(r"\w+", lambda word: names.get(word[0], word[0]), dim.value)
+
+    for value in _values(model):
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape(list(map(renamed, value.shape)))
+
+
+def forget_dynamic_sizes(model: ir.Model) -> None:
+    for value in _values(model):
+        if value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
 
 
 def complete_shapes(model: ir.Model) -> bool:

@@ -1,13 +1,14 @@
 """General clean-up before and after folding, done by onnxscript and onnx_ir."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
 from sbnconv._fold._graph import operator
-from sbnconv._fold._shapes import complete_shapes
+from sbnconv._fold._shapes import complete_shapes, distinct_unknowns, forget_dynamic_sizes
 
 _NO_LIMIT = 2**62
 _SMALL = 2**18
@@ -64,6 +65,17 @@ def _is_worth_computing(node: ir.Node, *, opset: int, copy_shared: bool) -> bool
         if value.const_value is not None and (copy_shared or len(value.uses()) == 1)
     )
     return math.prod(shape.numpy()) <= max(_SMALL, freed)
+
+
+def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Give the named inputs these shapes, and the rest of the graph the shapes that follow."""
+    forget_dynamic_sizes(model)
+    for value in model.graph.inputs:
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[str(value.name)])
+    with distinct_unknowns(model):
+        compute_constants(model, copy_shared=False)
+    remove_leftovers(model)
 
 
 def remove_leftovers(model: ir.Model) -> None:

@@ -1,0 +1,68 @@
+"""`sbnconv export`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sbnconv._cli import options, running
+from sbnconv._report import Report
+
+EXAMPLES = options.examples(
+    "sbnconv export --onnx model.pt",
+    "sbnconv export --onnx weights.pth --model torchvision:resnet50",
+    "sbnconv export --onnx model.pt --input ids=1x128:int64 --input mask=1x128:int64",
+    "sbnconv export --onnx model.onnx -o folded.onnx",
+)
+
+
+def command(
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH", help="A checkpoint, a model's folder or an ONNX file.", readable=False
+        ),
+    ],
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write ONNX, which is the only format.")] = False,
+    output: options.Output = None,
+    model: options.Model = None,
+    model_args: options.ModelArgs = None,
+    key: options.Key = None,
+    inputs: options.Inputs = None,
+    static: Annotated[
+        bool, typer.Option("--static", help="Fix the batch size at the input's. Default: dynamic.")
+    ] = False,
+    opset: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="The ONNX opset. Default: torch's choice, or an ONNX file's own."
+        ),
+    ] = None,
+    no_fold: Annotated[bool, typer.Option("--no-fold", help="Leave BatchNorm layers in the graph.")] = False,
+    trust: options.Trust = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Export to ONNX with BatchNorm folded into the weights around it.
+
+    The file appears only if onnxruntime gives the original model's outputs with it.
+    """
+
+    def job() -> Report:
+        from sbnconv._export import ExportOptions, VerificationFailed, export_file
+        from sbnconv._inputs import parse_input
+
+        choices = ExportOptions(
+            inputs=tuple(parse_input(text) for text in inputs or ()),
+            static=static,
+            opset=opset,
+            fold=not no_fold,
+            force=force,
+        )
+        try:
+            return export_file(path, output, options.load_options(model, model_args, key, trust), choices)
+        except VerificationFailed as failure:
+            return replace(failure.report, error=f"{path}: {failure}")
+
+    raise typer.Exit(running.run("export", path, job, running.show_result, as_json=as_json))

@@ -1,0 +1,249 @@
+"""Exports a live torch model, with a dynamic batch if it can take one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sbnconv._errors import SbnconvError
+from sbnconv._export._deliver import Source, TracedWrongly, deliver
+from sbnconv._export._guess import guessed_inputs
+from sbnconv._export._live import Arguments, Call, TorchModel, borrowed, parameter_names, tensors_of
+from sbnconv._export._options import ExportOptions
+from sbnconv._export._proof import Proof
+from sbnconv._export._quiet import quiet
+from sbnconv._export._trace import CannotTrace, Traced, check_opset, trace_module, trace_program
+from sbnconv._export._trials import CannotRun, Examples, Trial, make_trials
+from sbnconv._export._verdicts import KnownLayer
+from sbnconv._inputs import InputSpec, as_call
+from sbnconv._layers import find_layers, unwrap
+from sbnconv._load import LoadOptions, example_tensors, load_model
+from sbnconv._progress import task
+from sbnconv._report import FileReport, Report
+from sbnconv._text import listing
+
+
+def export_live(model: Any, example_inputs: Any, destination: Path, options: ExportOptions) -> Report:
+    report = Report(command="export", input=FileReport(None, "module"))
+    if isinstance(model, torch.export.ExportedProgram):
+        return _export_program(model, as_call(example_inputs), destination, options, report)
+    if not isinstance(model, torch.nn.Module):
+        raise SbnconvError(f"export_onnx needs a torch.nn.Module, not a {type(model).__name__}.")
+    module = unwrap(model)
+    with borrowed(module):
+        converted = _prepare(module, report)
+        original = _subject(module, as_call(example_inputs))
+        if torch.float64 in converted:
+            original = TorchModel(module, original.arguments.in_float32())
+        return _export_module(original, destination, options, report)
+
+
+def export_checkpoint(path: Path, load: LoadOptions, destination: Path, options: ExportOptions) -> Report:
+    check_opset(options.opset)
+    loaded = load_model(path, load)
+    report = Report(
+        command="export",
+        input=FileReport(str(path), loaded.format),
+        devices=loaded.devices,
+        notes=loaded.notes,
+    )
+    if isinstance(loaded.module, torch.export.ExportedProgram):
+        call = (
+            example_tensors(loaded.module, options.inputs) if options.inputs else loaded.module.example_inputs
+        )
+        return _export_program(loaded.module, call, destination, options, report)
+    module = unwrap(loaded.module)
+    _prepare(module, report)
+    if options.inputs:
+        original = _with_inputs(module, options.inputs)
+    elif loaded.input_shape:
+        original = _with_inputs(module, (InputSpec(loaded.input_shape),))
+        report.notes.append(
+            f"The input, {InputSpec(loaded.input_shape)}, is from the model's config. --input sets another."
+        )
+    else:
+        original = _with_guessed_input(module, report)
+    return _export_module(original, destination, options, report)
+
+
+def _prepare(module: torch.nn.Module, report: Report) -> set[torch.dtype]:
+    """Eval mode, and types that onnxruntime can run. Returns the types that became float32."""
+    with quiet():
+        module.eval()
+    tensors = tensors_of(module)
+    unusable = {torch.bfloat16} & {tensor.dtype for tensor in tensors}
+    # It has no float64 convolution.
+    unusable |= {torch.float64} & {tensor.dtype for tensor in module.parameters() if tensor.dim() > 2}
+    for tensor in tensors:
+        if tensor.dtype in unusable:
+            tensor.data = tensor.data.float()
+    for dtype in sorted(str(dtype).removeprefix("torch.") for dtype in unusable):
+        report.notes.append(f"onnxruntime cannot run this model in {dtype}, so it was exported in float32.")
+    return unusable
+
+
+def _subject(module: torch.nn.Module, call: Call) -> TorchModel:
+    arguments = Arguments.of(module, call)
+    if not arguments.names:
+        raise SbnconvError("the example inputs hold no tensor. Pass a tensor, or a tuple or dict of them.")
+    return TorchModel(module, arguments)
+
+
+def _with_inputs(module: torch.nn.Module, specs: tuple[InputSpec, ...]) -> TorchModel:
+    args, kwargs = example_tensors(module, specs)
+    if args or kwargs.keys() & set(parameter_names(module)) or len(kwargs) > len(parameter_names(module)):
+        return _subject(module, (args, kwargs))
+    # None of the names is the model's, so they are what the user wants the graph's inputs to be called.
+    original = _subject(module, (tuple(kwargs.values()), {}))
+    return TorchModel(module, replace(original.arguments, names=list(kwargs)))
+
+
+def _with_guessed_input(module: torch.nn.Module, report: Report) -> TorchModel:
+    failure = ""
+    with task("Guessing the input"):
+        for single in guessed_inputs(module):
+            # A BatchNorm without running statistics may need two samples.
+            for spec in (single, replace(single, shape=(2, *single.shape[1:]))):
+                original = _with_inputs(module, (spec,))
+                try:
+                    original.run([original.arguments.arrays])
+                except CannotRun as error:
+                    failure = failure or f" With {spec} it gives {error}."
+                    continue
+                report.notes.append(
+                    f"The input, {spec}, was guessed from the first layer. --input sets another."
+                )
+                return original
+    raise SbnconvError(
+        f"the model's input could not be guessed.{failure} Pass --input for each input, "
+        "as in --input 1x3x224x224."
+    )
+
+
+def _export_module(original: TorchModel, destination: Path, options: ExportOptions, report: Report) -> Report:
+    layers = [
+        KnownLayer(layer.report(), tuple(map(str, layer.places)))
+        for layer in find_layers({"": original.module})
+    ]
+
+    def export(examples: Examples, trials: list[Trial], report: Report) -> Report:
+        with task("Tracing the model"):
+            traced = trace_module(original, examples, options.opset)
+        return deliver(_source(traced, layers), Proof(original, trials), destination, options, report)
+
+    arrays = original.arguments.arrays
+    fixed = Examples(arrays, [False] * len(arrays))
+    obstacle = None
+    for examples in () if options.static else _ways_to_batch(fixed):
+        try:
+            return export(examples, _run_trials(original, examples), report)
+        except CannotRun as error:
+            obstacle = f"at another batch size it gives {error}"
+        except CannotTrace as error:
+            obstacle = str(error)
+            break
+        except TracedWrongly:
+            obstacle = "a graph with a dynamic batch did not match it"
+            break
+    if obstacle:
+        note = (
+            f"The batch size is fixed at {fixed.batch_size}, as the model cannot take a dynamic one: "
+            f"{obstacle}."
+        )
+        report = replace(report, notes=[*report.notes, note])
+    try:
+        return export(fixed, _run_trials(original, fixed), report)
+    except CannotRun as error:
+        raise _does_not_run(original, error) from error
+    except CannotTrace as error:
+        raise _cannot_trace(error) from error
+
+
+def _ways_to_batch(fixed: Examples) -> Iterator[Examples]:
+    """Every input that starts with the batch size, or else, as that may be chance, the first alone."""
+    alike = [array.ndim > 0 and len(array) == fixed.batch_size > 0 for array in fixed.arrays]
+    if any(alike):
+        yield Examples(fixed.arrays, alike)
+    if sum(alike) > 1:
+        yield Examples(fixed.arrays, [index == alike.index(True) for index in range(len(alike))])
+
+
+def _export_program(
+    program: torch.export.ExportedProgram,
+    call: Call | None,
+    destination: Path,
+    options: ExportOptions,
+    report: Report,
+) -> Report:
+    """Its graph is fixed already, and with it the mode, the shapes and which of them are dynamic."""
+    if call is None:
+        raise SbnconvError("the program records no example inputs. Pass --input for each input.")
+    if any(map(_updates_statistics, program.graph.nodes)):
+        raise SbnconvError(
+            "the program was captured in training mode, which cannot be undone. Call model.eval() before "
+            "torch.export.export, or pass --model to take only its tensors."
+        )
+    with quiet():
+        original = _subject(program.module(), call)
+    try:
+        with task("Translating the program"):
+            model = trace_program(program, options.opset)
+        names = [str(value.name) for value in model.graph.inputs]
+        if len(names) != len(original.arguments.names):
+            raise SbnconvError(f"the program takes {listing(names, 8)}. Pass one tensor for each.")
+        dynamic = [
+            bool(value.shape and value.shape.is_dynamic(0)) and not options.static
+            for value in model.graph.inputs
+        ]
+        examples = Examples(original.arguments.arrays, dynamic)
+        trials = _run_trials(original, examples)
+    except CannotRun as error:
+        raise _does_not_run(original, error) from error
+    except CannotTrace as error:
+        raise _cannot_trace(error) from error
+    shapes = {name: array.shape for name, array in zip(names, examples.arrays, strict=True) if options.static}
+    if not any(dynamic) and not options.static:
+        report.notes.append(f"The batch size is fixed at {examples.batch_size}, as it is in the program.")
+    traced = Traced(model, names, original.output_names, is_modern=True, fixed_shapes=shapes)
+    return deliver(_source(traced, []), Proof(original, trials), destination, options, report)
+
+
+def _updates_statistics(node: torch.fx.Node) -> bool:
+    if "batch_norm" not in str(node.target) or not hasattr(node.target, "_schema"):
+        return False
+    given = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
+    return bool(given.get("training")) and given.get("running_mean") is not None
+
+
+def _run_trials(original: TorchModel, examples: Examples) -> list[Trial]:
+    with task("Running the model"):
+        return make_trials(original, examples)
+
+
+def _source(traced: Traced, layers: list[KnownLayer]) -> Source:
+    return Source(
+        traced.model,
+        traced.input_names,
+        traced.finish,
+        "onnxscript's optimiser",
+        is_traced=True,
+        layers=layers,
+    )
+
+
+def _does_not_run(original: TorchModel, error: CannotRun) -> SbnconvError:
+    arguments = original.arguments
+    inputs = (
+        str(InputSpec(array.shape, name, array.dtype.name))
+        for name, array in zip(arguments.names, arguments.arrays, strict=True)
+    )
+    return SbnconvError(
+        f"the model does not run on {listing(inputs, 8)}: {error}. Give the inputs that it takes, "
+        "with --input or as example_inputs."
+    )
+
+
+def _cannot_trace(error: CannotTrace) -> SbnconvError:
+    return SbnconvError(f"torch cannot export the model: {error}. Rewrite that step, or try another --opset.")

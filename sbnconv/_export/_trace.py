@@ -1,0 +1,181 @@
+"""From torch to an ONNX graph in which nothing has been folded yet."""
+
+import gc
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import torch
+from torch.utils import _pytree as pytree
+
+from sbnconv._errors import SbnconvError
+from sbnconv._export._blame import explain
+from sbnconv._export._live import TorchModel
+from sbnconv._export._quiet import quiet
+from sbnconv._export._trials import Examples
+from sbnconv._fold import drop_debug_metadata, fix_input_shapes, load_onnx, optimize, rename_sizes
+
+# torch.export's exporter writes nothing older. The TorchScript exporter goes from 7 to 20.
+_OLDEST_MODERN_OPSET = 18
+_OLDEST_OPSET = 9
+# torch treats sizes 0 and 1 as special cases, so a dynamic batch is traced at 2.
+_TRACED_BATCH = 2
+# Below this a bound on the batch comes from the model's code; above it, from limits of torch's kernels.
+_AMPLE_BATCH = 1024
+
+
+class CannotTrace(SbnconvError):
+    """The message is the bare cause."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: ir.Model
+    input_names: list[str]
+    output_names: list[str]
+    is_modern: bool
+    fixed_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def finish(self, model: ir.Model) -> None:
+        """Makes a copy of the graph ready to ship."""
+        if self.fixed_shapes:
+            fix_input_shapes(model, self.fixed_shapes)
+        if self.is_modern:  # The optimiser assumes a recent opset.
+            optimize(model)
+        if len(model.graph.outputs) == len(self.output_names):
+            ir.convenience.rename_values(list(model.graph.outputs), self.output_names)
+            passes.NameFixPass()(model)
+        drop_debug_metadata(model)
+
+
+def check_opset(opset: int | None) -> None:
+    if opset is not None and opset < _OLDEST_OPSET:
+        raise SbnconvError(
+            f"opset {opset} is too old. Pass --opset {_OLDEST_OPSET} or later, or leave it out."
+        )
+
+
+def trace_module(original: TorchModel, examples: Examples, opset: int | None) -> Traced:
+    """The batch is dynamic in the inputs that `examples` marks, or else `CannotTrace` says why not."""
+    module, arguments = original.module, original.arguments
+    args, kwargs = arguments.call_with(examples.at(_TRACED_BATCH))
+    is_modern = (
+        not isinstance(module, torch.jit.ScriptModule)
+        and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET
+    )
+    export = _export_modern if is_modern else _export_torchscript
+    with _tracing():
+        model = export(original, args, kwargs, examples.batched, opset)
+    _check_reached(model, opset)
+    return Traced(model, arguments.names, original.output_names, is_modern)
+
+
+def trace_program(program: torch.export.ExportedProgram, opset: int | None) -> ir.Model:
+    with _tracing():
+        exported = torch.onnx.export(program, opset_version=opset, dynamo=True, optimize=False, verbose=False)
+    assert exported is not None
+    _check_reached(exported.model, opset)
+    return exported.model
+
+
+def _export_modern(
+    original: TorchModel,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    batched: list[bool],
+    opset: int | None,
+) -> ir.Model:
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    shapes = torch.export.ShapesCollection()
+    for tensor, is_batched in zip(tensors, batched, strict=True):
+        if is_batched:
+            shapes[tensor] = {0: torch.export.Dim.AUTO}
+    program = torch.onnx.export(
+        original.module,
+        _positional(args, kwargs),
+        kwargs=kwargs,
+        dynamic_shapes=shapes.dynamic_shapes(original.module, args, kwargs) if any(batched) else None,
+        opset_version=opset,
+        dynamo=True,
+        optimize=False,  # It would fold some layers, and nobody would learn which.
+        verbose=False,
+    )
+    assert program is not None
+    model = program.model
+    if len(model.graph.inputs) != len(tensors):
+        raise CannotTrace("torch made graph inputs of arguments that are not tensors")
+    ir.convenience.rename_values(list(model.graph.inputs), original.arguments.names)
+    passes.NameFixPass()(model)
+    sizes = [
+        value.shape[0]
+        for value, marked in zip(model.graph.inputs, batched, strict=True)
+        if marked and value.shape
+    ]
+    bounds = program.exported_program.range_constraints if program.exported_program else {}
+    limits = {str(symbol): bound for symbol, bound in bounds.items()}
+    for size in map(str, sizes):
+        if not size.isidentifier() or (size in limits and limits[size].upper < _AMPLE_BATCH):
+            raise CannotTrace("its code depends on the batch size")
+    rename_sizes(model, dict.fromkeys(map(str, sizes), "batch"))
+    return model
+
+
+def _export_torchscript(
+    original: TorchModel,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    batched: list[bool],
+    opset: int | None,
+) -> ir.Model:
+    names = original.arguments.names
+    with tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
+        path = Path(folder) / "traced.onnx"
+        torch.onnx.export(
+            original.module,
+            _positional(args, kwargs),
+            str(path),
+            kwargs=kwargs,
+            input_names=names,
+            dynamic_axes={name: {0: "batch"} for name, marked in zip(names, batched, strict=True) if marked},
+            opset_version=opset,
+            dynamo=False,
+            do_constant_folding=False,  # It would fold some layers, and nobody would learn which.
+        )
+        model = load_onnx(path)
+        ir.external_data.load_to_model(model)
+    return model
+
+
+def _positional(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """torch takes a dict in the last place for keyword arguments."""
+    return (*args, {}) if args and isinstance(args[-1], dict) and not kwargs else args
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    # Tracing makes millions of objects that stay alive; collecting meanwhile costs a tenth of its time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with quiet():
+            yield
+    except CannotTrace:
+        raise
+    except Exception as error:  # The user's code and three libraries can raise anything.
+        raise CannotTrace(explain(error)) from error
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _check_reached(model: ir.Model, opset: int | None) -> None:
+    # When it cannot convert, torch logs a warning and carries on.
+    if opset is not None and model.opset_imports.get("") != opset:
+        raise CannotTrace(
+            f"torch cannot write this model in opset {opset}; try {model.opset_imports.get('')}"
+        )

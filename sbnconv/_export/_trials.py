@@ -1,0 +1,137 @@
+"""Seeded inputs, and what the original model answers to them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sbnconv._errors import SbnconvError
+
+Array = NDArray[Any]
+Arrays = list[Array]
+
+_SIGN_PERIOD = 8191  # A prime, so that the pattern never lines up with a tensor's rows.
+
+
+class CannotRun(SbnconvError):
+    """A model raised an error, or the runtime refused it."""
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """Moves each number by `steps` units in its last place, up or down at random."""
+
+    seed: int
+    steps: int = 1
+
+    def __call__(self, array: Array) -> Array:
+        if array.dtype.kind != "f":
+            return array
+        signs = np.random.default_rng([self.seed, array.size]).choice([-1, 1], min(array.size, _SIGN_PERIOD))
+        factors = (1 + signs * self.steps * float(np.finfo(array.dtype).eps)).astype(array.dtype)
+        return np.asarray(array * np.resize(factors, array.shape))
+
+    def inputs(self, arrays: Arrays) -> Arrays:
+        """Whole numbers stay, since they may be masks or indices."""
+        return [np.where(a == np.round(a), a, self(a)) if a.dtype.kind == "f" else a for a in arrays]
+
+
+class Subject(Protocol):
+    """A model under comparison. Inputs and outputs are flat lists."""
+
+    @property
+    def output_names(self) -> list[str]: ...
+
+    def run(self, batches: Sequence[Arrays], nudge: Nudge | None = None) -> list[Arrays]:
+        """The outputs for each batch, with the weights nudged if asked. Raises `CannotRun`."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    batch_size: int
+    inputs: Arrays
+    expected: Arrays
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Inputs that show the shapes, types and range that a model takes, and which of them hold the batch."""
+
+    arrays: Arrays
+    batched: list[bool]
+
+    @property
+    def batch_size(self) -> int:
+        return next((len(array) for array in self.arrays if array.ndim), 1)
+
+    def fixed(self) -> "Examples":
+        return Examples(self.arrays, [False] * len(self.arrays))
+
+    def at(self, batch_size: int) -> Arrays:
+        """The examples, with their rows repeated or cut to that many."""
+        return [
+            array[np.arange(batch_size) % len(array)] if batched else array
+            for array, batched in zip(self.arrays, self.batched, strict=True)
+        ]
+
+
+def make_trials(original: Subject, examples: Examples) -> list[Trial]:
+    """Two trials, at two batch sizes unless the batch is fixed. The smaller comes first."""
+    own = examples.batch_size
+    if not any(examples.batched):
+        return [_trial(original, examples, own, seed) for seed in (0, 1)]
+    # Graphs are traced at 2, which therefore proves least. Not every model takes 1.
+    trials, errors = [], []
+    for batch_size in dict.fromkeys((1, max(own, 3), 2, 4)):
+        try:
+            trials.append(_trial(original, examples, batch_size, batch_size))
+        except CannotRun as error:
+            errors.append(error)
+        if len(trials) == 2:
+            return sorted(trials, key=lambda trial: trial.batch_size)
+    raise errors[0]
+
+
+def has_nan(arrays: Arrays) -> bool:
+    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays)
+
+
+def _trial(original: Subject, examples: Examples, batch_size: int, seed: int) -> Trial:
+    """Random inputs, or tamer ones if the model has no answer to those, as when it takes a logarithm."""
+    trial, errors = None, []
+    for draw in _DRAWS:
+        random = np.random.default_rng(seed)
+        inputs = [np.asarray(draw(example, random), example.dtype) for example in examples.at(batch_size)]
+        try:
+            trial = Trial(batch_size, inputs, original.run([inputs])[0])
+        except CannotRun as error:
+            errors.append(error)
+            continue
+        if not has_nan(trial.expected):
+            break
+    if trial is None:
+        raise errors[-1]
+    return trial
+
+
+def _similar(example: Array, random: np.random.Generator) -> Array:
+    if example.dtype.kind != "f":
+        return random.choice(example.ravel(), example.shape) if example.size else example
+    with np.errstate(all="ignore"):
+        mean, spread = (example.mean(dtype=float), example.std(dtype=float)) if example.size else (0, 0)
+    if not 1e-6 < spread < 1e6:  # zeros, ones, or whatever `torch.empty` found
+        mean, spread = 0, 1
+    return random.normal(mean, spread, example.shape)
+
+
+def _positive(example: Array, random: np.random.Generator) -> Array:
+    return random.uniform(0.05, 0.95, example.shape) if example.dtype.kind == "f" else example
+
+
+def _unchanged(example: Array, random: np.random.Generator) -> Array:
+    return example
+
+
+_DRAWS: tuple[Callable[[Array, np.random.Generator], Array], ...] = (_similar, _positive, _unchanged)
