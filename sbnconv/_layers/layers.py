@@ -95,7 +95,7 @@ def _as_layer(found: FoundModule) -> Layer | None:
     if layer.family is None and buffers.get("weight") is not None and "num_batches_tracked" not in buffers:
         layer.family = FROZEN
     members = layer.attributes | members  # pruning leaves `weight` as a plain attribute
-    layer.tensors = {role: members[role] for role in ROLES if hasattr(members.get(role), "shape")}
+    layer.tensors = {role: members[role] for role in ROLES if hasattr(members.get(role), "dtype")}
     return layer
 
 

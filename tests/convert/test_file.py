@@ -1,0 +1,295 @@
+import collections
+import copy
+import shutil
+import warnings
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import prune
+
+import sbnconv
+from sbnconv import nn as sync
+from sbnconv._checkpoint import count_devices, read_checkpoint
+from sbnconv._convert import Request, convert_file
+from sbnconv._layers.targets import Goal
+from tests.checkpoint.files import saved_as
+from tests.convert import foreign
+from tests.convert.test_live import Tweaked, classes, sample
+from tests.equality import assert_same
+from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
+
+BUILD = f"{SAMPLES / 'shapes.py'}:build"
+
+
+def double(_module, _args, output):
+    return output * 2
+
+
+@st.composite
+def layers(draw):
+    timm_layers = pytest.importorskip("timm.layers")
+    kinds = [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.InstanceNorm2d]
+    kinds += [sync.SyncBatchNorm2d, timm_layers.BatchNormAct2d]
+    layer = draw(st.sampled_from(kinds))(
+        3,
+        momentum=draw(st.sampled_from([0.1, None])),
+        affine=draw(st.booleans()),
+        track_running_stats=draw(st.booleans()),
+    )
+    extras = [
+        lambda: layer.eval(),
+        lambda: layer.half(),
+        lambda: layer.to("meta"),
+        lambda: layer.requires_grad_(False),
+        lambda: layer.register_forward_hook(double),
+        lambda: layer.register_buffer("mask", torch.ones(2), persistent=False),
+        lambda: setattr(layer, "norm_layer", type(layer)),
+        lambda: setattr(layer, "callback", layer.reset_parameters),
+        lambda: layer.affine and prune.identity(layer, "weight"),
+    ]
+    for index in sorted(draw(st.sets(st.integers(0, len(extras) - 1)))):
+        extras[index]()
+    return layer
+
+
+def parents(children):
+    return st.one_of(
+        st.lists(children, min_size=1, max_size=3).map(lambda modules: nn.Sequential(*modules)),
+        children.map(lambda shared: nn.ModuleDict({"a": shared, "b": shared})),
+        children.map(nn.DataParallel),
+    )
+
+
+@settings(max_examples=120)
+@given(
+    model=st.recursive(layers(), parents, max_leaves=5),
+    to=st.sampled_from(["sync", "plain", "torch-sync"]),
+    zipped=st.booleans(),
+)
+def test_converting_a_file_equals_converting_what_it_loads(tmp_path_factory, model, to, zipped):
+    folder = tmp_path_factory.getbasetemp()
+    path = save({"model": model, "epoch": 3}, folder / "in.pt", _use_new_zipfile_serialization=zipped)
+    request = Request(path, Goal(to), folder / "out.pt", force=True)
+    expected = load(path)
+    if to == "plain" and nn.SyncBatchNorm in classes(model):
+        with pytest.raises(sbnconv.SbnconvError, match="--input"):
+            convert_file(request)
+        return
+    with warnings.catch_warnings(action="ignore"):
+        sbnconv.convert(expected["model"], to)
+    convert_file(request)
+    assert_same(expected, load(folder / "out.pt"))
+    again = convert_file(Request(folder / "out.pt", Goal(to)))
+    assert again.output is None
+    assert all(layer.action == "kept" for layer in again.layers)
+
+
+def test_default_names_report_and_round_trip(tmp_path):
+    path = shutil.copy(SAMPLES / "shapes.pt", tmp_path / "model.pth.tar")
+    report = cli_json("convert", path)
+    assert report["output"] == {"path": str(tmp_path / "model.sync.pth.tar"), "format": "torch-zip"}
+    assert report["layers"][-1] == {
+        "name": "head.bn",
+        "class": "torch.nn.modules.batchnorm.BatchNorm1d",
+        "channels": 32,
+        "action": "converted",
+        "reason": "to sbnconv.nn.SyncBatchNorm1d",
+    }
+    back = cli_json("convert", report["output"]["path"], "--to", "plain")["output"]["path"]
+    assert_same(sample(), load(back))
+    assert path.read_bytes() == (SAMPLES / "shapes.pt").read_bytes()
+
+
+def test_several_models_and_the_rest_of_a_cuda_checkpoint(tmp_path):
+    model = sample()
+    state = {"model": model, "ema": {"net": sample()}, "optimizer": torch.optim.Adam(model.parameters())}
+    path = save(state, tmp_path / "in.pt", "cuda:1")
+    report = cli_json("convert", path, "--exclude", "head")
+    assert [layer["name"] for layer in report["layers"] if layer["action"] == "kept"] == [
+        "model.head.bn",
+        "ema.net.head.bn",
+    ]
+    assert count_devices(read_checkpoint(tmp_path / "in.sync.pt").root) == report["devices"] == {"cuda:1": 52}
+
+    cli_json("convert", path, "--key", "ema", "--device", "cpu", "--force")
+    loaded = load(tmp_path / "in.sync.pt")
+    assert (classes(loaded["model"])[0], classes(loaded["ema"]["net"])[0]) == (
+        nn.BatchNorm2d,
+        sync.SyncBatchNorm2d,
+    )
+    assert loaded["optimizer"].param_groups[0]["params"][0] is next(loaded["model"].parameters())
+    assert "Choose one of: model, ema.net" in cli_error("convert", path, "--key", "teacher")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.compile, torch.fx.symbolic_trace])
+def test_layers_inside_compiled_and_traced_models(tmp_path, wrap):
+    cli_json("convert", save(wrap(sample()), tmp_path / "in.pt"))
+    assert classes(load(tmp_path / "in.sync.pt")) == [sync.SyncBatchNorm2d] * 3 + [sync.SyncBatchNorm1d]
+
+
+def test_a_subclass_is_kept_in_a_file_but_one_converted_live_converts_back(tmp_path):
+    [layer] = cli_json("convert", save(Tweaked(3), tmp_path / "a.pt"))["layers"]
+    assert layer["action"] == "kept"
+    assert "forward" in layer["reason"]
+    cli_json("convert", save(sbnconv.convert(Tweaked(3)), tmp_path / "b.pt"), "--to", "plain")
+    assert_same(Tweaked(3), load(tmp_path / "b.plain.pt"))
+
+
+@pytest.mark.parametrize("to", ["sync", "plain"])
+@pytest.mark.parametrize("family", foreign.LAYERS)
+def test_foreign_files_load_without_their_packages(tmp_path, family, to):
+    images = torch.randn(4, 3, 6, 6)
+    with foreign.installed() as define:
+        model = nn.Sequential(nn.Conv2d(3, 4, 1), foreign.LAYERS[family](define, 4))
+        model._norm_layer = type(model[1])
+        model(images)
+        expected = model.eval()(images)
+        path = save(model, tmp_path / "in.pt")
+    with pytest.raises(ModuleNotFoundError):
+        load(path)
+    cli_json("convert", path, "--to", to, "--input", "1,3,6,6")
+    loaded = load(tmp_path / f"in.{to}.pt")
+    assert torch.equal(loaded(images), expected)
+    assert type(loaded[1]) is (sync.SyncBatchNorm2d if to == "sync" else nn.BatchNorm2d)
+    if to == "plain":
+        assert vars(loaded[1]).keys() == vars(nn.BatchNorm2d(4)).keys()
+
+
+def test_synchronized_batchnorm_pytorch_wrapper_and_clamp(tmp_path):
+    with foreign.installed() as define:
+        wrapper = define("my_project.lib.sync_batchnorm.replicate.DataParallelWithCallback", nn.DataParallel)
+        model = wrapper(nn.Sequential(foreign.vacancy(define, 2), foreign.vacancy(define, 2)))
+        path = save(foreign.with_attributes(model, device_ids=[0, 1], dim=0), tmp_path / "in.pt", "cuda:0")
+    assert "--eps-mode clamp" in cli("convert", path, "--dry-run").stdout
+    assert (
+        "still needs Synchronized-BatchNorm-PyTorch"
+        in cli("convert", path, "--dry-run", "--exclude", "1").stdout
+    )
+    assert list(tmp_path.iterdir()) == [path]
+
+    cli_json("convert", path, "--eps-mode", "clamp")
+    loaded = load(tmp_path / "in.sync.pt", map_location="cpu")
+    assert (type(loaded), loaded.device_ids, loaded.module[0].eps_mode) == (
+        sync.DataParallel,
+        [0, 1],
+        "clamp",
+    )
+    cli_json("convert", path, "--to", "plain", "--device", "cpu")
+    on_cpu = load(tmp_path / "in.plain.pt")
+    assert type(on_cpu) is nn.DataParallel
+    assert on_cpu(torch.randn(2, 2, 2, 2)).shape == (2, 2, 2, 2)
+
+
+def test_fused_apex_layers_stay_fused(tmp_path):
+    with foreign.installed() as define:
+        path = save(foreign.apex(define, 3, fuse_relu=True, channel_last=True).eval(), tmp_path / "in.pt")
+    assert cli_json("convert", path, "--to", "plain")["layers"][0]["action"] == "kept"
+    cli_json("convert", path)
+    x = torch.randn(2, 5, 3)
+    torch.testing.assert_close(load(tmp_path / "in.sync.pt")(x), (x / (1 + 1e-5) ** 0.5).relu())
+
+
+def test_layers_from_old_timm_load_in_todays(tmp_path):
+    timm_layers = pytest.importorskip("timm.layers")
+    with foreign.installed() as define:
+        old = define("timm.models.layers.norm_act.BatchNormAct2d", timm_layers.BatchNormAct2d)
+        path = save(old(3), tmp_path / "in.pt")
+    cli_json("convert", path, "--to", "plain")
+    assert_same(timm_layers.BatchNormAct2d(3), load(tmp_path / "in.plain.pt"))
+
+
+def test_input_gives_ranks_in_a_wrapped_cuda_file(tmp_path):
+    model = nn.DataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(sample().train()))
+    path = save({"net": foreign.with_attributes(model, device_ids=[0])}, tmp_path / "in.pt", "cuda:0")
+    assert "--input" in cli_error("convert", path, "--to", "plain")
+    cli_json("convert", path, "--to", "plain", "--input", "1x3x32x32")
+    loaded = load(tmp_path / "in.plain.pt", map_location="cpu")["net"]
+    assert loaded.device_ids == [0]
+    assert_same(sample().train(), loaded.module)
+
+
+def test_weights_alone_are_explained_and_copied_only_on_request(tmp_path):
+    path = shutil.copy(SAMPLES / "shapes_ddp.pt", tmp_path / "in.pt")
+    result = cli("convert", path)
+    assert result.exit_code == 0
+    for phrase in (
+        "Nothing was converted",
+        "load into either kind",
+        "model = sbnconv.convert(model)",
+        "--model",
+    ):
+        assert phrase in result.stdout
+    assert {layer["action"] for layer in cli_json("convert", path)["layers"]} == {"kept"}
+    assert list(tmp_path.iterdir()) == [path]
+    cli_json("convert", path, "--device", "cpu")
+    assert_same(load(path, map_location="cpu"), torch.load(tmp_path / "in.sync.pt", weights_only=True))
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_model_builds_loads_converts_and_saves_whole(tmp_path, device):
+    out = tmp_path / "out.pt"
+    moved = ["--device", device] if device else []
+    cli_json("convert", SAMPLES / "shapes_ddp.pt", "--model", BUILD, "-o", out, *moved)
+    assert list(count_devices(read_checkpoint(out).root)) == ["cuda:0" if device else "cpu"]
+    assert_same(sbnconv.convert(sample()), load(out, map_location="cpu").eval())
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def stripped(tmp_path, state, *args):
+    cli_json("convert", save(state, tmp_path / "in.pt"), "--strip-prefix", *args)
+    return load(tmp_path / "in.sync.pt")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_stacked_prefixes_go_from_keys_and_metadata(tmp_path):
+    model = sample()
+    model.add_module("module", nn.BatchNorm1d(2))
+    expected = copy.deepcopy(model.state_dict())
+    model.head = torch.compile(model.head)
+    wrapped = torch.compile(nn.DataParallel(nn.DataParallel(torch.compile(model))))
+    assert_same({"state": expected}, stripped(tmp_path, {"state": wrapped.state_dict()}))
+
+
+def test_a_real_child_named_module_survives(tmp_path):
+    state = torch.optim.swa_utils.AveragedModel(sample()).state_dict()
+    assert_same(state, stripped(tmp_path, state))
+
+
+def test_key_picks_part_of_a_flat_state_dict(tmp_path):
+    state = nn.ModuleDict({"a": nn.DataParallel(sample()), "b": sample()}).state_dict()
+    expected = nn.ModuleDict({"a": sample(), "b": sample()}).state_dict()
+    assert_same(expected, stripped(tmp_path, state, "--key", "a"))
+
+
+def test_stripping_a_whole_model_removes_its_wrapper(tmp_path):
+    assert_same(
+        sample(),
+        stripped(tmp_path, nn.DataParallel(sample()), "--to", "plain", "-o", tmp_path / "in.sync.pt"),
+    )
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod."])
+def test_a_collision_is_refused(tmp_path, prefix):
+    state = collections.OrderedDict({"fc.weight": torch.ones(1), f"{prefix}fc.weight": torch.zeros(1)})
+    assert "would collide" in cli_error("convert", save(state, tmp_path / "in.pt"), "--strip-prefix")
+
+
+def test_safetensors_is_stripped_as_safetensors(tmp_path):
+    safetensors.torch.save_file(nn.DataParallel(sample()).state_dict(), tmp_path / "in.safetensors")
+    cli_json("convert", tmp_path / "in.safetensors", "--strip-prefix")
+    model = sample()
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "in.sync.safetensors"))
+    assert_same(sample(), model)
+    assert "record no device" in cli_error("convert", tmp_path / "in.safetensors", "--device", "cuda:0")
+
+
+@pytest.mark.parametrize("name", ["sharded", "torch-distributed", "torchscript", "pt2"])
+def test_formats_that_are_only_read_say_so(tmp_path, name):
+    path = saved_as(name, tmp_path)
+    assert [layer["action"] for layer in cli_json("convert", path)["layers"]] == ["kept"]
+    assert "cannot be rewritten" in cli_error("convert", path, "-o", tmp_path / "out.pt")
