@@ -1,6 +1,7 @@
 """The reviewed list: what a file may import and call without `--trust`.
 
-Module classes may be instantiated but never called, so no constructor runs with a file's arguments.
+Loading may instantiate a module class but never call it. The few functions that it may call cannot also be
+stored, where a hook or a `partial` could reach them later.
 """
 
 import dataclasses
@@ -11,12 +12,14 @@ from typing import Any
 
 import torch
 
-from sbnconv._checkpoint import Global, Object, dtypes, walk
+from sbnconv._checkpoint import Global, Object, Tensor, dtypes, module_attributes
 from sbnconv._checkpoint.tensors import REBUILDER_NAMES
 from sbnconv._load.packages import require
 
 _PACKAGES = (
     "torch.nn.",
+    "torch.ao.nn.quantized.modules.functional_modules.",
+    "torch.ao.quantization.stubs.",
     "sbnconv.nn.",
     "torchvision.models.",
     "torchvision.ops.",
@@ -47,7 +50,11 @@ _VALUES = {
         for name in ("per_tensor_affine", "per_channel_affine", "per_channel_affine_float_qparams")
     ),
     *(f"{module}.{name}" for module in ("torch.nn.functional", "torch._C._nn") for name in _ACTIVATIONS),
+    *(f"timm.layers.activations.{name}" for name in (*_ACTIVATIONS, "swish", "gelu_tanh", "quick_gelu")),
+    "torchvision.ops.boxes.box_iou",
+    "torchvision.models.optical_flow.raft._pass_through_h",
     "torch.Tensor",
+    "torch.nn.parameter.Parameter",
     "numpy.ndarray",
 }
 # Plain holders of settings that these packages' models keep beside their modules.
@@ -84,24 +91,49 @@ def unreviewed_names(root: Any, substitutes: Mapping[Any, Any]) -> list[str]:
     refused: set[str] = set()
     pending, seen = [root], set()
     while pending:
-        for _, node in walk(pending.pop(), lambda node: not _is_replaced(node, substitutes)):
-            if _is_replaced(node, substitutes):
-                if id(node) not in seen:
-                    seen.add(id(node))
-                    pending.append(substitutes[node])
-            elif isinstance(node, Global) and not _may_name(node):
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, Global | Object) and node in substitutes:
+            pending.append(substitutes[node])
+        elif isinstance(node, Global):
+            if str(node) not in _VALUES and _reviewed_class(node) is None:
                 refused.add(str(node))
-            elif isinstance(node, Object) and not _may_make(node):
+        elif isinstance(node, Object):
+            if not _may_make(node):
                 refused.add(node.class_name)
+            pending += _parts(node)
+        elif isinstance(node, dict):
+            pending += [*node, *node.values()]
+        elif isinstance(node, list | tuple | set | frozenset):
+            pending += node
     return sorted(refused)
 
 
-def _is_replaced(node: Any, substitutes: Mapping[Any, Any]) -> bool:
-    return isinstance(node, Global | Object) and node in substitutes
+def _parts(node: Object) -> list[Any]:
+    """What an object holds as values. The callable that makes it is judged by `_may_make` alone."""
+    args = node.args
+    if args and isinstance(args[0], Global) and _takes_checked_name(node):
+        args = args[1:]
+    maker = [] if isinstance(node.func, Global) else [node.func]
+    return [*maker, *args, node.kwargs, node.items, node.entries, node.state, node.finishers]
 
 
-def _may_name(name: Global) -> bool:
-    return str(name) in _CALLABLE or str(name) in _VALUES or _reviewed_class(name) is not None
+def _takes_checked_name(node: Object) -> bool:
+    # The reader has made sure that a tensor's first argument, if a name, is another tensor rebuilder.
+    rebuilds = isinstance(node, Tensor) and str(node.args[0]) in REBUILDER_NAMES
+    return rebuilds or _is_plain_function(node)
+
+
+def _is_plain_function(node: Object) -> bool:
+    """`torch.relu` and bound methods are pickled as `getattr`. Allow activations, and a module's forwards."""
+    if node.class_name != "builtins.getattr" or len(node.args) != 2 or not isinstance(node.args[1], str):
+        return False
+    owner, name = node.args
+    if owner == Global("torch._C", "_VariableFunctionsClass"):
+        return name in _ACTIVATIONS
+    return module_attributes(owner) is not None and name.lstrip("_").startswith("forward")
 
 
 def _may_make(node: Object) -> bool:
@@ -109,7 +141,7 @@ def _may_make(node: Object) -> bool:
         return False
     if node.class_name == "_codecs.encode":  # how protocol 2 spells bytes; another codec would be imported
         return node.args[1:] == ("latin1",)
-    if node.class_name in _CALLABLE:
+    if node.class_name in _CALLABLE or _is_plain_function(node):
         return node.how == "call"
     cls = _reviewed_class(node.func)
     if cls is None:

@@ -211,6 +211,9 @@ def test_a_module_with_two_to_the_sixty_names_converts(tmp_path):
     assert "too many names" in cli_error("convert", path, "--exclude", "*", "--force")
 
 
+MUTATIONS = 300
+
+
 def mutated(content, rng):
     content = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 6])):
@@ -223,12 +226,12 @@ def mutated(content, rng):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_mutations_give_a_result_or_our_error(tmp_path, name, rounds=250):
+def test_mutations_give_a_result_or_our_error(tmp_path, name):
     path = saved_as(name, tmp_path)
     originals = {file: file.read_bytes() for file in (sorted(path.iterdir()) if path.is_dir() else [path])}
     rng = random.Random(name)
     refused = 0
-    for _ in range(rounds):
+    for _ in range(MUTATIONS):
         for file, content in originals.items():
             file.write_bytes(content)
         file = rng.choice(list(originals))
@@ -248,4 +251,4 @@ def test_mutations_give_a_result_or_our_error(tmp_path, name, rounds=250):
             convert_file(
                 Request(path, Goal("plain"), tmp_path / "out", strip_prefix=True, device="cpu", force=True)
             )
-    assert 0 < refused < rounds
+    assert 0 < refused < MUTATIONS

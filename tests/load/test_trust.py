@@ -45,6 +45,14 @@ def test_library_models_load_without_trust(tmp_path, name):
     assert torch.equal(loaded(tmp_path, model)(images), model(images))
 
 
+def test_activation_functions_and_chosen_forwards_need_no_trust(tmp_path):
+    layer = nn.TransformerEncoderLayer(4, 2, 4, activation=torch.tanh).eval()
+    layer.linear1.forward = layer.linear2.forward
+    layer.linear1.weight.note = layer.linear1.bias.data.note = "kept"
+    x = torch.randn(3, 4)
+    assert torch.equal(loaded(tmp_path, layer)(x), layer(x))
+
+
 def test_only_the_model_is_loaded_so_its_neighbours_need_no_trust(tmp_path):
     marker = tmp_path / "ran"
     value = {"model": nn.Linear(2, 2), "args": argparse.Namespace(), "other": Calls(open, str(marker), "w")}
@@ -74,10 +82,22 @@ def test_a_refusal_lists_every_name_and_runs_nothing(tmp_path):
         Calls(functools.partial(nn.Linear, 2), 2),
         Calls(torch.storage._load_from_bytes, b""),
         functools.partial(print),
+        functools.partial(torch._tensor._rebuild_from_type_v2),
+        nn.ReLU().__setattr__,
         collections.defaultdict(print),
         torch.fx.symbolic_trace(nn.ReLU()),
     ],
-    ids=["constructor", "getattr", "partial call", "nested load", "partial", "factory", "graph"],
+    ids=[
+        "constructor",
+        "getattr",
+        "partial call",
+        "nested load",
+        "partial",
+        "stored",
+        "method",
+        "factory",
+        "graph",
+    ],
 )
 def test_reviewed_names_cannot_be_used_to_call_anything(tmp_path, extra):
     model = nn.Linear(2, 2)
@@ -98,8 +118,10 @@ def test_wrappers_come_off_without_trust(tmp_path):
 def test_a_class_from_main_gets_advice_that_works(tmp_path):
     script = tmp_path / "train_net.py"
     script.write_text(
-        "import torch\nclass Net(torch.nn.BatchNorm1d):\n    def __init__(self):\n        super().__init__(2)\n"
-        "if __name__ == '__main__':\n    net = Net()\n    net.running_var += 4\n    torch.save(net, 'in.pt')\n"
+        "import torch\n"
+        "class Net(torch.nn.BatchNorm1d):\n    def __init__(self):\n        super().__init__(2)\n"
+        "if __name__ == '__main__':\n    net = Net()\n    net.running_var += 4\n"
+        "    torch.save(net, 'in.pt')\n"
     )
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
     with pytest.raises(SbnconvError, match=r"__main__\.Net was defined in the script.*--model"):
