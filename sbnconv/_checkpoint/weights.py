@@ -108,10 +108,13 @@ def _kind(node: Any) -> Kind | None:
     fields = node.attributes if entries is None and isinstance(node, Object) else entries or {}
     if "param_groups" in fields and "state" in fields:
         return "optimizer"
-    keys = [
-        key for key, value in (entries or {}).items() if isinstance(key, str) and isinstance(value, Tensor)
-    ]
-    if not keys:
+    tensors = [(k, v) for k, v in (entries or {}).items() if isinstance(k, str) and isinstance(v, Tensor)]
+    if not tensors:
         return None
     marked = isinstance(node, Object) and "_metadata" in node.attributes
-    return "state_dict" if marked or any("." in key or key in _WEIGHT_NAMES for key in keys) else "loose"
+    return "state_dict" if marked or any(_is_weight(key, tensor) for key, tensor in tensors) else "loose"
+
+
+def _is_weight(key: str, tensor: Tensor) -> bool:
+    """A dot is not enough: Lightning keeps each best score under its checkpoint's file name."""
+    return key.rpartition(".")[2] in _WEIGHT_NAMES or ("." in key and bool(tensor.shape))
