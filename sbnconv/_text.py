@@ -1,5 +1,7 @@
 """Small pieces of wording shared by all messages."""
 
+import os
+import shlex
 from collections.abc import Iterable
 
 
@@ -30,6 +32,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shell_word(text: str) -> str:
+    """`text` as one argument of a command to paste."""
+    if os.name != "nt":
+        return shlex.quote(text)
+    from subprocess import list2cmdline
+
+    return list2cmdline([text])
 
 
 def join_path(*parts: str) -> str:

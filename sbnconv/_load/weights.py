@@ -13,7 +13,7 @@ from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import state_dict_of
 from sbnconv._load.materialise import materialise
 from sbnconv._load.trust import unreviewed_names
-from sbnconv._text import count, join_path, listing
+from sbnconv._text import count, join_path, listing, shell_word
 
 Shape = tuple[int, ...]
 
@@ -45,7 +45,7 @@ class Mismatch:
     def remedy(self) -> str:
         if extra := _common_prefix(self.unexpected, self.missing):
             key = join_path(self.path, extra[:-1])
-            return f"The file's keys have the extra prefix `{extra}`: pass --key {key}."
+            return f"The file's keys have the extra prefix `{extra}`: pass --key {shell_word(key)}."
         if lacking := _common_prefix(self.missing, self.unexpected):
             return (
                 f"The file's keys lack the prefix `{lacking}`: build only the model's `{lacking[:-1]}` part."
