@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 import sbnconv
-from sbnconv._cli import convert, options, running
+from sbnconv._cli import audit, convert, options, rules, running
 
 
 class _Command(TyperCommand):
@@ -33,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, _module in {"convert": convert}.items():
+for _name, _module in {"audit": audit, "convert": convert, "rules": rules}.items():
     app.command(_name, cls=_Command, epilog=_module.EXAMPLES)(_module.command)
 
 

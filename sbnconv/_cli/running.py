@@ -20,6 +20,12 @@ def run(
     command: str, path: Path, job: Callable[[], Report], show: Callable[[Report], None], *, as_json: bool
 ) -> int:
     """Returns the exit status. A report that is not `ok` gives 1; its `error`, if any, goes to stderr."""
+    report, status = attempt(command, path, job)
+    present(report, show, as_json=as_json)
+    return status
+
+
+def attempt(command: str, path: Path, job: Callable[[], Report]) -> tuple[Report, int]:
     try:
         with naming(path), _working():
             report = job()
@@ -31,13 +37,16 @@ def run(
         traceback.print_exc()
         message = f"{path}: sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
         report, status = failure(command, path, message), UNUSABLE
+    return report, status
+
+
+def present(report: Report, show: Callable[[Report], None], *, as_json: bool) -> None:
     if as_json:
         print_json(report)
     elif not report.error:
         show(report)
     if report.error:
         print_error(report.error)
-    return status
 
 
 def show_result(report: Report) -> None:

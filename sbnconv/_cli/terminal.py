@@ -15,8 +15,9 @@ Span = str | tuple[str, str]
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, *, wrap_when_piped: bool = False) -> None:
         self.console = Console(highlight=False, markup=False, emoji=False)
+        self._wraps = wrap_when_piped or self.console.is_terminal
 
     def line(self, *spans: Span) -> None:
         """One line, never broken, so that it can be pasted. A span is text, or (text, style)."""
@@ -26,8 +27,8 @@ class Terminal:
         )
 
     def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
-        """Prose after `lead`, with a hanging indent. It is wrapped only for a terminal."""
-        width = self.console.width - len(lead) if self.console.is_terminal else len(text) * 12 + 1
+        """Prose after `lead`, with a hanging indent. By default it is wrapped only for a terminal."""
+        width = self.console.width - len(lead) if self._wraps else len(text) * 12 + 1
         lines = textwrap.wrap(printable(text), max(width, 20), break_long_words=False, break_on_hyphens=False)
         for number, line in enumerate(lines):
             self.line((" " * len(lead) if number else lead, style), line)

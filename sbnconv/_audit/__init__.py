@@ -1,0 +1,33 @@
+"""A linter for checkpoints: facts are gathered once, and each rule looks at them."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sbnconv._audit.judge import examine, judge
+from sbnconv._audit.request import Request
+from sbnconv._errors import SbnconvError, naming
+from sbnconv._layers import is_module
+from sbnconv._report import Report
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Request", "audit", "examine", "judge"]
+
+
+def audit(model_or_path: "torch.nn.Module | str | os.PathLike[str]") -> Report:
+    """Check a live model, a checkpoint or an ONNX file against every rule. Nothing is changed or run.
+
+    `report.ok` is False if any finding is an error. Raises SbnconvError if the input cannot be read.
+    """
+    if isinstance(model_or_path, str | os.PathLike):
+        path = Path(model_or_path)
+        with naming(path):
+            return judge(examine(path), Request())
+    if not is_module(model_or_path):
+        raise SbnconvError(
+            f"audit takes a torch.nn.Module or a path, not a {type(model_or_path).__name__}. "
+            "Pass the model itself, or save the weights and pass the file."
+        )
+    return judge(examine(model_or_path), Request())

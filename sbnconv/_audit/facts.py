@@ -1,0 +1,163 @@
+"""What is known about the thing being audited. A file, a live model and an ONNX graph all come to this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from sbnconv._audit import conventions
+from sbnconv._audit.scan import Scan, Spread
+from sbnconv._checkpoint import Storage, Tensor, prefix_remover
+from sbnconv._layers import Family
+
+STATISTICS = ("running_mean", "running_var")
+VECTORS = ("weight", "bias", *STATISTICS)
+COUNTER = "num_batches_tracked"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Entry:
+    """A tensor under one name: its dotted path from the top of the file."""
+
+    name: str
+    tensor: Tensor
+    # None where nothing records it, as in a state_dict.
+    is_parameter: bool | None = None
+
+    @property
+    def owner(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def is_placed(self) -> bool:
+        """It has values, on a real device."""
+        return self.tensor.device != "meta" and self.tensor.form != "uninitialised"
+
+
+@dataclass(eq=False)
+class Norm:
+    """A BatchNorm layer."""
+
+    name: str
+    class_name: str | None
+    family: Family | None
+    channels: int | None
+    # By role, the tensors that it has.
+    entries: dict[str, Entry]
+    # Roles that it holds as None on purpose, or that a graph computes as it runs.
+    waived: frozenset[str] = frozenset()
+    # It has tensors that BatchNorm has not, so it may be something else with like names.
+    doubtful: bool = False
+    eps: float | None = None
+    training: bool | None = None
+    # By role, for the vectors whose values could be read.
+    spreads: dict[str, Spread] = field(default_factory=dict)
+
+    @property
+    def has_statistics(self) -> bool:
+        return all(role in self.entries for role in STATISTICS)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.family is not None and self.family.frozen
+
+
+class Group(NamedTuple):
+    """Tensors that run together, and so must agree on device and precision."""
+
+    entries: list[Entry]
+    # An averaged copy of other weights, which may well be kept on the CPU or in another precision.
+    is_copy: bool
+
+
+@dataclass(eq=False)
+class Weights:
+    """One set of weights. Each is judged on its own."""
+
+    name: str
+    kind: Literal["model", "state_dict", "graph", "tensors"]
+    entries: list[Entry] = field(default_factory=list)
+    layers: list[Norm] = field(default_factory=list)
+    # Its name says that it is an averaged copy, and the file has other weights too.
+    is_copy: bool = False
+    # The path and class of each DataParallel, DDP and `torch.compile` wrapper.
+    wrappers: dict[str, str] = field(default_factory=dict)
+    # The device that each DataParallel demands, by its path.
+    home_devices: dict[str, str] = field(default_factory=dict)
+    # What `.to()` and `state_dict()` miss: tensors, outermost modules, and the tensors of those.
+    unregistered_tensors: list[Entry] = field(default_factory=list)
+    unregistered_modules: list[str] = field(default_factory=list)
+    in_unregistered_modules: list[Entry] = field(default_factory=list)
+    # The modules whose `_metadata` makes a strict load demand the counter.
+    versioned: frozenset[str] = frozenset()
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        return [*self.entries, *self.unregistered_tensors, *self.in_unregistered_modules]
+
+    def key(self, name: str) -> str:
+        """A path from the top of the file, as a key within these weights."""
+        return name[len(self.name) + 1 :] if self.name else name
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The entries without bookkeeping, and with any averaged copy held as a child set apart."""
+        entries = [entry for entry in self.entries if entry.is_placed and not self._is_bookkeeping(entry)]
+        unwrapped = prefix_remover([self.key(entry.name) for entry in entries])
+        own: list[Entry] = []
+        averaged: list[Entry] = []
+        for entry in entries:
+            child = unwrapped(self.key(entry.name)).rpartition(".")[0].partition(".")[0]
+            (averaged if conventions.names_average(child) else own).append(entry)
+        shapes = {entry.tensor.shape for entry in own}
+        # The name is not enough: EMA is also an attention block.
+        if sum(entry.tensor.shape in shapes for entry in averaged) > 0.75 * len(averaged):
+            return [Group(own, self.is_copy), Group(averaged, True)]
+        return [Group(entries, self.is_copy)]
+
+    def _is_bookkeeping(self, entry: Entry) -> bool:
+        # A step or a metric that a script has put in beside the layers.
+        added = self.kind == "state_dict" and entry.owner == self.name and not entry.tensor.shape
+        return (added and entry.leaf != COUNTER) or conventions.is_bookkeeping(entry.name, entry.tensor)
+
+
+@dataclass(eq=False)
+class Optimizer:
+    name: str
+    # For each parameter its state, and its device if the file ties the two together.
+    states: list[tuple[list[Entry], str | None]]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entries, _ in self.states for entry in entries]
+
+
+@dataclass(eq=False)
+class Subject:
+    """A live model has no path and no format."""
+
+    path: Path | None
+    format: str | None
+    weights: list[Weights]
+    # Every tensor once, in the file's order, whatever `--key` chose.
+    tensors: list[Entry]
+    optimizers: list[Optimizer] = field(default_factory=list)
+    # Tensors that belong to no weights and no optimizer: metrics, random state, data.
+    others: list[Entry] = field(default_factory=list)
+    # Each name that unpickling would import, and where it is first used.
+    imports: dict[str, str] = field(default_factory=dict)
+    # Where each storage is first met. Some hold no tensor's own values, such as sparse indices.
+    storages: dict[Storage, str] = field(default_factory=dict)
+    records_devices: bool = True
+    rewritable: bool = False
+    scan: Scan = field(default_factory=Scan)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def layers(self) -> Iterator[Norm]:
+        return (layer for weights in self.weights for layer in weights.layers)

@@ -1,0 +1,122 @@
+"""Facts from a checkpoint file or folder."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from sbnconv._audit import conventions
+from sbnconv._audit.facts import Entry, Norm, Optimizer, Subject, Weights
+from sbnconv._audit.from_modules import gather_models
+from sbnconv._checkpoint import (
+    Checkpoint,
+    Global,
+    Object,
+    Storage,
+    Tensor,
+    WeightSet,
+    candidates,
+    entries_of,
+    find_weight_sets,
+    read_checkpoint,
+    select,
+    tensors_in,
+    walk,
+)
+from sbnconv._checkpoint.walk import key_text
+from sbnconv._layers import layers_from_keys
+from sbnconv._text import join_path
+
+
+def gather_file(path: Path, key: str | None) -> Subject:
+    checkpoint = read_checkpoint(path)
+    sets = select(find_weight_sets(checkpoint.root), key)
+    models = {found.name: found.node for found in sets if found.kind == "model"}
+    by_name = {weights.name: weights for weights in gather_models(models, _stand_in)}
+    subject = Subject(
+        path,
+        checkpoint.format,
+        [
+            by_name[found.name] if found.kind == "model" else _from_keys(found, checkpoint)
+            for found in candidates(sets)
+            if found.kind == "state_dict" or models.get(found.name) is found.node
+        ],
+        [Entry(name, tensor) for name, tensor in tensors_in(checkpoint.root)],
+        [_optimizer(found) for found in sets if found.kind == "optimizer"],
+        records_devices=not checkpoint.format.endswith("safetensors"),
+        rewritable=checkpoint.unwritable is None,
+    )
+    _place_remaining_tensors(subject, key)
+    if not all(conventions.names_average(weights.name) for weights in subject.weights):
+        for weights in subject.weights:
+            weights.is_copy = conventions.names_average(weights.name)
+    for where, node in walk(checkpoint.root):
+        if isinstance(node, Global):
+            subject.imports.setdefault(str(node), where)
+        elif isinstance(node, Storage):
+            subject.storages[node] = where
+    return subject
+
+
+def _stand_in(value: Any) -> Tensor | None:
+    return value if isinstance(value, Tensor) else None
+
+
+def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> Weights:
+    weights = Weights(found.name, "state_dict")
+    weights.entries = [
+        Entry(join_path(found.name, key), tensor, tensor.is_parameter or None)
+        for key, tensor in found.tensors.items()
+    ]
+    members = Counter(entry.owner for entry in weights.entries)
+    for layer in layers_from_keys(found, checkpoint.class_names):
+        entries = {role: Entry(join_path(layer.name, role), each) for role, each in layer.tensors.items()}
+        norm = Norm(layer.name, layer.class_name, layer.family, layer.channels, entries)
+        norm.doubtful = layer.family is None and members[layer.name] > len(entries)
+        if layer.family and entries.keys() <= {"weight", "bias"}:
+            norm.waived = frozenset({"running_mean", "running_var"})
+        weights.layers.append(norm)
+    weights.versioned = frozenset(
+        join_path(found.path, path)
+        for path, record in (found.metadata or {}).items()
+        if isinstance(path, str) and (entries_of(record) or {}).get("version") == 2
+    )
+    return weights
+
+
+def _optimizer(found: WeightSet) -> Optimizer:
+    """A state_dict numbers the parameters. A pickled optimizer has the parameters themselves as keys."""
+    fields = entries_of(found.node)
+    if fields is None and isinstance(found.node, Object):
+        fields = found.node.attributes
+    states = []
+    seen: set[int] = set()
+    for number, (parameter, state) in enumerate((entries_of((fields or {}).get("state")) or {}).items()):
+        if id(state) in seen:
+            continue
+        seen.add(id(state))
+        tied = isinstance(parameter, Tensor)
+        path = join_path(found.name, "state", str(number) if tied else key_text(parameter))
+        entries = [
+            Entry(join_path(path, key_text(name)), value)
+            for name, value in (entries_of(state) or {}).items()
+            if isinstance(value, Tensor)
+        ]
+        states.append((entries, parameter.device if tied else None))
+    return Optimizer(found.name, states)
+
+
+def _place_remaining_tensors(subject: Subject, key: str | None) -> None:
+    """Tensors outside any model or state_dict are weights too, if they are all there is or say so."""
+    claimed = {entry.tensor for optimizer in subject.optimizers for entry in optimizer.entries}
+    claimed |= {entry.tensor for weights in subject.weights for entry in weights.all_entries}
+    below = "" if key is None else f"{key.rstrip('.')}."
+    loose: dict[str, list[Entry]] = {}
+    for entry in subject.tensors:
+        if entry.tensor in claimed or not f"{entry.name}.".startswith(below):
+            continue
+        says_so = entry.tensor.is_parameter or conventions.names_loose_weights(entry.owner)
+        if entry.tensor.shape and (says_so or not subject.weights):
+            loose.setdefault(entry.owner, []).append(entry)
+        else:
+            subject.others.append(entry)
+    subject.weights += [Weights(name, "tensors", entries) for name, entries in loose.items()]

@@ -1,0 +1,120 @@
+"""Facts from whole models. The same code serves live ones and pickled ones."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sbnconv._audit import conventions
+from sbnconv._audit.facts import Entry, Norm, Weights
+from sbnconv._checkpoint import Object, Tensor
+from sbnconv._layers import FoundModule, Layer, find_modules, layers_among, wrapper_of
+from sbnconv._layers.layers import ROLES
+from sbnconv._layers.modules import attributes, children, class_name, plain_attributes, registry
+from sbnconv._text import join_path
+
+# Gives the stand-in for a tensor, and None for any other value.
+StandIn = Callable[[Any], Tensor | None]
+
+# Models can share modules without limit. Past this many, a tensor is listed only in the first model.
+_REPEATED_ENTRIES = 200_000
+
+
+def gather_models(models: Mapping[str, Any], stand_in: StandIn) -> list[Weights]:
+    found = find_modules(models)
+    sets = {name: Weights(name, "model") for name in models}
+    repeats_left = _REPEATED_ENTRIES
+    for each in found:
+        first_places = {place.root: place for place in reversed(each.places)}
+        for place in first_places.values():
+            if place == each.places[0] or repeats_left > 0:
+                weights, entries = sets[place.root], _own_entries(each.module, str(place), stand_in)
+                (weights.entries if each.registered else weights.in_unregistered_modules).extend(entries)
+                repeats_left -= len(entries) * (place != each.places[0])
+        _note_wrapper(each, sets[each.places[0].root])
+    _note_unregistered_tensors(found, sets, stand_in)
+    _note_unregistered_modules(found, sets)
+    for layer in layers_among(found):
+        sets[layer.places[0].root].layers.append(_norm(layer, stand_in))
+    return list(sets.values())
+
+
+def _own_entries(module: Any, path: str, stand_in: StandIn) -> list[Entry]:
+    return [
+        Entry(join_path(path, name), tensor, is_parameter=kind == "_parameters")
+        for kind in ("_parameters", "_buffers")
+        for name, value in registry(module, kind).items()
+        if (tensor := stand_in(value))
+    ]
+
+
+def _norm(layer: Layer, stand_in: StandIn) -> Norm:
+    settings = layer.attributes
+    members = settings | registry(layer.module, "_buffers")
+    eps, training = settings.get("eps"), settings.get("training")
+    return Norm(
+        layer.name,
+        layer.class_name,
+        layer.family,
+        layer.channels,
+        {
+            role: Entry(join_path(layer.name, role), tensor)
+            for role, value in layer.tensors.items()
+            if (tensor := stand_in(value))
+        },
+        waived=frozenset(role for role in ROLES if members.get(role, ...) is None),
+        doubtful=layer.family is None,
+        eps=float(eps) if isinstance(eps, int | float) and 0 <= eps <= 1 else None,
+        training=training if isinstance(training, bool) else None,
+    )
+
+
+def _note_wrapper(found: FoundModule, weights: Weights) -> None:
+    name = class_name(found.module)
+    settings = attributes(found.module)
+    if wrapper_of(name):
+        weights.wrappers[found.name] = name
+    # By its attributes, since subclasses of DataParallel are common and a file does not record bases.
+    ids = settings.get("device_ids")
+    if "module" in children(found.module) and isinstance(ids, list) and ids:
+        source = settings.get("src_device_obj")
+        kind = source.args[0] if isinstance(source, Object) and source.args else getattr(source, "type", None)
+        kind = kind or settings.get("device_type", "cuda")
+        if isinstance(kind, str) and isinstance(ids[0], int) and 0 <= ids[0] < 1 << 16:
+            weights.home_devices[found.name] = f"{kind}:{ids[0]}"
+
+
+def _note_unregistered_tensors(found: list[FoundModule], sets: dict[str, Weights], stand_in: StandIn) -> None:
+    # A second name for a parameter, as in an RNN's `_flat_weights`, moves with it.
+    known = {entry.tensor for weights in sets.values() for entry in weights.all_entries}
+    searched: set[int] = set()
+    for each in found:
+        name, parameters = class_name(each.module), registry(each.module, "_parameters")
+        for path, value in plain_attributes(each.module, searched):
+            tensor = stand_in(value)
+            if tensor is None or tensor in known:
+                continue
+            if not conventions.is_derived_attribute(name, path.partition(".")[0], parameters):
+                known.add(tensor)
+                entry = Entry(join_path(each.name, path), tensor, tensor.is_parameter)
+                sets[each.places[0].root].unregistered_tensors.append(entry)
+
+
+def _note_unregistered_modules(found: list[FoundModule], sets: dict[str, Weights]) -> None:
+    """Only those with tensors somewhere inside: a list of activations loses nothing."""
+    hidden = [each for each in found if not each.registered]
+    outermost: dict[int, FoundModule] = {}
+    holding: dict[FoundModule, None] = {}
+    registered = {entry.tensor for weights in sets.values() for entry in weights.entries}
+    with_tensors = {
+        entry.owner
+        for weights in sets.values()
+        for entry in weights.in_unregistered_modules
+        if entry.tensor not in registered
+    }
+    for each in hidden:  # parents come first
+        top = outermost.setdefault(id(each.module), each)
+        for child in children(each.module).values():
+            outermost.setdefault(id(child), top)
+        if each.name in with_tensors:
+            holding[top] = None
+    for top in holding:
+        sets[top.places[0].root].unregistered_modules.append(top.name)

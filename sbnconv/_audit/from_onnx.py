@@ -1,0 +1,103 @@
+"""Facts from an ONNX file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from sbnconv._audit.facts import VECTORS, Entry, Norm, Subject, Weights
+from sbnconv._checkpoint import Tensor, dtypes
+from sbnconv._checkpoint.damage import parsing
+from sbnconv._checkpoint.data import Data, File, Memory
+from sbnconv._checkpoint.tensors import dense_tensor
+from sbnconv._fold import Site, batchnorm_nodes, load_onnx
+from sbnconv._text import count, listing
+
+# Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.
+_WEIGHTED = frozenset(
+    {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "LSTM", "GRU", "RNN"}
+    | {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group", "RMS")}
+)
+_DEFAULT_EPS = 1e-5
+
+
+def gather_onnx(path: Path) -> Subject:
+    model = load_onnx(path)
+    with parsing("its graph"):
+        entries = {
+            value: Entry(value.name or "", _stand_in(tensor), _is_learnt(value) or None)
+            for value, tensor in _constants(model)
+        }
+        sites = {site.name: site for site in reversed(batchnorm_nodes(model))}
+        layers = [_norm(site, entries) for site in reversed(sites.values())]
+    weights = Weights("", "graph", list(entries.values()), layers)
+    subject = Subject(path, "onnx", [weights], weights.entries, records_devices=False)
+    if computed := [layer.name for layer in layers if layer.waived]:
+        subject.notes.append(
+            f"The graph computes some inputs of {count(len(computed), 'layer')} as it runs "
+            f"({listing(computed)}), so those were not checked as statistics."
+        )
+    return subject
+
+
+def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    for graph in model.graphs():
+        yield from ((v, v.const_value) for v in graph.initializers.values() if v.const_value is not None)
+    for nodes in (model.graph.all_nodes(), *(body.all_nodes() for body in model.functions.values())):
+        for node in nodes:
+            held = node.attributes.get("value") if node.op_type == "Constant" else None
+            if held is not None and held.type == ir.AttributeType.TENSOR and not held.is_ref():
+                yield node.outputs[0], held.as_tensor()
+
+
+def _is_learnt(value: ir.Value) -> bool:
+    return any(node.op_type in _WEIGHTED for node, _ in value.uses())
+
+
+def _stand_in(tensor: ir.TensorProtocol) -> Tensor:
+    dtype, shape = tensor.dtype.numpy().name, tuple(tensor.shape.numpy())
+    if dtype not in dtypes.BY_NAME:
+        return Tensor(
+            None, form="opaque", dtype="bits8", shape=shape, device="cpu", subclass=tensor.dtype.name
+        )
+    if isinstance(tensor, ir.ExternalTensor):
+        return dense_tensor(File(Path(tensor.path)).part(tensor.offset or 0, tensor.nbytes), dtype, shape)
+    return dense_tensor(_Inline(tensor), dtype, shape)
+
+
+def _norm(site: Site, entries: dict[ir.Value, Entry]) -> Norm:
+    node = site.nodes[0]
+    sources = {role: _source(value) for role, value in zip(VECTORS, node.inputs[1:], strict=True) if value}
+    found = {role: entries[value] for role, value in sources.items() if value in entries}
+    # Before opset 14 the extra outputs are the only sign of training.
+    outputs = sum(bool(output.name) for output in node.outputs)
+    return Norm(
+        site.name,
+        site.class_name,
+        None,
+        site.channels,
+        found,
+        waived=frozenset(sources.keys() - found.keys()),
+        eps=node.attributes.get_float("epsilon", _DEFAULT_EPS),
+        training=bool(node.attributes.get_int("training_mode", 0)) or outputs > 1,
+    )
+
+
+def _source(value: ir.Value) -> ir.Value:
+    """Exporters store equal tensors once, behind Identity, and may cast them."""
+    seen = set()
+    while (node := value.producer()) and node.op_type in ("Identity", "Cast") and value not in seen:
+        seen.add(value)
+        value = node.inputs[0] or value
+    return value
+
+
+class _Inline(Data):
+    """A tensor inside the protobuf. It is copied out only while it is read."""
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        self._tensor = tensor
+        self.size = len(tensor.tobytes())
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        return Memory(self._tensor.tobytes()).chunks(start, stop)

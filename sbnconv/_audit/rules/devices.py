@@ -1,0 +1,217 @@
+"""Where the tensors are."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from sbnconv._audit.facts import Entry, Optimizer, Subject, Weights
+from sbnconv._audit.request import Request
+from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.rules.wording import by_device, names, rewrite_command, verb, within
+from sbnconv._layers.layers import ROLES
+from sbnconv._text import count
+
+
+@rule("error")
+def mixed_devices(subject: Subject, _: Request) -> Results:
+    """One set of weights on both the CPU and an accelerator, or one layer split.
+
+    Forward fails with "Expected all tensors to be on the same device", and DataParallel with "found one of
+    them on device: cpu". The usual cause is a layer that was added or replaced after `.to(device)`. The
+    finding names the minority. Whole layers on several accelerators are only a warning, since a model may
+    be spread over them on purpose.
+
+    Each set of weights is judged on its own. An EMA copy, random state and optimizer state on the CPU are
+    no fault here.
+    """
+    for weights in subject.weights:
+        # Nothing says that a bare collection of tensors is ever used together.
+        together = weights.kind != "tensors" or all(entry.tensor.is_parameter for entry in weights.entries)
+        for group in weights.groups if together else ():
+            everywhere = _minority(group.entries, _device)
+            if not everywhere:
+                continue
+            strays = _minority(group.entries, _device_type) or _split_from_their_layers(group.entries)
+            whole_layers, strays = not strays, strays or everywhere
+            apart = set(strays)
+            rest = [entry for entry in group.entries if entry not in apart]
+            home = Counter(map(_device, rest)).most_common(1)[0][0]
+            consequence = (
+                "Unless forward moves its activations between them, it fails."
+                if whole_layers
+                else "The model fails in forward, and under DataParallel or DDP."
+            )
+            yield Hit(
+                names(strays),
+                f"The weights{within(weights)} are split: {by_device(strays)}, against {by_device(rest)}. "
+                + (consequence if weights.kind == "model" else f"{consequence} {_COPIED_ON_LOAD}"),
+                "Move the model after its last layer is added or replaced:",
+                f"model.to({home!r})",
+                "warning" if whole_layers else None,
+            )
+
+
+_COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script that saved it."
+
+
+@rule("error")
+def unexpected_device(subject: Subject, request: Request) -> Results:
+    """Weights that are not on `--expect-device`, or not on their DataParallel's first device.
+
+    DataParallel refuses to run unless every parameter and buffer is on `device_ids[0]`.
+    `--expect-device cuda` accepts any CUDA device, and `cuda:1` only that one.
+
+    An EMA copy on the CPU is let off, unless `--key` picks it. safetensors and ONNX files record no device.
+    """
+    expected = request.expected_device
+    if expected and not subject.records_devices:
+        yield "The format records no device, so --expect-device had nothing to check."
+    for weights in subject.weights if subject.records_devices else ():
+        strays = [
+            entry
+            for group in (weights.groups if expected else ())
+            for entry in group.entries
+            if expected not in (_device(entry), _device_type(entry))
+            and not (group.is_copy and _device(entry) == "cpu")
+        ]
+        if strays:
+            yield Hit(
+                names(strays),
+                f"The weights{within(weights)} should be on {expected}, but have {by_device(strays)}.",
+                "Move the model before saving it:",
+                f"model.to({expected!r})",
+            )
+        for home, strays in _away_from_their_wrappers(weights).items():
+            yield Hit(
+                names(strays),
+                f"DataParallel needs its module on {home}, but it has {by_device(strays)}. Forward fails "
+                f'with "found one of them on device: {_device(strays[0])}".',
+                "Move the model to the wrapper's first device:",
+                f"model.to({home!r})",
+            )
+
+
+@rule("error")
+def meta_tensor(subject: Subject, _: Request) -> Results:
+    """Weights that have a shape but no data.
+
+    The model was built on the meta device, or part of it was offloaded, and these tensors were never
+    filled. `load_state_dict` and `.to()` fail with "Cannot copy out of meta tensor". The values are not in
+    the file, so they must come from elsewhere.
+    """
+    for weights in subject.weights:
+        if empty := [entry for entry in weights.entries if _device(entry) == "meta"]:
+            yield Hit(
+                names(empty),
+                f"{count(len(empty), 'tensor')}{within(weights)} {verb(empty, 'is', 'are')} on the meta "
+                'device, with no data. Loading or moving them fails with "Cannot copy out of meta tensor".',
+                "Give the model real weights before saving it. Without assign, loading leaves them empty:",
+                "model.load_state_dict(real_weights, assign=True)",
+            )
+
+
+@rule("info")
+def saved_on_accelerator(subject: Subject, _: Request) -> Results:
+    """A file that needs `map_location` on a machine without that device.
+
+    `torch.load` puts each tensor back on the device that it was saved from. Without that device it fails,
+    and with it every rank of a job fills the same GPU. This is normal, and no fault of the file.
+    """
+    entries = [entry for entry in subject.tensors if entry.is_placed and _device(entry) != "cpu"]
+    if subject.path is None or not entries:
+        return
+    path, kind = str(subject.path), subject.format or ""
+    command = rewrite_command(subject, ".cpu", "--device cpu")
+    if kind == "torchscript":
+        advice, paste = "Load it onto the CPU:", f"torch.jit.load({path!r}, map_location='cpu')"
+    elif command:
+        # Plain pickle.load has no such argument.
+        other_way = "" if kind.endswith("pickle") else ", or pass map_location='cpu' to torch.load"
+        advice, paste = f"Save a copy that loads anywhere{other_way}:", command
+    elif kind.endswith(("pt2", "pickle")):
+        advice, paste = "Move the model to the CPU, and save it again.", None
+    else:
+        advice, paste = "Pass map_location='cpu' to torch.load.", None
+    cure = "cannot be loaded" if kind.endswith(("pt2", "pickle")) else "needs map_location"
+    message = f"With {by_device(entries)}, it {cure} on a CPU-only machine."
+    yield Hit(names(entries), message, advice, paste)
+
+
+@rule("warning")
+def optimizer_placement(subject: Subject, _: Request) -> Results:
+    """Optimizer state that is apart from its parameters, or split between devices.
+
+    `optimizer.step()` fails when they are apart. It happens when the model is moved after the optimizer
+    has made or loaded its state. `optimizer.load_state_dict` puts the state where the parameters are at
+    that moment, so the order of the two calls is the cure.
+
+    Scalars such as Adam's `step` belong on the CPU. A state_dict does not say which parameter a state is
+    for, so they are matched by shape. A run that offloads its optimizer on purpose can ignore this rule.
+    """
+    homes: dict[tuple[int, ...] | None, set[str]] = {}
+    for weights in subject.weights:
+        for entry in (entry for group in weights.groups if not group.is_copy for entry in group.entries):
+            for shape in (entry.tensor.shape, None):
+                homes.setdefault(shape, set()).add(_device(entry))
+    for optimizer in subject.optimizers:
+        if strays := _misplaced_state(optimizer, homes):
+            yield Hit(
+                names(strays),
+                f"{optimizer.name or 'The optimizer'} has {by_device(strays)}, apart from the parameters or "
+                "the rest of the state. Used like that, step() fails.",
+                "Move the model first. Loading the state then puts it beside the parameters:",
+                "optimizer.load_state_dict(optimizer.state_dict())",
+            )
+
+
+def _misplaced_state(optimizer: Optimizer, homes: dict[tuple[int, ...] | None, set[str]]) -> list[Entry]:
+    strays: list[Entry] = []
+    unmatched: list[Entry] = []
+    for state, parameter_device in optimizer.states:
+        entries = [
+            entry for entry in state if entry.is_placed and entry.tensor.shape and entry.leaf != "step"
+        ]
+        away = []
+        for entry in entries:
+            home = {parameter_device} if parameter_device else homes.get(entry.tensor.shape, homes.get(None))
+            if home is None:
+                unmatched.append(entry)
+            elif _device(entry) not in home:
+                away.append(entry)
+        strays += away or _minority(entries, _device)
+    return _minority(unmatched, _device_type) or strays
+
+
+def _device(entry: Entry) -> str:
+    return entry.tensor.device
+
+
+def _device_type(entry: Entry) -> str:
+    return entry.tensor.device.partition(":")[0]
+
+
+def _minority(entries: list[Entry], place_of: Callable[[Entry], str]) -> list[Entry]:
+    """Those that are not where most are. In a tie, the CPU is where something was left behind."""
+    counts = Counter(map(place_of, entries))
+    home = max(counts, key=lambda place: (counts[place], place != "cpu"), default=None)
+    return [entry for entry in entries if place_of(entry) != home]
+
+
+def _split_from_their_layers(entries: list[Entry]) -> list[Entry]:
+    layers: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.leaf in ROLES:
+            layers.setdefault(entry.owner, []).append(entry)
+    return [stray for members in layers.values() for stray in _minority(members, _device)]
+
+
+def _away_from_their_wrappers(weights: Weights) -> dict[str, list[Entry]]:
+    strays: dict[str, list[Entry]] = {}
+    for entry in weights.entries if weights.home_devices else ():
+        # The innermost wrapper, which calls what it holds `module`.
+        path, home = f".{entry.name}", None
+        while home is None and ".module." in path:
+            path = path.rpartition(".module.")[0] + "."
+            home = weights.home_devices.get(path[1:-1])
+        if home and entry.is_placed and _device(entry) != home:
+            strays.setdefault(home, []).append(entry)
+    return strays

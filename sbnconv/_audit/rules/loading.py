@@ -1,0 +1,129 @@
+"""What stands between the file and a loaded model."""
+
+from sbnconv._audit.facts import Subject
+from sbnconv._audit.request import Request
+from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.rules.wording import names, rewrite_command
+from sbnconv._checkpoint import dtypes, find_weight_sets, prefix_remover, read_checkpoint, select_one
+from sbnconv._checkpoint.tensors import REBUILDER_NAMES
+from sbnconv._errors import SbnconvError
+from sbnconv._text import count, join_path
+
+_NOT_IN_TORCHS_LIST = (
+    "torch.tensor.",
+    "torch.nn.parameter.Uninitialized",
+    "._rebuild_from_type",
+    "._rebuild_sparse_csr_tensor",
+    "._rebuild_xla_tensor",
+)
+# What `torch.load` allows with `weights_only=True`.
+_DATA_NAMES = frozenset(
+    {
+        *(
+            n
+            for n in REBUILDER_NAMES
+            if not n.startswith(_NOT_IN_TORCHS_LIST) and not n.endswith(_NOT_IN_TORCHS_LIST)
+        ),
+        *(f"torch.{name}" for name in (*dtypes.BY_NAME, "Size", "Tensor", "device")),
+        *(f"torch.per_{what}_{how}" for what in ("tensor", "channel") for how in ("affine", "symmetric")),
+        *(f"builtins.{name}" for name in ("set", "bytearray", "complex")),
+        *("collections.OrderedDict", "collections.Counter", "_codecs.encode"),
+        *("torch.per_channel_affine_float_qparams", "torch.serialization._get_layout"),
+    }
+)
+_PROGRAMS = ("torchscript", "pt2")
+
+
+@rule("error")
+def model_mismatch(subject: Subject, request: Request) -> Results:
+    """With `--model`: missing, unexpected and misshapen keys.
+
+    The model is built and the weights are really loaded into it, so its own migrations of old keys apply.
+    A strict load would fail, and `strict=False` would leave the missing weights at their random start. If
+    a prefix would make the keys fit, the remedy names it. Wrapper prefixes are set aside: `wrapper-prefix`
+    reports those.
+    """
+    spec = request.load.model
+    if spec is None or subject.path is None:
+        return
+    if subject.format == "onnx":
+        raise SbnconvError("an ONNX file holds its own graph. Leave --model out.")
+    # A tree of its own, since loading alters it.
+    weights = select_one(find_weight_sets(read_checkpoint(subject.path).root), request.load.key)
+
+    from sbnconv._layers import unwrap
+    from sbnconv._load.specs import build_model
+    from sbnconv._load.weights import load_weights
+
+    model, _ = build_model(spec, request.load.model_args)
+    try:
+        mismatch = load_weights(unwrap(model), weights, [])
+    except SbnconvError as error:
+        explained = subject.scan.damaged or any(entry.tensor.device == "meta" for entry in subject.tensors)
+        if not explained:
+            raise
+        yield Hit(
+            [weights.name], f"The weights cannot be loaded into {spec}: {error}", "Repair the file first."
+        )
+        return
+    if mismatch:
+        keys = (*mismatch.missing, *mismatch.unexpected, *mismatch.misshapen)
+        yield Hit(
+            [join_path(weights.name, key) for key in keys],
+            f"The weights do not fit {spec}, so a strict load fails: {mismatch.summary}.",
+            mismatch.remedy,
+        )
+    else:
+        yield f"The weights fit {spec}."
+
+
+@rule("info")
+def wrapper_prefix(subject: Subject, _: Request) -> Results:
+    """Keys that start with `module.` or hold `_orig_mod.`.
+
+    The model was saved inside DataParallel, DDP or `torch.compile`. A strict load into the bare model fails,
+    and `strict=False` loads nothing without a word. `--model` sets these prefixes aside by itself.
+
+    `module.` counts only if every key has it. Otherwise it is a real child.
+    """
+    for weights in subject.weights:
+        keys = {entry: weights.key(entry.name) for entry in weights.entries}
+        unwrapped = prefix_remover(keys.values())
+        wrapped = [entry for entry, key in keys.items() if unwrapped(key) != key]
+        if not wrapped or not (weights.kind == "state_dict" or weights.wrappers):
+            continue
+        command = rewrite_command(subject, ".bare", "--strip-prefix")
+        yield Hit(
+            names(wrapped),
+            f"With a wrapper's prefix, {count(len(wrapped), 'key')} will not load into the bare model.",
+            "Take it off:" if command else "Save the state_dict of the model inside the wrapper.",
+            command,
+        )
+
+
+@rule("info")
+def needs_trust(subject: Subject, _: Request) -> Results:
+    """The names that loading the file would import.
+
+    Unpickling can run any code, so `torch.load` refuses these names unless it has `weights_only=False` or
+    is told that they are safe. `audit` and `convert` run none of them. `export` accepts the module classes
+    of torch.nn, sbnconv, torchvision and timm, and needs `--trust` for anything else.
+
+    The list is for you to read. A short one does not prove that a file is safe.
+    """
+    kind = (subject.format or "").removeprefix("gzip+")
+    if kind in _PROGRAMS:
+        message = "It is a program, and loading it runs the code inside."
+        yield Hit(
+            [""], message, "Load it only if you trust its source. `sbnconv export` needs --trust for it."
+        )
+    imports = {name: where for name, where in subject.imports.items() if name not in _DATA_NAMES}
+    if imports and kind not in _PROGRAMS:
+        # The least familiar first, since a terminal shows only the start.
+        ordered = sorted(imports, key=lambda name: (name.startswith("torch.nn."), name))
+        loader = "pickle.load" if kind == "pickle" else "torch.load with weights_only=False"
+        yield Hit(
+            list(dict.fromkeys(imports[name] for name in ordered)),
+            f"Loading it imports {count(len(ordered), 'name')} beyond plain data: {', '.join(ordered)}.",
+            f"Only if you trust its source, use {loader}.",
+        )

@@ -1,0 +1,261 @@
+"""The running statistics of BatchNorm layers."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Norm, Subject
+from sbnconv._audit.request import Request
+from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.rules.wording import channel_list, first_few, names, some_layers, verb, within
+from sbnconv._audit.scan import vector
+from sbnconv._text import count, join_path, listing
+
+RECALIBRATE = (
+    "Estimate the statistics again from training data:",
+    "torch.optim.swa_utils.update_bn(loader, model)",
+)
+
+_USUAL_EPS = 1e-5
+# The least number that float16 rounds to infinity. Its largest is 65,504.
+_HALF_OVERFLOW = 65520.0
+
+
+@rule("error")
+def negative_variance(subject: Subject, _: Request) -> Results:
+    """A running variance below zero.
+
+    Eval takes the square root of `variance + eps`, so the channel becomes NaN, or is scaled far too much.
+    Training hides it. It comes from computing the variance as E[x²] - E[x]², or from extrapolating,
+    subtracting or perturbing checkpoints as if statistics were weights.
+    """
+    for weights in subject.weights:
+        layers = [layer for layer in weights.layers if _lowest_variance(layer) < 0]
+        if layers:
+            message = f"{first_few(layers, _below_zero)}. Training hides it, but below -eps eval gives NaN."
+            yield Hit(names(layer.entries["running_var"] for layer in layers), message, *RECALIBRATE)
+
+
+@rule("error")
+def shape_mismatch(subject: Subject, _: Request) -> Results:
+    """A layer whose weight, bias, mean and variance differ in length.
+
+    Forward fails, and so does loading the weights into any BatchNorm. It is usually left by channel pruning
+    that cut the parameters and forgot the buffers.
+    """
+    for weights in subject.weights:
+        lengths = {layer: _lengths(layer) for layer in weights.layers}
+        if layers := [layer for layer, found in lengths.items() if len(set(found.values())) > 1]:
+            sizes = ", ".join(f"{role} {size:,}" for role, size in lengths[layers[0]].items())
+            yield Hit(
+                names(layer.entries[role] for layer in layers for role in _odd_ones(lengths[layer])),
+                f"{some_layers(layers, weights, 'has', 'have')} tensors of different lengths, and cannot "
+                f"run or be loaded. {layers[0].name or 'The layer'} has {sizes}.",
+                "Keep the same channels in weight, bias, running_mean and running_var.",
+            )
+
+
+@rule("error")
+def missing_statistics(subject: Subject, _: Request) -> Results:
+    """A layer that has lost its running mean or variance.
+
+    A strict load fails. With `strict=False` the layer keeps its initial statistics, and eval is wrong
+    without any error. A whole model fails in forward.
+
+    A file of parameters alone, without any buffer, shows no trace of its BatchNorm layers. `--model` finds
+    that.
+    """
+    for weights in subject.weights:
+        any_complete = any(layer.has_statistics for layer in weights.layers)
+        missing = {layer: roles for layer in weights.layers if (roles := _lost(layer, any_complete))}
+        if missing:
+            what = " or ".join(role for role in STATISTICS if any(role in lost for lost in missing.values()))
+            outcome = "Forward fails." if weights.kind == "model" else "A strict load fails."
+            yield Hit(
+                [join_path(layer.name, role) for layer, lost in missing.items() for role in lost],
+                f"{some_layers(list(missing), weights, 'has', 'have')} no {what}. {outcome}",
+                "Save the whole state_dict() again. Or load the rest into a new model with strict=False, "
+                "then estimate the statistics from training data:",
+                RECALIBRATE[1],
+            )
+
+
+@rule("warning")
+def half_overflow(subject: Subject, _: Request) -> Results:
+    """Statistics that are too large for float16.
+
+    The file is right as it is. But `model.half()`, or a float16 export, turns anything above 65,504 into
+    infinity, and that channel then ignores its input or becomes NaN.
+    """
+    for weights in subject.weights:
+        peaks = {
+            layer.entries[role]: peak
+            for layer in weights.layers
+            for role, spread in layer.spreads.items()
+            if role in STATISTICS and (peak := max(spread.high, -spread.low)) >= _HALF_OVERFLOW
+        }
+        if peaks:
+            worst = max(peaks, key=lambda entry: peaks[entry])
+            yield Hit(
+                names(peaks),
+                f"{worst.name} reaches {peaks[worst]:.3g}, past float16's 65,504. After .half() it is "
+                "infinite, and the outputs are wrong.",
+                "Keep these layers in float32, as torch.autocast does, or use bfloat16:",
+                "model.to(torch.bfloat16)",
+            )
+
+
+@rule("warning")
+def default_statistics(subject: Subject, _: Request) -> Results:
+    """Statistics that were never updated: mean 0 and variance 1 throughout.
+
+    In eval such a layer does not normalise, though it does in training. The usual causes are an EMA or SWA
+    copy that averages parameters but not buffers, a load with `strict=False`, and a model that is untrained.
+    A layer that forward never calls looks the same, and does no harm.
+
+    Frozen layers are let off, since their statistics may have been absorbed into the weight and bias.
+    """
+    for weights in subject.weights:
+        if layers := [layer for layer in weights.layers if _is_initial(layer) and not layer.is_frozen]:
+            yield Hit(
+                names(layers),
+                f"{len(layers):,} of {count(len(weights.layers), 'layer')}{within(weights)} still "
+                f"{verb(layers, 'has', 'have')} mean 0 and variance 1, so eval will not match "
+                f"training.{' An average must cover the buffers too.' * weights.is_copy}",
+                *RECALIBRATE,
+            )
+
+
+@rule("info")
+def tiny_variance(subject: Subject, _: Request) -> Results:
+    """Channels whose variance is below eps.
+
+    There eps decides the scale, so another eps, or `max(var, eps)` in place of `var + eps`, changes the
+    result. Dead and pruned channels look like this, and most trained models have some. Where the file does
+    not record eps, 1e-5 is assumed.
+    """
+    for weights in subject.weights:
+        tiny = {
+            layer: number
+            for layer in weights.layers
+            if _lowest_variance(layer) < _eps(layer) and (number := _count_tiny(layer))
+        }
+        if tiny:
+            total = sum(layer.channels or 0 for layer in weights.layers)
+            eps = listing(sorted({f"{_eps(layer):.3g}" for layer in tiny}))
+            assumed = ", assumed" * any(layer.eps is None for layer in tiny)
+            yield Hit(
+                names(layer.entries["running_var"] for layer in tiny),
+                f"In {sum(tiny.values()):,} of {count(total, 'channel')} the variance is below eps "
+                f"({eps}{assumed}), so eps decides their scale.",
+                "Keep the eps and the --eps-mode (plus or clamp) that it trained with.",
+            )
+
+
+@rule("info")
+def untracked_statistics(subject: Subject, _: Request) -> Results:
+    """Layers without running statistics, as with `track_running_stats=False`.
+
+    They use the batch's own statistics in eval too, so a sample's output depends on the rest of its batch,
+    and export cannot fold them. A state_dict shows no trace of such layers.
+    """
+    for weights in subject.weights:
+        if layers := [layer for layer in weights.layers if layer.waived.issuperset(STATISTICS)]:
+            yield Hit(
+                names(layers),
+                f"{some_layers(layers, weights, 'has', 'have')} no running statistics. In eval the output "
+                "depends on the rest of the batch, and export cannot fold it.",
+                "If that is not meant, build the layers with track_running_stats=True and train again.",
+            )
+
+
+@rule("info")
+def missing_counter(subject: Subject, _: Request) -> Results:
+    """Layers without `num_batches_tracked`.
+
+    This is normal for frozen layers and for files from before torch 0.4.1. Only `momentum=None` uses the
+    counter. A strict load accepts its absence, unless the state_dict's `_metadata` says that it is there.
+    """
+    for weights in subject.weights:
+        layers = [
+            layer
+            for layer in weights.layers
+            if layer.has_statistics and COUNTER not in {*layer.entries, *layer.waived}
+            if weights.kind != "graph" and not layer.is_frozen and not layer.doubtful
+        ]
+        if not layers:
+            continue
+        lack = f"{some_layers(layers, weights, 'has', 'have')} no {COUNTER}."
+        if weights.kind == "model":
+            advice = "Load its state_dict into a newly built model."
+            yield Hit(names(layers), f"{lack} Eval works, but training fails.", advice)
+        elif any(layer.name in weights.versioned for layer in layers):
+            yield Hit(
+                names(layers),
+                f"{lack} Its _metadata promises one, so a strict load fails.",
+                "A plain dict has no _metadata, and loads:",
+                "model.load_state_dict(dict(state_dict))",
+            )
+        else:
+            advice = "Nothing to do, unless you resume training with momentum=None."
+            yield Hit(names(layers), f"{lack} It loads anyway.", advice)
+
+
+def _lowest_variance(layer: Norm) -> float:
+    spread = layer.spreads.get("running_var")
+    return spread.low if spread else math.inf
+
+
+def _variances(layer: Norm) -> NDArray[np.float64]:
+    """For a layer whose spread is known, which means that they can be read."""
+    values = vector(layer.entries["running_var"].tensor)
+    assert values is not None
+    return values
+
+
+def _below_zero(layer: Norm) -> str:
+    channels = channel_list(np.flatnonzero(_variances(layer) < 0))
+    return f"{layer.entries['running_var'].name} is down to {_lowest_variance(layer):.3g} ({channels})"
+
+
+def _eps(layer: Norm) -> float:
+    return _USUAL_EPS if layer.eps is None else layer.eps
+
+
+def _count_tiny(layer: Norm) -> int:
+    values = _variances(layer)
+    return int(np.count_nonzero((values >= 0) & (values < _eps(layer))))
+
+
+def _is_initial(layer: Norm) -> bool:
+    return layer.spreads.get("running_mean") == (0, 0, 0, True) and layer.spreads.get("running_var") == (
+        1,
+        1,
+        1,
+        True,
+    )
+
+
+def _lengths(layer: Norm) -> dict[str, int]:
+    tensors = {role: layer.entries[role].tensor for role in VECTORS if role in layer.entries}
+    # A matrix beside the statistics belongs to some other kind of layer, such as a conditional one.
+    return {
+        role: math.prod(tensor.shape)
+        for role, tensor in tensors.items()
+        if tensor.form != "uninitialised" and (len(tensor.shape) == 1 or layer.family or role in STATISTICS)
+        if role in STATISTICS or not layer.doubtful
+    }
+
+
+def _odd_ones(lengths: dict[str, int]) -> list[str]:
+    """The roles that disagree with most. With no majority, all."""
+    sizes = list(lengths.values())
+    return [role for role, size in lengths.items() if 2 * sizes.count(size) <= len(sizes)]
+
+
+def _lost(layer: Norm, any_complete: bool) -> list[str]:
+    absent = [role for role in STATISTICS if role not in layer.entries]
+    # A lone `running_mean` in a model without BatchNorm is some other running mean.
+    is_batchnorm = layer.family or (not layer.doubtful and (len(layer.entries) > 1 or any_complete))
+    return absent if is_batchnorm and not layer.waived.issuperset(STATISTICS) else []

@@ -1,0 +1,135 @@
+"""Whether layers share their statistics between ranks."""
+
+import numpy as np
+
+from sbnconv._audit.facts import STATISTICS, Norm, Subject
+from sbnconv._audit.request import Request
+from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.rules.wording import convert_command, names, some_layers
+from sbnconv._audit.scan import vector
+from sbnconv._checkpoint import prefix_remover
+from sbnconv._errors import SbnconvError
+from sbnconv._layers import wrapper_of
+from sbnconv._text import count, join_path
+
+# Synchronised ranks do the same arithmetic on the same numbers. This allows only for unlike hardware.
+_AGREEMENT = 1e-5
+
+
+@rule("warning")
+def mixed_sync(subject: Subject, _: Request) -> Results:
+    """A model in which only some layers are synchronised.
+
+    The others normalise by each rank's own share of the batch. It happens when a head is added after the
+    model was converted. Frozen layers do not count. A state_dict does not record the classes, so it cannot
+    show this.
+    """
+    for weights in subject.weights:
+        known = {each: each.family for each in weights.layers if each.family and not each.family.keep}
+        local = [layer for layer, family in known.items() if not family.synchronised]
+        if local and len(local) < len(known):
+            yield Hit(
+                names(local),
+                f"{some_layers(local, weights, 'is', 'are')} not synchronised, beside "
+                f"{len(known) - len(local):,} that {'is' if len(known) - len(local) == 1 else 'are'}. "
+                "Each rank normalises there by its own share of the batch.",
+                "Convert the model once it is complete:",
+                _conversion(subject),
+            )
+
+
+@rule("warning")
+def foreign_syncbn(subject: Subject, _: Request) -> Results:
+    """Layers whose class needs a third-party package.
+
+    A pickled model loads only where its classes can be imported under the same path, and some are gone:
+    apex no longer has its SyncBatchNorm. `sbnconv convert` replaces them without needing the package.
+    """
+    users: dict[str, list[str]] = {}
+    for weights in (weights for weights in subject.weights if weights.kind == "model"):
+        parts = [(layer.name, layer.family) for layer in weights.layers]
+        for name, known in (*parts, *((path, wrapper_of(cls)) for path, cls in weights.wrappers.items())):
+            if known and known.package:
+                users.setdefault(known.package, []).append(name)
+    for package, where in users.items():
+        yield Hit(
+            where,
+            f"The model has {count(len(where), 'module')} from {package}. Pickled, it loads only where that "
+            "is installed under the same path.",
+            "Replace them with the bundled layers:",
+            _conversion(subject),
+        )
+
+
+@rule("warning")
+def rank_drift(subject: Subject, request: Request) -> Results:
+    """With `--compare`: running statistics that differ between ranks' files.
+
+    Synchronised layers end every step with the same statistics on all ranks. If files from one step differ,
+    synchronisation was off, or covered only a group of ranks. Each file is compared with the first, and
+    wrapper prefixes are set aside.
+    """
+    reference = request.reference
+    if reference is None:
+        return
+    ours, theirs = _by_bare_name(subject), _by_bare_name(reference)
+    pairs = [(layer, theirs[name]) for name, layer in ours.items() if name in theirs]
+    if not pairs:
+        raise SbnconvError(
+            f"it has no BatchNorm statistics in common with {reference.path}. Give --compare the files that "
+            "the ranks of one run saved."
+        )
+    if unmatched := sorted(ours.keys() ^ theirs.keys()):
+        yield f"Not compared, since only it or {reference.path} has their statistics: {', '.join(unmatched)}"
+    gaps = {
+        layer.entries[role]: gap
+        for layer, other in pairs
+        for role in STATISTICS
+        if (gap := _difference(layer, other, role)) > _AGREEMENT
+    }
+    if gaps:
+        drifted = [layer for layer, _ in pairs if any(layer.entries[role] in gaps for role in STATISTICS)]
+        learnt_apart = any(
+            _difference(*pair, role) > _AGREEMENT for pair in pairs for role in ("weight", "bias")
+        )
+        cause = (
+            "Their parameters differ too: the files are from different steps, or gradients were not shared."
+            if learnt_apart
+            else "Synchronisation was off for them."
+        )
+        yield Hit(
+            names(gaps),
+            f"The statistics of {len(drifted):,} of {count(len(pairs), 'layer')} differ from those in "
+            f"{reference.path}, by up to {100 * max(gaps.values()):.2g}% of their range. {cause}",
+            "Convert the model before wrapping it in DistributedDataParallel:",
+            "model = sbnconv.convert(model)",
+        )
+
+
+def _conversion(subject: Subject) -> str:
+    return convert_command(subject, ".sync") or "model = sbnconv.convert(model)"
+
+
+def _by_bare_name(subject: Subject) -> dict[str, Norm]:
+    """The layers whose statistics can be read."""
+    layers = {}
+    for weights in subject.weights:
+        unwrapped = prefix_remover([weights.key(entry.name) for entry in weights.entries])
+        for layer in weights.layers:
+            if layer.spreads.keys() >= set(STATISTICS):
+                layers[join_path(weights.name, unwrapped(weights.key(layer.name)))] = layer
+    return layers
+
+
+def _difference(first: Norm, second: Norm, role: str) -> float:
+    """The largest difference, as a share of the largest magnitude. Unlike shapes differ wholly."""
+    if role not in first.spreads or role not in second.spreads:
+        return 0.0
+    ours, theirs = vector(first.entries[role].tensor), vector(second.entries[role].tensor)
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return 1.0
+    finite = np.isfinite(ours)
+    if (finite != np.isfinite(theirs)).any():
+        return 1.0
+    size = max(np.abs(ours[finite]).max(), np.abs(theirs[finite]).max()) or 1.0
+    return min(1.0, float(np.abs(ours[finite] / size - theirs[finite] / size).max()))

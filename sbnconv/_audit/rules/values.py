@@ -1,0 +1,155 @@
+"""The numbers in the tensors, and their precision."""
+
+from collections import Counter
+
+from sbnconv._audit import conventions
+from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Subject
+from sbnconv._audit.request import Request
+from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.rules.statistics import RECALIBRATE
+from sbnconv._audit.rules.wording import channel_list, first_few, names, verb, within
+from sbnconv._audit.scan import Nonfinite
+from sbnconv._text import count, listing
+
+_HALVES = ("float16", "bfloat16")
+_PRECISIONS = (*_HALVES, "float32", "float64")
+
+
+@rule("error")
+def checksum_mismatch(subject: Subject, _: Request) -> Results:
+    """Tensor bytes that were damaged after the file was written.
+
+    A zip checkpoint records a CRC-32 for each storage, but `torch.load` never looks at it, so a flipped bit
+    loads in silence. The legacy format, safetensors and ONNX record no checksum, and neither does a file
+    saved with torch's checksums turned off.
+    """
+    damaged = subject.scan.damaged
+    if not damaged:
+        return
+    judged = (entry for weights in subject.weights for entry in weights.all_entries)
+    owners = [
+        e for e in (*subject.tensors, *judged) if e.tensor.view and e.tensor.view.storage.data in damaged
+    ]
+    unowned = damaged - {entry.tensor.view.storage.data for entry in owners if entry.tensor.view}
+    where = names(owners) + [path for each, path in subject.storages.items() if each.data in unowned]
+    yield Hit(
+        where,
+        f"The bytes of {count(len(where), 'tensor')} do not match their checksum. torch loads them without "
+        "a word, with wrong values.",
+        "Download or copy the file again. Saving it again would only hide the damage.",
+    )
+
+
+@rule("error")
+def nonfinite_values(subject: Subject, _: Request) -> Results:
+    """NaN or Inf in parameters, statistics or optimizer state.
+
+    One bad value spreads to every output. Training uses each batch's own statistics, so a bad running mean
+    or variance shows only in eval. One bad batch is enough, even if a gradient scaler skipped that step.
+
+    An infinity in a mask, an observer's range or a bound is no fault. A state_dict does not tell buffers
+    from parameters, so there they are told apart by name and by pattern. What is let off is named in a note,
+    and so is any tensor whose values could not be read.
+    """
+    found = subject.scan.nonfinite
+    excused = [entry for entry in subject.others if entry.tensor in found]
+    for weights in subject.weights:
+        statistics = {
+            e.tensor for layer in weights.layers for r, e in layer.entries.items() if r in STATISTICS
+        }
+        faults: list[Entry] = []
+        for entry in weights.all_entries:
+            if entry.tensor in found:
+                is_fault = entry.tensor in statistics or _is_fault(
+                    entry, weights.key(entry.name), found[entry.tensor]
+                )
+                (faults if is_fault else excused).append(entry)
+        if faults and all(entry.tensor in statistics for entry in faults):
+            yield _nonfinite(
+                subject, faults, "Training hides it, but eval gives wrong outputs.", *RECALIBRATE
+            )
+        elif faults:
+            advice = "Go back to a checkpoint from before training diverged."
+            yield _nonfinite(subject, faults, "It spreads to every output that depends on it.", advice)
+    for optimizer in subject.optimizers:
+        if faults := [entry for entry in optimizer.entries if entry.tensor in found and entry.tensor.shape]:
+            advice = "Resume with a new optimizer, or from an earlier checkpoint."
+            yield _nonfinite(subject, faults, "Resuming from it ruins or freezes those parameters.", advice)
+    if excused:
+        yield f"NaN or Inf was taken as intended, as in a mask or a metric, in: {', '.join(names(excused))}"
+
+
+def _is_fault(entry: Entry, key: str, found: Nonfinite) -> bool:
+    if entry.is_parameter:
+        return True
+    # GPT-style models call their causal mask `bias`.
+    is_mask = found.otherwise_constant and not found.nans
+    if entry.leaf in VECTORS and entry.is_parameter is None:
+        return not (is_mask and entry.leaf == "bias" and len(entry.tensor.shape) > 1)
+    if found.nans:
+        # A scalar beside the layers, and not in one, is a metric.
+        return bool(entry.tensor.shape) or "." in key
+    return entry.is_parameter is None and not is_mask and not conventions.may_be_infinite(key)
+
+
+def _nonfinite(
+    subject: Subject, faults: list[Entry], consequence: str, advice: str, paste: str | None = None
+) -> Hit:
+    def detail(entry: Entry) -> str:
+        found = subject.scan.nonfinite[entry.tensor]
+        counts = {"NaN": found.nans, "Inf": found.infinities}
+        kinds = " and ".join(f"{number:,} {kind}" for kind, number in counts.items() if number)
+        channels = "" if found.channels is None else f" ({channel_list(found.channels)})"
+        return f"{entry.name or 'The tensor'} has {kinds}{channels}"
+
+    return Hit(names(faults), f"{first_few(faults, detail)}. {consequence}", advice, paste)
+
+
+@rule("warning")
+def mixed_dtypes(subject: Subject, _: Request) -> Results:
+    """A stray precision that fails in forward.
+
+    A convolution or linear layer refuses an input of another dtype than its weights, and a normalisation
+    layer refuses tensors that disagree among themselves. The usual cause is a layer added after `.half()`,
+    or weights made from a float64 numpy array.
+
+    A float32 normalisation layer in a half model works and is normal. So are other buffers, integer and
+    8-bit weights, and LoRA adapters. A model that casts in its own forward can ignore this rule.
+    """
+    for weights in subject.weights:
+        for group in weights.groups if weights.kind in ("model", "state_dict") else ():
+            usual, strays = _stray_precisions(group.entries)
+            if not strays:
+                continue
+            found = listing(dict.fromkeys(entry.tensor.dtype for entry in strays))
+            cast = " load_state_dict hides this by casting, unless it has assign=True."
+            yield Hit(
+                names(strays),
+                f"{count(len(strays), 'tensor')}{within(weights)} {verb(strays, 'is', 'are')} {found} among "
+                f"{usual} weights, so forward fails.{cast if weights.kind == 'state_dict' else ''}",
+                "Cast the model after its last layer is added or replaced:",
+                f"model.to(torch.{usual})",
+            )
+
+
+def _stray_precisions(entries: list[Entry]) -> tuple[str, list[Entry]]:
+    layers: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.leaf in VECTORS and "lora_" not in entry.name:
+            layers.setdefault(entry.owner, []).append(entry)
+    judged = [layer for layer in layers.values() if all(e.tensor.dtype in _PRECISIONS for e in layer)]
+    tensors = [entry for layer in judged for entry in layer]
+    voters = [entry for entry in tensors if _is_matrix(entry)] or tensors
+    if not voters:
+        return "", []
+    usual = Counter(entry.tensor.dtype for entry in voters).most_common(1)[0][0]
+    strays = []
+    for layer in judged:
+        float32_norm = all(entry.tensor.dtype == "float32" and not _is_matrix(entry) for entry in layer)
+        if not (float32_norm and usual in _HALVES):
+            strays += [entry for entry in layer if entry.tensor.dtype != usual]
+    return usual, strays
+
+
+def _is_matrix(entry: Entry) -> bool:
+    return entry.leaf == "weight" and len(entry.tensor.shape) > 1

@@ -1,0 +1,190 @@
+"""Looks at tensors' values, in flat memory and in time that follows the size of the file."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sbnconv import _progress
+from sbnconv._checkpoint import Storage, Tensor, dtypes
+from sbnconv._checkpoint.data import CHUNK, Data
+from sbnconv._checkpoint.values import numpy_dtype, read_array, stored_values
+
+_WHOLE_BYTES = 4 << 20
+# Views can overlap without limit, so looking at them one by one has an allowance.
+_SPARE_BYTES = 256 << 20
+_REREADS = 4
+# numpy has no fast isfinite for these. With the sign masked off, infinity is the least bad value.
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
+_TOO_MUCH = "views that overlap too much to read one by one"
+
+
+class Spread(NamedTuple):
+    """The finite values of a vector, in short."""
+
+    low: float
+    median: float
+    high: float
+    all_finite: bool
+
+
+@dataclass(frozen=True)
+class Nonfinite:
+    nans: int
+    infinities: int
+    # The finite values are all alike, as in an additive mask.
+    otherwise_constant: bool
+    # Indices along the first axis, if the tensor is small enough to tell.
+    channels: NDArray[Any] | None
+
+
+class Scan:
+    """One pass over each storage checks its checksum and its values. Only a bad one is read again."""
+
+    def __init__(self) -> None:
+        self.damaged: set[Data] = set()
+        self.checksums = 0
+        self.nonfinite: dict[Tensor, Nonfinite] = {}
+        # Why each of these could not be looked at.
+        self.unchecked: dict[Tensor, str] = {}
+        self._allowance = _SPARE_BYTES
+        self._spreads: dict[Tensor, Spread | None] = {}
+
+    def run(self, tensors: Iterable[Tensor], storages: Iterable[Storage] = ()) -> None:
+        readers: dict[Data, dict[str, list[Tensor]]] = {storage.data: {} for storage in storages}
+        for tensor in tensors:
+            by_dtype = readers.setdefault(tensor.view.storage.data, {}) if tensor.view else {}
+            if reason := _why_unreadable(tensor):
+                self.unchecked[tensor] = reason
+            elif _is_inexact(tensor.dtype):
+                by_dtype.setdefault(tensor.dtype, []).append(tensor)
+        total = sum(data.size for data in readers)
+        self._allowance += _REREADS * total
+        with _progress.task("Checking values", total) as advance:
+            for data, by_dtype in readers.items():
+                for dtype in self._stream(data, set(by_dtype), advance):
+                    self._locate(by_dtype[dtype])
+
+    def spread(self, tensor: Tensor) -> Spread | None:
+        """None if there is no finite value, or the values are out of reach."""
+        if tensor not in self._spreads:
+            self._spreads[tensor] = self._summarise(tensor)
+        return self._spreads[tensor]
+
+    def _summarise(self, tensor: Tensor) -> Spread | None:
+        if tensor.device == "meta" or tensor.form == "uninitialised" or tensor in self.unchecked:
+            return None
+        # Sorting costs many times what reading does.
+        if not self._afford(16 * min(_extent(tensor), _WHOLE_BYTES)):
+            self.unchecked[tensor] = _TOO_MUCH
+            return None
+        values = vector(tensor)
+        if values is None:
+            self.unchecked[tensor] = "not a plain vector of statistics"
+            return None
+        finite = np.sort(values[np.isfinite(values)])
+        if not finite.size:
+            return None
+        low, median, high = finite[[0, finite.size // 2, -1]].tolist()
+        return Spread(low, median, high, finite.size == values.size)
+
+    def _stream(self, data: Data, clean: set[str], advance: _progress.Advance) -> set[str]:
+        """Returns the dtypes under which the bytes hold a NaN or an infinity."""
+        dirty: set[str] = set()
+        crc = 0
+        for chunk in data.chunks() if clean or data.crc is not None else ():
+            if data.crc is not None:
+                crc = zlib.crc32(chunk, crc)
+            dirty |= {dtype for dtype in clean - dirty if not _all_finite(chunk, dtype)}
+            advance(len(chunk))
+        self.checksums += data.crc is not None
+        if not (data.intact() if data.crc is None else crc == data.crc):
+            self.damaged.add(data)
+        return dirty
+
+    def _locate(self, tensors: list[Tensor]) -> None:
+        seen: dict[object, Nonfinite | None] = {}
+        for tensor in tensors:
+            if tensor.view not in seen:
+                found = self._examine(tensor)
+                if tensor in self.unchecked:
+                    continue
+                seen[tensor.view] = found
+            if found := seen[tensor.view]:
+                self.nonfinite[tensor] = found
+
+    def _examine(self, tensor: Tensor) -> Nonfinite | None:
+        nans = infinities = 0
+        extremes: set[complex] = set()
+        cost = min(_extent(tensor), CHUNK)
+        for piece in stored_values(tensor) or ():
+            if not self._afford(cost):
+                self.unchecked[tensor] = _TOO_MUCH
+                return None
+            with np.errstate(all="ignore"):
+                finite = piece[np.isfinite(piece)]
+                piece_nans = int(np.count_nonzero(np.isnan(piece)))
+                if finite.size and len(extremes) < 2:
+                    extremes |= {complex(finite.min()), complex(finite.max())}
+            nans += piece_nans
+            infinities += piece.size - finite.size - piece_nans
+        if not (nans or infinities):
+            return None
+        return Nonfinite(nans, infinities, len(extremes) < 2, self._bad_channels(tensor))
+
+    def _bad_channels(self, tensor: Tensor) -> NDArray[Any] | None:
+        affordable = _extent(tensor) <= _WHOLE_BYTES and self._afford(_extent(tensor))
+        values = read_array(tensor) if affordable and tensor.shape else None
+        if values is None:
+            return None
+        with np.errstate(all="ignore"):
+            return np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+
+    def _afford(self, size: int) -> bool:
+        self._allowance -= size
+        return self._allowance >= 0
+
+
+def vector(tensor: Tensor) -> NDArray[np.float64] | None:
+    """All values of a small, dense, real tensor."""
+    if tensor.dtype.startswith("complex") or _extent(tensor) > _WHOLE_BYTES:
+        return None
+    values = read_array(tensor)
+    with np.errstate(all="ignore"):
+        return None if values is None else values.astype(np.float64).reshape(-1)
+
+
+def _extent(tensor: Tensor) -> int:
+    """The bytes that reading it whole would take: an expanded view is larger than its storage."""
+    if tensor.view is None:
+        return 0
+    shape, stride = tensor.view.shape, tensor.view.stride
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
+    return max(span, math.prod(max(size, 1) for size in shape)) * dtypes.BY_NAME[tensor.dtype].itemsize
+
+
+def _is_inexact(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
+def _why_unreadable(tensor: Tensor) -> str | None:
+    if tensor.device == "meta" or tensor.form == "uninitialised":
+        return None
+    if tensor.form == "quantized":
+        return "quantized"
+    if tensor.view is None:
+        return tensor.subclass or "stored in a form that only torch can read"
+    return tensor.dtype if _is_inexact(tensor.dtype) and numpy_dtype(tensor.dtype) is None else None
+
+
+def _all_finite(chunk: bytes, dtype: str) -> bool:
+    length = len(chunk) // dtypes.BY_NAME[dtype].itemsize
+    if dtype in _INFINITY_BITS:
+        magnitudes = np.frombuffer(chunk, np.uint16, length) & 0x7FFF
+        return bool(magnitudes.max(initial=0) < _INFINITY_BITS[dtype])
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(np.frombuffer(chunk, numpy_dtype(dtype), length)).all())

@@ -1,0 +1,81 @@
+"""`sbnconv audit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sbnconv._cli import options
+
+EXAMPLES = options.examples(
+    "sbnconv audit checkpoint.pt",
+    "sbnconv audit checkpoint.pt --layers --html report.html",
+    "sbnconv audit runs/*.pt --json --strict --ignore half-overflow",
+    "sbnconv audit weights.pth --model torchvision:resnet50",
+    "sbnconv audit rank0.pt rank1.pt --compare",
+)
+
+_RULES = "Choosing the checks"
+
+
+def command(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Checkpoint files or folders, or ONNX files.", readable=False),
+    ],
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Add a table of the layers and their variances.")
+    ] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write the report as one page, with plots.", readable=False),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 on warnings too.", rich_help_panel=_RULES)
+    ] = False,
+    select: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RULE", help="Apply only this rule. Repeatable.", rich_help_panel=_RULES),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RULE", help="Leave this rule out. Repeatable.", rich_help_panel=_RULES),
+    ] = None,
+    expect_device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DEV", help="Where the weights should be: cpu, cuda, cuda:0.", rich_help_panel=_RULES
+        ),
+    ] = None,
+    compare: Annotated[
+        bool,
+        typer.Option(
+            "--compare", help="Compare the statistics in several ranks' files.", rich_help_panel=_RULES
+        ),
+    ] = False,
+    model: options.Model = None,
+    model_args: options.ModelArgs = None,
+    key: options.Key = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find what is wrong with a checkpoint: devices, statistics, damage.
+
+    It needs no GPU and runs nothing from the file. `sbnconv rules` lists what it looks for.
+    """
+    from sbnconv._cli.audit_session import Call, run_audits
+
+    call = Call(
+        paths=paths,
+        layers=layers,
+        html=html,
+        strict=strict,
+        select=select or [],
+        ignore=ignore or [],
+        expect_device=expect_device,
+        compare=compare,
+        model=model,
+        model_args=model_args or [],
+        key=key,
+        as_json=as_json,
+    )
+    raise typer.Exit(run_audits(call))

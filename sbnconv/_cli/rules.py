@@ -1,0 +1,40 @@
+"""`sbnconv rules`."""
+
+from typing import Annotated
+
+import typer
+
+from sbnconv._cli import options, running
+from sbnconv._errors import SbnconvError
+
+EXAMPLES = options.examples("sbnconv rules", "sbnconv rules mixed-devices")
+
+
+def command(
+    name: Annotated[str | None, typer.Argument(metavar="[RULE]", help="The rule to explain.")] = None,
+) -> None:
+    """List the rules of audit, or explain one."""
+    from sbnconv._audit.rules import rule_named, rules_by_severity
+    from sbnconv._cli.audit_terminal import STYLES
+    from sbnconv._cli.terminal import Terminal
+
+    terminal = Terminal(wrap_when_piped=True)
+    if name is None:
+        rules = rules_by_severity()
+        width = max(len(rule.name) for rule in rules)
+        for rule in rules:
+            terminal.paragraph(
+                rule.summary, f"{rule.name:<{width}}  {rule.severity:<9}", STYLES[rule.severity]
+            )
+        terminal.line()
+        terminal.line("`sbnconv rules RULE` explains one.")
+        return
+    try:
+        rule = rule_named(name)
+    except SbnconvError as error:
+        running.print_error(str(error))
+        raise typer.Exit(running.UNUSABLE) from None
+    terminal.line((rule.name, "bold"), " ", (f"({rule.severity})", STYLES[rule.severity]))
+    for paragraph in (rule.summary, *rule.paragraphs):
+        terminal.line()
+        terminal.paragraph(paragraph)
