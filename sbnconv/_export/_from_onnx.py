@@ -12,7 +12,7 @@ from sbnconv._export._options import ExportOptions
 from sbnconv._export._proof import Proof
 from sbnconv._export._runtime import OnnxFile
 from sbnconv._export._trials import Array, CannotRun, Examples, make_trials
-from sbnconv._fold import external_data_path, external_files, fix_input_shapes, load_onnx, needs_external_data
+from sbnconv._fold import external_data_path, external_files, load_onnx, needs_external_data, set_input_shapes
 from sbnconv._inputs import InputSpec
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report
@@ -174,7 +174,7 @@ def _example(shape: tuple[int, ...], dtype: ir.DataType) -> Array:
 
 def _finish(model: ir.Model, *, shapes: dict[str, tuple[int, ...]], opset: int | None) -> None:
     if shapes:
-        fix_input_shapes(model, shapes)
+        set_input_shapes(model, shapes)
     if opset is None or opset == model.opset_imports.get(""):
         return
     from onnxscript import version_converter

@@ -206,7 +206,7 @@ def _export_program(
     shapes = {name: array.shape for name, array in zip(names, examples.arrays, strict=True) if options.static}
     if not any(dynamic) and not options.static:
         report.notes.append(f"The batch size is fixed at {examples.batch_size}, as it is in the program.")
-    traced = Traced(model, names, original.output_names, is_modern=True, fixed_shapes=shapes)
+    traced = Traced(model, names, original.output_names, is_modern=True, input_shapes=shapes)
     return deliver(_source(traced, []), Proof(original, trials), destination, options, report)
 
 

@@ -6,6 +6,7 @@ also makes every later operation round differently, as another runtime would.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,10 @@ _EXTRA_SAMPLES = 4
 _TIE_STEPS = 32
 _JUMP = 0.01
 _MOST_TIES = 0.25
+_SMALL_CHANGE = 2**-9
+_EPSILON = float(np.finfo(np.float32).eps)
+# Shares of the output's range.
+_MOST_RUNTIME_NOISE = 1e-4
 _WEAK = 0.1
 
 
@@ -65,15 +70,20 @@ class _Output:
             else _largest(_distance(self.expected[trial], actual)[~self._ties[trial]])
         )
 
-    def add_noise(self, trial: int, before: Array, after: Array) -> None:
-        if before.shape == after.shape == self._noise[trial].shape:
-            self._noise[trial] = np.asarray(np.maximum(self._noise[trial], _finite(_distance(before, after))))
+    def deviation(self, trial: int, moved: Array) -> Array:
+        """How far each element of another run has moved, where that can be told."""
+        expected = self.expected[trial]
+        return (
+            _finite(_distance(expected, moved)) if moved.shape == expected.shape else np.zeros(expected.shape)
+        )
+
+    def add_noise(self, trial: int, noise: Array) -> None:
+        self._noise[trial] = np.asarray(np.maximum(self._noise[trial], noise))
 
     def find_ties(self, probes: list[Arrays]) -> None:
         for probe in probes:
-            for expected, moved, ties in zip(self.expected, probe, self._ties, strict=True):
-                if moved.shape == expected.shape:
-                    ties |= _finite(_distance(expected, moved)) > _JUMP * self.magnitude
+            for trial, moved in enumerate(probe):
+                self._ties[trial] |= self.deviation(trial, moved) > _JUMP * self.magnitude
         if self.is_float and self.is_mostly_ties:  # Then it is noise, and is measured as such.
             self._ties = [np.zeros_like(ties) for ties in self._ties]
 
@@ -88,7 +98,7 @@ class Proof:
             for index, name in enumerate(original.output_names)
         ]
         self._looked_closely = False
-        self._sample_noise(original, [trials[0].expected], Nudge(0))
+        self._sample_noise(Nudge(0), trials=1)
 
     def flaw_in_original(self) -> Verdict | None:
         """What makes the original useless as a reference, if anything does."""
@@ -119,32 +129,42 @@ class Proof:
 
     def _look_closely(self, unfolded: Callable[[], Subject] | None) -> None:
         self._looked_closely = True
-        probes = [
-            self._nudged(self._original, self._batches, Nudge(0, steps))
-            for steps in (_TIE_STEPS, -_TIE_STEPS)
-        ]
+        probes = [self._nudged(self._batches, Nudge(0, steps)) for steps in (_TIE_STEPS, -_TIE_STEPS)]
         for index, output in enumerate(self._outputs):
             output.find_ties([[outputs[index] for outputs in probe] for probe in probes if probe])
         for seed in range(1, 1 + _EXTRA_SAMPLES):
-            self._sample_noise(self._original, [trial.expected for trial in self._trials], Nudge(seed))
+            self._sample_noise(Nudge(seed), len(self._trials))
         if unfolded is not None:
-            # onnxruntime rounds more than torch in places: it approximates Sigmoid, and sums in order.
-            try:
-                graph = unfolded()
-                baseline = graph.run(self._batches)
-            except CannotRun:
-                return
-            for seed in (0, 1):
-                self._sample_noise(graph, baseline, Nudge(seed))
+            with suppress(CannotRun):
+                self._sample_runtime_noise(unfolded())
 
-    def _sample_noise(self, subject: Subject, baseline: list[Arrays], nudge: Nudge) -> None:
-        for trial, moved in enumerate(self._nudged(subject, self._batches[: len(baseline)], nudge)):
-            for output, before, after in zip(self._outputs, baseline[trial], moved, strict=False):
-                output.add_noise(trial, before, after)
+    def _sample_noise(self, nudge: Nudge, trials: int) -> None:
+        for trial, moved in enumerate(self._nudged(self._batches[:trials], nudge)):
+            for output, array in zip(self._outputs, moved, strict=True):
+                output.add_noise(trial, output.deviation(trial, array))
 
-    def _nudged(self, subject: Subject, batches: list[Arrays], nudge: Nudge) -> list[Arrays]:
+    def _sample_runtime_noise(self, graph: Subject) -> None:
+        """onnxruntime rounds more than torch in places: it approximates Sigmoid, and sums in order.
+
+        A small change of the input leaves a real fault as it was, but draws the rounding errors afresh.
+        So how much the graph's deviation from the original changes is noise.
+        """
+        baseline = graph.run(self._batches)
+        for seed in range(_EXTRA_SAMPLES):
+            batches = [Nudge(seed, least_unit=_SMALL_CHANGE).inputs(inputs) for inputs in self._batches]
+            runs = zip(baseline, graph.run(batches), self._original.run(batches), strict=True)
+            for trial, run in enumerate(runs):
+                for output, before, after, expected in zip(self._outputs, *run, strict=False):
+                    if output.is_float and before.shape == after.shape == expected.shape:
+                        with np.errstate(invalid="ignore"):
+                            noise = output.deviation(trial, before - (after.astype(float) - expected))
+                        # The limit keeps a fault that jumps from passing for noise. Sigmoid's error is absolute.
+                        limit = max(_MOST_RUNTIME_NOISE * output.magnitude, _EPSILON)
+                        output.add_noise(trial, np.minimum(noise, limit))
+
+    def _nudged(self, batches: list[Arrays], nudge: Nudge) -> list[Arrays]:
         try:
-            results = subject.run([nudge.inputs(inputs) for inputs in batches], nudge)
+            results = self._original.run([nudge.inputs(inputs) for inputs in batches], nudge)
         except CannotRun:  # A sample less can only make the tolerance tighter.
             return []
         return results if all(len(outputs) == len(self._outputs) for outputs in results) else []

@@ -4,7 +4,7 @@ import gc
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from sbnconv._export._blame import explain
 from sbnconv._export._live import TorchModel
 from sbnconv._export._quiet import quiet
 from sbnconv._export._trials import Examples
-from sbnconv._fold import drop_debug_metadata, fix_input_shapes, load_onnx, optimize, rename_sizes
+from sbnconv._fold import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
 
 # torch.export's exporter writes nothing older. The TorchScript exporter goes from 7 to 20.
 _OLDEST_MODERN_OPSET = 18
 _OLDEST_OPSET = 9
 # torch treats sizes 0 and 1 as special cases, so a dynamic batch is traced at 2.
 _TRACED_BATCH = 2
+_BATCH = "batch"
 # Below this a bound on the batch comes from the model's code; above it, from limits of torch's kernels.
 _AMPLE_BATCH = 1024
 
@@ -39,16 +40,20 @@ class Traced:
     input_names: list[str]
     output_names: list[str]
     is_modern: bool
-    fixed_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # Inputs whose shapes are to be declared anew.
+    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
 
     def finish(self, model: ir.Model) -> None:
         """Makes a copy of the graph ready to ship."""
-        if self.fixed_shapes:
-            fix_input_shapes(model, self.fixed_shapes)
+        graph = model.graph
+        input_names = [str(value.name) for value in graph.inputs]
+        if self.input_shapes:
+            set_input_shapes(model, self.input_shapes)
         if self.is_modern:  # The optimiser assumes a recent opset.
             optimize(model)
-        if len(model.graph.outputs) == len(self.output_names):
-            ir.convenience.rename_values(list(model.graph.outputs), self.output_names)
+        passes.OutputFixPass()(model)  # One value may be two outputs, or an input and an output.
+        if len(graph.outputs) == len(self.output_names):
+            ir.convenience.rename_values([*graph.inputs, *graph.outputs], input_names + self.output_names)
             passes.NameFixPass()(model)
         drop_debug_metadata(model)
 
@@ -72,7 +77,13 @@ def trace_module(original: TorchModel, examples: Examples, opset: int | None) ->
     with _tracing():
         model = export(original, args, kwargs, examples.batched, opset)
     _check_reached(model, opset)
-    return Traced(model, arguments.names, original.output_names, is_modern)
+    traced = Traced(model, arguments.names, original.output_names, is_modern)
+    if is_modern:
+        return traced
+    # The older exporter makes up names for the outputs' sizes. Inferring them again finds the batch.
+    inputs = zip(arguments.names, examples.arrays, examples.batched, strict=True)
+    shapes = {name: (_BATCH, *array.shape[1:]) if batched else array.shape for name, array, batched in inputs}
+    return replace(traced, input_shapes=shapes)
 
 
 def trace_program(program: torch.export.ExportedProgram, opset: int | None) -> ir.Model:
@@ -80,6 +91,9 @@ def trace_program(program: torch.export.ExportedProgram, opset: int | None) -> i
         exported = torch.onnx.export(program, opset_version=opset, dynamo=True, optimize=False, verbose=False)
     assert exported is not None
     _check_reached(exported.model, opset)
+    first = exported.model.graph.inputs[0].shape if exported.model.graph.inputs else None
+    if first and first.is_dynamic(0):
+        rename_sizes(exported.model, {str(first[0]): _BATCH})
     return exported.model
 
 
@@ -121,7 +135,7 @@ def _export_modern(
     for size in map(str, sizes):
         if not size.isidentifier() or (size in limits and limits[size].upper < _AMPLE_BATCH):
             raise CannotTrace("its code depends on the batch size")
-    rename_sizes(model, dict.fromkeys(map(str, sizes), "batch"))
+    rename_sizes(model, dict.fromkeys(map(str, sizes), _BATCH))
     return model
 
 
@@ -141,7 +155,7 @@ def _export_torchscript(
             str(path),
             kwargs=kwargs,
             input_names=names,
-            dynamic_axes={name: {0: "batch"} for name, marked in zip(names, batched, strict=True) if marked},
+            dynamic_axes={name: {0: _BATCH} for name, marked in zip(names, batched, strict=True) if marked},
             opset_version=opset,
             dynamo=False,
             do_constant_folding=False,  # It would fold some layers, and nobody would learn which.

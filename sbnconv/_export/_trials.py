@@ -25,12 +25,14 @@ class Nudge:
 
     seed: int
     steps: int = 1
+    least_unit: float = 0.0  # as a share of the number
 
     def __call__(self, array: Array) -> Array:
         if array.dtype.kind != "f":
             return array
         signs = np.random.default_rng([self.seed, array.size]).choice([-1, 1], min(array.size, _SIGN_PERIOD))
-        factors = (1 + signs * self.steps * float(np.finfo(array.dtype).eps)).astype(array.dtype)
+        unit = max(float(np.finfo(array.dtype).eps), self.least_unit)
+        factors = (1 + signs * self.steps * unit).astype(array.dtype)
         return np.asarray(array * np.resize(factors, array.shape))
 
     def inputs(self, arrays: Arrays) -> Arrays:

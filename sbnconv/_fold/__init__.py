@@ -10,7 +10,7 @@ from sbnconv._fold._files import (
 from sbnconv._fold._names import drop_debug_metadata, module_paths
 from sbnconv._fold._pass import NOT_IN_GRAPH, FoldResult, fold_model
 from sbnconv._fold._shapes import rename_sizes
-from sbnconv._fold._simplify import fix_input_shapes, optimize
+from sbnconv._fold._simplify import optimize, set_input_shapes
 from sbnconv._fold._sites import Site, batchnorm_nodes
 
 __all__ = [
@@ -21,7 +21,6 @@ __all__ = [
     "drop_debug_metadata",
     "external_data_path",
     "external_files",
-    "fix_input_shapes",
     "fold_model",
     "load_onnx",
     "module_paths",
@@ -29,4 +28,5 @@ __all__ = [
     "optimize",
     "rename_sizes",
     "save_onnx",
+    "set_input_shapes",
 ]

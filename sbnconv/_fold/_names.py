@@ -55,6 +55,8 @@ def node_name(node: ir.Node) -> str:
     tensor_name = (tensor is not None and tensor.name) or ""
     owner = tensor_name.removesuffix(suffix) if tensor_name.endswith(suffix) else None
     path = module_path(node)
+    if tensor_name == "running_mean" and path == "":
+        return ""  # The model is this one layer.
     # Optimisers merge equal tensors, so a tensor's name counts only inside the module that was running.
     # A module that runs twice is `bn_1` the second time for the TorchScript exporter.
     if owner and (not path or owner.startswith(path + ".") or _is_repeat(node, path, owner)):

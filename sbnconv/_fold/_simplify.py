@@ -67,7 +67,7 @@ def _is_worth_computing(node: ir.Node, *, opset: int, copy_shared: bool) -> bool
     return math.prod(shape.numpy()) <= max(_SMALL, freed)
 
 
-def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+def set_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]]) -> None:
     """Give the named inputs these shapes, and the rest of the graph the shapes that follow."""
     forget_dynamic_sizes(model)
     for value in model.graph.inputs:

@@ -1,0 +1,188 @@
+"""The command on torch files and folders."""
+
+import warnings
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from tests.export.models import Custom, assert_matches, convnet, images, interface, operators, seasoned
+from tests.helpers import cli, cli_error, cli_json, cli_process, save
+
+SHAPE = ("--input", "1x3x8x8")
+SOURCE = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.embed, self.linear, self.bn = nn.Embedding(9, width), nn.Linear(width, 3), nn.BatchNorm1d(3)
+
+    def forward(self, ids, mask):
+        print("a model that talks")
+        return self.bn(self.linear((self.embed(ids) * mask[..., None]).sum(1)))
+"""
+
+
+@pytest.fixture
+def model():
+    return convnet()
+
+
+@pytest.fixture
+def path(tmp_path, model):
+    return save(model, tmp_path / "model.pt", "cuda:0")
+
+
+def actions(result):
+    return {layer["name"]: layer["reason"] for layer in result["layers"] if layer["action"] == "folded"}
+
+
+def test_a_real_process_prints_only_a_summary(path, model):
+    result = cli_process("export", path.name, "--onnx", cwd=path.parent)
+    assert (result.returncode, result.stderr) == (0, "")
+    _, folded, guess, verified, wrote = result.stdout.splitlines()
+    assert (folded, wrote) == ("Folded 2 of 2 BatchNorm layers", "Wrote model.onnx")
+    assert "1x3x224x224, was guessed" in guess
+    assert verified.startswith("Verified at batch sizes 1 and 3")
+    assert_matches(path.with_suffix(".onnx"), model, torch.randn(2, 3, 224, 224))
+
+
+def test_help_imports_no_torch():
+    result = cli_process("export", "--help", python_args=["-X", "importtime"])
+    assert "Examples" in result.stdout
+    assert not {"torch", "onnx"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_json(path, out):
+    result = cli_json("export", path, "-o", out, *SHAPE)
+    assert (result["input"]["format"], result["output"]) == (
+        "torch-zip",
+        {"path": str(out), "format": "onnx"},
+    )
+    assert list(result["devices"]) == ["cuda:0"]
+    assert result["layers"][0] == {
+        "name": "1",
+        "class": "torch.nn.modules.batchnorm.BatchNorm2d",
+        "channels": 4,
+        "action": "folded",
+        "reason": "into 0",
+    }
+
+
+def test_an_existing_file_is_replaced_only_by_force(path, out):
+    out.write_bytes(b"older")
+    assert "--force" in cli_error("export", path, "-o", out)
+    assert out.read_bytes() == b"older"
+    misnamed = path.rename(path.with_suffix(".onnx"))
+    assert "Name the output" in cli_error("export", misnamed, "--force")
+
+
+def test_static_with_a_name_for_the_input(path, out, model):
+    cli_json("export", path, "-o", out, "--static", "--input", "image=4x3x8x8")
+    assert interface(out) == [{"image": [4, 3, 8, 8]}, {"output": [4, 5]}]
+    assert_matches(out, model, images(4))
+
+
+@pytest.mark.parametrize("opset", [9, 13, 17, 18, 21])
+def test_opset(tmp_path, out, opset):
+    from torchvision.ops import FrozenBatchNorm2d
+
+    model = seasoned(nn.Sequential(nn.Sequential(nn.Conv2d(3, 3, 1), FrozenBatchNorm2d(3)), convnet()))
+    result = cli_json("export", save(model, tmp_path / "model.pt"), "-o", out, "--opset", opset, *SHAPE)
+    assert actions(result) == {"0.1": "into 0.0", "1.1": "into 1.0", "1.5": "into 1.6"}
+    assert onnx.load(out).opset_import[0].version == opset
+    assert interface(out) == [{"input": ["batch", 3, 8, 8]}, {"output": ["batch", 5]}]
+    assert_matches(out, model, images(2))
+
+
+@pytest.mark.parametrize("opset", [3, 999])
+def test_an_opset_out_of_range(path, opset):
+    assert f"opset {opset}" in cli_error("export", path, "--opset", opset, *SHAPE)
+
+
+def test_no_fold_with_the_older_exporter(path, out):
+    assert actions(cli_json("export", path, "-o", out, "--no-fold", "--opset", 13, *SHAPE)) == {}
+    assert operators(out).count("BatchNormalization") == 2
+
+
+def test_one_of_several_models_saved_in_half_in_train_mode_inside_a_wrapper(tmp_path, out):
+    ema = convnet().half()
+    path = save({"model": convnet(), "ema": nn.DataParallel(ema.train())}, tmp_path / "last.pt")
+    assert "--key" in cli_error("export", path)
+    assert actions(cli_json("export", path, "-o", out, "--key", "ema", *SHAPE)) == {
+        "1": "into 0",
+        "5": "into 6",
+    }
+    assert_matches(out, ema, images(2).half(), tolerance=5e-3)
+
+
+def test_weights_with_a_model_of_several_inputs(tmp_path, out):
+    (tmp_path / "nets.py").write_text(SOURCE)
+    names = {}
+    exec(SOURCE, names)
+    model = seasoned(names["Net"](6))
+    path = save(
+        {f"module.{key}": value for key, value in model.state_dict().items()}, tmp_path / "weights.pt"
+    )
+    assert "--model" in cli_error("export", path)
+    call = ("export", path, "-o", out, "--model", f"{tmp_path / 'nets.py'}:Net", "--model-arg", "width=6")
+    assert "Pass --input for each input" in cli_error(*call)
+    assert "does not run on ids=1x5:float32" in cli_error(*call, "--input", "1x5", "--input", "1x5")
+    assert actions(cli_json(*call, "--input", "mask=1x5:bool", "--input", "ids=1x5:int64")) == {
+        "bn": "into linear"
+    }
+    assert_matches(out, model, torch.randint(9, (4, 5)), torch.rand(4, 5) > 0.5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "guess"),
+    [
+        ([nn.Linear(7, 4), nn.BatchNorm1d(4)], "1x7"),
+        ([nn.Conv1d(6, 4, 3, groups=2), nn.BatchNorm1d(4)], "1x6x256"),
+        ([nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(2 * 26 * 26, 2)], "1x1x28x28"),
+    ],
+)
+def test_the_input_is_guessed_from_the_first_layer(tmp_path, layers, guess):
+    [note] = cli_json("export", save(nn.Sequential(*layers), tmp_path / "model.pt"))["notes"]
+    assert f"The input, {guess}, was guessed" in note
+
+
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_torchscript(tmp_path, out, model, how):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compiled = torch.jit.script(model.train()) if how == "script" else torch.jit.trace(model, images())
+        compiled.save(tmp_path / "model.pt")
+    result = cli_json("export", tmp_path / "model.pt", "-o", out, "--trust")
+    assert actions(result) == {"1": "into 0", "5": "into 6"}
+    assert_matches(out, model, torch.randn(2, 3, 224, 224))
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "flags", "batch"), [(False, [], 2), (True, [], "batch"), (True, ["--static"], 2)]
+)
+def test_exported_program(tmp_path, out, model, dynamic, flags, batch):
+    shapes = ({0: torch.export.Dim("size")},) if dynamic else None
+    torch.export.save(torch.export.export(model, (images(2),), dynamic_shapes=shapes), tmp_path / "model.pt2")
+    result = cli_json("export", tmp_path / "model.pt2", "-o", out, "--trust", *flags)
+    assert actions(result) == {"1": "into 0", "5": "into 6"}
+    assert len(result["notes"]) == (not dynamic)
+    assert interface(out) == [{"input": [batch, 3, 8, 8]}, {"output": [batch, 5]}]
+    assert_matches(out, model, images(2))
+
+
+def test_a_program_captured_in_training_mode(tmp_path):
+    torch.export.save(torch.export.export(Custom(nn.ReLU()).train(), (images(2),)), tmp_path / "model.pt2")
+    assert "captured in training mode" in cli_error("export", tmp_path / "model.pt2", "--trust")
+
+
+def test_a_failed_proof_is_one_message_and_no_file(tmp_path, model):
+    model[1].running_mean[0] = float("nan")
+    path = save(model, tmp_path / "model.pt")
+    result = cli("export", path, *SHAPE)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith(f"sbnconv: {path}: verification failed")
+    assert list(tmp_path.iterdir()) == [path]

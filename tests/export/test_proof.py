@@ -1,0 +1,207 @@
+"""The proof catches small faults and names their cause, and does not cry wolf."""
+
+import copy
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from sbnconv import SbnconvError, export_onnx
+from sbnconv._export import _trace
+from sbnconv._fold import _branches, _pass
+from sbnconv._fold._affine import Affine
+from tests.export.models import Custom, assert_matches, convnet, images, seasoned
+from tests.helpers import cli, cli_json
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return x + self.bn(self.conv(x)).relu()
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Thirty layers, pooled down to ten numbers, as a model and as an unfolded file."""
+    torch.manual_seed(0)
+    blocks = (Block() for _ in range(30))
+    model = seasoned(
+        nn.Sequential(nn.Conv2d(3, 8, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
+    )
+    path = tmp_path_factory.mktemp("deep") / "deep.onnx"
+    export_onnx(model, images(), path, fold=False)
+    return model, path
+
+
+def plant(monkeypatch, layer, fault):
+    honest = _pass._affine_of_site
+    monkeypatch.setattr(
+        _pass,
+        "_affine_of_site",
+        lambda site, plan: fault(honest(site, plan)) if site.name == layer else honest(site, plan),
+    )
+
+
+FAULTS = {
+    "scale off by 0.1%": lambda affine: Affine(affine.scale * 1.001, affine.shift),
+    "shift off by 0.001": lambda affine: Affine(affine.scale, affine.shift + 0.001),
+    "one channel off by 1%": lambda affine: Affine(
+        affine.scale * (1 + 0.01 * np.eye(8)[2, :, None, None]), affine.shift
+    ),
+}
+
+
+def failure(model, inputs, out, match):
+    with pytest.raises(SbnconvError, match=match) as caught:
+        export_onnx(model, inputs, out)
+    report = caught.value.report
+    assert (report.ok, report.output, report.error) == (False, None, str(caught.value))
+    assert not report.verification.max_error <= report.verification.tolerance
+    assert list(out.parent.iterdir()) == []
+    return caught.value
+
+
+def test_a_small_fault_in_one_layer_of_a_deep_model_is_caught_and_named(deep, out, monkeypatch):
+    plant(monkeypatch, "12.bn", FAULTS["scale off by 0.1%"])
+    error = failure(deep[0], images(), out, "The cause is folding 12.bn into 12.conv")
+    assert pickle.loads(pickle.dumps(error)).report == error.report
+
+
+@pytest.mark.parametrize(("layer", "fault"), zip(["1.bn", "17.bn", "30.bn"], FAULTS, strict=True))
+def test_the_command_exits_with_1_and_keeps_an_older_file(deep, out, monkeypatch, layer, fault):
+    out.write_bytes(b"older")
+    plant(monkeypatch, layer, FAULTS[fault])
+    result = cli_json("export", deep[1], "-o", out, "--force", status=1)
+    assert f"The cause is folding {layer} into" in result["error"]
+    assert (result["ok"], result["output"]) == (False, None)
+    assert result["verification"]["max_error"] > result["verification"]["tolerance"]
+    assert (list(out.parent.iterdir()), out.read_bytes()) == ([out], b"older")
+
+
+def test_without_a_fault_the_same_model_passes(deep, out):
+    assert cli("export", deep[1], "-o", out).exit_code == 0
+    assert_matches(out, deep[0], images(2))
+
+
+class Residual(Custom):
+    def forward(self, x):
+        y = super().forward(x)
+        return y + self.tail(y)
+
+
+def test_a_wrong_merge_is_named(out, monkeypatch):
+    honest = _branches._add_kernel
+    monkeypatch.setattr(
+        _branches, "_add_kernel", lambda total, weight, *rest: honest(total, weight * 1.001, *rest)
+    )
+    failure(Residual(nn.Conv2d(4, 4, 3, padding=1)), images(), out, "merging parallel branches into tail")
+
+
+def test_a_fault_of_the_optimiser_is_not_blamed_on_a_fold(out, monkeypatch):
+    def spoil(model):
+        next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
+
+    monkeypatch.setattr(_trace, "optimize", spoil)
+    failure(convnet(), images(), out, "optimiser, not a fold")
+
+
+def exporting():
+    return torch.compiler.is_exporting()
+
+
+TRACED_WRONGLY = {
+    "slightly": (lambda y: y * (1.0001 if exporting() else 1), "off by"),
+    "in a later, smaller output": (lambda y: (y * 1e3, y * (1.01e-6 if exporting() else 1e-6)), "output_1"),
+    "in integers": (lambda y: (y, y.argmin(1) if exporting() else y.argmax(1)), "output_1"),
+    "in shape": (lambda y: y.mean(1, keepdim=exporting()), "has shape"),
+    "as NaN": (lambda y: y.log() if exporting() else y, "holds NaN"),
+}
+
+
+@pytest.mark.parametrize("name", TRACED_WRONGLY)
+def test_a_mismatch_from_tracing(out, name):
+    tail, symptom = TRACED_WRONGLY[name]
+    failure(Custom(tail), images(), out, f"{symptom}.*The cause is tracing")
+
+
+def test_nan_in_the_original_never_passes(out):
+    model = convnet()
+    model[1].running_var[0] = -1
+    error = failure(
+        model, images(), out, "itself gives NaN.* of 1 are not finite or have no positive variance"
+    )
+    assert error.report.to_dict()["verification"]["max_error"] is None
+
+
+@pytest.mark.parametrize("kind", ["random", "stateful"])
+def test_a_model_that_does_not_repeat_itself_cannot_pass_as_noisy(out, kind):
+    calls = itertools.count()
+    tail = {
+        "random": lambda y: nn.functional.dropout(y, training=True),
+        "stateful": lambda y: y + 1e-3 * next(calls),
+    }
+    failure(Custom(tail[kind]), images(), out, "different output each time")
+
+
+def test_the_tolerance_follows_the_distance_between_float32_and_float64(out):
+    """A large mean costs the original four digits, which a fixed tolerance would take for a fault."""
+    tolerances = []
+    for mean in (0.0, 1e4):
+        model = Custom(nn.Identity())
+        with torch.no_grad():
+            model.conv.bias += mean
+            model.bn.running_mean += mean
+            x = images(4)
+            noise = float((model(x) - copy.deepcopy(model).double()(x.double())).abs().max())
+        tolerances.append(export_onnx(model, images(), out).verification.tolerance)
+        assert noise < tolerances[-1] < 100 * noise
+    assert tolerances[1] > 1000 * tolerances[0]
+
+
+def test_a_model_that_is_mostly_noise_passes_with_a_warning(out):
+    [note] = export_onnx(Custom(lambda y: (y * 1e6).sin()), images(), out).notes
+    assert "The check of output is weak" in note
+
+
+HARD_BUT_RIGHT = {
+    "saturated sigmoid": lambda y: (y - 12).sigmoid(),
+    "a long sum": lambda y: (y + 3).repeat(1, 64, 8, 8).mean((1, 2, 3)),
+    "infinities": lambda y: y.masked_fill(torch.eye(6, dtype=torch.bool), float("-inf")),
+}
+
+
+@pytest.mark.parametrize("name", HARD_BUT_RIGHT)
+def test_no_false_alarm(out, name):
+    assert export_onnx(Custom(HARD_BUT_RIGHT[name]), images(), out).notes == []
+
+
+@pytest.mark.parametrize("as_float", [False, True])
+def test_elements_that_rounding_decides_are_left_out_and_counted(out, as_float):
+    def parity(y):
+        steps = (y * 2000).floor().long() % 2
+        return steps.float() if as_float else steps
+
+    report = export_onnx(Custom(parity), torch.randn(1, 3, 64, 64), out)
+    assert "so near a tie" in report.notes[0]
+    assert report.verification.tolerance < 1e-5
+
+
+def test_a_model_that_needs_positive_inputs(out):
+    class Logarithmic(Custom):
+        def forward(self, x):
+            return super().forward(x.log())
+
+    model = Logarithmic(nn.Identity())
+    export_onnx(model, torch.ones(1, 3, 8, 8), out)
+    assert_matches(out, model, images(2).abs())
+
+
+def test_zeros_as_the_example_do_not_blind_the_proof(out, monkeypatch):
+    plant(monkeypatch, "1", lambda affine: Affine(affine.scale * 1.01, affine.shift))
+    failure(convnet(), torch.zeros(1, 3, 8, 8), out, "folding 1 into 0")

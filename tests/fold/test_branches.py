@@ -1,0 +1,84 @@
+"""Parallel branches that become one convolution, and near misses that must not."""
+
+from functools import reduce
+
+import pytest
+
+from tests.fold.graphs import Graph, assert_all_folded, fold
+
+
+def total(g, *branches):
+    return reduce(lambda left, right: g.op("Add", left, right), branches)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("group", [1, 2, 4])
+@pytest.mark.parametrize("identity", ["none", "bare", "batchnorm"])
+def test_repvgg_block(rank, group, identity):
+    g = Graph(4, *[5] * rank)
+    branches = [
+        g.bn(g.same_conv(g.x, 4, 4, [k] * rank, f"conv{k}", group=group, bias=False), 4) for k in (1, 3)
+    ]
+    branches += {"none": list, "bare": lambda: [g.x], "batchnorm": lambda: [g.bn(g.x, 4)]}[identity]()
+    folded = assert_all_folded(g.model(total(g, *branches)))
+    assert [node.op_type for node in folded.model.graph.node] == ["Conv"]
+    assert {use.reason for use in folded.verdicts.values()} == {"into conv3"}
+
+
+MERGE = {
+    "strided": lambda g: [g.same_conv(g.x, 4, 6, (k, k), strides=[2, 2]) for k in (3, 1)],
+    "asymmetric": lambda g: [g.same_conv(g.x, 4, 4, kernel) for kernel in ((1, 3), (3, 1), (3, 3))],
+    "depthwise in dense": lambda g: [g.same_conv(g.x, 4, 4, group=4), g.same_conv(g.x, 4, 4)],
+    "finer groups": lambda g: [g.same_conv(g.x, 4, 8, group=4), g.same_conv(g.x, 4, 8, group=2)],
+    "dilated in dense": lambda g: [
+        g.same_conv(g.x, 4, 4, (5, 5)),
+        g.conv(g.x, 4, 4, dilations=[2, 2], pads=[2] * 4),
+    ],
+    "identity in dilated": lambda g: [g.x, g.conv(g.x, 4, 4, dilations=[2, 2], pads=[2] * 4)],
+    "causal": lambda g: [g.x, g.conv(g.x, 4, 4, pads=[2, 2, 0, 0])],
+    "even kernel, upper": lambda g: [g.x, g.conv(g.x, 4, 4, (2, 2), auto_pad="SAME_UPPER")],
+    "even kernel, lower": lambda g: [g.x, g.conv(g.x, 4, 4, (2, 2), auto_pad="SAME_LOWER")],
+    "among others": lambda g: [g.same_conv(g.x, 4, 4), g.relu(g.x), g.weight(6, 6), g.bn(g.x, 4)],
+    "scaled difference": lambda g: [
+        g.x,
+        g.op("Mul", g.weight(4, 1, 1), g.op("Sub", g.same_conv(g.x, 4, 4), g.bn(g.x, 4))),
+    ],
+}
+STAY = {
+    "other inputs": lambda g: [g.same_conv(g.x, 4, 4), g.same_conv(g.relu(g.x), 4, 4)],
+    "neither holds the other": lambda g: [g.same_conv(g.x, 4, 4, kernel) for kernel in ((1, 3), (3, 1))],
+    "other dilation": lambda g: [g.same_conv(g.x, 4, 4), g.conv(g.x, 4, 4, dilations=[2, 2], pads=[2] * 4)],
+    "shifted": lambda g: [g.same_conv(g.x, 4, 4), g.conv(g.x, 4, 4, pads=[2, 2, 0, 0])],
+    "broadcast channel": lambda g: [g.same_conv(g.x, 4, 4), g.same_conv(g.x, 4, 1)],
+    "broadcast pixel": lambda g: [g.same_conv(g.x, 4, 4), g.conv(g.x, 4, 4, (6, 6))],
+    "dense 1x1 beside depthwise": lambda g: [g.same_conv(g.x, 4, 4, group=4), g.same_conv(g.x, 4, 4, (1, 1))],
+    "scaled per pixel": lambda g: [
+        g.same_conv(g.x, 4, 4),
+        g.op("Mul", g.same_conv(g.x, 4, 4), g.weight(6, 6)),
+    ],
+}
+
+
+@pytest.mark.parametrize(("name", "convs"), [*((name, 1) for name in MERGE), *((name, 2) for name in STAY)])
+def test_shapes_of_branches(name, convs):
+    g = Graph(4, 6, 6)
+    folded = fold(g.model(total(g, *(MERGE | STAY)[name](g))))
+    assert (folded.count("Conv"), folded.count("BatchNormalization")) == (convs, 0)
+    assert bool(folded.notes) == (name in MERGE)
+
+
+def test_a_branch_that_is_also_used_elsewhere_stays():
+    g = Graph(4, 6, 6)
+    wide = g.same_conv(g.x, 4, 4)
+    assert fold(g.model(total(g, wide, g.same_conv(g.x, 4, 4, (1, 1))), wide)).count("Conv") == 2
+
+
+def test_a_batchnorm_after_the_sum_folds_once_the_identity_is_merged():
+    g = Graph(4, 6, 6)
+    assert_all_folded(g.model(g.bn(total(g, g.same_conv(g.x, 4, 4, group=4), g.x), 4)))
+
+
+def test_a_shared_weight_is_not_changed_by_a_merge():
+    g = Graph(4, 6, 6)
+    weight = g.weight(4, 4, 1, 1)
+    assert_all_folded(g.model(total(g, g.op("Conv", g.x, weight), g.bn(g.x, 4)), g.op("Conv", g.x, weight)))

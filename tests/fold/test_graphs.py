@@ -1,0 +1,137 @@
+"""Graphs as files have them: old conventions, subgraphs, functions, frozen layers and names."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper
+
+from sbnconv._fold import batchnorm_nodes, fold_model
+from tests.fold.graphs import Graph, assert_all_folded, fold, fold_unchecked
+
+
+def test_initializers_that_are_all_listed_as_inputs_are_constants():
+    g = Graph(4, 5, 5, opset=9)
+    y = g.bn(g.conv(g.x, 4, 4, bias=False), 4)
+    for each in g.initializers:
+        g.input(each.name, *each.dims)
+    model = g.model(y)
+    model.ir_version = 3
+    folded = assert_all_folded(model)
+    assert [each.name for each in folded.model.graph.input] == ["x"]
+    assert "no longer inputs" in folded.notes[0]
+
+
+@pytest.mark.parametrize("condition", [False, True])
+def test_layers_in_both_branches_of_an_if(condition):
+    g, then, otherwise = Graph(4, 5, 5), Graph(prefix="then"), Graph(prefix="else")
+    shared, outer = g.weight(4, 4, 1, 1), g.conv(g.x, 4, 4, (1, 1))
+    y = g.op(
+        "If",
+        g.input("condition", dtype=bool),
+        then_branch=then.graph(then.bn(then.op("Conv", g.x, shared), 4)),
+        else_branch=otherwise.graph(otherwise.bn(outer, 4)),
+    )
+    model = g.model(y, g.op("Conv", g.x, shared))
+    assert len(batchnorm_nodes(ir.from_proto(model))) == 2
+    assert_all_folded(model, condition=np.array(condition))
+
+
+def test_a_use_inside_a_subgraph_counts():
+    g, then, otherwise = Graph(4, 5, 5), Graph(prefix="then"), Graph(prefix="else")
+    y = g.conv(g.x, 4, 4)
+    branches = {
+        "then_branch": then.graph(then.relu(y)),
+        "else_branch": otherwise.graph(otherwise.op("Neg", y)),
+    }
+    model = g.model(g.bn(y, 4, "bn"), g.op("If", g.input("condition", dtype=bool), **branches))
+    assert "also used elsewhere" in fold(model, condition=np.array(True)).kept["bn"]
+
+
+def test_a_layer_in_a_loop_body_without_shapes():
+    g, body = Graph(4, 5, 5), Graph(prefix="body")
+    body.input("turn", dtype=np.int64)
+    going = body.op("Identity", body.input("going", dtype=bool))
+    body.inputs.append(helper.make_tensor_value_info("state", onnx.TensorProto.FLOAT, None))
+    graph = body.graph(going, body.bn(body.same_conv("state", 4, 4), 4))
+    graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.BOOL
+    assert_all_folded(g.model(g.op("Loop", g.ints(3), g.constant(True, dtype=bool), g.x, body=graph)))
+
+
+def test_a_layer_inside_a_function():
+    g = Graph(4, 5, 5)
+    y = g.bn(g.conv(g.x, 4, 4), 4)
+    model = g.model(y)
+    call, formal = model.graph.node[-1], list("abcde")
+    body = [helper.make_node("BatchNormalization", formal, ["y"])]
+    model.functions.append(helper.make_function("local", "Norm", formal, ["y"], body, model.opset_import))
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    call.CopyFrom(helper.make_node("Norm", call.input, call.output, domain="local"))
+    assert len(batchnorm_nodes(ir.from_proto(model))) == 1
+    assert_all_folded(model)
+
+
+def test_an_operator_from_another_domain_is_not_taken_for_the_standard_one():
+    g = Graph(4, 5, 5)
+    model = g.model(g.bn(g.conv(g.x, 4, 4, domain="vendor"), 4, "bn"))
+    model.opset_import.append(helper.make_opsetid("vendor", 1))
+    assert list(fold_unchecked(model).kept) == ["bn"]
+
+
+@pytest.mark.parametrize("opset", [9, 20])
+def test_a_layer_on_a_constant(opset):
+    g = Graph(4, 5, opset=opset)
+    folded = assert_all_folded(g.model(g.op("Add", g.x, g.bn(g.weight(1, 4, 5), 4, "bn", momentum=0.5))))
+    assert folded.verdicts["bn"].reason == "into a constant"
+
+
+def test_a_layer_that_no_output_needs():
+    g = Graph(4, 5)
+    g.bn(g.x, 4, "spare")
+    assert "not in the graph" in fold(g.model(g.relu(g.x))).kept["spare"]
+
+
+def frozen(g, x, scope=None):
+    y = g.op("Mul", x, g.weight(1, 4, 1, 1), name=scope and f"{scope}/Mul_2")
+    return g.op("Add", y, g.weight(1, 4, 1, 1), name=scope and f"{scope}/Add_1")
+
+
+def test_frozen_batchnorm_after_a_conv_is_a_layer():
+    g = Graph(4, 5, 5)
+    y = frozen(g, g.conv(g.x, 4, 4, name="body.0.conv"), "/body/body.0/bn")
+    folded = assert_all_folded(g.model(y))
+    assert (folded.verdicts["body.0.bn"].reason, folded.verdicts["body.0.bn"].channels) == (
+        "into body.0.conv",
+        4,
+    )
+    assert [node.op_type for node in folded.model.graph.node] == ["Conv"]
+
+
+def test_other_arithmetic_is_not_called_a_layer():
+    g = Graph(4, 5, 4)
+    per_column = g.op("Add", g.op("Mul", g.same_conv(g.x, 4, 4), g.weight(4)), g.weight(4))
+    assert fold(g.model(frozen(g, g.x), per_column)).verdicts == {}
+
+
+def test_layers_that_share_statistics_are_still_two_layers():
+    g = Graph(4, 5, 5)
+    first = g.bn(g.x, 4, "bn")
+    second = g.op("BatchNormalization", first, g.weight(4), g.weight(4), "bn.running_mean", "bn.running_var")
+    assert len({site.name for site in batchnorm_nodes(ir.from_proto(g.model(second)))}) == 2
+
+
+def test_a_clone_is_folded_without_changing_the_original():
+    g = Graph(4, 5, 5)
+    model = ir.from_proto(g.model(g.bn(g.conv(g.x, 4, 4), 4)))
+    before = ir.to_proto(model).SerializeToString()
+    assert len(fold_model(model.clone()).steps) == 1
+    assert ir.to_proto(model).SerializeToString() == before
+
+
+def test_stopping_early_makes_the_first_steps_of_the_whole_pass():
+    g = Graph(4, 5, 5)
+    y = g.op("Add", g.bn(g.same_conv(g.x, 4, 4), 4), g.bn(g.x, 4))
+    model = ir.from_proto(g.model(g.conv(g.bn(g.relu(y), 4), 4, 4)))
+    steps = fold_model(model.clone()).steps
+    assert len(steps) == 3
+    assert [fold_model(model.clone(), most_steps=n).steps for n in range(4)] == [steps[:n] for n in range(4)]
