@@ -72,12 +72,12 @@ class _SyncBatchNormBase(_BatchNorm):
         name = "SyncBatchNorm"
         if not torch.jit.is_scripting():
             name = training.describe_layer(self)
-        input = check_input(input, z, name, self.num_features, self._input_dims, self.channel_last)
+        vectors: list[Tensor | None] = [self.weight, self.bias, self.running_mean, self.running_var]
+        input = check_input(input, z, name, self.num_features, vectors, self._input_dims, self.channel_last)
         if self.training:
             if torch.jit.is_scripting():
                 raise RuntimeError("TorchScript cannot synchronise BatchNorm: call eval() on the model")
-            else:
-                return training.forward(self, input, z, name)
+            return training.forward(self, input, z, name)
         return local_batch_norm(
             input,
             z,
@@ -148,7 +148,16 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
 
     def __init__(
         self,
-        *args: Any,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        eps_mode: str = "plus",
         apply_act: bool = True,
         act_layer: Callable[..., torch.nn.Module] | None = torch.nn.ReLU,
         act_kwargs: dict[str, Any] | None = None,
@@ -156,7 +165,8 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
         drop_layer: Callable[[], torch.nn.Module] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        arguments = (num_features, eps, momentum, affine, track_running_stats, process_group, device, dtype)
+        super().__init__(*arguments, eps_mode=eps_mode, **kwargs)
         self.drop = torch.nn.Identity() if drop_layer is None else drop_layer()
         self.act: torch.nn.Module = torch.nn.Identity()
         if apply_act and act_layer is not None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+Saved = tuple[Tensor, ...]  # a backend's own per-channel notes, from forward to backward
+
 
 class Running(NamedTuple):
     """The buffers that a training step updates. With `momentum=None` they hold a cumulative average."""
@@ -51,23 +53,21 @@ class Backend(Protocol):
         running: Running,
         eps: Epsilon,
         relu: bool,
-    ) -> tuple[Tensor, Tensor]:
-        """Merges all ranks' packets and updates `running`. Returns the output, and `stats` for backward."""
+    ) -> tuple[Tensor, Saved]:
+        """Merges all ranks' packets, updates `running`, and computes the output."""
 
     def backward_reduce(
         self,
         dy: Tensor,
         x: Tensor,
         relu_output: Tensor | None,
-        stats: Tensor,
+        saved: Saved,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduction:
         """Sums over this rank's values."""
 
-    def backward_elementwise(
-        self, dy: Tensor, x: Tensor, packets: Tensor, stats: Tensor, weight: Tensor | None
-    ) -> Tensor:
+    def backward_elementwise(self, dy: Tensor, x: Tensor, packets: Tensor, saved: Saved) -> Tensor:
         """The input's gradient, from all ranks' backward packets."""
 
 

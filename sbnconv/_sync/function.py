@@ -41,9 +41,11 @@ class SyncBatchNormFunction(torch.autograd.Function):
         with _phase("exchange"):
             packets = step.exchange.gather(packet, "forward")
         with _phase("normalize"):
-            y, stats = step.backend.normalize(prepared, packets, z, weight, bias, running, step.eps, step.relu)
+            y, saved = step.backend.normalize(
+                prepared, packets, z, weight, bias, running, step.eps, step.relu
+            )
         ctx.step = step
-        ctx.save_for_backward(x, weight, bias, stats, y if step.relu else None)
+        ctx.save_for_backward(x, weight, bias, y if step.relu else None, *saved)
         return y
 
     @staticmethod
@@ -56,22 +58,22 @@ class SyncBatchNormFunction(torch.autograd.Function):
 
 def _backward(ctx: Any, dy: Tensor) -> _Gradients:
     step: Step = ctx.step
-    x, weight, bias, stats, relu_output = ctx.saved_tensors
+    x, weight, bias, relu_output, *saved = ctx.saved_tensors
     with _phase("backward_reduce"):
-        local = step.backend.backward_reduce(laid_out_like(dy, x), x, relu_output, stats, weight, bias)
+        local = step.backend.backward_reduce(laid_out_like(dy, x), x, relu_output, tuple(saved), weight, bias)
     dx = None
     if ctx.needs_input_grad[0]:
         with _phase("backward_exchange"):
             packets = step.exchange.gather(local.packet, "backward")
         with _phase("backward_elementwise"):
-            dx = step.backend.backward_elementwise(local.dy, x, packets, stats, weight)
+            dx = step.backend.backward_elementwise(local.dy, x, packets, tuple(saved))
     return dx, local.dy, local.dweight, local.dbias
 
 
 def _differentiable_backward(ctx: Any, dy: Tensor) -> _Gradients:
     """Repeats the forward pass under autograd, so that first-order training saves nothing for this."""
     step: Step = ctx.step
-    x, weight, bias, _, relu_output = ctx.saved_tensors
+    x, weight, bias, relu_output, *_ = ctx.saved_tensors
     with _phase("differentiable_backward"):
         if relu_output is not None:
             dy = dy.masked_fill(relu_output <= 0, 0)

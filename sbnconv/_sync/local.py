@@ -9,7 +9,13 @@ from torch.nn import functional
 
 
 def check_input(
-    x: Tensor, z: Tensor | None, name: str, channels: int, dims: tuple[int, int], channel_last: bool
+    x: Tensor,
+    z: Tensor | None,
+    name: str,
+    num_features: int,
+    vectors: list[Tensor | None],
+    dims: tuple[int, int],
+    channel_last: bool,
 ) -> Tensor:
     """Returns `x`, so that a traced graph cannot drop the check as unused."""
     if torch.jit.is_tracing():
@@ -21,8 +27,14 @@ def check_input(
             wanted = f"{fewest}D or {most}D" if most == fewest + 1 else f"at least {fewest}D"
         raise ValueError(f"{name}: expected {wanted} input (got {x.dim()}D input)")
     axis = x.dim() - 1 if channel_last else 1
-    if x.size(axis) != channels:
-        raise ValueError(f"{name}: expected {channels} channels on axis {axis}, got shape {list(x.shape)}")
+    # The layer's tensors count for more than `num_features`, which pruning tools leave out of date.
+    lengths: list[int] = []
+    for vector in vectors:
+        if vector is not None:
+            lengths.append(vector.size(0))
+    for channels in lengths if len(lengths) > 0 else [num_features]:
+        if x.size(axis) != channels:
+            raise ValueError(f"{name}: expected {channels} channels on axis {axis}, got {list(x.shape)}")
     if not x.is_floating_point():
         raise ValueError(f"{name}: expected floating-point input, got {x.dtype}")
     if z is not None and z.shape != x.shape:

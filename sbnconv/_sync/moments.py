@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sbnconv._sync.backend import Epsilon, Running, wire_dtype
+from sbnconv._sync.backend import Epsilon, Running, accumulator_dtype, wire_dtype
+from sbnconv._sync.layout import other_axes, values_per_channel
 
 
 class Moments(NamedTuple):
@@ -13,7 +14,14 @@ class Moments(NamedTuple):
 
     count: Tensor
     mean: Tensor
+    m2: Tensor
     var: Tensor
+
+
+def rough_mean(x: Tensor) -> Tensor:
+    """A point to measure from: the mean of an eighth of the batch is within 3 deviations of the true one."""
+    part = x[: (x.shape[0] + 7) // 8]
+    return part.sum(other_axes(x), dtype=accumulator_dtype(x.dtype)) / max(values_per_channel(part), 1)
 
 
 def pack(count: int, origin: Tensor, total: Tensor, squares: Tensor) -> Tensor:
@@ -31,7 +39,8 @@ def merge(packets: Tensor) -> Moments:
     count = counts.sum(0).clamp(min=1)
     mean = (counts * means).sum(0) / count
     apart = means - mean
-    return Moments(count, mean, torch.addcmul(m2s, counts * apart, apart).sum(0) / count)
+    m2 = torch.addcmul(m2s, counts * apart, apart).sum(0)
+    return Moments(count, mean, m2, m2 / count)
 
 
 def inverse_std(var: Tensor, eps: Epsilon) -> Tensor:
@@ -39,12 +48,14 @@ def inverse_std(var: Tensor, eps: Epsilon) -> Tensor:
 
 
 def affine_map(
-    origin: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None
+    gap: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """`scale` and `shift` such that the output is `(x - origin) * scale + shift`."""
-    scale = invstd if weight is None else invstd * weight
-    shift = (origin - mean) * scale
-    return scale.to(origin.dtype), (shift if bias is None else shift + bias).to(origin.dtype)
+    """The output is `(x - origin) * scale + shift`, where `gap` is `origin - mean`."""
+    scale = invstd.to(dtype)
+    if weight is not None:
+        scale = scale * weight.to(dtype)
+    shift = gap.to(dtype) * scale
+    return scale, shift if bias is None else shift + bias.to(dtype)
 
 
 def count_batch(running: Running) -> None:
@@ -56,13 +67,12 @@ def update_running(running: Running, batch: Moments) -> None:
     """Call it outside autograd, after `count_batch`. Fewer than two values leave the buffers as they were."""
     if running.mean is None or running.var is None:
         return
-    rate = (batch.count > 1).to(batch.count.dtype)
-    rate = rate * running.momentum if running.momentum is not None else rate / _batches(running)
-    unbiased = batch.var * (batch.count / (batch.count - 1).clamp(min=1))
-    for buffer, value in ((running.mean, batch.mean), (running.var, unbiased)):
-        buffer.addcmul_(value - buffer, rate)
-
-
-def _batches(running: Running) -> Tensor | float:
-    # Like torch, a cumulative average with no counter stands still.
-    return float("inf") if running.batches is None else running.batches
+    freedom = batch.count - 1
+    rate = freedom.clamp(max=1)
+    if running.momentum is not None:
+        rate *= running.momentum
+    else:  # as in torch, a cumulative average with no counter stands still
+        rate = rate * 0 if running.batches is None else rate / running.batches
+    keep = 1 - rate
+    running.mean.copy_(torch.addcmul(batch.mean * rate, running.mean, keep))
+    running.var.copy_(torch.addcmul(batch.m2 * (rate / freedom.clamp(min=1)), running.var, keep))

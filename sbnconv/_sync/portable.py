@@ -1,25 +1,28 @@
 """The backend in torch operators, for any device and for torch.compile.
 
-torch's BatchNorm kernels are borrowed for the passes over an activation: they do in one pass what the
-general operators do in several.
+Each direction allocates one activation and works on it in place. The input is centred before anything else
+is done to it, so that a mean far larger than the spread costs no precision.
 """
 
 import torch
 from torch import Tensor
 
 from sbnconv._sync import moments
-from sbnconv._sync.backend import Epsilon, Reduction, Running, accumulator_dtype
-from sbnconv._sync.layout import is_interleaved, other_axes, per_channel, values_per_channel
+from sbnconv._sync.backend import Epsilon, Reduction, Running, Saved
+from sbnconv._sync.layout import is_interleaved, other_axes, per_channel, plane_size, values_per_channel
+
+# torch's CPU kernel adds float32 values one after another, which is 4% off after 20 million of them.
+_LONGEST_SUM = 2**15
+_LARGEST_PLANE = 8 * _LONGEST_SUM  # a plane is summed in at least eight lanes
 
 
 class Portable:
     def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, tuple[Tensor, Tensor, torch.dtype]]:
         moments.count_batch(running)
-        count = values_per_channel(x)
-        origin = x.sum(other_axes(x), dtype=accumulator_dtype(x.dtype)) / max(count, 1)
+        origin = moments.rough_mean(x)
         centered = x - per_channel(origin, x)
         total, squares = _sums(centered, centered, torch.zeros_like(origin))
-        return moments.pack(count, origin, total, squares), (centered, origin, x.dtype)
+        return moments.pack(values_per_channel(x), origin, total, squares), (centered, origin, x.dtype)
 
     def normalize(
         self,
@@ -31,65 +34,89 @@ class Portable:
         running: Running,
         eps: Epsilon,
         relu: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Saved]:
         centered, origin, dtype = prepared
         batch = moments.merge(packets)
         moments.update_running(running, batch)
-        invstd = moments.inverse_std(batch.var, eps)
-        scale, shift = moments.affine_map(origin, batch.mean, invstd, weight, bias)
-        y = centered.mul_(per_channel(scale, centered)).add_(per_channel(shift, centered))
+        invstd, gap = moments.inverse_std(batch.var, eps), origin - batch.mean
+        scale, shift = moments.affine_map(gap, invstd, weight, bias, origin.dtype)
+        through_var = invstd * invstd
+        if eps.clamp:
+            through_var = through_var * (batch.var >= eps.value)
+        y = _multiply_add(centered, scale, shift, in_place=True)
         if z is not None:
             y.add_(z)
         if relu:
             y.relu_()
-        through_var = invstd * invstd
-        if eps.clamp:
-            through_var = through_var * (batch.var >= eps.value)
-        return y.to(dtype), torch.stack([batch.mean, invstd, through_var, batch.count.expand_as(invstd)])
+        return _cast(y, dtype), (origin, gap, invstd, scale, batch.mean, batch.count, through_var)
 
     def backward_reduce(
         self,
         dy: Tensor,
         x: Tensor,
         relu_output: Tensor | None,
-        stats: Tensor,
+        saved: Saved,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduction:
-        mean, invstd, _, _ = stats.unbind()
+        origin, gap, invstd = saved[:3]
         if relu_output is not None:
-            dy = torch.ops.aten.threshold_backward(dy, relu_output, 0)
-        origin = mean.to(accumulator_dtype(x.dtype))
+            dy = torch.ops.aten.threshold_backward.default(dy, relu_output, 0)
         total, products = _sums(dy, x, origin)
-        products = torch.addcmul(products, origin - mean, total)
+        wide_total = total.to(gap.dtype)
+        products = torch.addcmul(products, gap, wide_total)
         dweight = None if weight is None else (products * invstd).to(weight.dtype)
-        dbias = None if bias is None else total.to(bias.dtype)
-        return Reduction(dy, torch.cat([total, products]), dweight, dbias)
+        dbias = None if bias is None else _cast(total, bias.dtype)
+        return Reduction(dy, torch.cat([wide_total, products]), dweight, dbias)
 
-    def backward_elementwise(
-        self, dy: Tensor, x: Tensor, packets: Tensor, stats: Tensor, weight: Tensor | None
-    ) -> Tensor:
-        mean, invstd, through_var, count = stats.unbind()
-        dtype = accumulator_dtype(x.dtype)
-        origin = mean.to(dtype)
-        scale = invstd if weight is None else invstd * weight
-        offset, slope = (packets.sum(0).view(2, -1) * (scale / -count)).unbind()
-        slope = slope * through_var
-        offset = torch.addcmul(offset, origin - mean, slope)
-        dx = x - per_channel(origin, x)
-        dx.mul_(per_channel(slope.to(dtype), x)).add_(per_channel(offset.to(dtype), x))
-        return dx.addcmul_(dy, per_channel(scale.to(dtype), x)).to(x.dtype)
+    def backward_elementwise(self, dy: Tensor, x: Tensor, packets: Tensor, saved: Saved) -> Tensor:
+        scale, mean, count, through_var = saved[3:]
+        total, products = packets.sum(0).chunk(2)
+        factor = scale / -count
+        slope = products * through_var * factor
+        # Not centring x saves a pass. The error is no larger than that of rounding x itself.
+        offset = torch.addcmul(total * factor, mean, slope, value=-1)
+        dx = _multiply_add(x, slope.to(scale.dtype), offset.to(scale.dtype), in_place=False)
+        return _cast(dx.addcmul_(dy, per_channel(scale, x)), x.dtype)
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tensor:
+    scale, shift = per_channel(scale, x), per_channel(shift, x)
+    if torch.compiler.is_compiling():
+        return x * scale + shift
+    out = x if in_place else torch.empty_like(x, dtype=scale.dtype)
+    if is_interleaved(x):
+        return torch.addcmul(shift, x, scale, out=out)
+    # Two passes, but vectorised: addcmul is not when two of its operands are constant along a plane.
+    return torch.mul(x, scale, out=out).add_(shift)
 
 
 def _sums(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     """Per channel, `sum(a)` and `sum(a * (b - origin))`."""
-    if torch.compiler.is_compiling() or a.numel() == 0:
+    if (
+        torch.compiler.is_compiling()
+        or a.numel() == 0
+        or (b.is_contiguous() and plane_size(b) > _LARGEST_PLANE)
+    ):
         axes = other_axes(a)
         return a.sum(axes, dtype=origin.dtype), (a * (b - per_channel(origin, b))).sum(axes)
-    if is_interleaved(b):
-        a, b = (tensor.movedim(1, -1).reshape(-1, len(origin)) for tensor in (a, b))
+    short = values_per_channel(b) <= _LONGEST_SUM
+    if not (b.is_cpu and is_interleaved(b)) or (short and b.dim() != 3):  # torch knows no 3-D channels-last
+        return _sums_in_one_pass(a, b, origin)
+    a, b = (tensor.movedim(1, -1).view(-1, tensor.shape[1]) for tensor in (a, b))
+    pieces = zip(a.split(_LONGEST_SUM), b.split(_LONGEST_SUM), strict=True)
+    totals, products = zip(*(_sums_in_one_pass(*piece, origin) for piece in pieces), strict=True)
+    return torch.stack(totals).sum(0), torch.stack(products).sum(0)
+
+
+def _sums_in_one_pass(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
+    """They are the parameter gradients of a BatchNorm whose mean is `origin` and whose variance is 1."""
     ones = torch.ones_like(origin)
-    _, products, total = torch.ops.aten.native_batch_norm_backward(
+    _, products, total = torch.ops.aten.native_batch_norm_backward.default(
         a, b, ones, None, None, origin, ones, True, 0.0, [False, True, True]
     )
     return total, products

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 def describe_layer(layer: "Layer") -> str:
     """How messages name a layer. The ranks also compare this, to confirm that they are in step."""
     kind = f"{type(layer).__name__}({layer.num_features})"
+    if torch.compiler.is_dynamo_compiling() and not settings.check_ranks_seconds():
+        return kind  # reading the path would make each of a model's repeated blocks compile anew
     return f"{kind} {layer._sbnconv_path!r}" if layer._sbnconv_path else kind
 
 

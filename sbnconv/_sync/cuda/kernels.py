@@ -134,7 +134,7 @@ def _add_up(packets, parts, channel, channels, ROWS: tl.constexpr, COLS: tl.cons
 
 @_kernel
 def welford(
-    x, partials, rows: tl.int64, vectors: tl.int64, blocks, splits, channels,
+    x, partials, rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """One forward packet per split. Each lane runs Welford's update, and the lanes are pooled at the end."""
@@ -201,12 +201,15 @@ def merge_moments(
         if batches is not None:
             rate += 1.0 / tl.load(batches).to(tl.float64)
         update = known & (count > 1.0)
-        old_mean, old_var = _load_wide(running_mean + channel, known), _load_wide(running_var + channel, known)
+        old_mean, old_var = (
+            _load_wide(running_mean + channel, known),
+            _load_wide(running_var + channel, known),
+        )
         # Several threads hold each channel, and all must have read the old value before one overwrites it.
         tl.debug_barrier()
-        _store_wide(running_mean + channel, old_mean + rate * (mean - old_mean), update)
+        _store_wide(running_mean + channel, (1.0 - rate) * old_mean + rate * mean, update)
         unbiased = m2 / tl.maximum(count - 1.0, 1.0)
-        _store_wide(running_var + channel, old_var + rate * (unbiased - old_var), update)
+        _store_wide(running_var + channel, (1.0 - rate) * old_var + rate * unbiased, update)
 
     floor = tl.zeros((1, COLS), tl.float64) + eps
     invstd = 1.0 / tl.sqrt(tl.where(clamp != 0, tl.where(var < floor, floor, var), var + floor))
@@ -232,7 +235,7 @@ def merge_moments(
 
 @_kernel
 def normalize(
-    x, z, y, stats, relu, rows: tl.int64, vectors: tl.int64, blocks, splits, channels,
+    x, z, y, stats, relu, rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """`y = relu(bn(x) + z)`."""
@@ -254,7 +257,8 @@ def normalize(
 
 @_kernel
 def reduce_gradient(
-    dy, x, relu_output, masked_dy, stats, partials, rows: tl.int64, vectors: tl.int64, blocks, splits, channels,
+    dy, x, relu_output, masked_dy, stats, partials,
+    rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """One backward packet per split, about the rounded mean.
@@ -295,7 +299,9 @@ def pack_gradient(
     tl.store(packet + channel, total, known)
     tl.store(packet + channels + channel, product, known)
     if dweight is not None:
-        _store_wide(dweight + channel, product * _load_wide(stats + INVSTD * channels + channel, known), known)
+        _store_wide(
+            dweight + channel, product * _load_wide(stats + INVSTD * channels + channel, known), known
+        )
     if dbias is not None:
         _store_wide(dbias + channel, total, known)
 
@@ -316,7 +322,7 @@ def merge_gradient(packets, stats, line, parts, channels, ROWS: tl.constexpr, CO
 
 @_kernel
 def input_gradient(
-    dy, x, dx, stats, line, rows: tl.int64, vectors: tl.int64, blocks, splits, channels,
+    dy, x, dx, stats, line, rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)

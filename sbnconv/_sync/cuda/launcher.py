@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from sbnconv._sync.backend import Epsilon, Reduction, Running, accumulator_dtype
+from sbnconv._sync.backend import Epsilon, Reduction, Running, Saved, accumulator_dtype
 from sbnconv._sync.cuda import kernels
 from sbnconv._sync.cuda.tiling import Tiling, Walk, ceil_div
 
@@ -39,7 +39,7 @@ class Triton(NamedTuple):
         running: Running,
         eps: Epsilon,
         relu: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Saved]:
         x = prepared
         channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=False)
         stats = x.new_empty((kernels.STATS_ROWS, channels), dtype=accumulator_dtype(x.dtype))
@@ -50,17 +50,18 @@ class Triton(NamedTuple):
         with torch.cuda.device_of(x):
             _per_channel(kernels.merge_moments, _OVER_RANKS, channels, *tensors, *numbers)
             kernels.normalize[(walk.programs,)](x, z, y, stats, int(relu), *walk, channels, *self.tiling)
-        return y, stats
+        return y, (stats,)
 
     def backward_reduce(
         self,
         dy: Tensor,
         x: Tensor,
         relu_output: Tensor | None,
-        stats: Tensor,
+        saved: Saved,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduction:
+        (stats,) = saved
         channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=True)
         partials = x.new_empty((walk.splits, 2 * channels), dtype=torch.float64)
         packet = partials.new_empty(2 * channels)
@@ -70,12 +71,13 @@ class Triton(NamedTuple):
         with torch.cuda.device_of(x):
             tensors = (dy, x, relu_output, masked_dy, stats, partials)
             kernels.reduce_gradient[(walk.programs,)](*tensors, *walk, channels, *self.tiling)
-            _per_channel(kernels.pack_gradient, _OVER_SPLITS, channels, partials, packet, stats, dweight, dbias)
+            _per_channel(
+                kernels.pack_gradient, _OVER_SPLITS, channels, partials, packet, stats, dweight, dbias
+            )
         return Reduction(dy if masked_dy is None else masked_dy, packet, dweight, dbias)
 
-    def backward_elementwise(
-        self, dy: Tensor, x: Tensor, packets: Tensor, stats: Tensor, weight: Tensor | None
-    ) -> Tensor:
+    def backward_elementwise(self, dy: Tensor, x: Tensor, packets: Tensor, saved: Saved) -> Tensor:
+        (stats,) = saved
         channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=False)
         line = stats.new_empty((2, channels))
         dx = torch.empty_like(x)

@@ -71,10 +71,10 @@ def _run(backend: Backend, variant: Variant) -> dict[str, Tensor | None]:
     packet, prepared = backend.statistics(x, running)
     packets, eps = torch.stack([packet, packet * 1.25]), Epsilon(0.01, variant.clamp)
     residual = z if variant.residual else None
-    y, stats = backend.normalize(prepared, packets, residual, weight, bias, running, eps, variant.relu)
+    y, saved = backend.normalize(prepared, packets, residual, weight, bias, running, eps, variant.relu)
     # A stand-in for the output: a last-place difference near zero must not flip the ReLU's mask.
-    local = backend.backward_reduce(dy, x, gate if variant.relu else None, stats, weight, bias)
-    dx = backend.backward_elementwise(local.dy, x, torch.stack([local.packet] * 2), stats, weight)
+    local = backend.backward_reduce(dy, x, gate if variant.relu else None, saved, weight, bias)
+    dx = backend.backward_elementwise(local.dy, x, torch.stack([local.packet] * 2), saved)
     return {
         "the output": y,
         "the running mean": running.mean,
