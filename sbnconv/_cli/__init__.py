@@ -8,10 +8,17 @@ import typer
 from typer.core import TyperCommand
 
 import sbnconv
-from sbnconv._cli import audit, convert, options, rules, running
+from sbnconv._cli import audit, convert, export, options, rules, running
 
 
 class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> Any:
+        params = super().get_params(ctx)
+        for param in params:
+            if getattr(param, "is_flag", False):
+                param.metavar = ""  # or the help shows `--force <bool>`, as if it took a value
+        return params
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """`--json` promises an object on standard output even when the call is wrong."""
         as_json = "--json" in args
@@ -33,7 +40,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, _module in {"audit": audit, "convert": convert, "rules": rules}.items():
+for _name, _module in {"audit": audit, "convert": convert, "export": export, "rules": rules}.items():
     app.command(_name, cls=_Command, epilog=_module.EXAMPLES)(_module.command)
 
 

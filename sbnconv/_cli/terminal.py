@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections import Counter
 
 from rich.console import Console
 from rich.text import Text
@@ -57,12 +58,12 @@ def show_result(report: Report) -> None:
     else:
         terminal.line((f"Nothing was {verb}: there are no BatchNorm layers", "bold yellow"))
     if verb == "converted":
-        for (before, after), names in _grouped(done).items():
-            terminal.paragraph(short_class(f"{before} {after}"), f"{len(names):>6,}  ")
+        for change, number in Counter(f"{layer.class_name} {layer.reason}" for layer in done).items():
+            terminal.paragraph(short_class(change), f"{number:>6,}  ")
     kept = [layer for layer in report.layers if layer.action == "kept"]
     if kept:
         terminal.line((f"Kept {count(len(kept), 'layer')}", "yellow"))
-    for (_, reason), names in _grouped(kept).items():
+    for reason, names in _by_reason(kept).items():
         terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
     for note in report.notes:
         terminal.paragraph(short_class(note), "Note: ", "cyan")
@@ -79,8 +80,8 @@ def show_result(report: Report) -> None:
         terminal.line("No file was written")
 
 
-def _grouped(layers: list[LayerReport]) -> dict[tuple[str | None, str | None], list[str]]:
-    groups: dict[tuple[str | None, str | None], list[str]] = {}
+def _by_reason(layers: list[LayerReport]) -> dict[str | None, list[str]]:
+    groups: dict[str | None, list[str]] = {}
     for layer in layers:
-        groups.setdefault((layer.class_name, layer.reason), []).append(layer.name or "the model itself")
+        groups.setdefault(layer.reason, []).append(layer.name or "the model itself")
     return groups

@@ -1,5 +1,6 @@
 """Converts a file as a tree, without torch and without running it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from sbnconv._checkpoint import (
     count_devices,
     find_weight_sets,
     move_tensors,
-    names_in,
     output_format,
     read_checkpoint,
     select,
@@ -20,9 +20,9 @@ from sbnconv._checkpoint.modules import COMPILED
 from sbnconv._convert.plan import Plan, make_plan
 from sbnconv._convert.request import Request
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import FoundModule, Layer, family_of, find_modules, layers_in_file, wrapper_of
+from sbnconv._layers import FoundModule, Layer, find_modules, layers_in_file, wrapper_of
 from sbnconv._layers.modules import attributes, class_name, wrapped_child
-from sbnconv._layers.targets import Usage, foreign_class_references
+from sbnconv._layers.targets import Usage, replace_foreign_classes
 from sbnconv._report import FileReport, Report
 from sbnconv._text import count, listing
 
@@ -37,6 +37,8 @@ def rewrite_file(request: Request) -> Report:
     sets = select(find_weight_sets(checkpoint.root), request.load.key)
     models = {found.name: found.node for found in sets if found.kind == "model"}
     found = find_modules(models)
+    substitutes = _prefix_wrappers(models.values(), found) if request.strip_prefix else {}
+    found = [each for each in found if each.module not in substitutes]
     layers = layers_in_file(checkpoint, sets)
 
     def probe(unranked: list[Layer]) -> dict[Layer, Usage]:
@@ -45,15 +47,12 @@ def rewrite_file(request: Request) -> Report:
     plan = make_plan(layers, found, request.goal, request.selection, probe if request.inputs else None)
     report.layers, report.notes = plan.reports(), plan.notes()
     plan.apply()
-    substitutes: dict[Any, Any] = {}
-    if plan.changes:
-        everywhere = layers_in_file(checkpoint, find_weight_sets(checkpoint.root))
-        substitutes |= foreign_class_references(checkpoint.root, everywhere, request.goal.to)
     if any(layer.module is None for layer in layers):
         report.notes += _ways_on(plan)
-    report.notes += _packages_still_needed(checkpoint, substitutes)
     if request.strip_prefix:
-        substitutes |= _strip(sets, found, report.notes)
+        report.notes += _strip(sets, len(substitutes))
+    if models and (packages := replace_foreign_classes(checkpoint.root, request.goal.to, substitutes)):
+        report.notes.append(f"Loading the file still needs {listing(packages)}, for what was kept.")
     if request.device:
         _move(checkpoint, found, request.device, report.notes)
     if plan.changes or request.output or request.strip_prefix or request.device:
@@ -90,32 +89,24 @@ def _ways_on(plan: Plan) -> list[str]:
     ]
 
 
-def _packages_still_needed(checkpoint: Checkpoint, substitutes: dict[Any, Any]) -> list[str]:
-    replaced = {str(name) for name in substitutes}
-    known = (
-        family_of(name) or wrapper_of(name) for name in names_in(checkpoint.root) if name not in replaced
-    )
-    packages = sorted({entry.package for entry in known if entry and entry.package})
-    return [f"Loading the file still needs {listing(packages)}, for what was kept."] if packages else []
-
-
-def _strip(sets: list[WeightSet], found: list[FoundModule], notes: list[str]) -> dict[Any, Any]:
-    """Rename keys in place. In a whole model the prefixes are wrappers, so return what replaces each."""
-    renamed = sum(strip_prefixes(weights) for weights in sets if weights.kind == "state_dict")
-    unwrapped = {}
-    for module in (weights.node for weights in sets if weights.kind == "model"):
-        while module not in unwrapped and (inner := wrapped_child(module)) is not None:
-            unwrapped[module] = inner
-            module = inner
+def _prefix_wrappers(models: Iterable[Any], found: list[FoundModule]) -> dict[Any, Any]:
+    """In a whole model a prefix is a wrapper. Gives the child that takes each one's place."""
+    inside = {}
+    for module in models:
+        while module not in inside and (child := wrapped_child(module)) is not None:
+            inside[module] = child
+            module = child
     compiled = (each.module for each in found if class_name(each.module) == COMPILED)
-    unwrapped |= {module: inner for module in compiled if (inner := wrapped_child(module)) is not None}
-    if renamed:
+    return inside | {module: child for module in compiled if (child := wrapped_child(module)) is not None}
+
+
+def _strip(sets: list[WeightSet], wrappers_removed: int) -> list[str]:
+    notes = []
+    if renamed := sum(strip_prefixes(weights) for weights in sets if weights.kind == "state_dict"):
         notes.append(f"Took the wrapper prefix off {count(renamed, 'key')}.")
-    if unwrapped:
-        notes.append(f"Removed {count(len(unwrapped), 'wrapper')}, leaving the model inside.")
-    if not (renamed or unwrapped):
-        notes.append("There was no prefix to strip: `module.` is a wrapper's only if every key has it.")
-    return unwrapped
+    if wrappers_removed:
+        notes.append(f"Removed {count(wrappers_removed, 'wrapper')}, leaving the model inside.")
+    return notes or ["There was no prefix to strip: `module.` is a wrapper's only if every key has it."]
 
 
 def _move(checkpoint: Checkpoint, found: list[FoundModule], device: str, notes: list[str]) -> None:

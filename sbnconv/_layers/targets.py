@@ -4,10 +4,19 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from sbnconv._checkpoint import Global, Object, names_in
+from sbnconv._checkpoint import Global, Object, walk
 from sbnconv._layers import modules
 from sbnconv._layers.changes import Change
-from sbnconv._layers.families import TIMM_ACT, TIMM_SYNC_ACT, TORCH_SYNC, Family, Kind, family_of
+from sbnconv._layers.families import (
+    DATA_PARALLEL,
+    TIMM_ACT,
+    TIMM_SYNC_ACT,
+    TORCH_SYNC,
+    Family,
+    Kind,
+    family_of,
+    wrapper_of,
+)
 from sbnconv._layers.layers import Layer
 
 _RANK_OF_DIMENSIONS = {2: 1, 3: 1, 4: 2, 5: 3}
@@ -61,16 +70,29 @@ def target_class(family: Family, to: Kind, rank: int | None) -> str | None:
     return f"torch.nn.modules.batchnorm.BatchNorm{rank}d" if rank else None
 
 
-def foreign_class_references(root: Any, layers: list[Layer], to: Kind) -> dict[Global, Global]:
-    """Replacements for third-party layer classes that the tree names as values, such as `norm_layer`."""
-    in_use = {layer.module.class_name for layer in layers if isinstance(layer.module, Object)}
-    replacements = {}
-    for name in set(names_in(root)) - in_use:
-        family = family_of(name)
-        if family and family.package:
-            target = target_class(family, to, family.rank) or TORCH_SYNC
-            replacements[Global.parse(name)] = Global.parse(target)
-    return replacements
+def replace_foreign_classes(root: Any, to: Kind, substitutes: dict[Any, Any]) -> list[str]:
+    """Add to `substitutes` the third-party classes that a tree names only as values, such as `norm_layer`.
+
+    Returns the packages that the tree needs even so.
+    """
+    named, instantiated = set(), set()
+    for _, node in walk(root):
+        if isinstance(node, Global):
+            named.add(node)
+        elif isinstance(node, Object) and node not in substitutes:
+            instantiated.add(node.class_name)
+    packages = set()
+    for name in named:
+        known = family_of(str(name)) or wrapper_of(str(name))
+        if known is None or known.package is None:
+            continue
+        if str(name) in instantiated:
+            packages.add(known.package)
+        elif isinstance(known, Family):
+            substitutes[name] = Global.parse(target_class(known, to, known.rank) or TORCH_SYNC)
+        else:
+            substitutes[name] = Global.parse(DATA_PARALLEL)
+    return sorted(packages)
 
 
 def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kept:

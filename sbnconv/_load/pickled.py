@@ -12,7 +12,7 @@ from sbnconv._layers import FoundModule, find_modules, layers_among, unwrap
 from sbnconv._layers.changes import Change, apply_changes
 from sbnconv._layers.families import DATA_PARALLEL
 from sbnconv._layers.modules import attributes, wrapped_child
-from sbnconv._layers.targets import Goal, decide, foreign_class_references
+from sbnconv._layers.targets import Goal, decide, replace_foreign_classes
 from sbnconv._load.materialise import materialise
 from sbnconv._load.specs import make_importable
 from sbnconv._load.trust import unreviewed_names
@@ -29,7 +29,8 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
     for layer in layers:
         if "process_group" in layer.attributes:  # this process has none to restore
             layer.attributes["process_group"] = None
-    substitutes = _disarm_wrappers(found) | foreign_class_references(node, layers, "sync")
+    substitutes = _disarm_wrappers(found)
+    replace_foreign_classes(node, "sync", substitutes)
     wanted = (unwrap(node), {layer.name: layer.module for layer in layers})
     names = unreviewed_names(wanted, substitutes)
     if local := [name for name in names if name.startswith("__main__.")]:

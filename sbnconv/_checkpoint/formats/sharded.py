@@ -8,7 +8,8 @@ from sbnconv._errors import SbnconvError, naming
 
 
 def matches(source: Source) -> bool:
-    return source.text.startswith("{")
+    # By name too, so that a broken index is reported as broken JSON.
+    return source.text.startswith("{") or source.path.name.endswith(".index.json")
 
 
 def read(source: Source, read_shard: Callable[[Source], Checkpoint]) -> Checkpoint:
