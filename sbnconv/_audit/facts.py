@@ -49,8 +49,10 @@ class Norm:
     channels: int | None
     # By role, the tensors that it has.
     entries: dict[str, Entry]
-    # Roles that it holds as None on purpose, or that a graph computes as it runs.
+    # Roles that it lacks on purpose, or that a graph gets only as it runs.
     waived: frozenset[str] = frozenset()
+    # It normalises by the batch's own statistics in eval too.
+    untracked: bool = False
     # It has tensors that BatchNorm has not, so it may be something else with like names.
     doubtful: bool = False
     eps: float | None = None

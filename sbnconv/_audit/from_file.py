@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import Entry, Norm, Optimizer, Subject, Weights
+from sbnconv._audit.facts import STATISTICS, Entry, Norm, Optimizer, Subject, Weights
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
     Checkpoint,
@@ -73,7 +73,7 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> Weights:
         norm = Norm(layer.name, layer.class_name, layer.family, layer.channels, entries)
         norm.doubtful = layer.family is None and members[layer.name] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
-            norm.waived = frozenset({"running_mean", "running_var"})
+            norm.waived, norm.untracked = frozenset(STATISTICS), True
         weights.layers.append(norm)
     weights.versioned = frozenset(
         join_path(found.path, path)

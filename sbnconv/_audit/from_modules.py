@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import Entry, Norm, Weights
+from sbnconv._audit.facts import STATISTICS, Entry, Norm, Weights
 from sbnconv._checkpoint import Object, Tensor
 from sbnconv._layers import FoundModule, Layer, find_modules, layers_among, wrapper_of
 from sbnconv._layers.layers import ROLES
@@ -50,6 +50,8 @@ def _norm(layer: Layer, stand_in: StandIn) -> Norm:
     settings = layer.attributes
     members = settings | registry(layer.module, "_buffers")
     eps, training = settings.get("eps"), settings.get("training")
+    unset = frozenset(role for role in ROLES if members.get(role, ...) is None)
+    untracked = unset.issuperset(STATISTICS)
     return Norm(
         layer.name,
         layer.class_name,
@@ -60,7 +62,8 @@ def _norm(layer: Layer, stand_in: StandIn) -> Norm:
             for role, value in layer.tensors.items()
             if (tensor := stand_in(value))
         },
-        waived=frozenset(role for role in ROLES if members.get(role, ...) is None),
+        waived=unset if untracked else unset.difference(STATISTICS),
+        untracked=untracked,
         doubtful=layer.family is None,
         eps=float(eps) if isinstance(eps, int | float) and 0 <= eps <= 1 else None,
         training=training if isinstance(training, bool) else None,

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from sbnconv._audit.facts import VECTORS, Entry, Norm, Subject, Weights
+from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Norm, Subject, Weights
 from sbnconv._checkpoint import Tensor, dtypes
 from sbnconv._checkpoint.damage import parsing
 from sbnconv._checkpoint.data import Data, File, Memory
 from sbnconv._checkpoint.tensors import dense_tensor
 from sbnconv._fold import Site, batchnorm_nodes, load_onnx
-from sbnconv._text import count, listing
+from sbnconv._fold._graph import operator
+from sbnconv._fold._names import node_name
+from sbnconv._text import count
 
 # Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.
 _WEIGHTED = frozenset(
@@ -19,6 +21,7 @@ _WEIGHTED = frozenset(
     | {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group", "RMS")}
 )
 _DEFAULT_EPS = 1e-5
+_STEPS_TO_A_VARIANCE = 8
 
 
 def gather_onnx(path: Path) -> Subject:
@@ -28,14 +31,13 @@ def gather_onnx(path: Path) -> Subject:
             value: Entry(value.name or "", _stand_in(tensor), _is_learnt(value) or None)
             for value, tensor in _constants(model)
         }
-        sites = {site.name: site for site in reversed(batchnorm_nodes(model))}
-        layers = [_norm(site, entries) for site in reversed(sites.values())]
+        layers = [_norm(site, entries) for site in _layer_sites(model)]
     weights = Weights("", "graph", list(entries.values()), layers)
     subject = Subject(path, "onnx", [weights], weights.entries, records_devices=False)
     if computed := [layer.name for layer in layers if layer.waived]:
         subject.notes.append(
-            f"The graph computes some inputs of {count(len(computed), 'layer')} as it runs "
-            f"({listing(computed)}), so those were not checked as statistics."
+            f"Some inputs of {count(len(computed), 'layer')} are known only as the graph runs, and were not "
+            f"checked: {', '.join(computed)}"
         )
     return subject
 
@@ -43,11 +45,27 @@ def gather_onnx(path: Path) -> Subject:
 def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     for graph in model.graphs():
         yield from ((v, v.const_value) for v in graph.initializers.values() if v.const_value is not None)
-    for nodes in (model.graph.all_nodes(), *(body.all_nodes() for body in model.functions.values())):
-        for node in nodes:
-            held = node.attributes.get("value") if node.op_type == "Constant" else None
-            if held is not None and held.type == ir.AttributeType.TENSOR and not held.is_ref():
-                yield node.outputs[0], held.as_tensor()
+    for node in _nodes(model):
+        held = node.attributes.get("value") if node.op_type == "Constant" else None
+        if held is not None and held.type == ir.AttributeType.TENSOR and not held.is_ref():
+            yield node.outputs[0], held.as_tensor()
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    yield from model.graph.all_nodes()
+    for body in model.functions.values():
+        yield from body.all_nodes()
+
+
+def _layer_sites(model: ir.Model) -> list[Site]:
+    """The first use of each layer, then the nodes that lack an input."""
+    sites = batchnorm_nodes(model)
+    first_uses: dict[str, Site] = {}
+    for site in sites:
+        first_uses.setdefault(site.name, site)
+    whole = {site.nodes[0] for site in sites}
+    broken = (n for n in _nodes(model) if operator(n) == "BatchNormalization" and n not in whole)
+    return [*first_uses.values(), *(Site(node_name(node), None, None, (node,)) for node in broken)]
 
 
 def _is_learnt(value: ir.Value) -> bool:
@@ -67,8 +85,13 @@ def _stand_in(tensor: ir.TensorProtocol) -> Tensor:
 
 def _norm(site: Site, entries: dict[ir.Value, Entry]) -> Norm:
     node = site.nodes[0]
-    sources = {role: _source(value) for role, value in zip(VECTORS, node.inputs[1:], strict=True) if value}
+    sources = {role: _source(value) for role, value in zip(VECTORS, node.inputs[1:], strict=False) if value}
     found = {role: entries[value] for role, value in sources.items() if value in entries}
+    late = {
+        role: value
+        for role, value in sources.items()
+        if role not in found and (value.producer() or value.is_graph_input())
+    }
     # Before opset 14 the extra outputs are the only sign of training.
     outputs = sum(bool(output.name) for output in node.outputs)
     return Norm(
@@ -77,7 +100,8 @@ def _norm(site: Site, entries: dict[ir.Value, Entry]) -> Norm:
         None,
         site.channels,
         found,
-        waived=frozenset(sources.keys() - found.keys()),
+        waived=frozenset(late),
+        untracked=all(role in late and _comes_from(late[role], node.inputs[0]) for role in STATISTICS),
         eps=node.attributes.get_float("epsilon", _DEFAULT_EPS),
         training=bool(node.attributes.get_int("training_mode", 0)) or outputs > 1,
     )
@@ -90,6 +114,17 @@ def _source(value: ir.Value) -> ir.Value:
         seen.add(value)
         value = node.inputs[0] or value
     return value
+
+
+def _comes_from(value: ir.Value, origin: ir.Value | None) -> bool:
+    """Within the few steps that a mean or a variance takes."""
+    sources = {value}
+    for _ in range(_STEPS_TO_A_VARIANCE):
+        producers = filter(None, (each.producer() for each in sources))
+        sources = {each for node in producers for each in node.inputs if each is not None}
+        if origin in sources:
+            return True
+    return False
 
 
 class _Inline(Data):

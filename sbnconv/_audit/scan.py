@@ -17,7 +17,7 @@ from sbnconv._checkpoint.values import numpy_dtype, read_array, stored_values
 _WHOLE_BYTES = 4 << 20
 # Views can overlap without limit, so looking at them one by one has an allowance.
 _SPARE_BYTES = 256 << 20
-_REREADS = 4
+_REREADS = 8
 # numpy has no fast isfinite for these. With the sign masked off, infinity is the least bad value.
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _TOO_MUCH = "views that overlap too much to read one by one"
@@ -121,10 +121,13 @@ class Scan:
         nans = infinities = 0
         extremes: set[complex] = set()
         cost = min(_extent(tensor), CHUNK)
-        for piece in stored_values(tensor) or ():
+        pieces = stored_values(tensor) or iter(())
+        while True:
             if not self._afford(cost):
                 self.unchecked[tensor] = _TOO_MUCH
                 return None
+            if (piece := next(pieces, None)) is None:
+                break
             with np.errstate(all="ignore"):
                 finite = piece[np.isfinite(piece)]
                 piece_nans = int(np.count_nonzero(np.isnan(piece)))

@@ -71,7 +71,7 @@ def missing_statistics(subject: Subject, _: Request) -> Results:
         missing = {layer: roles for layer in weights.layers if (roles := _lost(layer, any_complete))}
         if missing:
             what = " or ".join(role for role in STATISTICS if any(role in lost for lost in missing.values()))
-            outcome = "Forward fails." if weights.kind == "model" else "A strict load fails."
+            outcome = "A strict load fails." if weights.kind == "state_dict" else "Forward fails."
             yield Hit(
                 [join_path(layer.name, role) for layer, lost in missing.items() for role in lost],
                 f"{some_layers(list(missing), weights, 'has', 'have')} no {what}. {outcome}",
@@ -161,7 +161,7 @@ def untracked_statistics(subject: Subject, _: Request) -> Results:
     and export cannot fold them. A state_dict shows no trace of such layers.
     """
     for weights in subject.weights:
-        if layers := [layer for layer in weights.layers if layer.waived.issuperset(STATISTICS)]:
+        if layers := [layer for layer in weights.layers if layer.untracked]:
             yield Hit(
                 names(layers),
                 f"{some_layers(layers, weights, 'has', 'have')} no running statistics. In eval the output "
@@ -255,7 +255,7 @@ def _odd_ones(lengths: dict[str, int]) -> list[str]:
 
 
 def _lost(layer: Norm, any_complete: bool) -> list[str]:
-    absent = [role for role in STATISTICS if role not in layer.entries]
+    absent = [role for role in STATISTICS if role not in {*layer.entries, *layer.waived}]
     # A lone `running_mean` in a model without BatchNorm is some other running mean.
     is_batchnorm = layer.family or (not layer.doubtful and (len(layer.entries) > 1 or any_complete))
-    return absent if is_batchnorm and not layer.waived.issuperset(STATISTICS) else []
+    return absent if is_batchnorm else []

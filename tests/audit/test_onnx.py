@@ -1,0 +1,127 @@
+import random
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import sbnconv
+from tests.audit.support import faults, found
+from tests.helpers import cli_error
+
+HEALTHY = {"weight": [1, 2, 3], "bias": [0, 1, 0], "running_mean": [1, 0, 2], "running_var": [1, 4, 9]}
+
+
+def graph(path, dtype=np.float32, before=(), extra=(), external=False, training=False, **changes):
+    """One BatchNormalization node. A tensor given as None is left to the nodes `before` it."""
+    values = {f"bn.{role}": value for role, value in (HEALTHY | changes).items()}
+    held = [numpy_helper.from_array(np.array(v, dtype), name) for name, v in values.items() if v is not None]
+    outputs, settings = (["y", "mean", "var"], {"training_mode": 1}) if training else (["y"], {})
+    node = helper.make_node("BatchNormalization", ["x", *values], outputs, epsilon=1e-3, **settings)
+    x, y = (helper.make_tensor_value_info(name, held[0].data_type, [2, 3]) for name in "xy")
+    body = helper.make_graph([*before, node], "g", [x], [y], [*held, *extra])
+    model = helper.make_model(body, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(
+        model, path, format="protobuf", save_as_external_data=external, location="data", size_threshold=0
+    )
+    return path
+
+
+def run(path):
+    return onnxruntime.InferenceSession(path).run(None, {"x": np.ones((2, 3), np.float32)})[0]
+
+
+def test_healthy(file):
+    report = sbnconv.audit(graph(file))
+    assert (report.input.format, report.findings, report.notes) == ("onnx", [], [])
+    assert [(layer.name, layer.channels) for layer in report.layers] == [("bn", 3)]
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "role", "value"),
+    [("negative-variance", "running_var", [1, -1, 1]), ("nonfinite-values", "bias", [0, np.inf, 0])],
+)
+def test_values_that_spoil_the_output(file, external, rule, role, value):
+    graph(file, external=external, **{role: value})
+    finding = found(file, rule)
+    assert finding.where == [f"bn.{role}"]
+    assert "channel 1" in finding.message
+    assert np.isfinite(run(file)).all(axis=0).tolist() == [True, False, True]
+
+
+def test_half_precision(file):
+    assert faults(graph(file, np.float16, running_mean=[0, np.nan, 0])) == ["nonfinite-values"]
+
+
+def test_shapes(file):
+    assert found(graph(file, bias=[0, 1]), "shape-mismatch").where == ["bn.bias"]
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run(file)
+
+
+def test_eps_and_mode_come_from_the_node(file):
+    assert "(0.001)" in found(graph(file, running_var=[1, 5e-4, 1]), "tiny-variance").message
+    assert found(graph(file, training=True), "train-mode").where == ["bn"]
+
+
+def test_statistics_behind_identity_and_constant(file):
+    nodes = [
+        helper.make_node("Constant", [], ["held"], value=numpy_helper.from_array(np.float32([1, -2, 1]))),
+        helper.make_node("Identity", ["held"], ["bn.running_var"]),
+    ]
+    assert found(graph(file, before=nodes, running_var=None), "negative-variance").where == ["held"]
+
+
+@pytest.mark.parametrize("roles", [["running_mean"], ["running_mean", "running_var"]])
+def test_computed_statistics_are_named_and_no_fault(file, roles):
+    nodes = [helper.make_node("ReduceMean", ["x"], [f"bn.{role}"], axes=[0], keepdims=0) for role in roles]
+    report = sbnconv.audit(graph(file, before=nodes, **dict.fromkeys(roles)))
+    assert [finding.rule for finding in report.findings] == ["untracked-statistics"] * (len(roles) - 1)
+    assert report.notes[0].endswith(": bn")
+    assert np.isfinite(run(file)).all()
+
+
+def test_a_node_that_lacks_an_input(file):
+    model = onnx.load(graph(file), format="protobuf")
+    model.graph.node[0].input[4] = ""
+    onnx.save(model, file, format="protobuf")
+    assert found(file, "missing-statistics").where == ["bn.running_var"]
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run(file)
+
+
+def test_an_input_that_nothing_gives(file):
+    assert found(graph(file, running_var=None), "missing-statistics").where == ["bn.running_var"]
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run(file)
+
+
+def test_infinite_constants_and_other_types(file):
+    extra = [
+        numpy_helper.from_array(np.float32(-np.inf), "val_7"),
+        numpy_helper.from_array(np.triu(np.full((3, 3), -np.inf, np.float32), 1), "val_8"),
+        helper.make_tensor("labels", TensorProto.STRING, [1], [b"cat"]),
+        helper.make_tensor("nibbles", TensorProto.INT4, [3], [1, 2, 3]),
+    ]
+    assert faults(graph(file, extra=extra)) == []
+
+
+@pytest.mark.parametrize("flag", [("--key", "model"), ("--model", "timm:resnet18")])
+def test_options_for_checkpoints_are_refused(file, flag):
+    assert f"Leave {flag[0]} out" in cli_error("audit", graph(file), *flag)
+
+
+def test_mutations_give_a_report_or_our_error(file):
+    original, rng, outcomes = graph(file).read_bytes(), random.Random(0), set()
+    for _ in range(400):
+        content = bytearray(original)
+        content[rng.randrange(len(content))] = rng.randrange(256)
+        file.write_bytes(content)
+        try:
+            sbnconv.audit(file).to_dict()
+            outcomes.add("report")
+        except sbnconv.SbnconvError:
+            outcomes.add("error")
+    assert outcomes == {"report", "error"}
