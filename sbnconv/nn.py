@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sbnconv._sync import groups, training
-from sbnconv._sync.local import check_input, local_batch_norm
+from sbnconv._sync.local import check_input, check_rank, local_batch_norm
 from sbnconv._sync.replicas import seat_together
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
 
 # These branch on shapes, so torch.fx has to record them as single calls.
 torch.fx.wrap("check_input")
+torch.fx.wrap("check_rank")
 torch.fx.wrap("local_batch_norm")
 
 
@@ -43,6 +44,7 @@ class _SyncBatchNormBase(_BatchNorm):
     channel_last = False
     fuse_relu = False
     _sbnconv_path: Any = None
+    track_running_stats = True  # the oldest pickles predate it
     _input_dims = (2, 64)  # the fewest and the most
 
     def __init__(
@@ -69,11 +71,10 @@ class _SyncBatchNormBase(_BatchNorm):
         return self._normalize(input, None)
 
     def _normalize(self, input: Tensor, z: Tensor | None) -> Tensor:
-        name = "SyncBatchNorm"
-        if not torch.jit.is_scripting():
-            name = training.describe_layer(self)
+        self._check_input_dim(input)
+        name = self._describe()
         vectors: list[Tensor | None] = [self.weight, self.bias, self.running_mean, self.running_var]
-        input = check_input(input, z, name, self.num_features, vectors, self._input_dims, self.channel_last)
+        check_input(input, z, name, self.num_features, vectors, self.channel_last)
         if self.training:
             if torch.jit.is_scripting():
                 raise RuntimeError("TorchScript cannot synchronise BatchNorm: call eval() on the model")
@@ -91,7 +92,13 @@ class _SyncBatchNormBase(_BatchNorm):
         )
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """`check_input` has done it, with the layer's name in the message."""
+        check_rank(input, self._describe(), self._input_dims)
+
+    def _describe(self) -> str:
+        if torch.jit.is_scripting():
+            return "SyncBatchNorm"
+        else:  # noqa: RET505 (TorchScript skips only a whole branch)
+            return training.describe_layer(self)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Be a leaf to torch.fx, as torch's layers are, so that a traced model still obeys train() and eval().
@@ -175,10 +182,11 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
 
     def forward(self, input: Tensor) -> Tensor:
         output = self._normalize(input, None)
-        if hasattr(self, "drop"):  # older timm has none
+        if hasattr(self, "drop"):  # timm's own synchronised layer allows either child to be absent
             output = self.drop(output)
-        output = self.act(output)
-        return output  # noqa: RET504
+        if hasattr(self, "act"):
+            output = self.act(output)
+        return output
 
 
 class SyncBatchNorm(_SyncBatchNormBase):

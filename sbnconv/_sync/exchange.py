@@ -1,5 +1,6 @@
-"""The one collective: every rank's packet, stacked in rank order."""
+"""The exchange between processes: every rank's packet, stacked in rank order."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,19 +26,24 @@ class Exchange(NamedTuple):
             pending = collectives.all_gather_into_tensor(packet, size, self.group.group_name)
             packets: Tensor = collectives.wait_tensor(pending)
             return packets.view(size, -1)
-        if seconds := settings.check_ranks_seconds():
-            roll_call.confirm(self.group, f"the {phase} of {self.layer}", seconds)
         packets = packet.new_empty(size * packet.numel())
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before 2.14
+        self.run(phase, all_gather, packets, packet)
+        return packets.view(size, -1)
+
+    def run(self, phase: str, collective: Callable[..., object], *tensors: Tensor) -> None:
+        """Runs a collective so that whatever goes wrong with it names the layer."""
+        assert self.group is not None
+        if seconds := settings.check_ranks_seconds():
+            roll_call.confirm(self.group, f"the {phase} of {self.layer}", seconds)
         try:
-            all_gather(packets, packet, group=self.group)
+            collective(*tensors, group=self.group)
         except RuntimeError as error:
             error.add_note(
                 f"Rank {dist.get_rank()} was in the {phase} of {self.layer}. If the ranks may have taken "
                 "different paths through the model, set SBNCONV_CHECK_RANKS=30 to see where."
             )
             raise
-        return packets.view(size, -1)
 
     def differentiable_gather(self, packet: Tensor) -> Tensor:
         packets: Tensor = packet.unsqueeze(0) if self.group is None else _Gather.apply(packet, self)
@@ -61,10 +67,8 @@ class _SumOwnRow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, exchange: Exchange) -> Tensor:
         ctx.exchange = exchange
-        if seconds := settings.check_ranks_seconds():
-            roll_call.confirm(exchange.group, f"the double backward's sum of {exchange.layer}", seconds)
         total = rows.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=exchange.group)
+        exchange.run("double backward's sum", dist.all_reduce, total)
         return total[dist.get_rank(exchange.group)]
 
     @staticmethod

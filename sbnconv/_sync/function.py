@@ -61,10 +61,11 @@ def _backward(ctx: Any, dy: Tensor) -> _Gradients:
     x, weight, bias, relu_output, *saved = ctx.saved_tensors
     with _phase("backward_reduce"):
         local = step.backend.backward_reduce(laid_out_like(dy, x), x, relu_output, tuple(saved), weight, bias)
+    # Even if this rank's input needs no gradient, as with an empty stand-in batch: another's may.
+    with _phase("backward_exchange"):
+        packets = step.exchange.gather(local.packet, "backward")
     dx = None
     if ctx.needs_input_grad[0]:
-        with _phase("backward_exchange"):
-            packets = step.exchange.gather(local.packet, "backward")
         with _phase("backward_elementwise"):
             dx = step.backend.backward_elementwise(local.dy, x, packets, tuple(saved))
     return dx, local.dy, local.dweight, local.dbias
@@ -78,14 +79,12 @@ def _differentiable_backward(ctx: Any, dy: Tensor) -> _Gradients:
         if relu_output is not None:
             dy = dy.masked_fill(relu_output <= 0, 0)
         # Fresh views, or a weight that also produced x would be credited with that path twice.
-        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in (x, weight, bias)]
-        wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-        if not wanted:
-            return None, dy, None, None
-        y, _ = differentiable.batch_norm(*inputs, step.eps, step.exchange.differentiable_gather)  # type: ignore
+        x = x.view_as(x).requires_grad_()
+        weight, bias = (None if tensor is None else tensor.view_as(tensor) for tensor in (weight, bias))
+        wanted = [tensor for tensor in (x, weight, bias) if tensor is not None and tensor.requires_grad]
+        y, _ = differentiable.batch_norm(x, weight, bias, step.eps, step.exchange.differentiable_gather)
         found = dict(zip(wanted, torch.autograd.grad(y, wanted, dy, create_graph=True), strict=True))
-    dx, dweight, dbias = (None if tensor is None else found.get(tensor) for tensor in inputs)
-    return dx, dy, dweight, dbias
+    return found[x], dy, found.get(weight), found.get(bias)
 
 
 def _phase(name: str) -> contextlib.AbstractContextManager[Any]:

@@ -1,11 +1,20 @@
 """Input checks, and torch's own BatchNorm for when there is nothing to synchronise.
 
-TorchScript compiles `check_input` and `local_batch_norm`, so they keep to its subset of Python.
+TorchScript compiles this file, so it keeps to its subset of Python.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+def check_rank(x: Tensor, name: str, dims: tuple[int, int]) -> None:
+    fewest, most = dims
+    if x.dim() < fewest or x.dim() > most:
+        wanted = f"{fewest}D"
+        if most > fewest:
+            wanted = f"{fewest}D or {most}D" if most == fewest + 1 else f"at least {fewest}D"
+        raise ValueError(f"{name}: expected {wanted} input (got {x.dim()}D input)")
 
 
 def check_input(
@@ -14,18 +23,11 @@ def check_input(
     name: str,
     num_features: int,
     vectors: list[Tensor | None],
-    dims: tuple[int, int],
     channel_last: bool,
-) -> Tensor:
-    """Returns `x`, so that a traced graph cannot drop the check as unused."""
+) -> None:
+    """`vectors` are the layer's parameters and running statistics."""
     if torch.jit.is_tracing():
-        return x
-    fewest, most = dims
-    if x.dim() < fewest or x.dim() > most:
-        wanted = f"{fewest}D"
-        if most > fewest:
-            wanted = f"{fewest}D or {most}D" if most == fewest + 1 else f"at least {fewest}D"
-        raise ValueError(f"{name}: expected {wanted} input (got {x.dim()}D input)")
+        return
     axis = x.dim() - 1 if channel_last else 1
     # The layer's tensors count for more than `num_features`, which pruning tools leave out of date.
     lengths: list[int] = []
@@ -39,7 +41,6 @@ def check_input(
         raise ValueError(f"{name}: expected floating-point input, got {x.dtype}")
     if z is not None and z.shape != x.shape:
         raise ValueError(f"{name}: z must have the input's shape {list(x.shape)}, got {list(z.shape)}")
-    return x
 
 
 def local_batch_norm(
@@ -56,9 +57,9 @@ def local_batch_norm(
     """The layer in eval mode: running statistics if it has them, else those of this batch."""
     if running_mean is not None and running_var is not None and _may_save_for_backward():
         running_mean, running_var = running_mean.clone(), running_var.clone()
-    x = channels_first(x) if channel_last else x
+    x = x.movedim(-1, 1) if channel_last else x
     y = functional.batch_norm(x, running_mean, running_var, weight, bias, running_mean is None, 0.0, eps)
-    return add_and_relu(channels_last(y) if channel_last else y, z, relu)
+    return add_and_relu(y.movedim(1, -1) if channel_last else y, z, relu)
 
 
 def add_and_relu(y: Tensor, z: Tensor | None, relu: bool) -> Tensor:
@@ -66,18 +67,9 @@ def add_and_relu(y: Tensor, z: Tensor | None, relu: bool) -> Tensor:
     return torch.relu(y) if relu else y
 
 
-# `permute`, because the TorchScript-based ONNX exporter turns `movedim` into a long chain.
-def channels_first(x: Tensor) -> Tensor:
-    return x.permute([0, x.dim() - 1] + list(range(1, x.dim() - 1)))  # noqa: RUF005
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.permute([0] + list(range(2, x.dim())) + [1])  # noqa: RUF005
-
-
 def _may_save_for_backward() -> bool:
     """Whether autograd would keep the buffers, which DDP overwrites in place before the next forward."""
     if torch.jit.is_scripting():
         return False
-    else:  # noqa: RET505
+    else:  # noqa: RET505 (TorchScript skips only a whole branch)
         return torch.is_grad_enabled() and not (torch.compiler.is_compiling() or torch.jit.is_tracing())

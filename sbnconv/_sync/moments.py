@@ -10,9 +10,9 @@ from sbnconv._sync.layout import other_axes, values_per_channel
 
 
 class Moments(NamedTuple):
-    """Of the whole batch. `count` is at least 1, so that it can be divided by."""
+    """Of the whole batch. `size` is at least 1, so that it can be divided by."""
 
-    count: Tensor
+    size: Tensor
     mean: Tensor
     m2: Tensor
     var: Tensor
@@ -67,7 +67,7 @@ def update_running(running: Running, batch: Moments) -> None:
     """Call it outside autograd, after `count_batch`. Fewer than two values leave the buffers as they were."""
     if running.mean is None or running.var is None:
         return
-    freedom = batch.count - 1
+    freedom = batch.size - 1
     rate = freedom.clamp(max=1)
     if running.momentum is not None:
         rate *= running.momentum

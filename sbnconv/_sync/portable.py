@@ -1,7 +1,7 @@
 """The backend in torch operators, for any device and for torch.compile.
 
-Each direction allocates one activation and works on it in place. The input is centred before anything else
-is done to it, so that a mean far larger than the spread costs no precision.
+Each direction allocates one activation and works on it in place. Sums and the output are computed from the
+centred input, so that a mean far larger than the spread costs them no precision.
 """
 
 import torch
@@ -48,7 +48,7 @@ class Portable:
             y.add_(z)
         if relu:
             y.relu_()
-        return _cast(y, dtype), (origin, gap, invstd, scale, batch.mean, batch.count, through_var)
+        return _cast(y, dtype), (origin, gap, invstd, scale, batch.mean, batch.size, through_var)
 
     def backward_reduce(
         self,

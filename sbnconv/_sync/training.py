@@ -12,7 +12,7 @@ from sbnconv._sync.backend import Epsilon, Running
 from sbnconv._sync.exchange import Exchange
 from sbnconv._sync.function import Step, SyncBatchNormFunction
 from sbnconv._sync.layout import dense, laid_out_like
-from sbnconv._sync.local import add_and_relu, channels_first, channels_last
+from sbnconv._sync.local import add_and_relu
 
 if TYPE_CHECKING:
     from sbnconv.nn import _SyncBatchNormBase as Layer
@@ -44,7 +44,7 @@ def forward(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
 def _forward(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
     if not layer.channel_last:
         return _route(layer, x, z, name)
-    return channels_last(_route(layer, channels_first(x), None if z is None else channels_first(z), name))
+    return _route(layer, x.movedim(-1, 1), None if z is None else z.movedim(-1, 1), name).movedim(1, -1)
 
 
 def _route(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
@@ -52,7 +52,8 @@ def _route(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
     eps = Epsilon(layer.eps, layer.eps_mode == "clamp")
     running = Running(None, None, None, None)
     if layer.track_running_stats:
-        running = Running(layer.running_mean, layer.running_var, layer.num_batches_tracked, layer.momentum)
+        batches = getattr(layer, "num_batches_tracked", None)  # pickles from torch 0.4.0 have none
+        running = Running(layer.running_mean, layer.running_var, batches, layer.momentum)
     weight, bias, relu = layer.weight, layer.bias, layer.fuse_relu
     group = groups.peers(layer.process_group, name)
     backend_name = settings.backend_name()

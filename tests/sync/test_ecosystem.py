@@ -119,6 +119,20 @@ def _compiled_ddp():
     assert_same_state(model.state_dict(), twin.state_dict())
 
 
+def test_a_compiled_first_layer_makes_the_same_exchanges_as_an_eager_one(on_ranks):
+    on_ranks(2, _compiled_first_layer)
+
+
+def _compiled_first_layer():
+    torch.compiler.reset()
+    layer, twin, batches = SyncBatchNorm(3), torch.nn.BatchNorm1d(3), torch.randn(2, 2, 4, 3)
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if rank() == 0 else layer
+    for batch in batches:
+        y = call(batch[rank()])
+        y.sum().backward()
+        assert_close(y, twin(batch.flatten(0, 1)).chunk(2)[rank()], "output")
+
+
 def test_layers_that_differ_only_in_path_share_one_compiled_graph(monkeypatch):
     monkeypatch.setenv("SBNCONV_BACKEND", "torch")
     torch.compiler.reset()

@@ -32,10 +32,26 @@ def _count_collectives(momentum, device):
     assert backward.sent() == [(torch.float64, 6)]
     assert forward.host_reads() == backward.host_reads() == []
 
-    y = layer(x.detach())
-    with Operators() as parameters_only:
-        y.backward(y)
-    assert parameters_only.sent() == []
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_rank_whose_input_needs_no_gradient_still_serves_the_others(on_ranks, create_graph):
+    on_ranks(2, _stand_in_batch, create_graph)
+
+
+def _stand_in_batch(create_graph):
+    os.environ["SBNCONV_CHECK_RANKS"] = AMPLE
+    layer, x = SyncBatchNorm1d(3), torch.randn(4, 3, requires_grad=True)
+    if rank() == 0:
+        (dweight,) = torch.autograd.grad(
+            layer(torch.empty(0, 3)).sum(), layer.weight, create_graph=create_graph
+        )
+        assert not dweight.any()
+    else:
+        ours, torchs = (
+            torch.autograd.grad(module(x).exp().sum(), x, create_graph=create_graph)
+            for module in (layer, torch.nn.BatchNorm1d(3))
+        )
+        torch.testing.assert_close(ours, torchs)
 
 
 @pytest.mark.parametrize("tracking", [True, False])

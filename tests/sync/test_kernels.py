@@ -110,6 +110,7 @@ def _captured(device):
         y = module(x)
         return y.detach(), torch.autograd.grad(y.square().sum(), x)
 
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         step(eager)  # compiles and checks the kernels
     torch.cuda.synchronize()

@@ -80,6 +80,25 @@ def test_a_users_subclass_can_be_mixed_in(monkeypatch):
     assert layer.width() == 3
 
 
+def test_a_subclass_that_accepts_other_ranks_still_does(in_mode):
+    class AnyRank(nn.BatchNorm2d):
+        def _check_input_dim(self, input):
+            pass
+
+    layer, x = in_mode(AnyRank(3)), torch.randn(4, 3, 2)
+    expected = copy.deepcopy(layer)(x)
+    layer.__class__ = type("AnyRank", (AnyRank, SyncBatchNorm2d), {})
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_a_layer_from_an_early_torch_still_runs(in_mode):
+    old, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    del old.track_running_stats, old.num_batches_tracked
+    old.__class__ = SyncBatchNorm1d
+    new = in_mode(nn.BatchNorm1d(3))
+    torch.testing.assert_close([in_mode(old)(x), old.running_var], [new(x), new.running_var])
+
+
 def test_state_dicts_load_both_ways():
     trained = nn.SyncBatchNorm(3)
     trained(torch.randn(4, 3, 2, 2))

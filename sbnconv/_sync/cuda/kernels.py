@@ -33,12 +33,14 @@ _kernel = triton.jit(
 
 @triton.jit
 def _place(blocks, vectors, channels, PLANAR: tl.constexpr, VECTOR: tl.constexpr, COLS: tl.constexpr):
-    """This program's split, its channels as a [1, 1] (planar) or [1, COLS] tensor, and the channel count."""
-    if not PLANAR:
-        channels = vectors * VECTOR  # the same number, in a form whose alignment the compiler can see
+    """This program's split, its channel (planar) or [1, COLS] channels, and the number of channels."""
     program = tl.program_id(0).to(tl.int64)  # and so is every offset that follows from it
-    width: tl.constexpr = 1 if PLANAR else COLS
-    return program // blocks, program % blocks * width + tl.arange(0, width)[None, :], channels
+    # A scalar: from a [1, 1] tensor, Triton 3.6 takes a layout that puts the whole tile in every thread.
+    channel = program % blocks
+    if not PLANAR:
+        channel = channel * COLS + tl.arange(0, COLS)[None, :]
+        channels = vectors * VECTOR  # the same number, in a form whose alignment the compiler can see
+    return program // blocks, channel, channels
 
 
 @triton.jit
@@ -64,10 +66,7 @@ def _tile(
 @triton.jit
 def _fold(tile, PLANAR: tl.constexpr):
     """Sums a tile down to one value per channel."""
-    total = tl.sum(tile, 0, keep_dims=True)
-    if PLANAR:
-        total = tl.sum(total, 1, keep_dims=True)
-    return total
+    return tl.sum(tile) if PLANAR else tl.sum(tile, 0, keep_dims=True)
 
 
 @triton.jit
@@ -161,7 +160,7 @@ def welford(
     # Only the last tile can have been cut short.
     last_row = start - splits * ROWS + tl.arange(0, ROWS)[:, None]
     counts = tl.where(last_row < rows, steps, tl.maximum(steps - 1.0, 0.0))
-    count = tl.sum(counts.to(tl.int64), 0, keep_dims=True) * (VECTOR if PLANAR else 1)
+    count = tl.sum(counts.to(tl.int64)) * (VECTOR if PLANAR else 1)
     mean = _fold(counts * means, PLANAR) / tl.maximum(count, 1).to(dtype)
     m2 = _fold(m2s + counts * (means - mean) * (means - mean), PLANAR)
 
