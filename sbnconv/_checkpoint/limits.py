@@ -3,8 +3,8 @@
 from sbnconv._errors import SbnconvError
 
 NESTING = 2_000
-OBJECTS = 3_000_000
-INSTRUCTIONS = 20_000_000
+OBJECTS = 2_000_000
+INSTRUCTIONS = 10_000_000
 KEY_PARTS = 1_000
 JSON_BYTES = 256 << 20
 VALUES_IN_MEMORY = 1 << 31
@@ -16,6 +16,10 @@ def decompressed_bytes(compressed: int) -> int:
 
 def exceeded(what: str, remedy: str = "If it is genuine, save the weights alone.") -> SbnconvError:
     return SbnconvError(f"{what}, which is past sbnconv's limit and beyond any real checkpoint. {remedy}")
+
+
+def too_many_objects() -> SbnconvError:
+    return exceeded(f"it holds more than {OBJECTS:,} objects")
 
 
 def too_deep() -> SbnconvError:

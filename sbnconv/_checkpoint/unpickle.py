@@ -72,12 +72,12 @@ class Unpickler:
     def _step(self, name: str, argument: Any) -> None:
         stack = self._stack
         match name:
-            case "BINPUT" | "LONG_BINPUT" | "PUT":
-                self._memo[argument] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                if len(self._memo) > limits.OBJECTS:
+                    raise limits.too_many_objects()
+                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(self._memo[argument])
-            case "MEMOIZE":
-                self._memo[len(self._memo)] = stack[-1]
             case "MARK":
                 if len(self._outer_stacks) > limits.NESTING:
                     raise limits.too_deep()
@@ -151,7 +151,7 @@ class Unpickler:
     def _push_new(self, node: Any) -> None:
         self._objects += 1
         if self._objects > limits.OBJECTS:
-            raise limits.exceeded(f"it holds more than {limits.OBJECTS:,} objects")
+            raise limits.too_many_objects()
         self._stack.append(node)
 
     def _pop(self, count: int) -> list[Any]:

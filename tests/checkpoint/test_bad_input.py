@@ -164,9 +164,10 @@ DOUBLING = b"".join(b"h\x00h\x00\x86q\x000" for _ in range(80))
         (b"(" * 5000, "nested more than 2,000 deep"),
         (b"})q\x000" + DOUBLING + b"h\x00Ns", "key has more than 1,000 parts"),
         (b"]" + b"]a" * 20_000, "more than 10,000 objects"),
+        (b"N" + b"\x94" * 20_000, "more than 10,000 objects"),
         (b"N" + b"N0" * 60_000, "more than 100,000 instructions"),
     ],
-    ids=["lists", "marks", "key", "objects", "instructions"],
+    ids=["lists", "marks", "key", "objects", "memo", "instructions"],
 )
 def test_limits(tmp_path, monkeypatch, instructions, limit):
     monkeypatch.setattr(limits, "OBJECTS", 10_000)
