@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from sbnconv._checkpoint import detect_format
 from sbnconv._errors import SbnconvError
+from sbnconv._export._collector import long_lived, thawing
 from sbnconv._export._deliver import VerificationFailed
 from sbnconv._export._from_onnx import export_onnx_file
 from sbnconv._export._options import ExportOptions
-from sbnconv._load import LoadOptions
+from sbnconv._load import LoadOptions, load_model
 from sbnconv._output import check_destination, default_output
 from sbnconv._report import Report
 
@@ -45,7 +46,8 @@ def export_onnx(
 
     destination = Path(path)
     check_destination(destination, force=True)
-    return export_live(model, example_inputs, destination, ExportOptions(fold=fold, force=True))
+    with thawing():
+        return export_live(model, example_inputs, destination, ExportOptions(fold=fold, force=True))
 
 
 def export_file(path: Path, output: Path | None, load: LoadOptions, options: ExportOptions) -> Report:
@@ -56,9 +58,12 @@ def export_file(path: Path, output: Path | None, load: LoadOptions, options: Exp
         raise SbnconvError("it is named like an ONNX file but is not one. Name the output with -o.")
     check_destination(destination, force=options.force)
     if not is_onnx:
-        from sbnconv._export._from_torch import export_checkpoint
+        with thawing():
+            with long_lived():
+                from sbnconv._export._from_torch import export_loaded
 
-        return export_checkpoint(path, load, destination, options)
+                loaded = load_model(path, load)
+            return export_loaded(loaded, path, destination, options)
     if load.model or load.model_args or load.key:
         raise SbnconvError("it is an ONNX graph already, so --model, --model-arg and --key do not apply.")
     return export_onnx_file(path, destination, options)

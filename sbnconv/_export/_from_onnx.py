@@ -12,7 +12,14 @@ from sbnconv._export._options import ExportOptions
 from sbnconv._export._proof import Proof
 from sbnconv._export._runtime import OnnxFile
 from sbnconv._export._trials import Array, CannotRun, Examples, make_trials
-from sbnconv._fold import external_data_path, external_files, load_onnx, needs_external_data, set_input_shapes
+from sbnconv._fold import (
+    external_data_path,
+    external_files,
+    forget_inner_shapes,
+    load_onnx,
+    needs_external_data,
+    set_input_shapes,
+)
 from sbnconv._inputs import InputSpec
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report
@@ -39,8 +46,7 @@ def export_onnx_file(path: Path, destination: Path, options: ExportOptions) -> R
     original = OnnxFile(path, names)
     with task("Running the original"):
         proof = _prove_against(original, examples, report)
-    if destination.exists() and destination.samefile(path):
-        original.close()
+    forget_inner_shapes(model)
     shapes = {name: array.shape for name, array in zip(names, examples.arrays, strict=True)}
     finish = partial(_finish, shapes=shapes if options.static else {}, opset=options.opset)
     finish_name = (

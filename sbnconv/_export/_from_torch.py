@@ -19,7 +19,8 @@ from sbnconv._export._trials import CannotRun, Examples, Trial, make_trials
 from sbnconv._export._verdicts import KnownLayer
 from sbnconv._inputs import InputSpec, as_call
 from sbnconv._layers import find_layers, unwrap
-from sbnconv._load import LoadOptions, example_tensors, load_model
+from sbnconv._load import example_tensors
+from sbnconv._load.model import LoadedModel
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report
 from sbnconv._text import listing
@@ -40,9 +41,8 @@ def export_live(model: Any, example_inputs: Any, destination: Path, options: Exp
         return _export_module(original, destination, options, report)
 
 
-def export_checkpoint(path: Path, load: LoadOptions, destination: Path, options: ExportOptions) -> Report:
+def export_loaded(loaded: LoadedModel, path: Path, destination: Path, options: ExportOptions) -> Report:
     check_opset(options.opset)
-    loaded = load_model(path, load)
     report = Report(
         command="export",
         input=FileReport(str(path), loaded.format),
@@ -126,11 +126,15 @@ def _export_module(original: TorchModel, destination: Path, options: ExportOptio
     layers = [
         KnownLayer(layer.report(), tuple(map(str, layer.places)))
         for layer in find_layers({"": original.module})
+        if layer.registered or not isinstance(layer.module, torch.jit.ScriptModule)  # a traced layer's twin
     ]
 
     def export(examples: Examples, trials: list[Trial], report: Report) -> Report:
         with task("Tracing the model"):
             traced = trace_module(original, examples, options.opset)
+        if original.other_outputs:
+            note = f"Outputs that are not tensors were left out: {listing(original.other_outputs)}."
+            report = replace(report, notes=[*report.notes, note])
         return deliver(_source(traced, layers), Proof(original, trials), destination, options, report)
 
     arrays = original.arguments.arrays

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -58,12 +58,13 @@ class Arguments:
 
 
 class TorchModel:
-    """A `Subject`. `output_names` are known once it has run."""
+    """A `Subject`. Its outputs are known once it has run."""
 
     def __init__(self, module: torch.nn.Module, arguments: Arguments) -> None:
         self.module = module
         self.arguments = arguments
         self.output_names: list[str] = []
+        self.other_outputs: list[str] = []  # the types of what it returns besides tensors
 
     def run(self, batches: Sequence[Arrays], nudge: Nudge | None = None) -> list[Arrays]:
         with quiet(), torch.no_grad(), self._nudged(nudge):
@@ -75,14 +76,26 @@ class TorchModel:
             result = self.module(*args, **kwargs)
         except Exception as error:  # The user's code can raise anything.
             raise CannotRun(explain(error)) from error
+        result = _opened(result)
         outputs = _named_tensors(result, "output", taken=self.arguments.names)
         if not outputs:
             raise SbnconvError(
-                f"the model returns a {type(result).__name__}, in which no tensor was found. "
+                f"no tensor was found in the {type(result).__name__} that the model returns. "
                 "Make it return a tensor, or a tuple, list or dict of tensors."
             )
         self.output_names = list(outputs)
+        others = (leaf for leaf in pytree.tree_leaves(result) if not isinstance(leaf, torch.Tensor | None))
+        self.other_outputs = sorted({type(leaf).__name__ for leaf in others})
         return [to_array(tensor).copy() for tensor in outputs.values()]
+
+    @contextmanager
+    def returning_tensors(self) -> Iterator[None]:
+        """For a while the module returns a flat tuple, as the exporters fail on most else."""
+        if isinstance(self.module, torch.jit.ScriptModule):
+            yield
+            return
+        with self.module.register_forward_hook(_only_tensors):
+            yield
 
     @contextmanager
     def _nudged(self, nudge: Nudge | None) -> Iterator[None]:
@@ -98,6 +111,19 @@ class TorchModel:
             for tensor in weights:
                 tensor.data = torch.from_numpy(nudge(to_array(tensor)))
             yield
+
+
+def _opened(result: Any) -> Any:
+    """With dataclasses as dicts, so that torch's tree functions look inside them."""
+    return pytree.tree_map(lambda leaf: _opened(_fields(leaf)) if is_dataclass(leaf) else leaf, result)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def _only_tensors(module: torch.nn.Module, args: Any, result: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(leaf for leaf in pytree.tree_leaves(_opened(result)) if isinstance(leaf, torch.Tensor))
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -121,7 +121,7 @@ class Proof:
         verdict = self._judge(actual)
         # One sample of the noise is quick, and enough for most models. It may be too low by chance, or
         # too high because it tipped a tie.
-        doubtful = any(output.tolerance > _JUMP * output.magnitude for output in self._outputs)
+        doubtful = any(output.tolerance > _MARGIN * _JUMP * output.magnitude for output in self._outputs)
         if (verdict.problem or doubtful) and not self._looked_closely:
             self._look_closely(unfolded)
             verdict = self._judge(actual)
@@ -158,7 +158,7 @@ class Proof:
                     if output.is_float and before.shape == after.shape == expected.shape:
                         with np.errstate(invalid="ignore"):
                             noise = output.deviation(trial, before - (after.astype(float) - expected))
-                        # The limit keeps a fault that jumps from passing for noise. Sigmoid's error is absolute.
+                        # So that a fault which jumps cannot pass for noise. Sigmoid's error is absolute.
                         limit = max(_MOST_RUNTIME_NOISE * output.magnitude, _EPSILON)
                         output.add_noise(trial, np.minimum(noise, limit))
 

@@ -1,9 +1,8 @@
 """From torch to an ONNX graph in which nothing has been folded yet."""
 
-import gc
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from sbnconv._errors import SbnconvError
 from sbnconv._export._blame import explain
+from sbnconv._export._collector import long_lived
 from sbnconv._export._live import TorchModel
 from sbnconv._export._quiet import quiet
 from sbnconv._export._trials import Examples
@@ -74,7 +74,8 @@ def trace_module(original: TorchModel, examples: Examples, opset: int | None) ->
         and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET
     )
     export = _export_modern if is_modern else _export_torchscript
-    with _tracing():
+    # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
+    with _tracing(remember_lines=not any(examples.batched)), original.returning_tensors():
         model = export(original, args, kwargs, examples.batched, opset)
     _check_reached(model, opset)
     traced = Traced(model, arguments.names, original.output_names, is_modern)
@@ -171,20 +172,21 @@ def _positional(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...
 
 
 @contextmanager
-def _tracing() -> Iterator[None]:
-    # Tracing makes millions of objects that stay alive; collecting meanwhile costs a tenth of its time.
-    collecting = gc.isenabled()
-    gc.disable()
+def _tracing(*, remember_lines: bool = True) -> Iterator[None]:
+    settings = torch.fx.config
+    optional = not remember_lines and hasattr(settings, "do_not_emit_stack_traces")
     try:
-        with quiet():
+        with quiet(), long_lived(), ExitStack() as stack:
+            if optional:
+                stack.callback(
+                    setattr, settings, "do_not_emit_stack_traces", settings.do_not_emit_stack_traces
+                )
+                settings.do_not_emit_stack_traces = True
             yield
     except CannotTrace:
         raise
     except Exception as error:  # The user's code and three libraries can raise anything.
         raise CannotTrace(explain(error)) from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _check_reached(model: ir.Model, opset: int | None) -> None:

@@ -30,10 +30,14 @@ class Nudge:
     def __call__(self, array: Array) -> Array:
         if array.dtype.kind != "f":
             return array
-        signs = np.random.default_rng([self.seed, array.size]).choice([-1, 1], min(array.size, _SIGN_PERIOD))
+        # Rounding moves a number by less than a unit. In half precision that matters, so few numbers move.
+        choices = [-1, 1] + [0] * (14 if array.dtype == np.float16 else 0)
+        signs = np.random.default_rng([self.seed, array.size]).choice(choices, min(array.size, _SIGN_PERIOD))
         unit = max(float(np.finfo(array.dtype).eps), self.least_unit)
         factors = (1 + signs * self.steps * unit).astype(array.dtype)
-        return np.asarray(array * np.resize(factors, array.shape))
+        moved = np.resize(factors, array.shape)
+        moved *= array
+        return moved
 
     def inputs(self, arrays: Arrays) -> Arrays:
         """Whole numbers stay, since they may be masks or indices."""

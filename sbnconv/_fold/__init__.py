@@ -9,7 +9,7 @@ from sbnconv._fold._files import (
 )
 from sbnconv._fold._names import drop_debug_metadata, module_paths
 from sbnconv._fold._pass import NOT_IN_GRAPH, FoldResult, fold_model
-from sbnconv._fold._shapes import rename_sizes
+from sbnconv._fold._shapes import forget_inner_shapes, rename_sizes
 from sbnconv._fold._simplify import optimize, set_input_shapes
 from sbnconv._fold._sites import Site, batchnorm_nodes
 
@@ -22,6 +22,7 @@ __all__ = [
     "external_data_path",
     "external_files",
     "fold_model",
+    "forget_inner_shapes",
     "load_onnx",
     "module_paths",
     "needs_external_data",

@@ -199,7 +199,8 @@ def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights:
     result = root.outputs[0]
     for number, other in enumerate(others, 1):
         name = weights.new_name(f"{result.name}_merged")
-        output = ir.Value(name=name, type=result.type, shape=result.shape if number == len(others) else None)
+        is_full = number == len(others) or total.shape == result.shape  # A later term may broadcast it.
+        output = ir.Value(name=name, type=result.type, shape=result.shape if is_full else None)
         root.prepend(
             ir.node("Add", [total, other], outputs=[output], metadata_props=dict(root.metadata_props))
         )

@@ -41,7 +41,7 @@ def affine_of(node: ir.Node, rank: int, plan: Plan) -> Affine:
         case _:
             affine = Affine.of(1 / constant, 0.0, rank)
     if not (np.isfinite(affine.scale).all() and np.isfinite(affine.shift).all()):
-        raise Unsound(f"the constant of a {node.op_type} is not finite")
+        raise Unsound(f"the constant of the {node.op_type} is not finite")
     return affine
 
 

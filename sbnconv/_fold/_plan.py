@@ -121,13 +121,14 @@ class Plan:
 
 def _rounded(exact: Array, dtype: ir.DataType) -> Array:
     kind = dtype.numpy()
-    limits = ml_dtypes.finfo(kind)
-    largest = max(exact.max(initial=0), -exact.min(initial=0))
-    if not np.isfinite(exact.sum()):
-        raise Declined("the weights next to it are not finite")
-    if largest > float(limits.max):
-        raise Declined(f"the folded weights would overflow {kind.name}")
+    rounded = exact.astype(kind, order="C")
+    largest = np.maximum(float(rounded.max(initial=0)), -float(rounded.min(initial=0)))
+    if not np.isfinite(largest):
+        overflowed = np.isfinite(exact).all()
+        raise Declined(
+            f"the folded weights would overflow {kind.name}" if overflowed else "the weights are not finite"
+        )
     # Single dead channels may underflow. When even the largest weight does, all have lost digits.
-    if exact.ndim > 1 and 0 < largest < float(limits.smallest_normal):
+    if exact.ndim > 1 and largest < float(ml_dtypes.finfo(kind).smallest_normal) and exact.any():
         raise Declined(f"the folded weights would underflow {kind.name}")
-    return exact.astype(kind, order="C")
+    return rounded

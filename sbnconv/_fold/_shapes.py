@@ -55,6 +55,20 @@ def rename_sizes(model: ir.Model, names: Mapping[str, str]) -> None:
             value.shape = ir.Shape(list(map(renamed, value.shape)))
 
 
+def forget_inner_shapes(model: ir.Model) -> None:
+    """Drop the declared shapes that can be inferred again, keeping only their rank.
+
+    Files are often made dynamic by editing their inputs alone. The old sizes left inside would be taken
+    for constants, and the result would be right only at those sizes.
+    """
+    if all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs):
+        return
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and not value.is_graph_output() and "." not in operator(node):
+                value.shape = ir.Shape([None] * len(value.shape))
+
+
 def forget_dynamic_sizes(model: ir.Model) -> None:
     for value in _values(model):
         if value.shape is not None:

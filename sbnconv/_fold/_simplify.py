@@ -1,7 +1,8 @@
 """General clean-up before and after folding, done by onnxscript and onnx_ir."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import onnx_ir as ir
@@ -44,11 +45,25 @@ def compute_constants(model: ir.Model, *, copy_shared: bool) -> None:
             _is_worth_computing, opset=model.opset_imports.get("", 0), copy_shared=copy_shared
         ),
     )
-    compute(onnx_shape_inference=True)
-    passes.RemoveUnusedNodesPass()(model)
-    if complete_shapes(model):
-        compute(onnx_shape_inference=False)
+    with _without_defaults(model):
+        compute(onnx_shape_inference=True)
         passes.RemoveUnusedNodesPass()(model)
+        if complete_shapes(model):
+            compute(onnx_shape_inference=False)
+            passes.RemoveUnusedNodesPass()(model)
+
+
+@contextmanager
+def _without_defaults(model: ir.Model) -> Iterator[None]:
+    """onnxscript takes the default of an input for a constant in places, such as the condition of an If."""
+    defaults = {value: value.const_value for value in model.graph.inputs if value.is_initializer()}
+    for value in defaults:
+        del model.graph.initializers[str(value.name)]
+        value.const_value = None
+    yield
+    for value, tensor in defaults.items():
+        value.const_value = tensor
+        model.graph.register_initializer(value)
 
 
 def _is_worth_computing(node: ir.Node, *, opset: int, copy_shared: bool) -> bool:

@@ -35,6 +35,8 @@ def batchnorm_nodes(model: ir.Model) -> list[Site]:
     for node in nodes:
         if operator(node) != "BatchNormalization" or len(node.inputs) != 5 or None in node.inputs:
             continue
+        if "InstanceNorm" in (module_class(node) or ""):  # One that tracks statistics exports like this.
+            continue
         name = node_name(node)
         parameters = tuple(
             value if value is not None and value.is_initializer() else None for value in node.inputs[1:]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.convert import foreign
 from tests.export.models import Custom, assert_matches, convnet, images, interface, operators, seasoned
 from tests.helpers import cli, cli_error, cli_json, cli_process, save
 
@@ -148,6 +149,15 @@ def test_weights_with_a_model_of_several_inputs(tmp_path, out):
 def test_the_input_is_guessed_from_the_first_layer(tmp_path, layers, guess):
     [note] = cli_json("export", save(nn.Sequential(*layers), tmp_path / "model.pt"))["notes"]
     assert f"The input, {guess}, was guessed" in note
+
+
+def test_layers_from_packages_that_are_not_installed(tmp_path, out):
+    with foreign.installed() as define:
+        norms = [foreign.vacancy(define, 3), foreign.apex(define, 3)]
+        model = seasoned(nn.Sequential(nn.Conv2d(3, 3, 1), norms[0], nn.ReLU(), nn.Conv2d(3, 3, 1), norms[1]))
+        path = save(model, tmp_path / "model.pt")
+    assert actions(cli_json("export", path, "-o", out, *SHAPE)) == {"1": "into 0", "4": "into 3"}
+    assert_matches(out, model, images(2))
 
 
 @pytest.mark.parametrize("how", ["script", "trace"])

@@ -1,6 +1,7 @@
 """`export_onnx` on the models that people have."""
 
 import copy
+import dataclasses
 import gc
 import threading
 from functools import partial
@@ -158,12 +159,13 @@ def test_every_layer_gets_one_true_verdict(out):
     assert_matches(out, model, images(4), tolerance=1e-4)
 
 
-def test_weight_standardisation_is_not_reported_as_a_layer(out):
+def test_other_norms_that_export_as_batchnorm_are_not_reported(out):
     from timm.layers import StdConv2d
 
-    model = seasoned(nn.Sequential(StdConv2d(3, 4, 3), nn.BatchNorm2d(4)))
+    model = seasoned(
+        nn.Sequential(StdConv2d(3, 4, 3), nn.BatchNorm2d(4), nn.InstanceNorm2d(4, track_running_stats=True))
+    )
     assert verdicts(export_onnx(model, images(), out)) == {"1": ("folded", "into 0")}
-    assert operators(out) == ["Conv"]
     assert_matches(out, model, images(2))
 
 
@@ -198,6 +200,29 @@ def test_several_inputs_and_outputs(out, by_name):
     assert inputs == {"ids": ["batch", 6], "features": ["batch", 4]}
     assert list(outputs) == ["logits", "extra_0", "extra_1", "output_features"]
     assert_matches(out, model, torch.randint(50, (5, 6)), torch.randn(5, 4))
+
+
+@dataclasses.dataclass
+class Prediction:
+    scores: torch.Tensor
+    same: torch.Tensor
+    stride: int = 4
+
+
+def test_a_dataclass_with_a_number_as_the_result(out):
+    model = Custom(lambda y: Prediction(y, y))
+    assert export_onnx(model, images(), out).notes == ["Outputs that are not tensors were left out: int."]
+    assert list(interface(out)[1]) == ["scores", "same"]
+    model.tail = lambda y: (y, y)
+    assert_matches(out, model, images(2))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_module_traced_in_memory(out):
+    assert verdicts(export_onnx(torch.jit.trace(convnet(), images()), images(), out)) == {
+        "1": ("folded", "into 0"),
+        "5": ("folded", "into 6"),
+    }
 
 
 class Packed(Custom):

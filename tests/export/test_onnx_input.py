@@ -113,6 +113,20 @@ def test_open_sizes_are_guessed_or_given(path, out):
     assert [list(side.values()) for side in interface(out)] == [[[2, 4, 9, 7]], [[2, 8, 7, 5]]]
 
 
+def test_sizes_left_inside_a_file_that_was_made_dynamic_are_not_believed(path, out):
+    g = Graph(4, 6, 6)
+    y = g.bn(g.conv(g.x, 4, 8), 8)
+    model = g.model(g.op("Reshape", g.op("Flatten", g.relu(y)), g.op("Shape", y)))
+    model = onnx.shape_inference.infer_shapes(model)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "HW", strict=True):
+        dim.dim_param = name
+    onnx.save(model, path)
+    cli_json("export", path, "-o", out, "--input", "1x4x6x6")
+    del model.graph.value_info[:]
+    assert_same(out, model)  # at 7 x 7
+
+
 def test_a_batch_that_is_dynamic_only_in_name(path, out):
     g = Graph(4, 3, 3)
     onnx.save(g.model(g.op("Reshape", g.bn(g.conv(g.x, 4, 8), 8), g.ints([1, 8]))), path)

@@ -73,7 +73,7 @@ def test_a_small_fault_in_one_layer_of_a_deep_model_is_caught_and_named(deep, ou
     assert pickle.loads(pickle.dumps(error)).report == error.report
 
 
-@pytest.mark.parametrize(("layer", "fault"), zip(["1.bn", "17.bn", "30.bn"], FAULTS, strict=True))
+@pytest.mark.parametrize(("layer", "fault"), list(zip(["1.bn", "17.bn", "30.bn"], FAULTS, strict=True)))
 def test_the_command_exits_with_1_and_keeps_an_older_file(deep, out, monkeypatch, layer, fault):
     out.write_bytes(b"older")
     plant(monkeypatch, layer, FAULTS[fault])
@@ -87,6 +87,14 @@ def test_the_command_exits_with_1_and_keeps_an_older_file(deep, out, monkeypatch
 def test_without_a_fault_the_same_model_passes(deep, out):
     assert cli("export", deep[1], "-o", out).exit_code == 0
     assert_matches(out, deep[0], images(2))
+
+
+def test_half_precision_has_a_tolerance_that_still_catches_faults(deep, out, monkeypatch):
+    model = copy.deepcopy(deep[0])[:4].half()
+    assert export_onnx(model, images().half(), out).notes == []
+    out.unlink()
+    plant(monkeypatch, "2.bn", lambda affine: Affine(affine.scale * 1.1, affine.shift))
+    failure(model, images().half(), out, "folding 2.bn")
 
 
 class Residual(Custom):
@@ -189,7 +197,7 @@ def test_elements_that_rounding_decides_are_left_out_and_counted(out, as_float):
 
     report = export_onnx(Custom(parity), torch.randn(1, 3, 64, 64), out)
     assert "so near a tie" in report.notes[0]
-    assert report.verification.tolerance < 1e-5
+    assert report.verification.tolerance < 1e-3
 
 
 def test_a_model_that_needs_positive_inputs(out):

@@ -37,6 +37,19 @@ def test_layers_in_both_branches_of_an_if(condition):
     assert_all_folded(model, condition=np.array(condition))
 
 
+def test_the_default_of_an_input_is_not_taken_for_a_constant():
+    g, then, otherwise = Graph(4, 5, 5), Graph(prefix="then"), Graph(prefix="else")
+    y = g.bn(g.conv(g.x, 4, 4), 4)
+    g.constant(True, g.input("condition", dtype=bool), dtype=bool)
+    branches = {
+        "then_branch": then.graph(then.relu(y)),
+        "else_branch": otherwise.graph(otherwise.op("Neg", y)),
+    }
+    model = g.model(g.op("If", "condition", **branches))
+    assert_all_folded(model)
+    assert_all_folded(model, condition=np.array(False))
+
+
 def test_a_use_inside_a_subgraph_counts():
     g, then, otherwise = Graph(4, 5, 5), Graph(prefix="then"), Graph(prefix="else")
     y = g.conv(g.x, 4, 4)

@@ -47,6 +47,7 @@ PASSES = {
     "three-way transposes": lambda g, x: g.op(
         "Transpose", g.op("Transpose", x, perm=[0, 2, 3, 1]), perm=[0, 3, 2, 1]
     ),
+    "padding by nothing": pad("constant", [0] * 8),
     "reflection": pad("reflect"),
     "nearest": resize("nearest"),
     "cubic": resize("cubic"),
@@ -90,6 +91,16 @@ def test_stops(because, forwards):
 @each_direction
 def test_max_pool_with_no_negative_scale(forwards):
     assert_all_folded(between(pool("MaxPool", pads=[1] * 4), forwards, positive=True))
+
+
+@pytest.mark.parametrize("mode", ["CRD", "DCR"])
+def test_pixel_shuffles(mode):
+    g = Graph(4, 4, 4)
+    y = g.bn(g.op("DepthToSpace", g.same_conv(g.x, 4, 12), blocksize=2, mode=mode), 3)
+    assert_all_folded(g.model(g.conv(g.op("SpaceToDepth", g.bn(g.relu(y), 3), blocksize=2), 12, 2)))
+    g = Graph(8, 4, 4)
+    y = g.op("DepthToSpace", g.bn(g.x, 8), blocksize=2, mode=mode)
+    assert_kept(g.model(g.conv(y, 2, 2)), "mixes its channels")
 
 
 def test_max_pool_whose_indices_are_used():

@@ -31,7 +31,7 @@ def _through_reshape(at: Arrival) -> Affine:
     source, target = map(sizes_of, at.ends)
     moved = None if source is None or target is None else _reshaped(at.affine, source, target)
     if moved is None:
-        raise Declined(f"its channels cannot be followed through a {at.node.op_type}")
+        raise Declined(f"its channels cannot be followed through the {at.node.op_type}")
     return moved
 
 
@@ -78,6 +78,17 @@ def _compacted(affine: Affine) -> Affine:
         if (affine.scale == start.scale).all() and (affine.shift == start.shift).all():
             affine = start
     return affine
+
+
+@carries("DepthToSpace", "SpaceToDepth")
+def _through_pixel_shuffle(at: Arrival) -> Affine:
+    """Only towards the side with more channels, where each one becomes several."""
+    if at.affine.axes - {1} or at.backwards != (at.node.op_type == "DepthToSpace"):
+        raise Declined(f"the {at.node.op_type} mixes its channels")
+    copies = attribute(at.node, "blocksize") ** 2 if at.affine.axes else 1
+    if attribute(at.node, "mode", "DCR") == "CRD":
+        return at.affine.rearranged(lambda array: array.repeat(copies, axis=1))
+    return at.affine.rearranged(lambda array: np.tile(array, (1, copies, 1, 1)))
 
 
 @backward("Concat")
@@ -144,12 +155,12 @@ def _through_gather(at: Arrival) -> Affine:
 
 @carries("Pad")
 def _through_pad(at: Arrival) -> Affine:
-    if attribute(at.node, "mode", "constant") == "constant":
-        raise Declined("padding with a constant would not get the shift")
     pads, axes, rank = integers(at.node, "pads", 1), integers(at.node, "axes", 3), at.affine.rank
     if pads is None or axes is None:
         raise Declined("the size of a Pad is computed at run time")
     padded = {axis % rank for axis, pad in zip((axes or list(range(rank))) * 2, pads, strict=True) if pad}
+    if padded and attribute(at.node, "mode", "constant") == "constant":
+        raise Declined("padding with a constant would not get the shift")
     if padded & at.affine.axes:
         raise Declined("a Pad of its channels is in the way")
     return at.affine

@@ -27,7 +27,7 @@ def _through_reduction(at: Arrival) -> Affine:
         _check_keeps_order(at)
     axes, shape = integers(at.node, "axes", 1), operand(at.node, 0).shape
     if not axes or shape is None:
-        raise Declined(f"a {at.node.op_type} may mix its channels")
+        raise Declined(f"the {at.node.op_type} may mix its channels")
     reduced = tuple(axis % len(shape) for axis in axes)
     if attribute(at.node, "keepdims", 1):
         return _within_channels(at, set(reduced))
@@ -54,10 +54,10 @@ def _through_resize(at: Arrival) -> Affine:
 
 def _within_channels(at: Arrival, combined_axes: set[int]) -> Affine:
     if at.affine.axes & combined_axes:
-        raise Declined(f"a {at.node.op_type} mixes its channels")
+        raise Declined(f"the {at.node.op_type} mixes its channels")
     return at.affine
 
 
 def _check_keeps_order(at: Arrival) -> None:
     if (at.affine.scale < 0).any():
-        raise Declined(f"a negative scale would turn the order that a {at.node.op_type} picks by")
+        raise Declined(f"with a negative scale the {at.node.op_type} would pick another element")
