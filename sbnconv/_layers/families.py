@@ -48,6 +48,10 @@ SCRIPTED = Family(
     ("torch.jit._script.*", "torch.jit._trace.*"),
     keep="it is compiled TorchScript; convert the model before scripting it",
 )
+INPLACE_ABN = Family(
+    ("*.InPlaceABN", "*.InPlaceABNSync", "inplace_abn.*ABN", "timm.*.InplaceAbn"),
+    keep="inplace_abn has an activation, and scales by abs(weight) + eps, so BatchNorm cannot replace it",
+)
 
 FAMILIES = (
     *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", rank=n) for n in _RANKS),
@@ -134,10 +138,7 @@ FAMILIES = (
         ("torch.nn.modules.batchnorm.LazyBatchNorm?d",),
         keep="it is lazy and has not run yet; run the model once, then convert it",
     ),
-    Family(
-        ("*.InPlaceABN", "*.InPlaceABNSync", "inplace_abn.*ABN", "timm.*.InplaceAbn"),
-        keep="inplace_abn has an activation, and scales by abs(weight) + eps, so BatchNorm cannot replace it",
-    ),
+    INPLACE_ABN,
     FROZEN,
     SCRIPTED,
 )

@@ -12,7 +12,8 @@ from sbnconv._text import join_path
 
 # Sharing can give a module exponentially many names. Past this many repeat visits, no more are listed.
 _REPEAT_VISITS = 200_000
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
+# The registries, and a traced module's second view of them.
+_NOT_PLAIN = ("_modules", "_parameters", "_buffers", "_actual_script_module")
 
 
 class Place(NamedTuple):
@@ -101,7 +102,7 @@ def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
 
 def plain_attributes(module: Any, searched: set[int]) -> Iterator[tuple[str, Any]]:
     """What a module holds outside its registries, and inside lists, tuples and dicts not yet `searched`."""
-    pending = [(key_text(k), v) for k, v in reversed(attributes(module).items()) if k not in _REGISTRIES]
+    pending = [(key_text(k), v) for k, v in reversed(attributes(module).items()) if k not in _NOT_PLAIN]
     while pending:
         path, value = pending.pop()
         entries = None if is_module(value) else entries_of(value)
