@@ -55,6 +55,8 @@ class Norm:
     untracked: bool = False
     # It has tensors that BatchNorm has not, so it may be something else with like names.
     doubtful: bool = False
+    # The version in `_metadata` makes a strict load demand its counter.
+    counter_promised: bool = False
     eps: float | None = None
     training: bool | None = None
     # By role, for the vectors whose values could be read.
@@ -95,8 +97,6 @@ class Weights:
     unregistered_tensors: list[Entry] = field(default_factory=list)
     unregistered_modules: list[str] = field(default_factory=list)
     in_unregistered_modules: list[Entry] = field(default_factory=list)
-    # The modules whose `_metadata` makes a strict load demand the counter.
-    versioned: frozenset[str] = frozenset()
 
     @property
     def all_entries(self) -> list[Entry]:

@@ -32,6 +32,7 @@ def gather_file(path: Path, key: str | None) -> Subject:
     sets = select(find_weight_sets(checkpoint.root), key)
     models = {found.name: found.node for found in sets if found.kind == "model"}
     by_name = {weights.name: weights for weights in gather_models(models, _stand_in)}
+    seen_states: set[int] = set()
     subject = Subject(
         path,
         checkpoint.format,
@@ -41,7 +42,7 @@ def gather_file(path: Path, key: str | None) -> Subject:
             if found.kind == "state_dict" or models.get(found.name) is found.node
         ],
         [Entry(name, tensor) for name, tensor in tensors_in(checkpoint.root)],
-        [_optimizer(found) for found in sets if found.kind == "optimizer"],
+        [_optimizer(found, seen_states) for found in sets if found.kind == "optimizer"],
         records_devices=not checkpoint.format.endswith("safetensors"),
         rewritable=checkpoint.unwritable is None,
     )
@@ -74,23 +75,22 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> Weights:
         norm.doubtful = layer.family is None and members[layer.name] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
             norm.waived, norm.untracked = frozenset(STATISTICS), True
+        record = (found.metadata or {}).get((found.prefix + layer.places[0].path).rstrip("."))
+        norm.counter_promised = (entries_of(record) or {}).get("version") == 2
         weights.layers.append(norm)
-    weights.versioned = frozenset(
-        join_path(found.path, path)
-        for path, record in (found.metadata or {}).items()
-        if isinstance(path, str) and (entries_of(record) or {}).get("version") == 2
-    )
     return weights
 
 
-def _optimizer(found: WeightSet) -> Optimizer:
+def _optimizer(found: WeightSet, seen: set[int]) -> Optimizer:
     """A state_dict numbers the parameters. A pickled optimizer has the parameters themselves as keys."""
     fields = entries_of(found.node)
     if fields is None and isinstance(found.node, Object):
         fields = found.node.attributes
+    table = (fields or {}).get("state")
+    by_parameter = {} if id(table) in seen else entries_of(table) or {}
+    seen.add(id(table))
     states = []
-    seen: set[int] = set()
-    for number, (parameter, state) in enumerate((entries_of((fields or {}).get("state")) or {}).items()):
+    for number, (parameter, state) in enumerate(by_parameter.items()):
         if id(state) in seen:
             continue
         seen.add(id(state))
@@ -116,7 +116,7 @@ def _place_remaining_tensors(subject: Subject, key: str | None) -> None:
             continue
         says_so = entry.tensor.is_parameter or conventions.names_loose_weights(entry.owner)
         if entry.tensor.shape and (says_so or not subject.weights):
-            loose.setdefault(entry.owner, []).append(entry)
+            loose.setdefault(entry.owner if subject.weights else "", []).append(entry)
         else:
             subject.others.append(entry)
     subject.weights += [Weights(name, "tensors", entries) for name, entries in loose.items()]

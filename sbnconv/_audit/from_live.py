@@ -28,7 +28,15 @@ def gather_live(model: torch.nn.Module) -> Subject:
 
     (weights,) = gather_models({"": model}, stand_in)
     once = {entry.tensor: entry for entry in weights.all_entries}
-    return Subject(None, None, [weights], list(once.values()))
+    subject = Subject(None, None, [weights], list(once.values()))
+    packed = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
+    ]
+    if packed:
+        subject.notes.append(f"Weights that are quantized and packed were not checked: {', '.join(packed)}")
+    return subject
 
 
 def _describe(value: torch.Tensor) -> Tensor:
@@ -87,4 +95,5 @@ class _Resident(Data):
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         stop = self.size if stop is None else stop
         for at in range(start, stop, CHUNK):
-            yield self._content[at : min(at + CHUNK, stop)].cpu().numpy().tobytes()
+            # Always a copy: `numpy()` pins a storage for good, and FSDP and observers must resize theirs.
+            yield self._content[at : min(at + CHUNK, stop)].to("cpu", copy=True).numpy().tobytes()

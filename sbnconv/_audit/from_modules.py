@@ -5,7 +5,7 @@ from typing import Any
 
 from sbnconv._audit import conventions
 from sbnconv._audit.facts import STATISTICS, Entry, Norm, Weights
-from sbnconv._checkpoint import Object, Tensor
+from sbnconv._checkpoint import Object, Tensor, limits
 from sbnconv._layers import FoundModule, Layer, find_modules, layers_among, wrapper_of
 from sbnconv._layers.layers import ROLES
 from sbnconv._layers.modules import attributes, children, class_name, plain_attributes, registry
@@ -14,21 +14,22 @@ from sbnconv._text import join_path
 # Gives the stand-in for a tensor, and None for any other value.
 StandIn = Callable[[Any], Tensor | None]
 
-# Models can share modules without limit. Past this many, a tensor is listed only in the first model.
-_REPEATED_ENTRIES = 200_000
+# Sharing lets a small file name its tensors any number of times.
+_MOST_ENTRIES = 1_000_000
 
 
 def gather_models(models: Mapping[str, Any], stand_in: StandIn) -> list[Weights]:
     found = find_modules(models)
     sets = {name: Weights(name, "model") for name in models}
-    repeats_left = _REPEATED_ENTRIES
+    listed = 0
     for each in found:
-        first_places = {place.root: place for place in reversed(each.places)}
-        for place in first_places.values():
-            if place == each.places[0] or repeats_left > 0:
-                weights, entries = sets[place.root], _own_entries(each.module, str(place), stand_in)
-                (weights.entries if each.registered else weights.in_unregistered_modules).extend(entries)
-                repeats_left -= len(entries) * (place != each.places[0])
+        # A module that several models share belongs to each, under its first name there.
+        for place in {place.root: place for place in reversed(each.places)}.values():
+            weights, entries = sets[place.root], _own_entries(each.module, str(place), stand_in)
+            (weights.entries if each.registered else weights.in_unregistered_modules).extend(entries)
+            listed += len(entries)
+            if listed > _MOST_ENTRIES:
+                raise limits.exceeded(f"its models have more than {_MOST_ENTRIES:,} parameters and buffers")
         _note_wrapper(each, sets[each.places[0].root])
     _note_unregistered_tensors(found, sets, stand_in)
     _note_unregistered_modules(found, sets)

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from sbnconv import _progress
 from sbnconv._checkpoint import Storage, Tensor, dtypes
 from sbnconv._checkpoint.data import CHUNK, Data
-from sbnconv._checkpoint.values import numpy_dtype, read_array, stored_values
+from sbnconv._checkpoint.tree import View
+from sbnconv._checkpoint.values import numpy_dtype, read_array, read_view, stored_values
 
 _WHOLE_BYTES = 4 << 20
 # Views can overlap without limit, so looking at them one by one has an allowance.
 _SPARE_BYTES = 256 << 20
 _REREADS = 8
+_LISTED_CHANNELS = 8
+_CHANNELS_UP_TO_BYTES = 64 << 20
 # numpy has no fast isfinite for these. With the sign masked off, infinity is the least bad value.
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _TOO_MUCH = "views that overlap too much to read one by one"
@@ -32,14 +35,32 @@ class Spread(NamedTuple):
     all_finite: bool
 
 
+class Channels(NamedTuple):
+    """Indices along a tensor's first axis: the first few, and how many there are."""
+
+    first: list[int]
+    total: int
+
+    @classmethod
+    def where(cls, masks: Iterable[NDArray[np.bool_]]) -> "Channels":
+        """`masks` are consecutive stretches of the axis."""
+        first: list[int] = []
+        start = total = 0
+        for mask in masks:
+            indices = np.flatnonzero(mask)
+            first += (start + indices[: _LISTED_CHANNELS - len(first)]).tolist()
+            start, total = start + len(mask), total + len(indices)
+        return cls(first, total)
+
+
 @dataclass(frozen=True)
 class Nonfinite:
     nans: int
     infinities: int
     # The finite values are all alike, as in an additive mask.
     otherwise_constant: bool
-    # Indices along the first axis, if the tensor is small enough to tell.
-    channels: NDArray[Any] | None
+    # None if it has no channels, or is too large to read again for them.
+    channels: Channels | None
 
 
 class Scan:
@@ -79,7 +100,7 @@ class Scan:
         if tensor.device == "meta" or tensor.form == "uninitialised" or tensor in self.unchecked:
             return None
         # Sorting costs many times what reading does.
-        if not self._afford(16 * min(_extent(tensor), _WHOLE_BYTES)):
+        if not self._afford(16 * min(_tensor_extent(tensor), _WHOLE_BYTES)):
             self.unchecked[tensor] = _TOO_MUCH
             return None
         values = vector(tensor)
@@ -120,7 +141,7 @@ class Scan:
     def _examine(self, tensor: Tensor) -> Nonfinite | None:
         nans = infinities = 0
         extremes: set[complex] = set()
-        cost = min(_extent(tensor), CHUNK)
+        cost = min(_tensor_extent(tensor), CHUNK)
         pieces = stored_values(tensor) or iter(())
         while True:
             if not self._afford(cost):
@@ -139,13 +160,23 @@ class Scan:
             return None
         return Nonfinite(nans, infinities, len(extremes) < 2, self._bad_channels(tensor))
 
-    def _bad_channels(self, tensor: Tensor) -> NDArray[Any] | None:
-        affordable = _extent(tensor) <= _WHOLE_BYTES and self._afford(_extent(tensor))
-        values = read_array(tensor) if affordable and tensor.shape else None
-        if values is None:
+    def _bad_channels(self, tensor: Tensor) -> Channels | None:
+        view, dtype = tensor.view, numpy_dtype(tensor.dtype)
+        if tensor.form != "dense" or view is None or dtype is None or not view.shape:
             return None
-        with np.errstate(all="ignore"):
-            return np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
+        row = _extent(replace(view, shape=(1, *view.shape[1:])), dtype.itemsize)
+        rows = _WHOLE_BYTES // max(row, view.stride[0] * dtype.itemsize) or 1
+        size = max(row * view.shape[0], _tensor_extent(tensor))
+        if row > _WHOLE_BYTES or size > _CHANNELS_UP_TO_BYTES or not self._afford(size):
+            return None
+
+        def bad_rows(start: int) -> NDArray[Any]:
+            shape = (min(rows, view.shape[0] - start), *view.shape[1:])
+            block = read_view(replace(view, offset=view.offset + start * view.stride[0], shape=shape), dtype)
+            with np.errstate(all="ignore"):
+                return np.asarray(~np.isfinite(block).all(axis=tuple(range(1, block.ndim))))
+
+        return Channels.where(map(bad_rows, range(0, view.shape[0], rows)))
 
     def _afford(self, size: int) -> bool:
         self._allowance -= size
@@ -154,20 +185,21 @@ class Scan:
 
 def vector(tensor: Tensor) -> NDArray[np.float64] | None:
     """All values of a small, dense, real tensor."""
-    if tensor.dtype.startswith("complex") or _extent(tensor) > _WHOLE_BYTES:
+    if tensor.dtype.startswith("complex") or _tensor_extent(tensor) > _WHOLE_BYTES:
         return None
     values = read_array(tensor)
     with np.errstate(all="ignore"):
         return None if values is None else values.astype(np.float64).reshape(-1)
 
 
-def _extent(tensor: Tensor) -> int:
+def _tensor_extent(tensor: Tensor) -> int:
+    return _extent(tensor.view, dtypes.BY_NAME[tensor.dtype].itemsize) if tensor.view else 0
+
+
+def _extent(view: View, itemsize: int) -> int:
     """The bytes that reading it whole would take: an expanded view is larger than its storage."""
-    if tensor.view is None:
-        return 0
-    shape, stride = tensor.view.shape, tensor.view.stride
-    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
-    return max(span, math.prod(max(size, 1) for size in shape)) * dtypes.BY_NAME[tensor.dtype].itemsize
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(view.shape, view.stride, strict=True))
+    return max(span, math.prod(max(size, 1) for size in view.shape)) * itemsize
 
 
 def _is_inexact(dtype: str) -> bool:

@@ -12,7 +12,7 @@ import sbnconv
 from sbnconv._audit.rules import RULES
 from tests.audit import rule_reference
 from tests.audit.support import found, paste
-from tests.helpers import SAMPLES, cli, cli_error, cli_json, cli_process, load, save
+from tests.helpers import ROOT, SAMPLES, cli, cli_error, cli_json, cli_process, load, save
 
 HEALTHY, WRAPPED, FAULTY = (SAMPLES / f"shapes{kind}.pt" for kind in ("", "_ddp", "_faulty"))
 AWKWARD = "[red]x[/red]\x1b[2J\n<script>alert('&')</script>\u202e\ud800"
@@ -107,6 +107,12 @@ class TestTerminal:
         text = cli_process("audit", FAULTY, env=environment | ({"NO_COLOR": "1"} if no_color else {})).stdout
         assert bool(re.search(r"\x1b\[[\d;]*31m", text)) != no_color
         assert "error[mixed-devices]" in text
+
+    def test_the_manuals_example_is_real(self, monkeypatch):
+        manual = (ROOT / "docs" / "audit.md").read_text(encoding="utf-8")
+        command, output = re.search(r"```console\n\$ sbnconv (.*?)\n(.*?)```", manual, re.DOTALL).groups()
+        monkeypatch.chdir(ROOT)
+        assert cli(*command.split()).stdout.replace(os.sep, "/").split() == output.split()
 
     def test_names_stay_text(self, awkward):
         text = cli("audit", awkward, "--layers").stdout

@@ -9,7 +9,7 @@ from torch import nn
 
 import sbnconv
 from tests.audit.support import BN, absent, faults, found, images, paste, save_on, tensors, trained
-from tests.helpers import cli_error, cli_json, load, save
+from tests.helpers import SAMPLES, cli_error, cli_json, load, save
 
 
 def stepped(model, optimizer_class=torch.optim.Adam):
@@ -71,6 +71,10 @@ class TestMixedDevices:
         content = {"model": model.state_dict(), "ema": ema.state_dict(), "rng": state, "best": best}
         save_on(content, file, "cuda:0", cpu=[*tensors(ema), state, best["runs/epoch=1.ckpt"]])
         assert faults(file) == []
+
+    def test_a_table_of_scores_is_not_a_set_of_weights(self, model, file):
+        save({"state_dict": model.state_dict(), "best": {"epoch=1.ckpt": torch.tensor(0.3)}}, file)
+        cli_json("audit", file, "--model", f"{SAMPLES / 'shapes.py'}:build")
 
     def test_a_copy_and_bookkeeping_may_share_the_state_dict(self, model, file):
         both = nn.ModuleDict({"model": model, "model_ema": trained()})

@@ -130,6 +130,18 @@ class TestLiveModels:
         assert faults(wrap(model)) == ["negative-variance", "nonfinite-values"]
         assert "channel 5" in found(wrap(model), "nonfinite-values").message
 
+    def test_a_traced_model_has_each_layer_once(self, model):
+        assert len(sbnconv.audit(torch.jit.trace(model, images())).layers) == 4
+
+    def test_packed_weights_are_named(self, model):
+        quantized = torch.ao.quantization.quantize_dynamic(model, {"head.out"})
+        assert "not checked: head.out" in sbnconv.audit(quantized).notes[0]
+
+    def test_storages_stay_resizable(self):
+        layer = nn.BatchNorm1d(3)
+        sbnconv.audit(layer)
+        assert layer.running_mean.resize_(100).numel() == 100
+
     def test_a_freed_storage_is_named_and_not_read(self, model):
         model.stem.conv.weight.data = weight = torch.ones(12, 3, 3, 3)
         weight.untyped_storage().resize_(0)

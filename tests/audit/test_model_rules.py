@@ -107,6 +107,12 @@ class TestForeignSyncbn:
         assert (finding.severity, finding.where) == ("warning", ["bn"])
         assert torch.equal(load(paste(finding))(images()), expected)
 
+    def test_a_class_that_convert_cannot_replace(self, model, whole, monkeypatch):
+        model.stem.bn.__class__ = borrowed_class(monkeypatch, "inplace_abn.abn.InPlaceABNSync", nn.Module)
+        finding = found(whole(model), "foreign-syncbn")
+        assert finding.where == ["stem.bn"]
+        assert "sbnconv convert" not in finding.remedy
+
     @pytest.mark.parametrize("to", ["sync", "torch-sync"])
     def test_our_layers_and_torchs_are_not_foreign(self, model, whole, to):
         assert faults(whole(sbnconv.convert(model, to=to))) == []

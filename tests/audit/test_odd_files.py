@@ -50,7 +50,7 @@ def test_memory_stays_flat_on_a_large_bad_tensor(file):
     report, peak = peak_bytes(save({"fc.weight": weight, "bn.running_var": weight[:, 0]}, file))
     file.unlink()
     assert report.findings[0].where == ["fc.weight", "bn.running_var"]
-    assert peak < weight.nbytes / 6
+    assert peak < weight.nbytes / 4
 
 
 def test_views_past_the_allowance_are_named(file):

@@ -118,7 +118,9 @@ class TestNonfiniteValues:
         holder.register_buffer("edges", torch.tensor([[0.0, NAN], [1.0, 0.0]]).to_sparse())
         holder.weight = nn.Parameter(torch.zeros(1_200_000))
         holder.weight.data[-1] = INF
-        assert found(any_form(holder), "nonfinite-values").where == ["weight", "edges"]
+        finding = found(any_form(holder), "nonfinite-values")
+        assert finding.where == ["weight", "edges"]
+        assert "channel 1199999" in finding.message
 
     @settings(max_examples=40)
     @given(st.data())

@@ -9,7 +9,7 @@ from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Norm, Subject
 from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
 from sbnconv._audit.rules.wording import channel_list, first_few, names, some_layers, verb, within
-from sbnconv._audit.scan import vector
+from sbnconv._audit.scan import Channels, vector
 from sbnconv._text import count, join_path, listing
 
 RECALIBRATE = (
@@ -190,7 +190,7 @@ def missing_counter(subject: Subject, _: Request) -> Results:
         if weights.kind == "model":
             advice = "Load its state_dict into a newly built model."
             yield Hit(names(layers), f"{lack} Eval works, but training fails.", advice)
-        elif any(layer.name in weights.versioned for layer in layers):
+        elif any(layer.counter_promised for layer in layers):
             yield Hit(
                 names(layers),
                 f"{lack} Its _metadata promises one, so a strict load fails.",
@@ -215,7 +215,7 @@ def _variances(layer: Norm) -> NDArray[np.float64]:
 
 
 def _below_zero(layer: Norm) -> str:
-    channels = channel_list(np.flatnonzero(_variances(layer) < 0))
+    channels = channel_list(Channels.where([_variances(layer) < 0]))
     return f"{layer.entries['running_var'].name} is down to {_lowest_variance(layer):.3g} ({channels})"
 
 

@@ -10,6 +10,7 @@ from sbnconv._audit.scan import vector
 from sbnconv._checkpoint import prefix_remover
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import wrapper_of
+from sbnconv._layers.families import INPLACE_ABN
 from sbnconv._text import count, join_path
 
 # Synchronised ranks do the same arithmetic on the same numbers. This allows only for unlike hardware.
@@ -43,7 +44,8 @@ def foreign_syncbn(subject: Subject, _: Request) -> Results:
     """Layers whose class needs a third-party package.
 
     A pickled model loads only where its classes can be imported under the same path, and some are gone:
-    apex no longer has its SyncBatchNorm. `sbnconv convert` replaces them without needing the package.
+    apex no longer has its SyncBatchNorm. `sbnconv convert` replaces them without needing the package,
+    except for inplace_abn's, which compute something else.
     """
     users: dict[str, list[str]] = {}
     for weights in (weights for weights in subject.weights if weights.kind == "model"):
@@ -58,6 +60,13 @@ def foreign_syncbn(subject: Subject, _: Request) -> Results:
             "is installed under the same path.",
             "Replace them with the bundled layers:",
             _conversion(subject),
+        )
+    if layers := [layer for layer in subject.layers if layer.family is INPLACE_ABN]:
+        yield Hit(
+            names(layers),
+            f"The model has {count(len(layers), 'layer')} from inplace_abn, and runs only where that is "
+            "installed.",
+            "Keep that package. These layers compute something else than BatchNorm, so convert keeps them.",
         )
 
 
@@ -104,6 +113,8 @@ def rank_drift(subject: Subject, request: Request) -> Results:
             "Convert the model before wrapping it in DistributedDataParallel:",
             "model = sbnconv.convert(model)",
         )
+    else:
+        yield f"The statistics of {count(len(pairs), 'layer')} match those in {reference.path}."
 
 
 def _conversion(subject: Subject) -> str:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from sbnconv._audit.facts import Entry, Norm, Subject, Weights
+from sbnconv._audit.scan import Channels
 from sbnconv._output import default_output
 from sbnconv._text import count, listing, shell_word
 
@@ -40,10 +41,11 @@ def first_few(things: Sequence[T], describe: Callable[[T], str]) -> str:
     return "; ".join(map(describe, things[:3])) + more
 
 
-def channel_list(channels: Any) -> str:
-    """`channels 3, 7`, from an array of indices."""
-    more = f" and {len(channels) - 8:,} more" if len(channels) > 8 else ""
-    return f"{verb(channels, 'channel', 'channels')} {', '.join(map(str, channels[:8]))}{more}"
+def channel_list(channels: Channels) -> str:
+    """`channels 3, 7`."""
+    unlisted = channels.total - len(channels.first)
+    more = f" and {unlisted:,} more" if unlisted else ""
+    return f"{verb(channels.first, 'channel', 'channels')} {', '.join(map(str, channels.first))}{more}"
 
 
 def path_word(path: Path) -> str:
