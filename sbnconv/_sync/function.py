@@ -44,6 +44,9 @@ class SyncBatchNormFunction(torch.autograd.Function):
             y, saved = step.backend.normalize(
                 prepared, packets, z, weight, bias, running, step.eps, step.relu
             )
+        if torch.compiler.is_compiling():
+            # torch 2.11 would silently drop the gradient of an output that was written in place.
+            y = y.clone()
         ctx.step = step
         ctx.save_for_backward(x, weight, bias, y if step.relu else None, *saved)
         return y

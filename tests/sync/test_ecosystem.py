@@ -82,9 +82,10 @@ def test_inductor_compiles_a_whole_graph_on_two_ranks(on_devices):
     "case",
     [
         Case([(2, 3, 4), (0, 3, 4)], torch.float64, options={"affine": False, "momentum": None}, steps=2),
+        Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True),
         Case([(2, 3, 4), (3, 3, 2)], torch.bfloat16, layout="channel_last", options={"eps_mode": "clamp"}),
     ],
-    ids=["an empty rank", "channel_last"],
+    ids=["an empty rank", "fused", "channel_last"],
 )
 @pytest.mark.parametrize("eager_rank", [None, 1])
 def test_compiled_ranks_mix_with_each_other_and_with_eager_ones(on_ranks, case, eager_rank):
