@@ -57,6 +57,8 @@ class Norm:
     doubtful: bool = False
     # The version in `_metadata` makes a strict load demand its counter.
     counter_promised: bool = False
+    # The channels that reach it, where a Sequential shows that.
+    incoming: int | None = None
     eps: float | None = None
     training: bool | None = None
     # By role, for the vectors whose values could be read.

@@ -1,6 +1,7 @@
 """Facts from whole models. The same code serves live ones and pickled ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 from sbnconv._audit import conventions
@@ -16,6 +17,8 @@ StandIn = Callable[[Any], Tensor | None]
 
 # Sharing lets a small file name its tensors any number of times.
 _MOST_ENTRIES = 1_000_000
+_SEQUENTIAL = "torch.nn.modules.container.Sequential"
+_CONVOLUTIONS = frozenset(f"torch.nn.modules.conv.Conv{rank}d" for rank in (1, 2, 3))
 
 
 def gather_models(models: Mapping[str, Any], stand_in: StandIn) -> list[Weights]:
@@ -33,8 +36,12 @@ def gather_models(models: Mapping[str, Any], stand_in: StandIn) -> list[Weights]
         _note_wrapper(each, sets[each.places[0].root])
     _note_unregistered_tensors(found, sets, stand_in)
     _note_unregistered_modules(found, sets)
+    incoming = dict(pair for each in found for pair in _fed_by_convolutions(each.module, stand_in))
     for layer in layers_among(found):
-        sets[layer.places[0].root].layers.append(_norm(layer, stand_in))
+        norm = _norm(layer, stand_in)
+        if layer.family and not layer.subclass and layer.attributes.get("channel_last") is not True:
+            norm.incoming = incoming.get(id(layer.module))
+        sets[layer.places[0].root].layers.append(norm)
     return list(sets.values())
 
 
@@ -69,6 +76,14 @@ def _norm(layer: Layer, stand_in: StandIn) -> Norm:
         eps=float(eps) if isinstance(eps, int | float) and 0 <= eps <= 1 else None,
         training=training if isinstance(training, bool) else None,
     )
+
+
+def _fed_by_convolutions(module: Any, stand_in: StandIn) -> Iterator[tuple[int, int]]:
+    """The id of each child that takes a convolution's output, and the channels in that."""
+    for before, after in pairwise(children(module).values() if class_name(module) == _SEQUENTIAL else ()):
+        weight = stand_in(registry(before, "_parameters").get("weight"))
+        if class_name(before) in _CONVOLUTIONS and weight and len(weight.shape) > 2:
+            yield id(after), weight.shape[0]
 
 
 def _note_wrapper(found: FoundModule, weights: Weights) -> None:

@@ -1,5 +1,6 @@
 """Facts from an ONNX file."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,10 +26,10 @@ _STEPS_TO_A_VARIANCE = 8
 
 
 def gather_onnx(path: Path) -> Subject:
-    model = load_onnx(path)
+    model = _load_quietly(path)
     with parsing("its graph"):
         entries = {
-            value: Entry(value.name or "", _stand_in(tensor), _is_learnt(value) or None)
+            value: Entry(str(value.name or ""), _stand_in(tensor), _is_learnt(value) or None)
             for value, tensor in _constants(model)
         }
         layers = [_norm(site, entries) for site in _layer_sites(model)]
@@ -40,6 +41,17 @@ def gather_onnx(path: Path) -> Subject:
             f"checked: {', '.join(computed)}"
         )
     return subject
+
+
+def _load_quietly(path: Path) -> ir.Model:
+    """The parser logs the file's names as they are, and by default a log goes to the terminal."""
+    logger = logging.getLogger(ir.__name__)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        return load_onnx(path)
+    finally:
+        logger.setLevel(level)
 
 
 def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:

@@ -21,7 +21,7 @@ _RULES = "Choosing the checks"
 def command(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="Checkpoint files or folders, or ONNX files.", readable=False),
+        typer.Argument(metavar="PATH", help="Checkpoint files or folders, or ONNX files.", readable=False),
     ],
     layers: Annotated[
         bool, typer.Option("--layers", help="Add a table of the layers and their variances.")

@@ -57,8 +57,10 @@ def layers_text(subject: Subject) -> str:
 
 
 def layer_kinds(subject: Subject) -> list[tuple[str, int]]:
-    unknown = "BatchNormalization" if subject.format == "onnx" else "of a class that is not recorded"
-    return Counter(layer.class_name or unknown for layer in subject.layers).most_common()
+    """Empty if no class is recorded at all."""
+    kinds = Counter(layer.class_name for layer in subject.layers).most_common()
+    named = [(name or "of a class that is not recorded", layers) for name, layers in kinds]
+    return named if any(name for name, _ in kinds) else []
 
 
 def verdict(report: Report) -> str:

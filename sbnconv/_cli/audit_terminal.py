@@ -73,7 +73,7 @@ def _show_overview(terminal: Terminal, subject: Subject) -> None:
     if len(sizes) > len(shown):
         terminal.line(label(""), f"and {count(len(sizes) - len(shown), 'smaller group')}")
     terminal.paragraph(overview.layers_text(subject), label("Layers"), "dim")
-    classes = overview.layer_kinds(subject) if any(layer.class_name for layer in subject.layers) else []
+    classes = overview.layer_kinds(subject)
     for name, layers in classes[:_MOST_ROWS]:
         terminal.paragraph(f"{layers:,} {_shortened(name)}", label(""))
     if len(classes) > _MOST_ROWS:
@@ -100,7 +100,12 @@ def _show_finding(terminal: Terminal, finding: Finding) -> None:
 
 def _show_layers(terminal: Terminal, layers: list[Norm]) -> None:
     names = [printable(layer.name or "(top level)") for layer in layers]
-    width = min(max(*map(cell_len, names), len("Layer")), max(terminal.console.width - 52, 16))
+    room = max(terminal.console.width - 52, 16)
+    if len(names) > 1 and max(map(cell_len, names)) > room:
+        pattern, names = _distinguishing_parts(names)
+        if pattern != "*":
+            terminal.paragraph(_shortened(f"Every name is {pattern}"), "  ")
+    width = min(max(*map(cell_len, names), len("Layer")), room)
     marks = "-=" if terminal.console.options.ascii_only else "·█"
     scale = "1e-6".ljust(12) + "1" + "1e4".rjust(_CELLS - 13)
     terminal.line((f"  {'Layer':<{width}} Channels  Min var  Max var  {scale}", "bold"))
@@ -123,6 +128,17 @@ def _show_layers(terminal: Terminal, layers: list[Norm]) -> None:
             (marks[0] * (_CELLS - last - 1), "dim"),
             ("" if sound else "!", "red"),
         )
+
+
+def _distinguishing_parts(names: list[str]) -> tuple[str, list[str]]:
+    """What all the names start and end with, around a `*`, and what each has in between."""
+    paths = [name.split(".") for name in names]
+    spare = min(map(len, paths)) - 1
+    start = next((n for n in range(spare) if len({path[n] for path in paths}) > 1), spare)
+    spare -= start
+    end = next((n for n in range(spare) if len({path[-1 - n] for path in paths}) > 1), spare)
+    pattern = [*paths[0][:start], "*", *paths[0][len(paths[0]) - end :]]
+    return ".".join(pattern), [".".join(path[start : len(path) - end]) for path in paths]
 
 
 def _cells(spread: Spread) -> tuple[int, int]:

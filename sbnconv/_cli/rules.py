@@ -11,7 +11,7 @@ EXAMPLES = options.examples("sbnconv rules", "sbnconv rules mixed-devices")
 
 
 def command(
-    name: Annotated[str | None, typer.Argument(metavar="[RULE]", help="The rule to explain.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="RULE", help="The rule to explain.")] = None,
 ) -> None:
     """List the rules of audit, or explain one."""
     from sbnconv._audit.rules import rule_named, rules_by_severity

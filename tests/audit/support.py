@@ -67,7 +67,7 @@ def paste(finding, **variables):
         result = cli(*words[1:])
         assert result.exit_code == 0, result.output
         return words[-1]
-    variables |= {"torch": torch, "sbnconv": sbnconv}
+    variables |= {"device": "cpu", "torch": torch, "sbnconv": sbnconv}
     exec(code, variables)
     return variables
 

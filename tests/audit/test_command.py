@@ -108,6 +108,17 @@ class TestTerminal:
         assert bool(re.search(r"\x1b\[[\d;]*31m", text)) != no_color
         assert "error[mixed-devices]" in text
 
+    def test_long_layer_names_keep_what_tells_them_apart(self, model, file):
+        save({"a_long_name_for_the_weights": {"and_another": model}}, file)
+        text = cli("audit", file, "--layers").stdout
+        assert "a_long_name_for_the_weights.and_another.*.bn" in text
+        assert re.findall(r"^  (\w+) +\d+ +[\d.]+ ", text, re.MULTILINE) == [
+            "stem",
+            "block1",
+            "block2",
+            "head",
+        ]
+
     def test_the_manuals_example_is_real(self, monkeypatch):
         manual = (ROOT / "docs" / "audit.md").read_text(encoding="utf-8")
         command, output = re.search(r"```console\n\$ sbnconv (.*?)\n(.*?)```", manual, re.DOTALL).groups()

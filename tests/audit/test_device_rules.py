@@ -37,13 +37,19 @@ class TestMixedDevices:
         save_on({"net": form(model)}, file, "cuda:0", cpu=tensors(model.head.bn))
         finding = found(file, "mixed-devices")
         assert (finding.severity, finding.where) == ("error", [f"net.head.bn.{role}" for role in BN])
-        assert finding.remedy.endswith("model.to('cuda:0')")
+        repaired = sbnconv.audit(paste(finding))
+        assert (repaired.ok, repaired.devices) == (True, {"cuda:0": 26})
 
     def test_the_minority_may_be_on_the_accelerator(self, model, file):
         save_on(model, file, mps_0=tensors(model.head.out))
         finding = found(file, "mixed-devices")
         assert finding.where == ["head.out.weight", "head.out.bias"]
-        assert absent(paste(finding, model=model)["model"], "mixed-devices")
+        assert torch.equal(load(paste(finding))(images()), model(images()))
+
+    def test_the_remedy_does_not_take_random_state_to_the_gpu(self, model, file):
+        state = torch.get_rng_state()
+        save_on({"model": model, "rng": state}, file, "cuda:0", cpu=[state, *tensors(model.head.out)])
+        assert found(file, "mixed-devices").remedy.endswith("\nmodel.to('cuda:0')")
 
     def test_a_counter_alone_is_enough(self, model, file):
         save_on(model.state_dict(), file, "cuda:0", cpu=[model.stem.bn.num_batches_tracked])

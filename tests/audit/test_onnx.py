@@ -113,6 +113,19 @@ def test_options_for_checkpoints_are_refused(file, flag):
     assert f"Leave {flag[0]} out" in cli_error("audit", graph(file), *flag)
 
 
+@pytest.mark.parametrize("name", [b"bn.running_var", b"bn.bias"])
+def test_names_that_are_not_text(file, name):
+    graph(file, bias=[np.nan, 0, 0], running_var=[-1, 1, 1])
+    file.write_bytes(file.read_bytes().replace(name, b"\xff" + name[1:]))
+    assert "again" in cli_error("audit", file)
+
+
+def test_the_parsers_log_does_not_carry_names_to_the_terminal(file, caplog):
+    file.write_bytes(graph(file).read_bytes().replace(b"bn.running_var", b"\x1b[2Junning_var", 1))
+    assert faults(file) == ["missing-statistics"]
+    assert caplog.records == []
+
+
 def test_mutations_give_a_report_or_our_error(file):
     original, rng, outcomes = graph(file).read_bytes(), random.Random(0), set()
     for _ in range(400):

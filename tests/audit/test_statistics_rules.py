@@ -25,6 +25,12 @@ class TestNegativeVariance:
         paste(finding, model=model, loader=loader())
         assert model(images()).isfinite().all()
 
+    def test_a_frozen_layer_gets_no_remedy_that_would_skip_it(self):
+        layer = pytest.importorskip("torchvision.ops").FrozenBatchNorm2d(3)
+        layer.running_var[0] = -1
+        torch.optim.swa_utils.update_bn(loader(), layer)
+        assert "update_bn" not in found(layer, "negative-variance").remedy
+
     def test_zero_is_not_negative(self, model, any_form):
         model.block2.bn.running_var[:2] = torch.tensor([0.0, -0.0])
         assert faults(any_form(model)) == []
@@ -40,6 +46,16 @@ class TestShapeMismatch:
             model(images())
         with pytest.raises(RuntimeError, match="size mismatch"):
             build().load_state_dict(model.state_dict())
+
+    def test_a_pruned_convolution_before_an_unpruned_layer(self, model, whole):
+        model.stem.conv.weight = nn.Parameter(model.stem.conv.weight[:10])
+        finding = found(whole(model.stem), "shape-mismatch")
+        assert finding.where == ["bn"]
+        assert "has 12 channels and gets 10" in finding.message
+        with pytest.raises(RuntimeError, match="should contain 10"):
+            model.stem(images())
+        # Only a Sequential says what runs after what.
+        assert faults(whole(nn.ModuleList(model.stem))) == []
 
     def test_a_stale_num_features_does_no_harm(self, model, any_form):
         model.stem.bn.num_features = 99

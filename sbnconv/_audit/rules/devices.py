@@ -2,13 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
-from sbnconv._audit.facts import Entry, Optimizer, Subject, Weights
+from sbnconv._audit.facts import Entry, Group, Optimizer, Subject, Weights
 from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
 from sbnconv._audit.rules.wording import by_device, names, rewrite_command, verb, within
+from sbnconv._checkpoint import parse_device
+from sbnconv._errors import SbnconvError
 from sbnconv._layers.layers import ROLES
 from sbnconv._text import count
+
+_COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script that saved it."
 
 
 @rule("error")
@@ -44,13 +49,9 @@ def mixed_devices(subject: Subject, _: Request) -> Results:
                 names(strays),
                 f"The weights{within(weights)} are split: {by_device(strays)}, against {by_device(rest)}. "
                 + (consequence if weights.kind == "model" else f"{consequence} {_COPIED_ON_LOAD}"),
-                "Move the model after its last layer is added or replaced:",
-                f"model.to({home!r})",
-                "warning" if whole_layers else None,
+                *_move(subject, group, home),
+                severity="warning" if whole_layers else None,
             )
-
-
-_COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script that saved it."
 
 
 @rule("error")
@@ -161,6 +162,16 @@ def optimizer_placement(subject: Subject, _: Request) -> Results:
                 "Move the model first. Loading the state then puts it beside the parameters:",
                 "optimizer.load_state_dict(optimizer.state_dict())",
             )
+
+
+def _move(subject: Subject, group: Group, device: str) -> tuple[str, str]:
+    """The advice, and what to paste. `convert` moves a whole file, and random state must not go along."""
+    call = f"model.to({device!r})"
+    if len({entry.tensor for entry in group.entries}) == len(subject.tensors):
+        with suppress(SbnconvError):
+            if command := rewrite_command(subject, ".moved", f"--device {parse_device(device)}"):
+                return f"Call {call} after the last layer is added or replaced. To repair this file:", command
+    return "Move the model after its last layer is added or replaced:", call
 
 
 def _misplaced_state(optimizer: Optimizer, homes: dict[tuple[int, ...] | None, set[str]]) -> list[Entry]:

@@ -8,14 +8,18 @@ from numpy.typing import NDArray
 from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Norm, Subject
 from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
-from sbnconv._audit.rules.wording import channel_list, first_few, names, some_layers, verb, within
+from sbnconv._audit.rules.wording import (
+    UPDATE_STATISTICS,
+    channel_list,
+    first_few,
+    names,
+    recalibration,
+    some_layers,
+    verb,
+    within,
+)
 from sbnconv._audit.scan import Channels, vector
 from sbnconv._text import count, join_path, listing
-
-RECALIBRATE = (
-    "Estimate the statistics again from training data:",
-    "torch.optim.swa_utils.update_bn(loader, model)",
-)
 
 _USUAL_EPS = 1e-5
 # The least number that float16 rounds to infinity. Its largest is 65,504.
@@ -33,8 +37,12 @@ def negative_variance(subject: Subject, _: Request) -> Results:
     for weights in subject.weights:
         layers = [layer for layer in weights.layers if _lowest_variance(layer) < 0]
         if layers:
-            message = f"{first_few(layers, _below_zero)}. Training hides it, but below -eps eval gives NaN."
-            yield Hit(names(layer.entries["running_var"] for layer in layers), message, *RECALIBRATE)
+            message = f"{first_few(layers, _below_zero)}. Below -eps, eval gives NaN."
+            yield Hit(
+                names(layer.entries["running_var"] for layer in layers),
+                message,
+                *recalibration(weights, layers),
+            )
 
 
 @rule("error")
@@ -42,17 +50,27 @@ def shape_mismatch(subject: Subject, _: Request) -> Results:
     """A layer whose weight, bias, mean and variance differ in length.
 
     Forward fails, and so does loading the weights into any BatchNorm. It is usually left by channel pruning
-    that cut the parameters and forgot the buffers.
+    that cut the parameters and forgot the buffers. In a whole model, a layer in an `nn.Sequential` is also
+    checked against the convolution just before it.
     """
     for weights in subject.weights:
         lengths = {layer: _lengths(layer) for layer in weights.layers}
         if layers := [layer for layer, found in lengths.items() if len(set(found.values())) > 1]:
-            sizes = ", ".join(f"{role} {size:,}" for role, size in lengths[layers[0]].items())
+            detail = ", ".join(f"{role} {size:,}" for role, size in lengths[layers[0]].items())
             yield Hit(
                 names(layer.entries[role] for layer in layers for role in _odd_ones(lengths[layer])),
                 f"{some_layers(layers, weights, 'has', 'have')} tensors of different lengths, and cannot "
-                f"run or be loaded. {layers[0].name or 'The layer'} has {sizes}.",
+                f"run or be loaded. {layers[0].name or 'The layer'} has {detail}.",
                 "Keep the same channels in weight, bias, running_mean and running_var.",
+            )
+        own = {layer: sizes for layer, found in lengths.items() if len(sizes := set(found.values())) == 1}
+        if layers := [layer for layer, sizes in own.items() if layer.incoming not in (None, *sizes)]:
+            yield Hit(
+                names(layers),
+                f"{some_layers(layers, weights, 'does', 'do')} not fit the convolution before, so forward "
+                f"fails. {layers[0].name} has {min(own[layers[0]]):,} channels and gets "
+                f"{layers[0].incoming:,}.",
+                "Keep the same channels in the convolution and in its BatchNorm.",
             )
 
 
@@ -77,7 +95,7 @@ def missing_statistics(subject: Subject, _: Request) -> Results:
                 f"{some_layers(list(missing), weights, 'has', 'have')} no {what}. {outcome}",
                 "Save the whole state_dict() again. Or load the rest into a new model with strict=False, "
                 "then estimate the statistics from training data:",
-                RECALIBRATE[1],
+                UPDATE_STATISTICS,
             )
 
 
@@ -123,7 +141,7 @@ def default_statistics(subject: Subject, _: Request) -> Results:
                 f"{len(layers):,} of {count(len(weights.layers), 'layer')}{within(weights)} still "
                 f"{verb(layers, 'has', 'have')} mean 0 and variance 1, so eval will not match "
                 f"training.{' An average must cover the buffers too.' * weights.is_copy}",
-                *RECALIBRATE,
+                *recalibration(weights, layers),
             )
 
 

@@ -6,8 +6,7 @@ from sbnconv._audit import conventions
 from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Subject
 from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
-from sbnconv._audit.rules.statistics import RECALIBRATE
-from sbnconv._audit.rules.wording import channel_list, first_few, names, verb, within
+from sbnconv._audit.rules.wording import channel_list, first_few, names, recalibration, verb, within
 from sbnconv._audit.scan import Nonfinite
 from sbnconv._text import count, listing
 
@@ -55,19 +54,19 @@ def nonfinite_values(subject: Subject, _: Request) -> Results:
     excused = [entry for entry in subject.others if entry.tensor in found]
     for weights in subject.weights:
         statistics = {
-            e.tensor for layer in weights.layers for r, e in layer.entries.items() if r in STATISTICS
+            entry.tensor: layer
+            for layer in weights.layers
+            for role, entry in layer.entries.items()
+            if role in STATISTICS
         }
         faults: list[Entry] = []
-        for entry in weights.all_entries:
-            if entry.tensor in found:
-                is_fault = entry.tensor in statistics or _is_fault(
-                    entry, weights.key(entry.name), found[entry.tensor]
-                )
-                (faults if is_fault else excused).append(entry)
+        for entry in (entry for entry in weights.all_entries if entry.tensor in found):
+            key = weights.key(entry.name)
+            is_fault = entry.tensor in statistics or _is_fault(entry, key, found[entry.tensor])
+            (faults if is_fault else excused).append(entry)
         if faults and all(entry.tensor in statistics for entry in faults):
-            yield _nonfinite(
-                subject, faults, "Training hides it, but eval gives wrong outputs.", *RECALIBRATE
-            )
+            remedy = recalibration(weights, (statistics[entry.tensor] for entry in faults))
+            yield _nonfinite(subject, faults, "Training can hide it, but eval gives wrong outputs.", *remedy)
         elif faults:
             advice = "Go back to a checkpoint from before training diverged."
             yield _nonfinite(subject, faults, "It spreads to every output that depends on it.", advice)

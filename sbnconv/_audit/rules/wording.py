@@ -12,6 +12,8 @@ from sbnconv._text import count, listing, shell_word
 
 T = TypeVar("T")
 
+UPDATE_STATISTICS = "torch.optim.swa_utils.update_bn(loader, model, device)"
+
 
 def names(things: Iterable[Entry | Norm]) -> list[str]:
     return list(dict.fromkeys(thing.name for thing in things))
@@ -46,6 +48,14 @@ def channel_list(channels: Channels) -> str:
     unlisted = channels.total - len(channels.first)
     more = f" and {unlisted:,} more" if unlisted else ""
     return f"{verb(channels.first, 'channel', 'channels')} {', '.join(map(str, channels.first))}{more}"
+
+
+def recalibration(weights: Weights, layers: Iterable[Norm]) -> tuple[str, str | None]:
+    """The advice for bad statistics, and the code to paste."""
+    if any(layer.is_frozen for layer in layers):
+        return "Frozen layers cannot estimate them again. Load them from the pretrained weights.", None
+    where = ", in the model that it was exported from" * (weights.kind == "graph")
+    return f"Estimate the statistics again from training data{where}:", UPDATE_STATISTICS
 
 
 def path_word(path: Path) -> str:
