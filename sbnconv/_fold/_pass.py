@@ -28,7 +28,7 @@ from sbnconv._fold._simplify import (
     remove_leftovers,
 )
 from sbnconv._fold._sites import Site, batchnorm_nodes, frozen_batchnorms
-from sbnconv._fold._travel import absorb_backwards, absorb_forwards
+from sbnconv._fold._travel import absorb_backwards, absorb_forwards, is_reachable
 from sbnconv._report import LayerReport
 from sbnconv._text import count, listing
 
@@ -83,7 +83,7 @@ class _Folder:
         self._most_steps = most_steps
 
         # Names first: computing constants renames the tensors that they are read from.
-        self._names = {node: node_name(node) for node in model.graph.all_nodes() if _may_absorb(node)}
+        self._names = {node: node_name(node) for node in model.graph.all_nodes() if _has_weights(node)}
         sites = batchnorm_nodes(model)
         needed, computed = needed_nodes(model), nodes_that_follow_inputs(model)
         # Weight standardisation also exports as a BatchNormalization, of the weights. It is no layer.
@@ -154,6 +154,9 @@ class _Folder:
             outcome.objections[side] = str(objection)
             return
         replace(site.nodes[-1].outputs[0], _source(site))
+        for node in plan.absorbers:
+            if _has_weights(node) and not is_reachable(node):
+                self._weights.release(node)
         self._record(site, plan.absorbers)
         self.steps.append(f"folding {site.name} into {self._describe(plan.absorbers)}")
 
@@ -213,7 +216,7 @@ def _affine_of_site(site: Site, plan: Plan) -> Affine:
     return affine
 
 
-def _may_absorb(node: ir.Node) -> bool:
+def _has_weights(node: ir.Node) -> bool:
     return operator(node) in ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 

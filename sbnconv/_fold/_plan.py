@@ -28,6 +28,11 @@ class Weights:
         self._names.add(name)
         return name
 
+    def release(self, node: ir.Node) -> None:
+        """For a node that no later fold can reach. Its float64 copies are twice the size of its weights."""
+        for value in filter(None, node.inputs):
+            self.unrounded.pop(value, None)
+
     def store(self, slot: Slot, exact: Array, rounded: Array) -> None:
         """Give the node a tensor of its own. Other users of the old one keep it as it was."""
         node, index = slot

@@ -42,3 +42,10 @@ def absorb_forwards(value: ir.Value, affine: Affine, plan: Plan) -> None:
                 raise Declined(f"{operator(reader)} is in the way")
             arrival = Arrival(reader, index, affine, plan, backwards=False)
             pending += [(reader.outputs[port], onward) for port, onward in rule(arrival)]
+
+
+def is_reachable(node: ir.Node) -> bool:
+    """Whether any map could still come to `node`. None does, for example, between two activations."""
+    before = (operator(each) in FORWARD for each in node.predecessors())
+    after = (operator(each) in BACKWARD for each in node.successors())
+    return any(before) or any(after)
