@@ -34,8 +34,10 @@ def check_eps_mode(eps_mode: str) -> None:
 def forward(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
     if isinstance(x, torch.fx.Proxy):
         raise RuntimeError(f"{name}: to trace it in training mode, make it a child of another module")
-    if torch.compiler.is_compiling() and settings.check_ranks_seconds():
-        # The ranks' check runs in Python, which a compiled graph would leave out.
+    if torch.compiler.is_compiling() and (
+        settings.check_ranks_seconds() or settings.backend_name() == "triton"
+    ):
+        # The ranks' check and the kernels' launcher run in Python, which a compiled graph would leave out.
         y: Tensor = torch.compiler.disable(_forward)(layer, x, z, name)
         return y
     return _forward(layer, x, z, name)

@@ -27,9 +27,10 @@ class Operators(TorchDispatchMode):
 @contextlib.contextmanager
 def counted_launches():
     """Yields the names of the kernels launched, and the torch operators that ran between them."""
-    from triton.runtime import KernelInterface
+    from sbnconv._sync.cuda import kernels
 
-    names, operators, bind = [], Operators(), KernelInterface.__getitem__
+    kernel_type = type(kernels.welford)  # compiled or interpreted
+    names, operators, bind = [], Operators(), kernel_type.__getitem__
 
     def counting(kernel, grid):
         def launch(*args):
@@ -40,5 +41,5 @@ def counted_launches():
 
         return launch
 
-    with mock.patch.object(KernelInterface, "__getitem__", counting), operators:
+    with mock.patch.object(kernel_type, "__getitem__", counting), operators:
         yield names, operators

@@ -7,6 +7,7 @@ import torch
 
 from sbnconv._sync.cuda.tiling import Tiling, Walk
 from sbnconv.nn import SyncBatchNorm
+from tests.sync.guards import guarded_allocations
 from tests.sync.operators import counted_launches
 from tests.sync.reference import Case, assert_close, check
 
@@ -46,6 +47,13 @@ def test_a_program_may_take_many_tiles(on_kernels):
 def _few_programs(device):
     with mock.patch("sbnconv._sync.cuda.tiling._REDUCTION_PROGRAMS", 2):
         check(Case([(11, 1, 701)], mean=100), device)
+
+
+@pytest.mark.parametrize("offset", [-1, 6])
+def test_the_guard_regions_notice_a_stray_store(offset):
+    with pytest.raises(AssertionError, match="a store landed"), guarded_allocations():  # noqa: PT012
+        output = torch.empty_like(torch.ones(6))
+        output.as_strided((1,), (1,), output.storage_offset() + offset).zero_()
 
 
 def test_results_repeat_to_the_bit(on_kernels):

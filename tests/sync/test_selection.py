@@ -92,6 +92,22 @@ def _wrong_kernel(folder, kernel, right, wrong, symptom, device):
     assert names == []
 
 
+def test_under_compile_only_naming_triton_runs_the_kernels(on_kernels):
+    on_kernels(1, _compiled)
+
+
+def _compiled(device):
+    from sbnconv._sync.cuda.launcher import Triton
+
+    case = Case([(4, 3)], options={"eps_mode": "clamp"})
+    with mock.patch.object(Triton, "statistics", autospec=True, side_effect=Triton.statistics) as launched:
+        for context, fullgraph in ((contextlib.nullcontext(), False), (fresh_auto(device), True)):
+            torch.compiler.reset()
+            with context:
+                check(case, device, wrap=torch.compile(backend="aot_eager", fullgraph=fullgraph))
+            assert launched.call_count == 1
+
+
 def test_auto_leaves_strided_parameters_to_the_portable_backend(on_kernels):
     on_kernels(1, _strided_parameters)
 
