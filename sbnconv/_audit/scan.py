@@ -73,7 +73,6 @@ class Scan:
         # Why each of these could not be looked at.
         self.unchecked: dict[Tensor, str] = {}
         self._allowance = _SPARE_BYTES
-        self._spreads: dict[Tensor, Spread | None] = {}
 
     def run(self, tensors: Iterable[Tensor], storages: Iterable[Storage] = ()) -> None:
         readers: dict[Data, dict[str, list[Tensor]]] = {storage.data: {} for storage in storages}
@@ -92,14 +91,9 @@ class Scan:
 
     def spread(self, tensor: Tensor) -> Spread | None:
         """None if there is no finite value, or the values are out of reach."""
-        if tensor not in self._spreads:
-            self._spreads[tensor] = self._summarise(tensor)
-        return self._spreads[tensor]
-
-    def _summarise(self, tensor: Tensor) -> Spread | None:
         if tensor.device == "meta" or tensor.form == "uninitialised" or tensor in self.unchecked:
             return None
-        # Sorting costs many times what reading does.
+        # Enough to pay for sorting, and for the rules that read it again to name channels.
         if not self._afford(16 * min(_tensor_extent(tensor), _WHOLE_BYTES)):
             self.unchecked[tensor] = _TOO_MUCH
             return None

@@ -63,6 +63,14 @@ def test_views_past_the_allowance_are_named(file):
     assert total < len(state) * base.nbytes / 10
 
 
+def test_layers_that_share_large_statistics_are_bounded_too(file):
+    tiny = torch.full((500_000,), 1e-7)
+    state = {f"{n}.{role}": tiny for n in range(1000) for role in ("running_mean", "running_var")}
+    report, total = bytes_read(save(state, file))
+    assert "999.running_var" in report.notes[-1]
+    assert total < 50 * tiny.nbytes
+
+
 def test_expanded_tensors_cost_what_they_store(file):
     huge = torch.tensor([math.nan]).expand(1 << 40)
     state = {
