@@ -1,5 +1,7 @@
 """`sbnconv audit`."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -78,4 +80,6 @@ def command(
         key=key,
         as_json=as_json,
     )
+    # Python's last collection, at exit, would be a good part of a short audit.
+    atexit.register(gc.freeze)
     raise typer.Exit(run_audits(call))
