@@ -38,8 +38,8 @@ class Tiling(NamedTuple):
         widths = (widest, min(widest, 4), 1) if planar else (widest, 1)
         vector = next(width for width in widths if run % width == 0)
         cols = vector if planar else _FEW_COLUMNS if run <= 2 * _FEW_COLUMNS else _MANY_COLUMNS
-        # Each load needs its own address registers, so narrow loads get smaller tiles.
-        tile = min(512 * vector, 2048)
+        # Narrow loads need more registers for addresses, and float64 for values, so they get smaller tiles.
+        tile = 512 if vector < 4 else 2048
         return cls(planar, vector, tile // cols, cols)
 
 
