@@ -67,7 +67,7 @@ class TorchModel:
         self.other_outputs: list[str] = []  # the types of what it returns besides tensors
 
     def run(self, batches: Sequence[Arrays], nudge: Nudge | None = None) -> list[Arrays]:
-        with quiet(), torch.no_grad(), self._nudged(nudge):
+        with quiet(), torch.no_grad(), without_fused_attention(), self._nudged(nudge):
             return [self._run(inputs) for inputs in batches]
 
     def _run(self, inputs: Arrays) -> Arrays:
@@ -111,6 +111,17 @@ class TorchModel:
             for tensor in weights:
                 tensor.data = torch.from_numpy(nudge(to_array(tensor)))
             yield
+
+
+@contextmanager
+def without_fused_attention() -> Iterator[None]:
+    """torch's shortcut for transformers has no ONNX form, and puts zeros at padded positions."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def _opened(result: Any) -> Any:

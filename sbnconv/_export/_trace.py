@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from sbnconv._errors import SbnconvError
 from sbnconv._export._blame import explain
 from sbnconv._export._collector import long_lived
-from sbnconv._export._live import TorchModel
+from sbnconv._export._live import TorchModel, tensors_of, without_fused_attention
 from sbnconv._export._quiet import quiet
 from sbnconv._export._trials import Examples
 from sbnconv._fold import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
@@ -74,8 +74,14 @@ def trace_module(original: TorchModel, examples: Examples, opset: int | None) ->
         and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET
     )
     export = _export_modern if is_modern else _export_torchscript
+    # torch 2.9 traces tensors that were made in inference mode only in that mode.
+    inference = any(tensor.is_inference() for tensor in tensors_of(module))
     # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
-    with _tracing(remember_lines=not any(examples.batched)), original.returning_tensors():
+    with (
+        _tracing(remember_lines=not any(examples.batched)),
+        original.returning_tensors(),
+        torch.inference_mode() if inference else nullcontext(),
+    ):
         model = export(original, args, kwargs, examples.batched, opset)
     _check_reached(model, opset)
     traced = Traced(model, arguments.names, original.output_names, is_modern)
@@ -176,7 +182,7 @@ def _tracing(*, remember_lines: bool = True) -> Iterator[None]:
     settings = torch.fx.config
     optional = not remember_lines and hasattr(settings, "do_not_emit_stack_traces")
     try:
-        with quiet(), long_lived(), ExitStack() as stack:
+        with quiet(), long_lived(), without_fused_attention(), ExitStack() as stack:
             if optional:
                 stack.callback(
                     setattr, settings, "do_not_emit_stack_traces", settings.do_not_emit_stack_traces

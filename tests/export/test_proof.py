@@ -200,6 +200,19 @@ def test_elements_that_rounding_decides_are_left_out_and_counted(out, as_float):
     assert report.verification.tolerance < 1e-3
 
 
+def test_no_false_alarm_from_a_transformer_that_skips_padding(out):
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+        def forward(self, x):
+            return self.encoder(x, src_key_padding_mask=(torch.arange(5) > 2).expand(x.shape[0], 5))
+
+    assert export_onnx(Padded(), torch.randn(1, 5, 4), out).notes == []
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_a_model_that_needs_positive_inputs(out):
     class Logarithmic(Custom):
         def forward(self, x):
