@@ -1,5 +1,7 @@
 """The command line: the only code that prints. A job is imported only when its command runs."""
 
+import atexit
+import gc
 import signal
 import sys
 from typing import Annotated, Any
@@ -62,4 +64,6 @@ def _top(
 def main() -> None:
     # As an exception, so that a job that a scheduler ends removes its partial output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Python's last collection, at exit, would be a good part of a short command.
+    atexit.register(gc.freeze)
     app(prog_name="sbnconv")

@@ -15,7 +15,7 @@ def command(
 ) -> None:
     """List the rules of audit, or explain one."""
     from sbnconv._audit.rules import rule_named, rules_by_severity
-    from sbnconv._cli.audit_terminal import STYLES
+    from sbnconv._cli.audit.terminal import STYLES
     from sbnconv._cli.terminal import Terminal
 
     terminal = Terminal(wrap_when_piped=True)

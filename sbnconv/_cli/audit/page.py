@@ -6,9 +6,9 @@ from xml.etree.ElementTree import Element, tostring
 import sbnconv
 from sbnconv._audit.facts import Subject
 from sbnconv._audit.rules import RULES
-from sbnconv._cli import audit_overview as overview
-from sbnconv._cli.audit_elements import element
-from sbnconv._cli.audit_plots import device_map, statistics_plots
+from sbnconv._cli.audit import overview
+from sbnconv._cli.audit.elements import element
+from sbnconv._cli.audit.plots import device_map, statistics_plots
 from sbnconv._report import Finding, Report
 from sbnconv._text import byte_size, count, listing
 
@@ -17,7 +17,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 def page(audits: list[tuple[Report, Subject | None]]) -> str:
     style = Element("style")
-    style.text = resources.files("sbnconv._cli").joinpath("audit.css").read_text(encoding="utf-8")
+    style.text = resources.files("sbnconv._cli.audit").joinpath("page.css").read_text(encoding="utf-8")
     head = element(
         "head",
         element("meta", charset="utf-8"),

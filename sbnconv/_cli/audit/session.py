@@ -55,7 +55,7 @@ def run_audits(call: Call) -> int:
         running.present(outcome.report, partial(_show, outcome, call, bool(statuses)), as_json=call.as_json)
         statuses.append(outcome.status)
     if not call.as_json:
-        from sbnconv._cli.audit_terminal import show_end
+        from sbnconv._cli.audit.terminal import show_end
 
         show_end(statuses, outcome.report.output)
     return max(statuses)
@@ -109,7 +109,7 @@ def _audit_one(path: Path, request: Request) -> Outcome:
 
 
 def _with_page(outcomes: list[Outcome], path: Path) -> list[Outcome]:
-    from sbnconv._cli.audit_html import page
+    from sbnconv._cli.audit.page import page
 
     if any(outcome.subject for outcome in outcomes):
         with atomic_output(path) as scratch:
@@ -120,7 +120,7 @@ def _with_page(outcomes: list[Outcome], path: Path) -> list[Outcome]:
 
 
 def _show(outcome: Outcome, call: Call, follows_another: bool, report: Report) -> None:
-    from sbnconv._cli.audit_terminal import show_audit  # rich is slow to import, and `--json` does without it
+    from sbnconv._cli.audit.terminal import show_audit  # rich is slow to import, and `--json` does without it
 
     assert outcome.subject is not None
     show_audit(report, outcome.subject, with_layers=call.layers, follows_another=follows_another)

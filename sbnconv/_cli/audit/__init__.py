@@ -1,7 +1,5 @@
 """`sbnconv audit`."""
 
-import atexit
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -64,7 +62,7 @@ def command(
 
     It needs no GPU and runs nothing from the file. `sbnconv rules` lists what it looks for.
     """
-    from sbnconv._cli.audit_session import Call, run_audits
+    from sbnconv._cli.audit.session import Call, run_audits
 
     call = Call(
         paths=paths,
@@ -80,6 +78,4 @@ def command(
         key=key,
         as_json=as_json,
     )
-    # Python's last collection, at exit, would be a good part of a short audit.
-    atexit.register(gc.freeze)
     raise typer.Exit(run_audits(call))

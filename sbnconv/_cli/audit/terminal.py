@@ -6,8 +6,8 @@ from rich.cells import cell_len, set_cell_size
 
 from sbnconv._audit.facts import Norm, Subject
 from sbnconv._audit.scan import Spread
-from sbnconv._cli import audit_overview as overview
 from sbnconv._cli import running
+from sbnconv._cli.audit import overview
 from sbnconv._cli.terminal import Terminal, short_class
 from sbnconv._report import FileReport, Finding, Report
 from sbnconv._text import byte_size, count, listing, printable

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from sbnconv._audit.facts import Entry, Norm, Subject, Weights
-from sbnconv._cli.audit_elements import element
+from sbnconv._cli.audit.elements import element
 from sbnconv._text import byte_size, count, join_path, listing
 
 _MOST_PARTS = 24
