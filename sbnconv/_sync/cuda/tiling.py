@@ -17,6 +17,7 @@ from sbnconv._sync.layout import is_interleaved, plane_size, values_per_channel
 _FEW_COLUMNS = 16
 _MANY_COLUMNS = 64  # a full 128-byte cache line of half values
 _LOAD_BYTES = 16
+_TILE_BYTES = 4096  # larger tiles make some versions of Triton spill registers
 _TILES_PER_PROGRAM = 4  # spreads the cost of per-channel loads and of partial results
 _REDUCTION_PROGRAMS = 1024  # about eight on each multiprocessor of the largest GPUs
 
@@ -38,8 +39,8 @@ class Tiling(NamedTuple):
         widths = (widest, min(widest, 4), 1) if planar else (widest, 1)
         vector = next(width for width in widths if run % width == 0)
         cols = vector if planar else _FEW_COLUMNS if run <= 2 * _FEW_COLUMNS else _MANY_COLUMNS
-        # Narrow loads need more registers for addresses, and float64 for values, so they get smaller tiles.
-        tile = 512 if vector < 4 else 2048
+        # Each load needs registers for its address, so narrow loads get smaller tiles.
+        tile = 512 if vector == 1 else _TILE_BYTES // x.element_size()
         return cls(planar, vector, tile // cols, cols)
 
 
