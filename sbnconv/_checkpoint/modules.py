@@ -5,6 +5,7 @@ from typing import Any
 from sbnconv._checkpoint.tree import Object, entries_of
 
 COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+REGISTRIES = ("_modules", "_parameters", "_buffers")
 _GRAPH_MODULE = "torch.fx.graph_module.reduce_graph_module"
 
 
@@ -18,5 +19,5 @@ def module_attributes(node: Any) -> dict[Any, Any] | None:
         return {"_modules": {"_orig_mod": node.args[0]}, "_parameters": {}, "_buffers": {}}
     if node.args and node.class_name == _GRAPH_MODULE and isinstance(node.args[0], dict):
         attributes = node.args[0]
-    registries = (entries_of(attributes.get(name)) for name in ("_modules", "_parameters", "_buffers"))
+    registries = (entries_of(attributes.get(name)) for name in REGISTRIES)
     return attributes if all(registry is not None for registry in registries) else None

@@ -76,7 +76,7 @@ class _Pickler(pickle._Pickler):
             self.save(node.module)
             self.save(node.name)
             self.write(pickle.STACK_GLOBAL)
-        elif "." in node.name or renamed or not (text.isascii() and text.isprintable()) or " " in text:
+        elif "." in node.name or renamed or not (text.isascii() and text.isprintable()) or " " in node.name:
             raise _NeedsProtocol4
         else:
             self.write(pickle.GLOBAL + f"{node.module}\n{node.name}\n".encode())

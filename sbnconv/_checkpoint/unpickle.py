@@ -118,10 +118,10 @@ class Unpickler:
                 self._push_new(Object(cls, _arguments(args), "new", kwargs))
             case "OBJ" | "INST":
                 values = self._pop_to_mark()
-                cls = values.pop(0) if name == "OBJ" else self._global(*argument.split(" "))
+                cls = values.pop(0) if name == "OBJ" else self._global(*argument.rsplit(" ", 1))
                 self._push_new(Object(cls, tuple(values), "instantiate"))
-            case "GLOBAL":
-                self._push_new(self._global(*argument.split(" ")))
+            case "GLOBAL":  # a module is named after its file, which may have spaces
+                self._push_new(self._global(*argument.rsplit(" ", 1)))
             case "STACK_GLOBAL":
                 self._push_new(self._global(*self._pop(2)))
             case "EMPTY_SET":

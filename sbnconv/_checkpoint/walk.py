@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sbnconv._checkpoint import limits
-from sbnconv._checkpoint.modules import COMPILED
-from sbnconv._checkpoint.tree import NO_STATE, Global, Object, Storage, Tensor
+from sbnconv._checkpoint.modules import COMPILED, REGISTRIES, module_attributes
+from sbnconv._checkpoint.tree import NO_STATE, Global, Object, Storage, Tensor, entries_of
 
-# torch.nn.Module's registries are left out of paths, which then read like state_dict keys.
-_REGISTRIES = frozenset({"_modules", "_parameters", "_buffers"})
 _NODES = (dict, list, tuple, set, frozenset, Object, Global, Storage)
 _LONGEST_PATH = 4096
 
@@ -35,6 +33,23 @@ def walk(
                 break
         else:
             stack.pop()
+
+
+def check_limits(root: Any) -> None:
+    """Refuse a tree that is too deep, or whose modules share enough to make listing them quadratic."""
+    seen: set[int] = set()
+    repeated = 0
+    for _, node in walk(root):
+        if attributes := module_attributes(node):
+            for members in (attributes, *(entries_of(attributes[name]) for name in REGISTRIES)):
+                if members and id(members) in seen:
+                    repeated += len(members)
+                elif members and node.class_name != COMPILED:  # its dicts may be made up on each call
+                    seen.add(id(members))
+    if repeated > limits.SHARED_MEMBERS:
+        raise limits.exceeded(
+            f"its modules repeat more than {limits.SHARED_MEMBERS:,} of each other's members"
+        )
 
 
 def tensors_in(root: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -66,7 +81,8 @@ def _children(node: Any) -> Iterator[tuple[str, Any]]:
         for key, value in node.items():
             if isinstance(value, _NODES):
                 label = key_text(key)
-                yield ("" if label in _REGISTRIES else label[:_LONGEST_PATH]), value
+                # Without torch.nn.Module's registries, paths read like state_dict keys.
+                yield ("" if label in REGISTRIES else label[:_LONGEST_PATH]), value
         yield from (("<key>", key) for key in node if not isinstance(key, str))
     elif isinstance(node, Object):
         yield "", node.func

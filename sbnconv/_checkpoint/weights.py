@@ -1,11 +1,12 @@
 """Finds the sets of weights in a file: `model`, `ema`, `state_dict`, the optimizer."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sbnconv._checkpoint.modules import module_attributes
 from sbnconv._checkpoint.tree import Object, Tensor, entries_of
-from sbnconv._checkpoint.walk import walk
+from sbnconv._checkpoint.walk import key_text, walk
 from sbnconv._errors import SbnconvError
 from sbnconv._text import join_path, listing
 
@@ -23,6 +24,8 @@ class WeightSet:
     node: Any
     # Set when `--key` picks the keys of a state_dict that start with it. It ends with a dot.
     prefix: str = ""
+    # Every path that holds `node`. `path` is the first.
+    aliases: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -52,6 +55,8 @@ def find_weight_sets(root: Any) -> list[WeightSet]:
     """Every set, in the file's order. What is inside a model or an optimizer belongs to it."""
     sets = []
     plain_dicts: set[int] = set()
+    holders = []
+    uses: Counter[str] = Counter()
 
     def is_container(node: Any) -> bool:
         return not isinstance(node, Tensor) and _kind(node) not in ("model", "optimizer")
@@ -61,8 +66,17 @@ def find_weight_sets(root: Any) -> list[WeightSet]:
         if isinstance(node, Object):
             plain_dicts.add(id(node.entries))
         if id(node) not in plain_dicts and (kind := _kind(node)):
-            sets.append(WeightSet(path, kind, node))
-    return sets
+            # Keys such as tuples or enum members all read alike, and sets are told apart by path.
+            uses[path] += 1
+            sets.append(WeightSet(path if uses[path] == 1 else f"{path}#{uses[path]}", kind, node))
+        if isinstance(node, dict):
+            holders.append((path, node))
+    paths = {id(found.node): {found.path: None} for found in sets}
+    for path, holder in holders:
+        for key, value in holder.items():
+            if id(value) in paths and (alias := join_path(path, key_text(key))) not in uses:
+                paths[id(value)][alias] = None
+    return [replace(found, aliases=tuple(paths[id(found.node)])) for found in sets]
 
 
 def candidates(sets: list[WeightSet]) -> list[WeightSet]:
@@ -72,19 +86,16 @@ def candidates(sets: list[WeightSet]) -> list[WeightSet]:
 
 
 def select(sets: list[WeightSet], key: str | None) -> list[WeightSet]:
-    """What `--key` names: one set, the sets below it, or part of a state_dict. Without a key, all."""
+    """What `--key` names: one set, the sets below it, or part of a set. Without a key, all."""
     if key is None:
         return sets
     key = key.rstrip(".")
-    exact = [found for found in sets if found.path == key and found.kind != "loose"]
-    below = [found for found in sets if found.path == key or found.path.startswith(f"{key}.")]
-    parts = [
-        replace(found, kind="state_dict", prefix=f"{key[len(found.path) :].lstrip('.')}.")
-        for found in sets
-        if found.kind in ("state_dict", "loose") and (not found.path or key.startswith(f"{found.path}."))
-    ]
-    if chosen := exact or below or [part for part in parts if part.tensors]:
-        return chosen
+    named = [replace(found, path=path) for found in sets for path in found.aliases]
+    exact = [found for found in named if found.path == key and found.kind != "loose"]
+    below = [found for found in named if found.path == key or found.path.startswith(f"{key}.")]
+    above = (found for found in named if not found.path or key.startswith(f"{found.path}."))
+    if chosen := exact or below or [part for found in above if (part := _part(found, key))]:
+        return list({id(found.node): found for found in chosen}.values())
     names = [found.name for found in candidates(sets) if found.name]
     advice = f"Choose one of: {listing(names, 20)}." if names else "They are at its top, so leave --key out."
     raise SbnconvError(f"--key {key} matches no weights in the file. {advice}")
@@ -99,6 +110,18 @@ def select_one(sets: list[WeightSet], key: str | None) -> WeightSet:
         names = listing((found.name or "'' (the top of the file)" for found in chosen), 20)
         raise SbnconvError(f"it holds several sets of weights. Choose one with --key: {names}.")
     return chosen[0]
+
+
+def _part(found: WeightSet, key: str) -> WeightSet | None:
+    """The submodule of a model, or the keys of a state_dict, that `key` goes on to name."""
+    rest = key[len(found.path) :].lstrip(".")
+    if found.kind in ("state_dict", "loose"):
+        part = replace(found, kind="state_dict", prefix=f"{rest}.")
+        return part if part.tensors else None
+    node = found.node
+    for name in rest.split("."):
+        node = (entries_of((module_attributes(node) or {}).get("_modules")) or {}).get(name)
+    return None if module_attributes(node) is None else WeightSet(key, "model", node)
 
 
 def _kind(node: Any) -> Kind | None:

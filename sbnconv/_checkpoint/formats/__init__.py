@@ -22,7 +22,7 @@ from sbnconv._checkpoint.formats import (
 )
 from sbnconv._checkpoint.formats.source import Source
 from sbnconv._checkpoint.tree import Checkpoint
-from sbnconv._checkpoint.walk import walk
+from sbnconv._checkpoint.walk import check_limits
 from sbnconv._errors import SbnconvError, naming
 
 _GZIP = "gzip+"
@@ -78,8 +78,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         found = _recognise(source)
         checkpoint = found.read(source)
         checkpoint.format = wrapper + found.name
-        for _ in walk(checkpoint.root):  # refuses excessive nesting before anything relies on the tree
-            pass
+        check_limits(checkpoint.root)
         return checkpoint
 
 
