@@ -1,6 +1,6 @@
 """Decides everything about a conversion before anything is changed. Live models and files share it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from sbnconv._text import count, listing
 Probe = Callable[[list[Layer]], Mapping[Layer, Usage]]
 
 WEIGHTS_ONLY = "only its weights are in the file, and they load into either kind of layer"
+_PROGRAM = "it is part of a TorchScript or exported program; convert the model before saving it that way"
 _UNREGISTERED = "it is held in a plain attribute, list or dict, so it is not a submodule of the model"
 
 
@@ -106,13 +107,12 @@ def make_plan(
             "guess could break the model. Give an example of the model's input: --input 1x3x224x224, or "
             "example_inputs= in Python."
         )
-    wrappers = {candidate: _wrapper_change(candidate, decisions, goal) for candidate in found}
-    return Plan(goal, decisions, {wrapper: change for wrapper, change in wrappers.items() if change})
+    return Plan(goal, decisions, _wrapper_changes(found, decisions, goal))
 
 
 def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Change | Kept:
     if layer.module is None:
-        return Kept(WEIGHTS_ONLY)
+        return Kept(_PROGRAM if layer.class_name else WEIGHTS_ONLY)
     if left_out:
         return Kept(left_out, expected=True)
     decision = decide(layer, goal)
@@ -126,26 +126,37 @@ def _rank_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
     return layer.family is not None and layer.family.rank is None and layer.family.kind != goal.to
 
 
-def _wrapper_change(found: FoundModule, decisions: dict[Layer, Change | Kept], goal: Goal) -> Change | None:
+def _wrapper_changes(
+    found: list[FoundModule], decisions: dict[Layer, Change | Kept], goal: Goal
+) -> dict[FoundModule, Change]:
     """A DataParallel follows the layers inside it, which synchronise only under their own kind."""
-    current = class_name(found.module)
-    wrapper = wrapper_of(current)
-    if wrapper is None or not wrapper.replicates or not found.registered:
-        return None
-    prefix = f"{found.name}." if found.name else ""
-    inside = [
-        family_of(decision.target or "") if isinstance(decision, Change) else layer.family
-        for layer, decision in decisions.items()
-        if layer.module is not None and any(str(place).startswith(prefix) for place in layer.places)
-    ]
-    families = [family for family in inside if family]
-    if wrapper.package and any(family.package == wrapper.package for family in families):
-        return None
-    if any(family.kind == "sync" for family in families):
-        target = SYNC_DATA_PARALLEL if goal.to == "sync" or wrapper.package else current
-    else:
-        target = DATA_PARALLEL if goal.to != "sync" or wrapper.package else current
-    return None if target == current else Change(found.module, target)
+    known = {each: wrapper_of(class_name(each.module)) for each in found if each.registered}
+    wrappers = {each: wrapper for each, wrapper in known.items() if wrapper and wrapper.replicates}
+    if not wrappers:
+        return {}
+    inside: dict[str, set[Family]] = {each.name: set() for each in wrappers}
+    for layer, decision in decisions.items():
+        family = family_of(decision.target or "") if isinstance(decision, Change) else layer.family
+        if family and layer.module is not None:
+            for name in inside.keys() & set(_ancestors(layer)):
+                inside[name].add(family)
+    changes = {}
+    for each, wrapper in wrappers.items():
+        families = inside[each.name]
+        if wrapper.package and any(family.package == wrapper.package for family in families):
+            continue
+        synchronised = any(family.kind == "sync" for family in families)
+        target = SYNC_DATA_PARALLEL if synchronised else DATA_PARALLEL
+        if target != class_name(each.module) and (wrapper.package or synchronised == (goal.to == "sync")):
+            changes[each] = Change(each.module, target)
+    return changes
+
+
+def _ancestors(layer: Layer) -> Iterator[str]:
+    for name in map(str, layer.places):
+        while name:
+            name = name.rpartition(".")[0]
+            yield name
 
 
 def _describe(change: Change) -> str:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import find_layers, unwrap
@@ -27,7 +28,8 @@ def observe(
 
     def run() -> None:
         # An in-place first operation must not reach the caller's tensors.
-        unwrap(model)(*(a.clone() if isinstance(a, torch.Tensor) else a for a in args), **kwargs)
+        own_args, own_kwargs = tree_map_only(torch.Tensor, torch.clone, (tuple(args), dict(kwargs)))
+        unwrap(model)(*own_args, **own_kwargs)
 
     with _undisturbed(model), ExitStack() as hooks:
         for layer in layers:

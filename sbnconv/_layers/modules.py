@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sbnconv._checkpoint import Object, entries_of, limits, module_attributes
+from sbnconv._checkpoint.modules import REGISTRIES
 from sbnconv._checkpoint.walk import key_text
 from sbnconv._layers.families import wrapper_of
 from sbnconv._text import join_path
@@ -13,7 +14,7 @@ from sbnconv._text import join_path
 # Sharing can give a module exponentially many names. Past this many repeat visits, no more are listed.
 _REPEAT_VISITS = 200_000
 # The registries, and a traced module's second view of them.
-_NOT_PLAIN = ("_modules", "_parameters", "_buffers", "_actual_script_module")
+_NOT_PLAIN = (*REGISTRIES, "_actual_script_module")
 
 
 class Place(NamedTuple):
@@ -70,13 +71,17 @@ def children(module: Any) -> dict[str, Any]:
 
 
 def unwrap(module: Any) -> Any:
-    """The model inside any DataParallel, DDP and `torch.compile` wrappers."""
+    """The model inside any DataParallel, DDP and `torch.compile` wrappers. One with hooks is part of it."""
     for _ in range(limits.NESTING):
         inner = wrapped_child(module)
-        if inner is None:
+        if inner is None or has_forward_hooks(module):
             return module
         module = inner
     raise limits.too_deep()
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return any(entries_of(attributes(module).get(name)) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
 def wrapped_child(module: Any) -> Any | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sbnconv._checkpoint.damage import unreadable
 from sbnconv._errors import SbnconvError
 
 CONFIG = "config.json"
@@ -20,7 +21,10 @@ class LoadOptions:
 
     def builds_model(self, path: Path) -> bool:
         """Whether the model comes from `--model` or a folder's config, and only its weights from `path`."""
-        builds = self.model is not None or (path / CONFIG).is_file()
+        try:
+            builds = (path / CONFIG).is_file() or self.model is not None
+        except OSError as error:
+            raise unreadable(error) from error
         if self.model_args and not builds:
             raise SbnconvError("--model-arg has no model to go to. Pass --model too.")
         return builds

@@ -11,7 +11,7 @@ from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import FoundModule, find_modules, layers_among, unwrap
 from sbnconv._layers.changes import Change, apply_changes
 from sbnconv._layers.families import DATA_PARALLEL
-from sbnconv._layers.modules import attributes, wrapped_child
+from sbnconv._layers.modules import attributes, has_forward_hooks, wrapped_child
 from sbnconv._layers.targets import Goal, decide, replace_foreign_classes
 from sbnconv._load.materialise import materialise
 from sbnconv._load.specs import make_importable
@@ -65,9 +65,9 @@ def _disarm_wrappers(found: list[FoundModule]) -> dict[Any, Any]:
         node = each.module
         if (inner := wrapped_child(node)) is None:
             continue
-        if node.class_name == COMPILED:
-            substitutes[node] = inner
-        else:
+        if node.class_name != COMPILED:
             settings = tuple(name for name in attributes(node) if name not in blank)
             apply_changes([Change(node, DATA_PARALLEL, drop=settings, assign={"device_ids": []})])
+        elif not has_forward_hooks(node):
+            substitutes[node] = inner
     return substitutes

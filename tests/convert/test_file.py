@@ -293,3 +293,111 @@ def test_formats_that_are_only_read_say_so(tmp_path, name):
     path = saved_as(name, tmp_path)
     assert [layer["action"] for layer in cli_json("convert", path)["layers"]] == ["kept"]
     assert "cannot be rewritten" in cli_error("convert", path, "-o", tmp_path / "out.pt")
+
+
+class Holder:
+    """Like the EMA helpers that are not modules."""
+
+    def __init__(self, model):
+        self.average = copy.deepcopy(model)
+        self.model = model
+
+
+def small():
+    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+
+
+def test_key_takes_any_name_of_a_shared_model(tmp_path):
+    model = small()
+    path = save({"ema": Holder(model), "model": model}, tmp_path / "in.pt")
+    report = cli_json("convert", path, "--key", "model")
+    assert [layer["name"] for layer in report["layers"]] == ["model.1"]
+    result = load(report["output"]["path"])
+    assert result["ema"].model is result["model"]
+    assert type(result["model"][1]) is sync.SyncBatchNorm2d
+    assert type(result["ema"].average[1]) is nn.BatchNorm2d
+
+
+def test_key_goes_on_into_a_whole_model(tmp_path):
+    model = load(SAMPLES / "shapes.pt")
+    path = save({"ema": torch.optim.swa_utils.AveragedModel(model)}, tmp_path / "in.pt")
+    assert "--key ema.module." in cli_error("convert", path, "--model", BUILD)
+    report = cli_json("convert", path, "--model", BUILD, "--key", "ema.module")
+    assert_same(model.state_dict(), load(report["output"]["path"]).state_dict())
+
+
+def test_ranks_are_found_under_a_key_into_a_model(tmp_path):
+    model = nn.ModuleDict({"net": nn.SyncBatchNorm.convert_sync_batchnorm(small())})
+    path = save(model, tmp_path / "in.pt")
+    report = cli_json("convert", path, "--key", "net", "--to", "plain", "--input", "2x3x2x2")
+    assert type(load(report["output"]["path"]).net[1]) is nn.BatchNorm2d
+
+
+def test_layers_inside_other_objects_are_named(tmp_path):
+    model = small()
+    model.ema = Holder(model)
+    report = cli_json("convert", save(model, tmp_path / "in.pt"))
+    actions = {layer["name"]: layer["action"] for layer in report["layers"]}
+    assert actions == {"1": "converted", "ema.average.1": "kept"}
+
+
+def test_device_reaches_wrappers_outside_the_key(tmp_path):
+    wrapped = nn.DataParallel(small())
+    wrapped.device_ids = [0, 1]
+    path = save({"model": small(), "ema": wrapped}, tmp_path / "in.pt", "cuda:0")
+    report = cli_json("convert", path, "--key", "model", "--device", "cpu")
+    assert load(report["output"]["path"])["ema"].device_ids == []
+
+
+def test_a_whole_ddp_model_from_a_gpu_runs_on_the_cpu(tmp_path):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model, images = nn.parallel.DistributedDataParallel(small()).eval(), torch.randn(2, 3, 2, 2)
+        expected = model(images)
+        vars(model).update(device_ids=[0], output_device=0, device_type="cuda", device=torch.device("cuda:0"))
+        report = cli_json("convert", save(model, tmp_path / "in.pt", "cuda:0"), "--device", "cpu")
+        assert torch.equal(load(report["output"]["path"])(images), expected)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda model: model.register_forward_hook(double),
+        lambda model: model.register_buffer("n", torch.ones(1)),
+    ],
+)
+def test_strip_prefix_does_not_lose_what_a_wrapper_adds(tmp_path, add):
+    add(model := nn.DataParallel(small()))
+    assert "would lose" in cli_error("convert", save(model, tmp_path / "in.pt"), "--strip-prefix")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_program_is_not_called_weights(tmp_path):
+    torch.jit.trace(small().eval(), torch.randn(1, 3, 2, 2)).save(tmp_path / "in.pt")
+    (layer,) = cli_json("convert", tmp_path / "in.pt")["layers"]
+    assert "TorchScript" in layer["reason"]
+
+
+def test_a_class_from_a_file_with_a_space_in_its_name(tmp_path):
+    with foreign.installed() as define:
+        path = save(define("my models.Net", nn.Sequential)(nn.BatchNorm1d(2)), tmp_path / "my model.pt")
+        result = load(cli_json("convert", path)["output"]["path"])
+    assert (type(result).__module__, type(result[0])) == ("my models", sync.SyncBatchNorm1d)
+
+
+def test_a_path_that_cannot_be_looked_up():
+    assert "cannot be read" in cli_error("convert", "x" * 300, "--model", BUILD)
+
+
+def test_modules_that_share_a_large_registry_are_refused(tmp_path):
+    wide = nn.Sequential(*[nn.Identity()] * 1000)
+    path = save(nn.Sequential(*(copy.copy(wide) for _ in range(300))), tmp_path / "in.pt")
+    assert "limit" in cli_error("convert", path)
+
+
+def test_models_under_keys_that_read_alike_are_all_converted(tmp_path):
+    path = save({("fold", 0): small(), ("fold", 1): small()}, tmp_path / "in.pt")
+    result = load(cli_json("convert", path)["output"]["path"])
+    assert [type(model[1]) for model in result.values()] == [sync.SyncBatchNorm2d] * 2

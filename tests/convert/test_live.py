@@ -280,3 +280,10 @@ def test_under_warnings_as_errors_the_model_is_left_whole():
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
         sbnconv.convert(model)
     assert classes(model) == [nn.BatchNorm2d, Shifted]
+
+
+def test_keyword_examples_are_not_altered():
+    example = -torch.ones(2, 3)
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.SyncBatchNorm(3))
+    sbnconv.convert(model, "plain", example_inputs={"input": example})
+    assert torch.equal(example, -torch.ones(2, 3))
