@@ -39,10 +39,14 @@ def build_timm(
         arguments = {"num_classes": config.get("num_classes", recorded.get("num_classes"))}
         arguments |= {**(config.get("model_args") or {}), **overrides}
         size = tuple(int(length) for length in recorded.get("input_size", ()))
-    if size and size[0] != 3:
-        arguments.setdefault("in_chans", size[0])
+        if len(size) not in (0, 3):
+            raise ValueError("input_size is not channels, height and width")
+    if size:
+        # timm works out `in_chans` and `img_size` from these, for the models that take them.
+        overlay = {"input_size": size, "fixed_input_size": bool(recorded.get("fixed_input_size"))}
+        arguments["pretrained_cfg_overlay"] = overlay
     model = call_builder(timm_builder(config["architecture"]), arguments, f"the model in {CONFIG}")
-    return model, (1, *size) if size else timm_input_shape(model, arguments)
+    return model, timm_input_shape(model, arguments)
 
 
 def load_transformers(

@@ -14,6 +14,7 @@ import torch
 
 from sbnconv._checkpoint import Global, Object, Tensor, dtypes, module_attributes
 from sbnconv._checkpoint.tensors import REBUILDER_NAMES
+from sbnconv._checkpoint.tree import NO_STATE
 from sbnconv._load.packages import require
 
 _PACKAGES = (
@@ -113,9 +114,8 @@ def unreviewed_names(root: Any, substitutes: Mapping[Any, Any]) -> list[str]:
 
 def _parts(node: Object) -> list[Any]:
     """What an object holds as values. The callable that makes it is judged by `_may_make` alone."""
-    args = node.args
-    if args and isinstance(args[0], Global) and _takes_checked_name(node):
-        args = args[1:]
+    checked = node.args and isinstance(node.args[0], Global) and _takes_checked_name(node)
+    args = node.args[1:] if checked else [node.args]
     maker = [] if isinstance(node.func, Global) else [node.func]
     return [*maker, *args, node.kwargs, node.items, node.entries, node.state, node.finishers]
 
@@ -141,12 +141,18 @@ def _may_make(node: Object) -> bool:
         return False
     if node.class_name == "_codecs.encode":  # how protocol 2 spells bytes; another codec would be imported
         return node.args[1:] == ("latin1",)
-    if node.class_name in _CALLABLE or _is_plain_function(node):
+    if node.class_name in _CALLABLE:
         return node.how == "call"
+    # An attribute or an enum member exists already, so filling it in would alter it for the whole process.
+    untouched = node.state is NO_STATE and not node.items and not node.entries
+    if _is_plain_function(node):
+        return node.how == "call" and untouched
     cls = _reviewed_class(node.func)
     if cls is None:
         return False
-    return issubclass(cls, enum.Enum) or (node.how == "new" and not node.args and not node.kwargs)
+    if issubclass(cls, enum.Enum):
+        return len(node.args) == 1 and untouched
+    return node.how == "new" and not node.args and not node.kwargs
 
 
 def _reviewed_class(name: Global) -> type | None:

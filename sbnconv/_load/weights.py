@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from sbnconv._checkpoint import Tensor, WeightSet, entries_of, prefix_remover, renamed_keys
 from sbnconv._checkpoint.tensors import plain_tensor
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import state_dict_of
+from sbnconv._layers import find_modules, state_dict_of
+from sbnconv._layers.modules import attributes
 from sbnconv._load.materialise import materialise
 from sbnconv._load.trust import unreviewed_names
 from sbnconv._text import count, join_path, listing, shell_word
 
 Shape = tuple[int, ...]
+
+_REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,10 @@ class Mismatch:
         if lacking := _common_prefix(self.missing, self.unexpected):
             return (
                 f"The file's keys lack the prefix `{lacking}`: build only the model's `{lacking[:-1]}` part."
+            )
+        if any(key.endswith(_REPARAMETRISED) for key in self.unexpected):
+            return (
+                "It was saved with pruning or a weight norm in place: apply the same when building the model."
             )
         rows = {has[:1] for has, _ in self.misshapen.values()}
         only_rows = all(has and has[1:] == wants[1:] for has, wants in self.misshapen.values())
@@ -86,6 +94,8 @@ def load_weights(model: torch.nn.Module, weights: WeightSet, notes: list[str]) -
     ]
     misshapen = {file_keys[key]: (tuple(state.pop(key).shape), tuple(sized[key].shape)) for key in wrong}
     _note_casts(state, sized, notes)
+    if weights.kind == "model":
+        _note_other_eps(_eps_by_path(weights.node, remove), _eps_by_path(model, prefix_remover(own)), notes)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -120,7 +130,9 @@ def _real_tensors(tensors: dict[str, Tensor]) -> dict[str, torch.Tensor]:
     return values
 
 
-def _metadata(weights: WeightSet, own: Any, state: dict[str, Any], remove: Any) -> dict[str, Any]:
+def _metadata(
+    weights: WeightSet, own: Any, state: dict[str, Any], remove: Callable[[str], str]
+) -> dict[str, Any]:
     """Module versions decide how old keys are migrated, and whether a counter may be absent."""
     if weights.kind == "model":  # a pickled model records none: its classes are today's
         absent = own.keys() - state.keys()
@@ -139,6 +151,20 @@ def _note_casts(state: dict[str, Any], own: dict[str, Any], notes: list[str]) ->
     for (saved, built), number in casts.items():
         if saved != built:
             notes.append(f"Cast {count(number, 'tensor')} from {saved} to the model's {built}.")
+
+
+def _eps_by_path(model: Any, remove: Callable[[str], str]) -> dict[str, float]:
+    values = {remove(found.name): attributes(found.module).get("eps") for found in find_modules({"": model})}
+    return {path: eps for path, eps in values.items() if isinstance(eps, float)}
+
+
+def _note_other_eps(saved: dict[str, float], built: dict[str, float], notes: list[str]) -> None:
+    """Scripts often change eps after building. The weights still fit, and the outputs differ."""
+    if paths := [path for path, eps in saved.items() if built.get(path, eps) != eps]:
+        notes.append(
+            f"The outputs will differ from the saved model's: {listing(paths)} had another eps "
+            f"({saved[paths[0]]:g}, not {built[paths[0]]:g}). Set it when building the model."
+        )
 
 
 def _common_prefix(longer: list[str], shorter: list[str]) -> str | None:

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from sbnconv import SbnconvError
 from sbnconv._inputs import InputSpec, parse_input
@@ -181,3 +182,29 @@ def test_examples_take_the_dtype_of_the_weights_not_of_the_norms():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2).half())
     (x,), named = example_tensors(model, [parse_input("3x2"), parse_input("mask=3:bool")])
     assert (x.dtype, named["mask"].dtype) == (torch.half, torch.bool)
+
+
+def test_another_eps_in_a_whole_model_is_noted(tmp_path):
+    model = load(SAMPLES / "shapes.pt")
+    assert built(tmp_path, nn.DataParallel(model)).notes == []
+    model.stem.bn.eps = 1e-3
+    (note,) = built(tmp_path, nn.DataParallel(model)).notes
+    assert "stem.bn had another eps (0.001, not 1e-05)" in note
+
+
+def test_pruned_weights_get_their_own_remedy(tmp_path):
+    model = load(SAMPLES / "shapes.pt")
+    prune.identity(model.stem.bn, "weight")
+    with pytest.raises(SbnconvError, match="pruning"):
+        built(tmp_path, model.state_dict())
+
+
+def test_a_timm_folder_is_built_at_the_size_in_its_config(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_vit", pretrained_cfg_overlay={"input_size": (1, 32, 32)}).eval()
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    reference = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    loaded = load_model(tmp_path, LoadOptions())
+    images = torch.randn(1, 1, 32, 32)
+    assert loaded.input_shape == images.shape
+    assert torch.equal(loaded.module.eval()(images), reference(images))

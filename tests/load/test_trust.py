@@ -143,3 +143,27 @@ def test_a_corrupt_model_is_not_loaded(tmp_path):
     (tmp_path / "in.pt").write_bytes((SAMPLES / "shapes.pt").read_bytes().replace(weight, weight[::-1]))
     with pytest.raises(SbnconvError, match=r"stem\.conv\.weight do not match their checksum"):
         load_model(tmp_path / "in.pt", LoadOptions())
+
+
+def test_a_file_cannot_alter_a_reviewed_class(tmp_path):
+    class Alters:
+        def __reduce__(self):
+            return getattr, (holder, "forward_class"), (None, {"marker": True})
+
+    holder = nn.Identity()
+    holder.forward_class = nn.Linear
+    model = nn.Sequential(holder)
+    model.extra = Alters()
+    with pytest.raises(SbnconvError, match=r"builtins\.getattr"):
+        loaded(tmp_path, model)
+    assert not hasattr(nn.Linear, "marker")
+
+
+def negate(_module, _args, output):
+    return -output
+
+
+def test_a_wrapper_keeps_its_hooks(tmp_path):
+    model, values = nn.DataParallel(nn.Linear(2, 2)), torch.randn(3, 2)
+    model.register_forward_hook(negate)
+    assert torch.equal(loaded(tmp_path, model, trust=True)(values), model(values))
