@@ -20,7 +20,7 @@ from sbnconv._load.weights import Mismatch
 def read_config(folder: Path) -> dict[str, Any]:
     with parsing(CONFIG):
         config = read_json(File(folder / CONFIG), CONFIG)
-    if not (is_timm(config) or "model_type" in config):
+    if not (is_timm(config) or isinstance(config.get("model_type"), str)):
         raise SbnconvError(
             f"its {CONFIG} is neither timm's nor transformers'. Say how to build it with --model."
         )

@@ -59,8 +59,10 @@ def timm_input_shape(model: torch.nn.Module, arguments: Mapping[str, Any]) -> Sh
     if not isinstance(config, dict) or "input_size" not in config:
         return None
     channels, *size = config["input_size"]
-    size = arguments.get("img_size", size)
-    return (1, arguments.get("in_chans", channels), *([size] * 2 if isinstance(size, int) else size))
+    given = arguments.get("img_size")
+    if isinstance(given, int | list | tuple):
+        size = [given] * 2 if isinstance(given, int) else list(given)
+    return (1, arguments.get("in_chans") or channels, *size)
 
 
 def _torchvision_builder(name: str) -> Callable[..., Any]:

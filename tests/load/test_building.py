@@ -208,3 +208,12 @@ def test_a_timm_folder_is_built_at_the_size_in_its_config(tmp_path):
     images = torch.randn(1, 1, 32, 32)
     assert loaded.input_shape == images.shape
     assert torch.equal(loaded.module.eval()(images), reference(images))
+
+
+def test_odd_values_in_a_config_are_not_a_crash(tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
+    assert load_model(tmp_path, LoadOptions(model_args={"img_size": None})).input_shape == (1, 3, 160, 160)
+    (tmp_path / "config.json").write_text('{"model_type": []}')
+    with pytest.raises(SbnconvError, match="neither"):
+        load_model(tmp_path, LoadOptions())
