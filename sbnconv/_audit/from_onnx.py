@@ -11,9 +11,7 @@ from sbnconv._checkpoint import Tensor, dtypes
 from sbnconv._checkpoint.damage import parsing
 from sbnconv._checkpoint.data import Data, File, Memory
 from sbnconv._checkpoint.tensors import dense_tensor
-from sbnconv._fold import Site, batchnorm_nodes, load_onnx
-from sbnconv._fold._graph import operator
-from sbnconv._fold._names import node_name
+from sbnconv._fold import Site, batchnorm_nodes, load_onnx, node_name, operator
 from sbnconv._text import count
 
 # Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.

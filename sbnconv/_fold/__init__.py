@@ -7,7 +7,8 @@ from sbnconv._fold._files import (
     needs_external_data,
     save_onnx,
 )
-from sbnconv._fold._names import drop_debug_metadata, module_paths
+from sbnconv._fold._graph import operator
+from sbnconv._fold._names import drop_debug_metadata, module_paths, node_name
 from sbnconv._fold._pass import NOT_IN_GRAPH, FoldResult, fold_model
 from sbnconv._fold._shapes import forget_inner_shapes, rename_sizes
 from sbnconv._fold._simplify import optimize, set_input_shapes
@@ -26,6 +27,8 @@ __all__ = [
     "load_onnx",
     "module_paths",
     "needs_external_data",
+    "node_name",
+    "operator",
     "optimize",
     "rename_sizes",
     "save_onnx",

@@ -79,11 +79,20 @@ def _summands(node: ir.Node) -> list[ir.Value]:
     while pending:
         value = pending.pop()
         producer = value.producer()
-        if producer is not None and operator(producer) in ("Add", "Sum") and has_one_reader(value):
+        if producer is not None and _is_sum(producer) and has_one_reader(value):
             pending += filter(None, producer.inputs)
         else:
             found.append(value)
     return found[::-1]
+
+
+def _is_sum(node: ir.Node) -> bool:
+    """The Add of a scale and shift is none: a frozen BatchNorm must merge whole."""
+    if operator(node) not in ("Add", "Sum"):
+        return False
+    index = data_index(node)
+    before = None if index is None else operand(node, index).producer()
+    return before is None or operator(before) not in ("Mul", "Div") or data_index(before) is None
 
 
 def _terms(
@@ -130,8 +139,8 @@ def _windows(conv: ir.Node) -> list[_Window] | None:
     padding = attribute(conv, "auto_pad", "NOTSET")
     if not padding.startswith("SAME"):
         pads = attribute(conv, "pads", [0] * 2 * rank)
-    elif any(stride > 1 and reach for stride, reach in zip(strides, reaches, strict=True)):
-        return None  # The padding then depends on the input's size.
+    elif any(stride > (1 if reach else 2) for stride, reach in zip(strides, reaches, strict=True)):
+        return None  # The padding then depends on the input's size, and may be negative.
     else:
         less, more = [reach // 2 for reach in reaches], [reach - reach // 2 for reach in reaches]
         pads = less + more if padding == "SAME_UPPER" else more + less

@@ -58,14 +58,18 @@ def node_name(node: ir.Node) -> str:
     if tensor_name == "running_mean" and path == "":
         return ""  # The model is this one layer.
     # Optimisers merge equal tensors, so a tensor's name counts only inside the module that was running.
-    # A module that runs twice is `bn_1` the second time for the TorchScript exporter.
     if owner and (not path or owner.startswith(path + ".") or _is_repeat(node, path, owner)):
         return owner
     return path or node.name or node.outputs[0].name or node.op_type
 
 
+def without_call_numbers(path: str) -> str:
+    """A module that runs twice is `bn_1` the second time for the TorchScript exporter."""
+    return re.sub(r"_\d+(?=\.|$)", "", path)
+
+
 def _is_repeat(node: ir.Node, path: str, owner: str) -> bool:
-    return not node.metadata_props and re.sub(r"_\d+(?=\.|$)", "", path) == re.sub(r"_\d+(?=\.|$)", "", owner)
+    return not node.metadata_props and without_call_numbers(path) == without_call_numbers(owner)
 
 
 def _metadata_list(node: ir.Node, key: str) -> list[str]:

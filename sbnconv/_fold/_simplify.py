@@ -46,11 +46,25 @@ def compute_constants(model: ir.Model, *, copy_shared: bool) -> None:
         ),
     )
     with _without_defaults(model):
+        nested = [node for graph in model.graph.subgraphs() for node in graph]
         compute(onnx_shape_inference=True)
-        passes.RemoveUnusedNodesPass()(model)
+        _remove_unused(model, nested)
         if complete_shapes(model):
             compute(onnx_shape_inference=False)
-            passes.RemoveUnusedNodesPass()(model)
+            _remove_unused(model, nested)
+
+
+def _remove_unused(model: ir.Model, nested: Sequence[ir.Node]) -> None:
+    """When an If or a Loop goes, the nodes of its subgraphs still count as users of what they captured."""
+    while True:
+        passes.RemoveUnusedNodesPass()(model)
+        present = set(model.graph.all_nodes()) if nested else set()
+        orphans = [(node.graph, node) for node in nested if node.graph is not None and node not in present]
+        if not orphans:
+            return
+        for graph, node in orphans:
+            node.resize_inputs(0)
+            graph.remove(node)
 
 
 @contextmanager

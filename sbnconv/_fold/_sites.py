@@ -1,6 +1,5 @@
 """Finds the BatchNorm layers of a graph, frozen ones included."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -8,7 +7,9 @@ import onnx_ir as ir
 
 from sbnconv._fold._graph import constant_tensor, has_one_reader, input_of, operand, operator, static_size
 from sbnconv._fold._maps import data_index
-from sbnconv._fold._names import module_class, module_path, node_name
+from sbnconv._fold._names import module_class, module_path, node_name, without_call_numbers
+
+_REARRANGING = ("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ def frozen_batchnorms(model: ir.Model, layer_paths: Collection[str]) -> list[Sit
     sites = []
     for chain in chains.values():
         channels = _constant_channels(chain)
-        if channels is not None and _is_frozen_batchnorm(chain, layer_paths):
+        if channels is not None and _is_frozen_batchnorm(chain, channels, layer_paths):
             name = _declared_path(chain[0], layer_paths)
             sites.append(
                 Site(
@@ -105,16 +106,26 @@ def _declared_path(node: ir.Node, layer_paths: Collection[str]) -> str | None:
     path = module_path(node)
     if path is None:
         return None
-    # The TorchScript exporter numbers a module's later calls.
-    return next((each for each in (path, re.sub(r"_\d+(?=\.|$)", "", path)) if each in layer_paths), None)
+    return next((each for each in (path, without_call_numbers(path)) if each in layer_paths), None)
 
 
-def _is_frozen_batchnorm(chain: list[ir.Node], layer_paths: Collection[str]) -> bool:
+def _maps_the_layers_input(first: ir.Node, channels: int) -> bool:
+    """Later arithmetic in a layer belongs to its activation, or to statistics that it takes of the batch."""
+    node = operand(first, data_index(first) or 0).producer()
+    while node is not None and module_path(node) == module_path(first):
+        index = data_index(node) if channels > 1 else None  # A layer may scale and shift in several steps.
+        if index is None and operator(node) not in _REARRANGING:
+            return False
+        node = operand(node, index or 0).producer()
+    return True
+
+
+def _is_frozen_batchnorm(chain: list[ir.Node], channels: int, layer_paths: Collection[str]) -> bool:
     first = chain[0]
     if _declared_path(first, layer_paths) is not None:
-        return True
+        return _maps_the_layers_input(first, channels)
     if (class_name := module_class(first)) is not None:
-        return "BatchNorm" in class_name.rpartition(".")[2]
+        return "BatchNorm" in class_name.rpartition(".")[2] and _maps_the_layers_input(first, channels)
     # With no record of the module, go by the form: per-channel scale and shift, straight after a convolution.
     source = operand(first, data_index(first) or 0).producer()
     if [operator(node) for node in chain] != ["Mul", "Add"] or source is None:

@@ -82,3 +82,19 @@ def test_a_shared_weight_is_not_changed_by_a_merge():
     g = Graph(4, 6, 6)
     weight = g.weight(4, 4, 1, 1)
     assert_all_folded(g.model(total(g, g.op("Conv", g.x, weight), g.bn(g.x, 4)), g.op("Conv", g.x, weight)))
+
+
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_automatic_padding_crops_at_a_long_stride(padding, stride):
+    g = Graph(4, 12, 12)
+    pointwise = g.conv(g.x, 4, 4, (1, 1), auto_pad=padding, strides=[stride] * 2)
+    folded = fold(g.model(total(g, pointwise, g.same_conv(g.x, 4, 4, strides=[stride] * 2))))
+    assert folded.count("Conv") == (1 if stride == 2 else 2)
+
+
+def test_a_frozen_identity_branch_merges_with_its_shift():
+    g = Graph(4, 5, 5)
+    frozen = g.op("Add", g.op("Mul", g.x, g.weight(1, 4, 1, 1)), g.weight(1, 4, 1, 1))
+    folded = fold(g.model(total(g, frozen, g.same_conv(g.x, 4, 4))))
+    assert [node.op_type for node in folded.model.graph.node] == ["Conv"]

@@ -148,3 +148,20 @@ def test_stopping_early_makes_the_first_steps_of_the_whole_pass():
     steps = fold_model(model.clone()).steps
     assert len(steps) == 3
     assert [fold_model(model.clone(), most_steps=n).steps for n in range(4)] == [steps[:n] for n in range(4)]
+
+
+@pytest.mark.parametrize("unused", [False, True])
+def test_a_branch_that_never_runs_blocks_nothing(unused):
+    g, first, second = Graph(3, 6, 6), Graph(prefix="first"), Graph(prefix="second")
+    y = g.conv(g.x, 3, 4, name="conv")
+    live = g.bn(y, 4, "live") if unused else first.bn(y, 4, "live")
+    choice = g.op(
+        "If",
+        g.op("Greater", g.op("ReduceSum", g.x), g.constant(0)) if unused else g.constant(True, dtype=bool),
+        then_branch=first.graph(first.relu(live)),
+        else_branch=second.graph(second.bn(g.relu(y), 4, "dead")),
+    )
+    folded = fold(g.model(live if unused else choice))
+    assert folded.verdicts["live"].reason == "into conv"
+    assert "not in the graph" in folded.kept["dead"]
+    assert folded.count("BatchNormalization") == 0

@@ -211,3 +211,11 @@ def test_a_kept_layer_is_not_rewritten_as_mul_and_add():
     assert folded.kept == {
         "bn": "before it, Relu is in the way; after it, there are no weights between it and an output"
     }
+
+
+@each_direction
+def test_a_pad_that_only_crops_lets_it_pass(forwards):
+    g = Graph(4, 8, 8)
+    y = g.bn(g.x, 4) if forwards else g.conv(g.x, 4, 4)
+    y = g.op("Pad", y, g.ints([0, 0, -1, -1, 0, 0, 0, -2]))
+    assert_all_folded(g.model(g.conv(y, 4, 4) if forwards else g.bn(y, 4)))

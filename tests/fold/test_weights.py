@@ -225,3 +225,11 @@ def test_quantized_weights_stay_quantized():
     weight = g.op("DequantizeLinear", g.constant(np.ones((4, 4, 1, 1)), dtype=np.int8), g.constant(0.1))
     folded = assert_kept(g.model(g.bn(g.op("Conv", g.x, weight), 4)), "computed at run time")
     assert folded.count("DequantizeLinear") == 1
+
+
+@pytest.mark.parametrize("forwards", [False, True])
+def test_a_batchnorm_with_parameters_for_each_position_absorbs_nothing(forwards):
+    g = Graph(3, 3, 3, opset=8)
+    parameters = [g.constant(g.random.uniform(0.5, 2, (3, 3, 3))) for _ in range(4)]
+    y = g.op("BatchNormalization", g.bn(g.x, 3, "bn") if forwards else g.x, *parameters, spatial=0)
+    assert "for each position" in fold(g.model(y if forwards else g.bn(y, 3, "bn"))).kept["bn"]

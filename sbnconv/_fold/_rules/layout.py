@@ -159,7 +159,7 @@ def _through_pad(at: Arrival) -> Affine:
     if pads is None or axes is None:
         raise Declined("the size of a Pad is computed at run time")
     padded = {axis % rank for axis, pad in zip((axes or list(range(rank))) * 2, pads, strict=True) if pad}
-    if padded and attribute(at.node, "mode", "constant") == "constant":
+    if max(pads, default=0) > 0 and attribute(at.node, "mode", "constant") == "constant":
         raise Declined("padding with a constant would not get the shift")
     if padded & at.affine.axes:
         raise Declined("a Pad of its channels is in the way")

@@ -140,7 +140,7 @@ def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:
 def _into_channel_norm_output(at: Arrival) -> Onward:
     if at.port != 0:
         raise Declined("it normalises the statistics of another BatchNorm")
-    gamma = at.plan.read(at.node, 1)
+    gamma = _per_channel(at.node, at.plan.read(at.node, 1))
     scale, shift = at.affine.vectors(1, len(gamma))
     at.plan.write(at.node, 1, gamma * scale)
     at.plan.write(at.node, 2, at.plan.read(at.node, 2) * scale + shift)
@@ -166,9 +166,15 @@ def _into_batchnorm_input(at: Arrival) -> Onward:
         gamma, beta, mean = (plan.read(node, index) for index in (1, 2, 3))
     except Declined:
         raise Declined("a BatchNorm that cannot be folded is in the way") from None
-    scale, shift = at.affine.vectors(1, len(gamma))
+    scale, shift = at.affine.vectors(1, len(_per_channel(node, gamma)))
     # The mean moves into the bias, which spares a division by a scale that may be zero.
     plan.write(node, 1, gamma * scale)
     plan.write(node, 2, beta + gamma * inverse_deviation * (shift - mean))
     plan.write(node, 3, np.zeros_like(mean))
     return at.absorbed()
+
+
+def _per_channel(node: ir.Node, gamma: Array) -> Array:
+    if gamma.ndim != 1:  # `spatial=0`, before opset 9
+        raise Declined(f"the {node.op_type} has parameters for each position")
+    return gamma
