@@ -1,7 +1,5 @@
 """`sbnconv export`."""
 
-import atexit
-import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -67,6 +65,4 @@ def command(
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{path}: {failure}")
 
-    # Python's last collection, at exit, would spend a second on what torch leaves behind.
-    atexit.register(gc.freeze)
     raise typer.Exit(running.run("export", path, job, running.show_result, as_json=as_json))

@@ -161,8 +161,8 @@ def _refuse_original(flaw: Verdict, result: FoldResult, report: Report) -> NoRet
     problem = str(flaw.problem)
     if result.unsound:
         problem += (
-            f". The statistics or parameters of {listing(result.unsound)} are not finite or have no positive "
-            "variance; `sbnconv audit` tells more"
+            f". The statistics or parameters of BatchNorm {listing(result.unsound)} are not finite or have "
+            "no positive variance; `sbnconv audit` tells more"
         )
     raise VerificationFailed(_failed(report, flaw.verification, problem))
 

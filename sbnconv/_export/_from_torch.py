@@ -88,6 +88,10 @@ def _subject(module: torch.nn.Module, call: Call) -> TorchModel:
     arguments = Arguments.of(module, call)
     if not arguments.names:
         raise SbnconvError("the example inputs hold no tensor. Pass a tensor, or a tuple or dict of them.")
+    if all(array.size == 0 for array in arguments.arrays):
+        raise SbnconvError(
+            "the example inputs are empty, so nothing could be verified. Pass one sample or more."
+        )
     return TorchModel(module, arguments)
 
 
@@ -126,7 +130,6 @@ def _export_module(original: TorchModel, destination: Path, options: ExportOptio
     layers = [
         KnownLayer(layer.report(), tuple(map(str, layer.places)))
         for layer in find_layers({"": original.module})
-        if layer.registered or not isinstance(layer.module, torch.jit.ScriptModule)  # a traced layer's twin
     ]
 
     def export(examples: Examples, trials: list[Trial], report: Report) -> Report:

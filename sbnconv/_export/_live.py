@@ -165,7 +165,7 @@ def borrowed(module: torch.nn.Module) -> Iterator[None]:
     caches = (value for own in attributes for value in own.values() if isinstance(value, dict | list))
     containers: list[tuple[Any, Any]] = [(each, each.copy()) for each in (*attributes, *caches)]
     try:
-        with _restoring_data(tensors):
+        with _without_gradients(tensors), _restoring_data(tensors):
             for tensor in tensors:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = tensor.detach().to("cpu", copy=True)
@@ -179,6 +179,26 @@ def borrowed(module: torch.nn.Module) -> Iterator[None]:
                 container.update(contents)
         for child, training in modes:  # TorchScript keeps the flag outside `vars`.
             child.training = training
+
+
+@contextmanager
+def _without_gradients(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """torch.export fails on a gradient that is not of its tensor's type and device."""
+    # One that does not fit even now could not be put back.
+    saved = [
+        (tensor, grad)
+        for tensor in tensors
+        if tensor.is_leaf
+        and (grad := tensor.grad) is not None
+        and (grad.dtype, grad.device, grad.shape) == (tensor.dtype, tensor.device, tensor.shape)
+    ]
+    try:
+        for tensor, _ in saved:
+            tensor.grad = None
+        yield
+    finally:
+        for tensor, grad in saved:
+            tensor.grad = grad
 
 
 def _has_same_items(first: dict[Any, Any], second: dict[Any, Any]) -> bool:

@@ -198,6 +198,7 @@ def _tracing(*, remember_lines: bool = True) -> Iterator[None]:
 def _check_reached(model: ir.Model, opset: int | None) -> None:
     # When it cannot convert, torch logs a warning and carries on.
     if opset is not None and model.opset_imports.get("") != opset:
-        raise CannotTrace(
-            f"torch cannot write this model in opset {opset}; try {model.opset_imports.get('')}"
+        raise SbnconvError(
+            f"torch cannot write this model in opset {opset}. "
+            f"Leave --opset out, or pass --opset {model.opset_imports.get('')}."
         )

@@ -307,3 +307,42 @@ def test_a_tracing_failure_names_the_users_line(out, capfd, tail, cause):
 def test_unusable_calls(out, model, inputs, message):
     with pytest.raises(SbnconvError, match=message):
         export_onnx(model, inputs, out)
+
+
+class Centring(nn.BatchNorm2d):
+    def forward(self, x):
+        return (x - x.mean((0, 2, 3), keepdim=True)) * self.weight[:, None, None] + self.bias[:, None, None]
+
+
+class WithHardswish(nn.BatchNorm2d):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * (y + 3).clamp(0, 6) / 6
+
+
+def test_other_arithmetic_in_a_layer_is_no_frozen_batchnorm(out):
+    layers = [nn.Conv2d(3, 4, 3), Centring(4), nn.Conv2d(4, 4, 1), WithHardswish(4)]
+    model = seasoned(nn.Sequential(*layers))
+    assert verdicts(export_onnx(model, images(), out)) == {
+        "1": ("kept", "it exports as other operators than a fixed scale and shift"),
+        "3": ("folded", "into 2"),
+    }
+    assert_matches(out, model, images(2))
+
+
+def test_an_empty_batch_proves_nothing(out):
+    with pytest.raises(SbnconvError, match="inputs are empty"):
+        export_onnx(convnet(), images(0), out)
+
+
+def test_in_the_middle_of_training_in_bfloat16(out):
+    model, x = convnet().bfloat16().train(), images(2).bfloat16()
+    loss = model(x).square().sum()
+    loss.backward(retain_graph=True)
+    gradients = [(each.grad, each.grad.clone()) for each in model.parameters()]
+    export_onnx(model, x, out)
+    assert_matches(out, model, images(2))
+    loss.backward()
+    for parameter, (gradient, before) in zip(model.parameters(), gradients, strict=True):
+        assert parameter.grad is gradient
+        assert torch.equal(gradient, 2 * before)

@@ -142,7 +142,7 @@ def test_nan_in_the_original_never_passes(out):
     model = convnet()
     model[1].running_var[0] = -1
     error = failure(
-        model, images(), out, "itself gives NaN.* of 1 are not finite or have no positive variance"
+        model, images(), out, "itself gives NaN.* BatchNorm 1 are not finite or have no positive variance"
     )
     assert error.report.to_dict()["verification"]["max_error"] is None
 
