@@ -77,6 +77,8 @@ def test_library_specs_take_arguments_and_download_nothing(tmp_path, no_network)
     ],
 )
 def test_bad_specs(tmp_path, spec, message):
+    if spec.startswith(("timm:", "torchvision:")):
+        pytest.importorskip(spec.partition(":")[0])
     with pytest.raises(SbnconvError, match=message):
         built(tmp_path, weights(), spec)
 
