@@ -15,7 +15,7 @@ from sbnconv._export._options import ExportOptions
 from sbnconv._export._proof import Proof
 from sbnconv._export._quiet import quiet
 from sbnconv._export._trace import CannotTrace, Traced, check_opset, trace_module, trace_program
-from sbnconv._export._trials import CannotRun, Examples, Trial, make_trials
+from sbnconv._export._trials import CannotRun, Examples, Trial, make_trials, with_batch_sizes
 from sbnconv._export._verdicts import KnownLayer
 from sbnconv._inputs import InputSpec, as_call
 from sbnconv._layers import find_layers, unwrap
@@ -135,6 +135,7 @@ def _export_module(original: TorchModel, destination: Path, options: ExportOptio
     def export(examples: Examples, trials: list[Trial], report: Report) -> Report:
         with task("Tracing the model"):
             traced = trace_module(original, examples, options.opset)
+        trials = with_batch_sizes(trials, traced.doubtful_batch_sizes, original, examples)
         if original.other_outputs:
             note = f"Outputs that are not tensors were left out: {listing(original.other_outputs)}."
             report = replace(report, notes=[*report.notes, note])

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from sbnconv._errors import SbnconvError
 from sbnconv._export._blame import explain
 from sbnconv._export._collector import long_lived
+from sbnconv._export._guards import SMALL_BATCH, excluded_batch_sizes
 from sbnconv._export._live import TorchModel, tensors_of, without_fused_attention
 from sbnconv._export._quiet import quiet
 from sbnconv._export._trials import Examples
@@ -42,6 +43,8 @@ class Traced:
     is_modern: bool
     # Inputs whose shapes are to be declared anew.
     input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    # Where the model may take another path than the traced one.
+    doubtful_batch_sizes: Sequence[int] = ()
 
     def finish(self, model: ir.Model) -> None:
         """Makes a copy of the graph ready to ship."""
@@ -73,7 +76,6 @@ def trace_module(original: TorchModel, examples: Examples, opset: int | None) ->
         not isinstance(module, torch.jit.ScriptModule)
         and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET
     )
-    export = _export_modern if is_modern else _export_torchscript
     # torch 2.9 traces tensors that were made in inference mode only in that mode.
     inference = any(tensor.is_inference() for tensor in tensors_of(module))
     # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
@@ -82,9 +84,12 @@ def trace_module(original: TorchModel, examples: Examples, opset: int | None) ->
         original.returning_tensors(),
         torch.inference_mode() if inference else nullcontext(),
     ):
-        model = export(original, args, kwargs, examples.batched, opset)
+        if is_modern:
+            model, doubtful = _export_modern(original, args, kwargs, examples.batched, opset)
+        else:
+            model, doubtful = _export_torchscript(original, args, kwargs, examples.batched, opset), []
     _check_reached(model, opset)
-    traced = Traced(model, arguments.names, original.output_names, is_modern)
+    traced = Traced(model, arguments.names, original.output_names, is_modern, doubtful_batch_sizes=doubtful)
     if is_modern:
         return traced
     # The older exporter makes up names for the outputs' sizes. Inferring them again finds the batch.
@@ -110,7 +115,8 @@ def _export_modern(
     kwargs: dict[str, Any],
     batched: list[bool],
     opset: int | None,
-) -> ir.Model:
+) -> tuple[ir.Model, list[int]]:
+    """The graph, and the batch sizes at which it needs a test of its own."""
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     shapes = torch.export.ShapesCollection()
     for tensor, is_batched in zip(tensors, batched, strict=True):
@@ -137,13 +143,18 @@ def _export_modern(
         for value, marked in zip(model.graph.inputs, batched, strict=True)
         if marked and value.shape
     ]
-    bounds = program.exported_program.range_constraints if program.exported_program else {}
-    limits = {str(symbol): bound for symbol, bound in bounds.items()}
-    for size in map(str, sizes):
-        if not size.isidentifier() or (size in limits and limits[size].upper < _AMPLE_BATCH):
-            raise CannotTrace("its code depends on the batch size")
-    rename_sizes(model, dict.fromkeys(map(str, sizes), _BATCH))
-    return model
+    captured, symbols = program.exported_program, set(map(str, sizes))
+    assert captured is not None
+    doubtful = [size for size in excluded_batch_sizes(captured, symbols) if size < _AMPLE_BATCH]
+    limits = (bound.upper for symbol, bound in captured.range_constraints.items() if str(symbol) in symbols)
+    if (
+        not all(symbol.isidentifier() for symbol in symbols)
+        or any(limit < _AMPLE_BATCH for limit in limits)
+        or any(size > SMALL_BATCH for size in doubtful)  # A test at that size could exhaust the memory.
+    ):
+        raise CannotTrace("its code depends on the batch size")
+    rename_sizes(model, dict.fromkeys(symbols, _BATCH))
+    return model, doubtful
 
 
 def _export_torchscript(

@@ -1,6 +1,7 @@
 """Seeded inputs, and what the original model answers to them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -98,6 +99,17 @@ def make_trials(original: Subject, examples: Examples) -> list[Trial]:
         if len(trials) == 2:
             return sorted(trials, key=lambda trial: trial.batch_size)
     raise errors[0]
+
+
+def with_batch_sizes(
+    trials: list[Trial], sizes: Sequence[int], original: Subject, examples: Examples
+) -> list[Trial]:
+    """`trials`, and one more at each of these sizes that the model takes."""
+    trials = trials.copy()
+    for size in sorted(set(sizes) - {trial.batch_size for trial in trials}):
+        with suppress(CannotRun):
+            trials.append(_trial(original, examples, size, size))
+    return trials
 
 
 def has_nan(arrays: Arrays) -> bool:

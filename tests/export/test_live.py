@@ -346,3 +346,17 @@ def test_in_the_middle_of_training_in_bfloat16(out):
     for parameter, (gradient, before) in zip(model.parameters(), gradients, strict=True):
         assert parameter.grad is gradient
         assert torch.equal(gradient, 2 * before)
+
+
+@pytest.mark.parametrize("special", [lambda n: n % 8 == 0, lambda n: n == 100])
+def test_another_path_at_a_rare_batch_size_fixes_the_batch(out, special):
+    model = Custom(lambda y: 2 * y if special(y.shape[0]) else y)
+    [note] = export_onnx(model, images(), out).notes
+    assert "batch size is fixed at 1" in note
+    assert interface(out)[0] == {"x": [1, 3, 8, 8]}
+
+
+def test_a_test_of_the_batch_size_that_changes_nothing_keeps_it_dynamic(out):
+    model = Custom(lambda y: y.clone() if y.shape[0] == 7 else y)
+    assert export_onnx(model, images(), out).verification.batch_sizes == [1, 3, 7]
+    assert_matches(out, model, images(7))
