@@ -1,11 +1,12 @@
 """`convert` and `audit` as whole processes, beside the `torch.load` scripts that do the same.
 
-python benchmarks/checkpoint_speed.py [--runs 9] [--gigabytes 1 5]
+python -m benchmarks.checkpoint_speed [--runs 9] [--gigabytes 1 5]
 
 Peak memory needs a POSIX system. The large files are written to the temporary folder.
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -13,6 +14,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import sbnconv
 
 # Children inherit this process's peak memory, so torch is imported only in them.
 MAKE_RESNET = """
@@ -75,6 +78,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--gigabytes", type=int, nargs="*", default=[1, 5])
     options = parser.parse_args()
+    # As pip does on installing. A checkout may have no bytecode, which torch always has.
+    compileall.compile_dir(Path(sbnconv.__file__).parent, quiet=1)
     print("| Command | File | sbnconv | torch script | Faster | sbnconv peak | torch peak |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:

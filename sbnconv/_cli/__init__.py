@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -64,6 +65,9 @@ def _top(
 def main() -> None:
     # As an exception, so that a job that a scheduler ends removes its partial output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Python's last collection, at exit, would be a good part of a short command.
+    # Most of a short command is start-up. Collections during imports and at exit find nothing to free,
+    # and typer's pydantic would search every installed package for plug-ins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     app(prog_name="sbnconv")
