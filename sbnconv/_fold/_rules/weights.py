@@ -78,7 +78,9 @@ def _into_product_input(at: Arrival) -> Onward:
     side = 1 - at.port
     matrix = _read_matrix(node, side, plan)
     axis = _feature_axis(at, side)
-    affine = at.affine.rearranged(np.transpose) if _is_transposed(node, at.port) else at.affine
+    affine = at.affine
+    if _is_transposed(node, at.port):  # from opset 29, A may have more than two axes
+        affine = affine.rearranged(lambda array: array.swapaxes(-1, -2))
     scale, shift = affine.vectors(axis, len(matrix))
     _write_matrix(node, side, matrix * scale[:, None], plan)
     bias = _as_bias(plan.read_attribute(node, "alpha", 1.0) * (shift @ matrix), axis)
