@@ -11,8 +11,9 @@ class SbnconvError(Exception):
 
 def describe(error: BaseException) -> str:
     """Another library's exception in one line, to quote in a message of ours."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    line = next(iter(str(error).strip().splitlines()), "")
+    line = line if len(line) <= 300 else f"{line[:300].rsplit(' ', 1)[0]} ..."
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 
 @contextmanager

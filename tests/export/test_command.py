@@ -89,7 +89,7 @@ def test_static_with_a_name_for_the_input(path, out, model):
 
 @pytest.mark.parametrize("opset", [9, 13, 17, 18, 21])
 def test_opset(tmp_path, out, opset):
-    from torchvision.ops import FrozenBatchNorm2d
+    FrozenBatchNorm2d = pytest.importorskip("torchvision.ops").FrozenBatchNorm2d
 
     model = seasoned(nn.Sequential(nn.Sequential(nn.Conv2d(3, 3, 1), FrozenBatchNorm2d(3)), convnet()))
     result = cli_json("export", save(model, tmp_path / "model.pt"), "-o", out, "--opset", opset, *SHAPE)

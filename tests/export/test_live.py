@@ -104,6 +104,7 @@ def test_a_synchronised_model_in_train_mode_inside_a_wrapper(out, wrap):
 
 
 def test_every_kind_of_layer(out):
+    pytest.importorskip("timm")
     from timm.layers import BatchNormAct2d, FrozenBatchNormAct2d
     from torchvision.ops import FrozenBatchNorm2d
 
@@ -160,6 +161,7 @@ def test_every_layer_gets_one_true_verdict(out):
 
 
 def test_other_norms_that_export_as_batchnorm_are_not_reported(out):
+    pytest.importorskip("timm")
     from timm.layers import StdConv2d
 
     model = seasoned(
