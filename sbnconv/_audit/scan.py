@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from sbnconv._checkpoint.data import CHUNK, Data
 from sbnconv._checkpoint.tree import View
 from sbnconv._checkpoint.values import numpy_dtype, read_array, read_view, stored_values
 
+# Reading, checksums and numpy all release the GIL.
+_THREADS = 2
 _WHOLE_BYTES = 4 << 20
 # Views can overlap without limit, so looking at them one by one has an allowance.
 _SPARE_BYTES = 256 << 20
@@ -84,10 +87,12 @@ class Scan:
                 by_dtype.setdefault(tensor.dtype, []).append(tensor)
         total = sum(data.size for data in readers)
         self._allowance += _REREADS * total
-        with _progress.task("Checking values", total) as advance:
-            for data, by_dtype in readers.items():
-                for dtype in self._stream(data, set(by_dtype), advance):
-                    self._locate(by_dtype[dtype])
+        self.checksums += sum(data.crc is not None for data in readers)
+        with _progress.task("Checking values", total) as advance, ThreadPoolExecutor(_THREADS) as pool:
+            results = list(pool.map(lambda data: self._stream(data, set(readers[data]), advance), readers))
+        for by_dtype, dirty in zip(readers.values(), results, strict=True):
+            for dtype in dirty:
+                self._locate(by_dtype[dtype])
 
     def spread(self, tensor: Tensor) -> Spread | None:
         """None if there is no finite value, or the values are out of reach."""
@@ -116,7 +121,6 @@ class Scan:
                 crc = zlib.crc32(chunk, crc)
             dirty |= {dtype for dtype in clean - dirty if not _all_finite(chunk, dtype)}
             advance(len(chunk))
-        self.checksums += data.crc is not None
         if not (data.intact() if data.crc is None else crc == data.crc):
             self.damaged.add(data)
         return dirty
