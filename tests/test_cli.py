@@ -26,6 +26,7 @@ def imported(*args):
 def test_help_has_examples_and_imports_nothing_heavy(command):
     text, packages = imported(*filter(None, [command, "--help"]))
     assert "Examples:" in text
+    assert "<bool>" not in text
     assert "typer" in packages
     assert not packages & {"torch", "onnx", "onnxruntime"}
 

@@ -8,19 +8,28 @@ import sys
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 import sbnconv
 from sbnconv._cli import audit, convert, export, options, rules, running
 
 
+def _with_bare_flags(params: Any) -> Any:
+    """Otherwise the help shows `--force <bool>`, as if it took a value."""
+    for param in params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    return params
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> Any:
+        return _with_bare_flags(super().get_params(ctx))
+
+
 class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> Any:
-        params = super().get_params(ctx)
-        for param in params:
-            if getattr(param, "is_flag", False):
-                param.metavar = ""  # or the help shows `--force <bool>`, as if it took a value
-        return params
+        return _with_bare_flags(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """`--json` promises an object on standard output even when the call is wrong."""
@@ -35,6 +44,7 @@ class _Command(TyperCommand):
 
 app = typer.Typer(
     name="sbnconv",
+    cls=_Group,
     help="Convert, fold and audit the BatchNorm layers of PyTorch models and checkpoints.",
     epilog=options.examples(
         "sbnconv audit checkpoint.pt", "sbnconv convert model.pt", "sbnconv export --onnx model.pt"

@@ -41,6 +41,11 @@ def build_timm(
         size = tuple(int(length) for length in recorded.get("input_size", ()))
         if len(size) not in (0, 3):
             raise ValueError("input_size is not channels, height and width")
+    if not isinstance(arguments["num_classes"], int | None):
+        raise SbnconvError(
+            f"num_classes is {arguments['num_classes']!r:.50}, not a whole number. Correct it in {CONFIG}, "
+            "or pass --model-arg num_classes=N."
+        )
     if size:
         # timm works out `in_chans` and `img_size` from these, for the models that take them.
         overlay = {"input_size": size, "fixed_input_size": bool(recorded.get("fixed_input_size"))}

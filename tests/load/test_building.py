@@ -141,6 +141,14 @@ def test_a_timm_folder_needs_no_model(tmp_path):
     assert loaded.input_shape == (1, 3, 64, 64)
 
 
+@pytest.mark.parametrize("classes", ["5", 5.0])
+def test_a_mistyped_number_in_a_timm_config_is_named(tmp_path, classes):
+    safetensors.torch.save_file({"fc.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18", "num_classes": classes}))
+    with pytest.raises(SbnconvError, match=f"num_classes is {classes!r}, not a whole number"):
+        load_model(tmp_path, LoadOptions())
+
+
 def test_a_transformers_folder_needs_no_model_and_loads_strictly(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
