@@ -121,7 +121,7 @@ class Scan:
                 crc = zlib.crc32(chunk, crc)
             dirty |= {dtype for dtype in clean - dirty if not _all_finite(chunk, dtype)}
             advance(len(chunk))
-        if not (data.intact() if data.crc is None else crc == data.crc):
+        if not data.intact_given(crc):
             self.damaged.add(data)
         return dirty
 

@@ -8,7 +8,7 @@ from sbnconv._checkpoint.formats import detect_format, output_format, read_check
 from sbnconv._checkpoint.modules import module_attributes
 from sbnconv._checkpoint.prefixes import prefix_remover, renamed_keys, strip_prefixes
 from sbnconv._checkpoint.tree import Checkpoint, Global, Object, Storage, Tensor, entries_of
-from sbnconv._checkpoint.walk import count_devices, names_in, tensors_in, walk
+from sbnconv._checkpoint.walk import count_devices, tensors_in, walk
 from sbnconv._checkpoint.weights import WeightSet, candidates, find_weight_sets, select, select_one
 
 __all__ = [
@@ -25,7 +25,6 @@ __all__ = [
     "find_weight_sets",
     "module_attributes",
     "move_tensors",
-    "names_in",
     "output_format",
     "parse_device",
     "prefix_remover",

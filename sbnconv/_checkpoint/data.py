@@ -42,6 +42,11 @@ class Data(ABC):
             crc = zlib.crc32(chunk, crc)
         return crc == self.crc
 
+    def intact_given(self, crc: int) -> bool:
+        """`intact`, for a caller that has just read all the bytes and found this CRC-32."""
+        # Data with no checksum of its own may be made of parts that have one.
+        return self.intact() if self.crc is None else crc == self.crc
+
     def part(self, start: int, size: int, crc: int | None = None) -> "Data":
         if start < 0 or size < 0 or start + size > self.size:
             raise truncated(f"it should have {size:,} bytes at offset {start:,}, but ends at {self.size:,}")

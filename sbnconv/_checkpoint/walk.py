@@ -63,11 +63,6 @@ def count_devices(root: Any) -> dict[str, int]:
     return dict(Counter(tensor.device for _, tensor in tensors_in(root)))
 
 
-def names_in(root: Any) -> list[str]:
-    """Everything that loading would import."""
-    return sorted({str(node) for _, node in walk(root) if isinstance(node, Global)})
-
-
 def key_text(key: Any) -> str:
     """A mapping's key as part of a path."""
     if isinstance(key, str):

@@ -46,7 +46,7 @@ def rewrite_file(request: Request) -> Report:
     models = {found.name: found.node for found in sets if found.kind == "model"}
     found = find_modules(models)
     substitutes = _prefix_wrappers(models.values(), found) if request.strip_prefix else {}
-    layers = layers_in_file(checkpoint, sets) + layers_among(_inside_other_objects(sets, found))
+    layers = layers_in_file(checkpoint, sets, found) + layers_among(_inside_other_objects(sets, found))
     found = [each for each in found if each.module not in substitutes]
 
     def probe(unranked: list[Layer]) -> dict[Layer, Usage]:

@@ -58,11 +58,12 @@ def layers_among(found: Iterable[FoundModule]) -> list[Layer]:
     return [layer for candidate in found if (layer := _as_layer(candidate))]
 
 
-def layers_in_file(checkpoint: Checkpoint, sets: list[WeightSet]) -> list[Layer]:
-    layers = find_layers({found.name: found.node for found in sets if found.kind == "model"})
-    for found in sets:
-        if found.kind == "state_dict":
-            layers += layers_from_keys(found, checkpoint.class_names)
+def layers_in_file(checkpoint: Checkpoint, sets: list[WeightSet], found: list[FoundModule]) -> list[Layer]:
+    """`found` holds the modules of the whole models among `sets`."""
+    layers = layers_among(found)
+    for weights in sets:
+        if weights.kind == "state_dict":
+            layers += layers_from_keys(weights, checkpoint.class_names)
     return layers
 
 

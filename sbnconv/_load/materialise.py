@@ -54,6 +54,6 @@ def _read(data: Data, root: Any, advance: _progress.Advance) -> torch.UntypedSto
         position += len(chunk)
         crc = zlib.crc32(chunk, crc)
         advance(len(chunk))
-    if not (data.intact() if data.crc is None else crc == data.crc):
+    if not data.intact_given(crc):
         raise corrupt(root, data)
     return tensor.untyped_storage()
