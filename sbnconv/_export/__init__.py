@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sbnconv._checkpoint import detect_format
 from sbnconv._errors import SbnconvError
-from sbnconv._export._collector import long_lived, thawing
+from sbnconv._export._collector import freezing, long_lived
 from sbnconv._export._deliver import VerificationFailed
 from sbnconv._export._from_onnx import export_onnx_file
 from sbnconv._export._options import ExportOptions
@@ -46,8 +46,7 @@ def export_onnx(
 
     destination = Path(path)
     check_destination(destination, force=True)
-    with thawing():
-        return export_live(model, example_inputs, destination, ExportOptions(fold=fold, force=True))
+    return export_live(model, example_inputs, destination, ExportOptions(fold=fold, force=True))
 
 
 def export_file(path: Path, output: Path | None, load: LoadOptions, options: ExportOptions) -> Report:
@@ -58,7 +57,7 @@ def export_file(path: Path, output: Path | None, load: LoadOptions, options: Exp
         raise SbnconvError("it is named like an ONNX file but is not one. Name the output with -o.")
     check_destination(destination, force=options.force)
     if not is_onnx:
-        with thawing():
+        with freezing():
             with long_lived():
                 from sbnconv._export._from_torch import export_loaded
 

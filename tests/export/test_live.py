@@ -85,6 +85,18 @@ def test_the_model_is_left_as_it_was(out, works):
     assert gc.isenabled()
 
 
+def test_what_the_caller_froze_stays_frozen_and_nothing_else_freezes(out):
+    frozen = []
+    gc.freeze()
+    try:
+        ordinary = []
+        export_onnx(convnet(), images(), out)
+        searched = set(map(id, gc.get_objects()))
+    finally:
+        gc.unfreeze()
+    assert (id(frozen) in searched, id(ordinary) in searched) == (False, True)
+
+
 def test_a_model_made_and_exported_in_inference_mode(out):
     with torch.inference_mode():
         model = convnet()
