@@ -14,7 +14,7 @@ from sbnconv._export._options import ExportOptions
 from sbnconv._export._proof import Proof, Verdict
 from sbnconv._export._quiet import quiet
 from sbnconv._export._runtime import OnnxFile
-from sbnconv._export._trials import CannotRun
+from sbnconv._export._trials import CannotRun, has_nan
 from sbnconv._export._verdicts import KnownLayer, layer_reports
 from sbnconv._fold import (
     FoldResult,
@@ -92,7 +92,7 @@ def deliver(
             )
         with task("Verifying in onnxruntime"):
             if flaw := proof.flaw_in_original():
-                _refuse_original(flaw, result, report)
+                _refuse_original(flaw, result, source, report)
             save_onnx(model, scratch)
             del model
             bench = _Bench(source, proof, Path(folder))
@@ -157,14 +157,25 @@ class _Bench:
         return OnnxFile(path, self._source.input_names)
 
 
-def _refuse_original(flaw: Verdict, result: FoldResult, report: Report) -> NoReturn:
+def _refuse_original(flaw: Verdict, result: FoldResult, source: Source, report: Report) -> NoReturn:
     problem = str(flaw.problem)
     if result.unsound:
         problem += (
             f". The statistics or parameters of BatchNorm {listing(result.unsound)} are not finite or have "
             "no positive variance; `sbnconv audit` tells more"
         )
+    elif tensors := _tensors_with_nan(source.model):
+        problem += f". There is NaN in {listing(tensors)}; `sbnconv audit` tells more"
     raise VerificationFailed(_failed(report, flaw.verification, problem))
+
+
+def _tensors_with_nan(model: ir.Model) -> list[str]:
+    return [
+        name
+        for graph in model.graphs()
+        for name, value in graph.initializers.items()
+        if value.const_value is not None and has_nan([value.const_value.numpy()])
+    ]
 
 
 def _failed(report: Report, verification: Verification, problem: str) -> Report:

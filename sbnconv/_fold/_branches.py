@@ -43,6 +43,8 @@ class _Term:
     source: ir.Value
     conv: ir.Node | None
     affine: Affine
+    # What is computed on the way. Once the term is merged, at most the shapes of these are needed.
+    steps: tuple[ir.Value, ...]
 
 
 def merge_branches(root: ir.Node, weights: Weights) -> ir.Node | None:
@@ -70,6 +72,7 @@ def merge_branches(root: ir.Node, weights: Weights) -> ir.Node | None:
                 continue
             others = [summand for position, summand in enumerate(summands) if position not in merged]
             replace(result, _sum_before(root, host.outputs[0], others, weights))
+            _take_over_shapes(terms, host)
             return host
     return None
 
@@ -96,17 +99,18 @@ def _is_sum(node: ir.Node) -> bool:
 
 
 def _terms(
-    value: ir.Value, after: Affine, plan: Plan, *, is_root: bool = False, depth: int = 0
+    value: ir.Value, after: Affine, plan: Plan, later: tuple[ir.Value, ...] = (), *, is_root: bool = False
 ) -> list[_Term]:
     """`after(value)` as a sum of terms, looking through nodes whose result nothing else needs."""
     node = value.producer()
-    itself = [_Term(value, None, after)]
-    if node is None or depth > _DEEPEST_BRANCH or not (is_root or has_one_reader(value)):
+    itself = [_Term(value, None, after, later)]
+    if node is None or len(later) > _DEEPEST_BRANCH or not (is_root or has_one_reader(value)):
         return itself
+    steps = (*later, value)
     if operator(node) == "Conv":
         fixed = is_constant(node.inputs[1]) and (input_of(node, 2) is None or is_constant(node.inputs[2]))
         usable = fixed and len(_weight_shape(node)) == after.rank and _windows(node) is not None
-        return [_Term(operand(node, 0), node, after)] if usable else itself
+        return [_Term(operand(node, 0), node, after, steps)] if usable else itself
     if (index := data_index(node)) is not None:
         source = operand(node, index)
         try:
@@ -115,12 +119,12 @@ def _terms(
         except (Declined, ValueError):
             return itself
         same_rank = source.shape is not None and len(source.shape) == step.rank == after.rank
-        return _terms(source, combined, plan, depth=depth + 1) if same_rank and step.axes <= {1} else itself
+        return _terms(source, combined, plan, steps) if same_rank and step.axes <= {1} else itself
     if operator(node) in ("Add", "Sub"):
         second = Affine.of(after.scale if operator(node) == "Add" else -after.scale, 0.0, after.rank)
         return [
-            *_terms(operand(node, 0), after, plan, depth=depth + 1),
-            *_terms(operand(node, 1), second, plan, depth=depth + 1),
+            *_terms(operand(node, 0), after, plan, steps),
+            *_terms(operand(node, 1), second, plan, steps),
         ]
     return itself
 
@@ -202,6 +206,17 @@ def _add_kernel(total: Array, weight: Array, groups: int, windows: list[_Window]
         taps = [hosts.taps.index(tap) for tap in own.taps]
         positions.append(slice(taps[0], taps[-1] + 1, taps[1] - taps[0] if len(taps) > 1 else 1))
     total[(rows, columns, *positions)] += weight
+
+
+def _take_over_shapes(terms: list[_Term], host: ir.Node) -> None:
+    """A Shape node would keep a merged branch running. The host's result has the same shape."""
+    graph = host.graph
+    assert graph is not None
+    for value in (value for term in terms for value in term.steps):
+        node = value.producer()
+        if node is not None and node is not host and node.graph is graph:
+            replace(value, host.outputs[0])
+            graph.sort()
 
 
 def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights: Weights) -> ir.Value:

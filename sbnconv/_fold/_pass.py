@@ -60,12 +60,13 @@ def fold_model(
     inline_functions(model)
     with same_interface(model), distinct_unknowns(model), np.errstate(all="ignore"):
         folder = _Folder(model, layer_paths, most_steps)
+        unsound = folder.unsound()
         folder.run()
         uses = folder.verdicts()
     remove_leftovers(model)
     if folder.merges:
         notes.append(f"Parallel branches were merged into {count(len(folder.merges), 'convolution')}.")
-    return FoldResult(uses, folder.steps, folder.unsound, notes)
+    return FoldResult(uses, folder.steps, unsound, notes)
 
 
 @dataclass
@@ -77,7 +78,6 @@ class _Outcome:
 class _Folder:
     def __init__(self, model: ir.Model, layer_paths: Collection[str], most_steps: int | None) -> None:
         self.steps: list[str] = []
-        self.unsound: list[str] = []
         self.merges: set[ir.Node] = set()
         self._model = model
         self._most_steps = most_steps
@@ -104,12 +104,23 @@ class _Folder:
             done = len(self.steps)
             for site in self._remaining():
                 self._try(site, "before it", self._fold_backwards)
+            remaining = self._remaining()
             for node in list(self._model.graph.all_nodes()):
-                self._try_merge(node)
+                self._try_merge(node, remaining)
             # A merge can open the way backwards, which is the better one: it needs no rule about padding.
             if done == len(self.steps):
                 for site in self._remaining():
                     self._try(site, "after it", self._fold_forwards)
+
+    def unsound(self) -> list[str]:
+        names = []
+        for site in self._remaining():
+            try:
+                _affine_of_site(site, Plan(self._weights))
+            except Declined as objection:
+                if isinstance(objection, Unsound):
+                    names.append(site.name)
+        return list(dict.fromkeys(names))
 
     def verdicts(self) -> list[LayerReport]:
         reports = []
@@ -144,8 +155,6 @@ class _Folder:
             affine = _affine_of_site(site, plan)
         except Declined as objection:
             outcome.objections[""] = str(objection)
-            if isinstance(objection, Unsound) and site.name not in self.unsound:
-                self.unsound.append(site.name)
             return
         try:
             fold(site, affine, plan)
@@ -157,6 +166,9 @@ class _Folder:
         for node in plan.absorbers:
             if _has_weights(node) and not is_reachable(node):
                 self._weights.release(node)
+        if fold is self._fold_forwards and not plan.absorbers:
+            self.steps.append(f"removing {site.name}, of whose result only the shape is used")
+            return
         self._record(site, plan.absorbers)
         self.steps.append(f"folding {site.name} into {self._describe(plan.absorbers)}")
 
@@ -168,11 +180,11 @@ class _Folder:
     def _fold_forwards(site: Site, affine: Affine, plan: Plan) -> None:
         absorb_forwards(site.nodes[-1].outputs[0], affine, plan)
 
-    def _try_merge(self, node: ir.Node) -> None:
+    def _try_merge(self, node: ir.Node, remaining: list[Site]) -> None:
         if self._is_finished() or node.graph is None or (host := merge_branches(node, self._weights)) is None:
             return
-        for site, outcome in self._outcomes.items():
-            if outcome.into is None and site.nodes[-1].graph is None and outcome.objections:
+        for site in remaining:
+            if site.nodes[-1].graph is None and self._outcomes[site].into is None:
                 self._record(site, [host])
         for conv in self._names:
             if conv.graph is None and operator(conv) == "Conv":

@@ -57,9 +57,9 @@ FAULTS = {
 }
 
 
-def failure(model, inputs, out, match):
+def failure(model, inputs, out, match, **options):
     with pytest.raises(SbnconvError, match=match) as caught:
-        export_onnx(model, inputs, out)
+        export_onnx(model, inputs, out, **options)
     report = caught.value.report
     assert (report.ok, report.output, report.error) == (False, None, str(caught.value))
     assert not report.verification.max_error <= report.verification.tolerance
@@ -138,13 +138,19 @@ def test_a_mismatch_from_tracing(out, name):
     failure(Custom(tail), images(), out, f"{symptom}.*The cause is tracing")
 
 
-def test_nan_in_the_original_never_passes(out):
+@pytest.mark.parametrize("fold", [True, False])
+def test_nan_in_the_original_never_passes(out, fold):
     model = convnet()
     model[1].running_var[0] = -1
-    error = failure(
-        model, images(), out, "itself gives NaN.* BatchNorm 1 are not finite or have no positive variance"
-    )
+    message = "itself gives NaN.* BatchNorm 1 are not finite or have no positive variance"
+    error = failure(model, images(), out, message, fold=fold)
     assert error.report.to_dict()["verification"]["max_error"] is None
+
+
+def test_nan_in_other_weights_is_named(out):
+    model = convnet()
+    model[6].weight.data[0, 0] = float("nan")
+    failure(model, images(), out, "itself gives NaN.* NaN in 6.weight;")
 
 
 @pytest.mark.parametrize("kind", ["random", "stateful"])

@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import onnx
 import pytest
 
 from tests.fold.graphs import Graph, assert_all_folded, fold
@@ -98,3 +99,19 @@ def test_a_frozen_identity_branch_merges_with_its_shift():
     frozen = g.op("Add", g.op("Mul", g.x, g.weight(1, 4, 1, 1)), g.weight(1, 4, 1, 1))
     folded = fold(g.model(total(g, frozen, g.same_conv(g.x, 4, 4))))
     assert [node.op_type for node in folded.model.graph.node] == ["Conv"]
+
+
+@pytest.mark.parametrize("measured", ["identity", "pointwise", "partial sum"])
+def test_a_merged_branch_whose_shape_is_read_is_gone_all_the_same(measured):
+    g = Graph(4, "H", "W")
+    values = {
+        "identity": g.bn(g.x, 4, "bn0"),
+        "pointwise": g.bn(g.same_conv(g.x, 4, 4, (1, 1), "conv1"), 4, "bn1"),
+    }
+    values["partial sum"] = total(g, *values.values())
+    shape = g.op("Shape", values[measured])
+    y = total(g, values["partial sum"], g.bn(g.same_conv(g.x, 4, 4, name="conv3"), 4, "bn3"))
+    folded = assert_all_folded(g.model(g.op("Reshape", g.op("Flatten", g.relu(y)), shape)))
+    onnx.checker.check_graph(onnx.shape_inference.infer_shapes(folded.model).graph)
+    assert {use.reason for use in folded.verdicts.values()} == {"into conv3"}
+    assert folded.count("Conv") == 1

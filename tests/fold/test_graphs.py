@@ -165,3 +165,11 @@ def test_a_branch_that_never_runs_blocks_nothing(unused):
     assert folded.verdicts["live"].reason == "into conv"
     assert "not in the graph" in folded.kept["dead"]
     assert folded.count("BatchNormalization") == 0
+
+
+def test_a_layer_of_which_only_the_shape_is_read_is_not_said_to_be_folded():
+    g = Graph(4, "H", "W")
+    shape = g.op("Shape", g.bn(g.relu(g.x), 4, "bn"))
+    folded = fold(g.model(g.op("Reshape", g.op("Flatten", g.x), shape)))
+    assert "not in the graph" in folded.kept["bn"]
+    assert folded.count("BatchNormalization") == 0
