@@ -153,6 +153,8 @@ class Subject:
     optimizers: list[Optimizer] = field(default_factory=list)
     # Tensors that belong to no weights and no optimizer: metrics, random state, data.
     others: list[Entry] = field(default_factory=list)
+    # Where the numpy arrays are, if they may be weights. Nothing in them is checked.
+    arrays: list[str] = field(default_factory=list)
     # Each name that unpickling would import, and where it is first used.
     imports: dict[str, str] = field(default_factory=dict)
     # Where each storage is first met. Some hold no tensor's own values, such as sparse indices.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import STATISTICS, Entry, Norm, Optimizer, Subject, Weights
+from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Norm, Optimizer, Subject, Weights
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
     Checkpoint,
@@ -25,6 +25,8 @@ from sbnconv._checkpoint import (
 from sbnconv._checkpoint.walk import key_text
 from sbnconv._layers import layers_from_keys
 from sbnconv._text import join_path
+
+_ARRAY_BUILDERS = ("_reconstruct", "_frombuffer")
 
 
 def gather_file(path: Path, key: str | None) -> Subject:
@@ -50,12 +52,28 @@ def gather_file(path: Path, key: str | None) -> Subject:
     if not all(conventions.names_average(weights.name) for weights in subject.weights):
         for weights in subject.weights:
             weights.is_copy = conventions.names_average(weights.name)
+    arrays = []
     for where, node in walk(checkpoint.root):
         if isinstance(node, Global):
             subject.imports.setdefault(str(node), where)
         elif isinstance(node, Storage):
             subject.storages[node] = where
+        elif type(node) is Object and _is_array(node) and _is_chosen(where, key):
+            arrays.append(where)
+    # Beside torch's weights, arrays are random state and metrics, unless they are named like weights.
+    has_weights = any(weights.kind != "tensors" for weights in subject.weights)
+    if not has_weights or any(where.rpartition(".")[2] in VECTORS for where in arrays):
+        subject.arrays = arrays
     return subject
+
+
+def _is_array(node: Object) -> bool:
+    func = node.func
+    return isinstance(func, Global) and func.name in _ARRAY_BUILDERS and func.module.startswith("numpy.")
+
+
+def _is_chosen(path: str, key: str | None) -> bool:
+    return key is None or f"{path}.".startswith(f"{key.rstrip('.')}.")
 
 
 def _stand_in(value: Any) -> Tensor | None:
@@ -109,10 +127,9 @@ def _place_remaining_tensors(subject: Subject, key: str | None) -> None:
     """Tensors outside any model or state_dict are weights too, if they are all there is or say so."""
     claimed = {entry.tensor for optimizer in subject.optimizers for entry in optimizer.entries}
     claimed |= {entry.tensor for weights in subject.weights for entry in weights.all_entries}
-    below = "" if key is None else f"{key.rstrip('.')}."
     loose: dict[str, list[Entry]] = {}
     for entry in subject.tensors:
-        if entry.tensor in claimed or not f"{entry.name}.".startswith(below):
+        if entry.tensor in claimed or not _is_chosen(entry.name, key):
             continue
         says_so = entry.tensor.is_parameter or conventions.names_loose_weights(entry.owner)
         if entry.tensor.shape and (says_so or not subject.weights):

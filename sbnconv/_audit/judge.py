@@ -70,7 +70,12 @@ def _gather(source: Any, key: str | None) -> Subject:
 
 def _limits_of_knowledge(subject: Subject) -> list[str]:
     notes = []
-    if not subject.tensors:
+    if arrays := subject.arrays:
+        notes.append(
+            f"Nothing in {count(len(arrays), 'numpy array')} was checked. If they are weights, save them as "
+            f"torch tensors and audit that file: {', '.join(where or '(top level)' for where in arrays)}"
+        )
+    elif not subject.tensors:
         notes.append("It holds no tensors, so there were no weights to check.")
     if any(w.kind == "state_dict" and any(not each.class_name for each in w.layers) for w in subject.weights):
         notes.append("Layers are inferred from keys, which record no class, eps or mode.")

@@ -13,7 +13,7 @@ from torch import nn
 
 import sbnconv
 from tests.audit.support import faults, found, images, rules, trained
-from tests.helpers import SAMPLES, cli_error, cli_json, save
+from tests.helpers import SAMPLES, cli, cli_error, cli_json, save
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -86,6 +86,34 @@ def test_a_file_without_tensors_says_so(file):
     report = sbnconv.audit(save({"epoch": 3}, file))
     assert report.ok
     assert "no tensors" in report.notes[0]
+    assert cli("audit", file).stdout.endswith("No weights were checked\n")
+
+
+class TestNumpyArrays:
+    @pytest.fixture
+    def arrays(self, model):
+        return {key: value.numpy() for key, value in model.state_dict().items()}
+
+    @pytest.mark.parametrize("protocol", [2, 5])
+    def test_a_pickle_of_arrays_is_not_called_healthy(self, arrays, file, protocol):
+        file.write_bytes(pickle.dumps({"blobs": {"conv1_w": arrays["stem.conv.weight"]}}, protocol))
+        (note,) = sbnconv.audit(file).notes
+        assert note.startswith("Nothing in 1 numpy array was checked")
+        assert note.endswith(": blobs.conv1_w")
+        page = file.with_suffix(".html")
+        for text in (cli("audit", file, "--html", page).stdout, page.read_text(encoding="utf-8")):
+            assert "No weights were checked" in text
+            assert "No errors" not in text
+
+    def test_tensors_beside_them_do_not_hide_that(self, model, arrays, file):
+        for tensors in (torch.get_rng_state(), model.state_dict()):
+            save({"model": tensors, "ema": arrays}, file)
+            assert sbnconv.audit(file).notes[0].endswith(", ".join(f"ema.{key}" for key in arrays))
+            assert cli("audit", file).stdout.endswith("its numpy arrays were not checked\n")
+        assert "numpy" not in " ".join(cli_json("audit", file, "--key", "model")["notes"])
+
+    def test_metrics_beside_weights_need_no_note(self, model, file):
+        assert sbnconv.audit(save({"model": model, "losses": torch.rand(3).numpy()}, file)).notes == []
 
 
 class Opaque(torch.Tensor):

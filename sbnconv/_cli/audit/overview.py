@@ -33,6 +33,8 @@ def contents_text(subject: Subject) -> str:
     ]
     if subject.others:
         texts.append(count(len(subject.others), "other tensor"))
+    if subject.arrays:
+        texts.append(count(len(subject.arrays), "numpy array"))
     return listing(texts, 6) or "no weights"
 
 
@@ -63,12 +65,16 @@ def layer_kinds(subject: Subject) -> list[tuple[str, int]]:
     return named if any(name for name, _ in kinds) else []
 
 
-def verdict(report: Report) -> str:
-    """`2 errors, 1 warning`, or `No errors or warnings`."""
+def verdict(report: Report, subject: Subject) -> tuple[str, str]:
+    """`2 errors, 1 warning`, and its tone: error, warning or ok."""
     found = Counter(finding.severity for finding in report.findings)
-    return ", ".join(count(found[level], level) for level in SEVERITIES[:2] if found[level]) or (
-        "No errors or warnings"
-    )
+    if levels := [level for level in SEVERITIES[:2] if found[level]]:
+        return ", ".join(count(found[level], level) for level in levels), levels[0]
+    if not subject.tensors:
+        return "No weights were checked", "warning"
+    if subject.arrays:
+        return "No errors or warnings, but its numpy arrays were not checked", "warning"
+    return "No errors or warnings", "ok"
 
 
 def places(finding: Finding) -> list[str]:

@@ -36,8 +36,8 @@ def _article(report: Report, subject: Subject | None) -> Element:
     if subject is None:
         verdict = element("p", "Could not be audited", class_="verdict error")
         return element("article", element("header", title, verdict), element("p", report.error or ""))
-    worst = report.findings[0].severity if report.findings else "info"
-    verdict = element("p", overview.verdict(report), class_=f"verdict {'ok' if worst == 'info' else worst}")
+    text, tone = overview.verdict(report, subject)
+    verdict = element("p", text, class_=f"verdict {tone}")
     parts = [element("header", title, verdict), _overview(subject)]
     if report.findings or report.notes:
         parts += [element("h2", "Findings"), *map(_finding, report.findings)]

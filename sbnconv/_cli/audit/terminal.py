@@ -39,8 +39,8 @@ def show_audit(report: Report, subject: Subject, *, with_layers: bool, follows_a
     terminal.line()
     for note in report.notes:
         terminal.paragraph(_shortened(note), "Note: ", "dim")
-    worst = report.findings[0].severity if report.findings else "info"
-    terminal.line((overview.verdict(report), "green" if worst == "info" else STYLES[worst]))
+    verdict, tone = overview.verdict(report, subject)
+    terminal.line((verdict, STYLES.get(tone, "green")))
 
 
 def show_end(statuses: list[int], page: FileReport | None) -> None:
