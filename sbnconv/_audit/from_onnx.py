@@ -84,7 +84,8 @@ def _is_learnt(value: ir.Value) -> bool:
 
 def _stand_in(tensor: ir.TensorProtocol) -> Tensor:
     dtype, shape = tensor.dtype.numpy().name, tuple(tensor.shape.numpy())
-    if dtype not in dtypes.BY_NAME:
+    # ONNX packs the types narrower than a byte, and torch's of the same names are not packed.
+    if dtype not in dtypes.BY_NAME or tensor.dtype.bitwidth < 8:
         return Tensor(
             None, form="opaque", dtype="bits8", shape=shape, device="cpu", subclass=tensor.dtype.name
         )
