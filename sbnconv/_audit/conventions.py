@@ -11,6 +11,16 @@ _UNBOUNDED = re.compile(
     r"|(?<![a-z])(a?min|a?max|best|bins?|bounds?|boundaries|edges|limits?|low(er)?|high|upper|inf)(?![a-z])",
     re.IGNORECASE,
 )
+_METRIC = re.compile(
+    r"loss|metric|score|best|acc|err|precision|recall|iou|psnr|ssim|dice"
+    r"|(?<![a-z])(m?ap|auc|f1|fid|[cw]er|r?mse|mae|ppl|val(id)?|test)(?![a-z])",
+    re.IGNORECASE,
+)
+# What torch calls a weight or bias in recurrent and attention layers, and under pruning or a weight norm.
+_OTHER_WEIGHTS = re.compile(
+    r"(weight|bias)_([gkuv]|orig|[ih][hr](_l\d+(_reverse)?)?)|(in|[qkv])_proj_(weight|bias)"
+)
+_PARAMETRIZED = re.compile(r"(?:(.*)\.)?parametrizations\.(?:weight|bias)\.original\d*")
 # These move their plain tensors themselves, or compute them again.
 _SELF_MANAGED_CLASSES = ("torchmetrics.", "torchvision.models.detection.anchor_utils.")
 # Pruning, weight_norm and spectral_norm compute `weight` from these before each forward.
@@ -37,6 +47,18 @@ def is_bookkeeping(name: str, tensor: Tensor) -> bool:
 def may_be_infinite(name: str) -> bool:
     """A mask, an observer's range, or a bound."""
     return _UNBOUNDED.search(name) is not None
+
+
+def names_metric(name: str) -> bool:
+    return _METRIC.search(name) is not None
+
+
+def owner_of_other_weight(name: str) -> str | None:
+    """The layer's path, for a weight or bias that torch keeps under another name, such as `weight_ih_l0`."""
+    owner, _, leaf = name.rpartition(".")
+    if leaf.startswith("original") and (found := _PARAMETRIZED.fullmatch(name)):
+        return found[1] or ""
+    return owner if _OTHER_WEIGHTS.fullmatch(leaf) else None
 
 
 def is_derived_attribute(class_name: str, attribute: str, parameters: dict[str, object]) -> bool:

@@ -51,6 +51,13 @@ def test_values_that_spoil_the_output(file, external, rule, role, value):
     assert np.isfinite(run(file)).all(axis=0).tolist() == [True, False, True]
 
 
+def test_a_nan_literal_is_not_a_weight(file):
+    scalars = [
+        numpy_helper.from_array(np.float32("nan"), name) for name in ("/layer1.0/Constant", "block.gain")
+    ]
+    assert found(graph(file, extra=scalars), "nonfinite-values").where == ["block.gain"]
+
+
 def test_half_precision(file):
     assert faults(graph(file, np.float16, running_mean=[0, np.nan, 0])) == ["nonfinite-values"]
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import sbnconv
 from tests.audit.support import absent, faults, found, images, loader, paste
@@ -67,6 +68,17 @@ class TestNonfiniteValues:
     def test_a_parameter_of_any_name(self, model, any_form):
         model.cls_token = nn.Parameter(torch.tensor([0.5, 0.1, INF]))
         assert found(any_form(model), "nonfinite-values").where == ["cls_token"]
+
+    def test_a_scalar_parameter_is_not_a_metric(self, model, any_form):
+        model.logit_scale = nn.Parameter(torch.tensor(NAN))
+        model.register_buffer("val_loss", torch.tensor(NAN))
+        assert found(any_form(model), "nonfinite-values").where == ["logit_scale"]
+
+    def test_statistics_that_overflowed_are_estimated_in_float32(self, any_form):
+        layer, batches = nn.BatchNorm1d(1).half(), [torch.tensor([[-300.0], [300.0]]).half()]
+        torch.optim.swa_utils.update_bn(batches, layer)
+        paste(found(any_form(layer), "nonfinite-values"), model=layer, loader=batches)
+        assert layer.running_var.item() == 180_000
 
     def test_masks_and_observers_are_infinite_on_purpose(self, model, any_form):
         model.head.register_buffer("bias", torch.full((1, 4, 4), -INF).triu(1))
@@ -158,6 +170,33 @@ class TestMixedDtypes:
             model(images().to(usual))
         paste(finding, model=model)
         assert model(images().to(usual)).dtype == usual
+
+    @pytest.mark.parametrize(
+        ("build", "inputs"),
+        [
+            (lambda: nn.LSTM(2, 2, bidirectional=True, proj_size=1), 1),
+            (lambda: nn.GRUCell(2, 2), 1),
+            (lambda: nn.MultiheadAttention(2, 1, add_bias_kv=True), 3),
+            (lambda: nn.utils.spectral_norm(nn.Linear(2, 2)), 1),
+            (lambda: parametrizations.weight_norm(nn.Linear(2, 2)), 1),
+        ],
+        ids=["lstm", "cell", "attention", "spectral_norm", "weight_norm"],
+    )
+    def test_weights_under_torchs_other_names(self, file, build, inputs):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(9)), build()).half()
+        assert faults(model) == []
+        odd = model[9].float()
+        for source in (model, save(model.state_dict(), file)):
+            assert found(source, "mixed-dtypes").where == [f"9.{key}" for key in odd.state_dict()]
+        with pytest.raises((RuntimeError, ValueError), match="type"):
+            odd(*[torch.ones(3, 2).half()] * inputs)
+
+    def test_a_normaliser_of_inputs_may_be_float64(self, model, any_form):
+        model.inputs = nn.Module()
+        for name in ("running_mean", "running_var", "count"):
+            model.inputs.register_buffer(name, torch.rand(3, dtype=torch.float64))
+        model.bare = nn.BatchNorm1d(3, affine=False, dtype=torch.float64)
+        assert found(any_form(model), "mixed-dtypes").where == ["bare.running_mean", "bare.running_var"]
 
     def test_a_layer_that_disagrees_with_itself(self, model, any_form):
         model.half().stem.bn.running_var = model.stem.bn.running_var.float()

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Subject
+from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Subject, Weights
 from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
 from sbnconv._audit.rules.wording import channel_list, first_few, names, recalibration, verb, within
@@ -61,11 +61,11 @@ def nonfinite_values(subject: Subject, _: Request) -> Results:
         }
         faults: list[Entry] = []
         for entry in (entry for entry in weights.all_entries if entry.tensor in found):
-            key = weights.key(entry.name)
-            is_fault = entry.tensor in statistics or _is_fault(entry, key, found[entry.tensor])
+            is_fault = entry.tensor in statistics or _is_fault(entry, weights, found[entry.tensor])
             (faults if is_fault else excused).append(entry)
         if faults and all(entry.tensor in statistics for entry in faults):
-            remedy = recalibration(weights, (statistics[entry.tensor] for entry in faults))
+            overflowed = any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults)
+            remedy = recalibration(weights, (statistics[e.tensor] for e in faults), overflowed=overflowed)
             yield _nonfinite(subject, faults, "Training can hide it, but eval gives wrong outputs.", *remedy)
         elif faults:
             advice = "Go back to a checkpoint from before training diverged."
@@ -78,17 +78,26 @@ def nonfinite_values(subject: Subject, _: Request) -> Results:
         yield f"NaN or Inf was taken as intended, as in a mask or a metric, in: {', '.join(names(excused))}"
 
 
-def _is_fault(entry: Entry, key: str, found: Nonfinite) -> bool:
+def _is_fault(entry: Entry, weights: Weights, found: Nonfinite) -> bool:
     if entry.is_parameter:
         return True
+    key = weights.key(entry.name)
     # GPT-style models call their causal mask `bias`.
     is_mask = found.otherwise_constant and not found.nans
     if entry.leaf in VECTORS and entry.is_parameter is None:
         return not (is_mask and entry.leaf == "bias" and len(entry.tensor.shape) > 1)
     if found.nans:
-        # A scalar beside the layers, and not in one, is a metric.
-        return bool(entry.tensor.shape) or "." in key
+        return bool(entry.tensor.shape) or _is_learnt_scalar(key, weights)
     return entry.is_parameter is None and not is_mask and not conventions.may_be_infinite(key)
+
+
+def _is_learnt_scalar(key: str, weights: Weights) -> bool:
+    """As against a metric kept beside the layers, or a literal in a graph."""
+    if weights.kind == "graph":
+        # An exporter names a literal after its scope: `/layer1.0/Constant_output_0`.
+        return "." in key and not key.startswith("/")
+    # At the top of a state_dict only the name tells CLIP's `logit_scale` from a loss.
+    return "." in key or (weights.kind == "state_dict" and not conventions.names_metric(key))
 
 
 def _nonfinite(
@@ -108,9 +117,9 @@ def _nonfinite(
 def mixed_dtypes(subject: Subject, _: Request) -> Results:
     """A stray precision that fails in forward.
 
-    A convolution or linear layer refuses an input of another dtype than its weights, and a normalisation
-    layer refuses tensors that disagree among themselves. The usual cause is a layer added after `.half()`,
-    or weights made from a float64 numpy array.
+    A convolution, linear, recurrent or attention layer refuses an input of another dtype than its weights,
+    and a normalisation layer refuses tensors that disagree among themselves. The usual cause is a layer
+    added after `.half()`, or weights made from a float64 numpy array.
 
     A float32 normalisation layer in a half model works and is normal. So are other buffers, integer and
     8-bit weights, and LoRA adapters. A model that casts in its own forward can ignore this rule.
@@ -133,10 +142,21 @@ def mixed_dtypes(subject: Subject, _: Request) -> Results:
 
 def _stray_precisions(entries: list[Entry]) -> tuple[str, list[Entry]]:
     layers: dict[str, list[Entry]] = {}
+    counted = set()
     for entry in entries:
-        if entry.leaf in VECTORS and "lora_" not in entry.name:
-            layers.setdefault(entry.owner, []).append(entry)
-    judged = [layer for layer in layers.values() if all(e.tensor.dtype in _PRECISIONS for e in layer)]
+        if (leaf := entry.leaf) == COUNTER:
+            counted.add(entry.owner)
+        elif "lora_" not in entry.name:
+            owner = entry.owner if leaf in VECTORS else conventions.owner_of_other_weight(entry.name)
+            if owner is not None:
+                layers.setdefault(owner, []).append(entry)
+    judged = [
+        layer
+        for owner, layer in layers.items()
+        if all(entry.tensor.dtype in _PRECISIONS for entry in layer)
+        # Statistics alone belong to a normaliser of inputs, which often keeps them in float64.
+        if owner in counted or any(entry.leaf not in STATISTICS for entry in layer)
+    ]
     tensors = [entry for layer in judged for entry in layer]
     voters = [entry for entry in tensors if _is_matrix(entry)] or tensors
     if not voters:
@@ -151,4 +171,4 @@ def _stray_precisions(entries: list[Entry]) -> tuple[str, list[Entry]]:
 
 
 def _is_matrix(entry: Entry) -> bool:
-    return entry.leaf == "weight" and len(entry.tensor.shape) > 1
+    return len(entry.tensor.shape) > 1 and entry.leaf not in ("bias", *STATISTICS)

@@ -12,7 +12,8 @@ from sbnconv._text import count, listing, shell_word
 
 T = TypeVar("T")
 
-UPDATE_STATISTICS = "torch.optim.swa_utils.update_bn(loader, model, device)"
+_UPDATE = "torch.optim.swa_utils.update_bn(loader, {model}, device)"
+UPDATE_STATISTICS = _UPDATE.format(model="model")
 
 
 def names(things: Iterable[Entry | Norm]) -> list[str]:
@@ -50,11 +51,16 @@ def channel_list(channels: Channels) -> str:
     return f"{verb(channels.first, 'channel', 'channels')} {', '.join(map(str, channels.first))}{more}"
 
 
-def recalibration(weights: Weights, layers: Iterable[Norm]) -> tuple[str, str | None]:
+def recalibration(
+    weights: Weights, layers: Iterable[Norm], *, overflowed: bool = False
+) -> tuple[str, str | None]:
     """The advice for bad statistics, and the code to paste."""
     if any(layer.is_frozen for layer in layers):
         return "Frozen layers cannot estimate them again. Load them from the pretrained weights.", None
     where = ", in the model that it was exported from" * (weights.kind == "graph")
+    if overflowed:
+        advice = f"float16 ends at 65,504. Estimate the statistics again in float32{where}, and keep them so:"
+        return advice, _UPDATE.format(model="model.float()")
     return f"Estimate the statistics again from training data{where}:", UPDATE_STATISTICS
 
 
