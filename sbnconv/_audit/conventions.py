@@ -23,6 +23,9 @@ _OTHER_WEIGHTS = re.compile(
 _PARAMETRIZED = re.compile(r"(?:(.*)\.)?parametrizations\.(?:weight|bias)\.original\d*")
 # These move their plain tensors themselves, or compute them again.
 _SELF_MANAGED_CLASSES = ("torchmetrics.", "torchvision.models.detection.anchor_utils.")
+# YOLO's own `_apply` moves its grids, and the class weights serve only the training script.
+_YOLO_CLASSES = ("ultralytics.", "models.yolo.")
+_YOLO_ATTRIBUTES = ("stride", "strides", "anchors", "grid", "anchor_grid", "class_weights")
 # Pruning, weight_norm and spectral_norm compute `weight` from these before each forward.
 _SOURCE_SUFFIXES = ("_orig", "_v")
 
@@ -66,5 +69,6 @@ def is_derived_attribute(class_name: str, attribute: str, parameters: dict[str, 
     return (
         "cache" in attribute
         or class_name.startswith(_SELF_MANAGED_CLASSES)
+        or (attribute in _YOLO_ATTRIBUTES and class_name.startswith(_YOLO_CLASSES))
         or any(attribute + suffix in parameters for suffix in _SOURCE_SUFFIXES)
     )

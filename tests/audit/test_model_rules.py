@@ -41,6 +41,12 @@ class TestUnregisteredTensor:
         ]
         assert faults(whole(nn.ModuleList(layers))) == []
 
+    @pytest.mark.parametrize("path", ["ultralytics.nn.modules.head.Detect", "models.yolo.Detect"])
+    def test_what_yolo_moves_itself(self, whole, monkeypatch, path):
+        head = borrowed_class(monkeypatch, path, nn.Module)()
+        head.stride, head.grid, head.table = torch.ones(3), [torch.ones(1)], torch.ones(2)
+        assert found(whole(head), "unregistered-tensor").where == ["table"]
+
 
 class TestUnregisteredModule:
     def test_hit(self, model, whole):

@@ -99,6 +99,11 @@ class TestMissingStatistics:
         normaliser = {"inputs.running_mean": torch.rand(3), "inputs.running_std": torch.rand(3)}
         assert faults(save(model.state_dict() | normaliser, file)) == []
         assert faults(save({"fc.weight": torch.rand(2, 2), "loss.running_mean": torch.rand(2)}, file)) == []
+        assert faults(save(model.state_dict() | {"loss.running_mean": torch.rand(2)}, file)) == []
+
+    def test_an_old_layer_that_has_nothing_else(self, file):
+        state = {key: torch.rand(2) for key in ("0.running_mean", "0.running_var", "1.running_mean")}
+        assert found(save(state, file), "missing-statistics").where == ["1.running_var"]
 
 
 class TestHalfOverflow:

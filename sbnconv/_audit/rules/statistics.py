@@ -85,8 +85,8 @@ def missing_statistics(subject: Subject, _: Request) -> Results:
     that.
     """
     for weights in subject.weights:
-        any_complete = any(layer.has_statistics for layer in weights.layers)
-        missing = {layer: roles for layer in weights.layers if (roles := _lost(layer, any_complete))}
+        complete = {frozenset(layer.entries) for layer in weights.layers if layer.has_statistics}
+        missing = {layer: roles for layer in weights.layers if (roles := _lost(layer, complete))}
         if missing:
             what = " or ".join(role for role in STATISTICS if any(role in lost for lost in missing.values()))
             outcome = "A strict load fails." if weights.kind == "state_dict" else "Forward fails."
@@ -272,8 +272,10 @@ def _odd_ones(lengths: dict[str, int]) -> list[str]:
     return [role for role, size in lengths.items() if 2 * sizes.count(size) <= len(sizes)]
 
 
-def _lost(layer: Norm, any_complete: bool) -> list[str]:
+def _lost(layer: Norm, complete: set[frozenset[str]]) -> list[str]:
+    """`complete` has the roles of the layers beside it that have their statistics."""
     absent = [role for role in STATISTICS if role not in {*layer.entries, *layer.waived}]
-    # A lone `running_mean` in a model without BatchNorm is some other running mean.
-    is_batchnorm = layer.family or (not layer.doubtful and (len(layer.entries) > 1 or any_complete))
+    # A lone `running_mean` is some other running mean, unless layers here have nothing but statistics.
+    like_the_rest = bool(complete) if COUNTER in layer.entries else frozenset(STATISTICS) in complete
+    is_batchnorm = layer.family or (not layer.doubtful and (len(layer.entries) > 1 or like_the_rest))
     return absent if is_batchnorm else []

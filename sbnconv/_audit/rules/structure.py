@@ -14,8 +14,8 @@ def unregistered_tensor(subject: Subject, _: Request) -> Results:
     `.to()`, `.half()` and `state_dict()` miss it, and so does the optimizer. It stays on the CPU when the
     model moves, and forward then fails on mixed devices. Only a whole model can show this.
 
-    Second names for registered tensors are let off, as are caches, and the `weight` that pruning,
-    `weight_norm` and `spectral_norm` compute afresh.
+    Second names for registered tensors are let off, as are caches, the strides and anchors that YOLO models
+    move themselves, and the `weight` that pruning, `weight_norm` and `spectral_norm` compute afresh.
     """
     for weights in subject.weights:
         if entries := weights.unregistered_tensors:
