@@ -14,6 +14,9 @@ from sbnconv._sync.layout import is_interleaved, other_axes, per_channel, plane_
 # torch's CPU kernel adds float32 values one after another, which is 4% off after 20 million of them.
 _LONGEST_SUM = 2**15
 _LARGEST_PLANE = 8 * _LONGEST_SUM  # a plane is summed in at least eight lanes
+# Summing plane by plane pays once an activation outgrows the CPU's cache, unless the planes are tiny.
+_CACHED_VALUES = 2**19
+_SMALLEST_PLANE = 32
 
 
 class Portable:
@@ -104,13 +107,27 @@ def _sums(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     ):
         axes = other_axes(a)
         return a.sum(axes, dtype=origin.dtype), (a * (b - per_channel(origin, b))).sum(axes)
-    short = values_per_channel(b) <= _LONGEST_SUM
-    if not (b.is_cpu and is_interleaved(b)) or (short and b.dim() != 3):  # torch knows no 3-D channels-last
-        return _sums_in_one_pass(a, b, origin)
+    if b.is_cpu and is_interleaved(b):
+        if values_per_channel(b) > _LONGEST_SUM or b.dim() == 3:  # torch knows no 3-D channels-last
+            return _sums_by_stretch(a, b, origin)
+    elif b.is_cpu and b.numel() >= _CACHED_VALUES and plane_size(b) >= _SMALLEST_PLANE:
+        return _sums_by_plane(a, b, origin)
+    return _sums_in_one_pass(a, b, origin)
+
+
+def _sums_by_stretch(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     a, b = (tensor.movedim(1, -1).view(-1, tensor.shape[1]) for tensor in (a, b))
     pieces = zip(a.split(_LONGEST_SUM), b.split(_LONGEST_SUM), strict=True)
     totals, products = zip(*(_sums_in_one_pass(*piece, origin) for piece in pieces), strict=True)
     return torch.stack(totals).sum(0), torch.stack(products).sum(0)
+
+
+def _sums_by_plane(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
+    """With each plane as a channel, the kernel reads memory in order instead of leaping between samples."""
+    batch, channels = b.shape[:2]
+    a, b = (tensor.view(1, batch * channels, -1) for tensor in (a, b))
+    totals, products = _sums_in_one_pass(a, b, origin.expand(batch, channels).reshape(-1))
+    return totals.view(batch, channels).sum(0), products.view(batch, channels).sum(0)
 
 
 def _sums_in_one_pass(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:

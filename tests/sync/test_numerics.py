@@ -114,6 +114,14 @@ def test_long_sums_do_not_drift_on_the_portable_backend(monkeypatch, shape):
     assert_close(layer.running_var, x.double().transpose(0, 1).flatten(1).var(1), "running variance")
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_activations_larger_than_the_cache_on_the_portable_backend(on_ranks, dtype):
+    case = Case(
+        [(22, 512, 7, 7), (3, 512, 19, 19)], dtype, mean=3.0, residual=True, relu=dtype == torch.float64
+    )
+    on_ranks(2, check, case, target=Target("cpu", "torch"))
+
+
 def test_nan_reaches_every_rank_through_the_relu_and_stays_in_its_channel(on_backends):
     on_backends(2, _nan_on_one_rank)
 
