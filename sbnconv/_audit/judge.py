@@ -38,7 +38,7 @@ def judge(subject: Subject, request: Request) -> Report:
     if subject.format != "onnx":
         report.devices = dict(Counter(entry.tensor.device for entry in subject.tensors))
     for rule in RULES.values():
-        if request.rules is not None and rule.name not in request.rules:
+        if not request.applies(rule.name):
             continue
         for result in rule.check(subject, request):
             if isinstance(result, Hit):

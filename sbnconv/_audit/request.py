@@ -16,3 +16,6 @@ class Request:
     load: LoadOptions = field(default_factory=LoadOptions)
     # Another rank's file, to compare with.
     reference: Subject | None = None
+
+    def applies(self, rule: str) -> bool:
+        return self.rules is None or rule in self.rules

@@ -130,6 +130,20 @@ class TestUnexpectedDevice:
         assert faults(save(on_first_gpu(model), file, "cuda:0")) == []
         assert faults(save(on_first_gpu(model), file, "cuda:1")) == ["unexpected-device"]
 
+    def test_one_cause_under_data_parallel_is_one_finding(self, model, file):
+        def errors(*flags):
+            findings = cli_json("audit", file, *flags, status=1)["findings"]
+            return [finding["rule"] for finding in findings if finding["severity"] == "error"]
+
+        save_on(on_first_gpu(model), file, "cuda:0", cpu=tensors(model.head.bn))
+        assert errors() == ["mixed-devices"]
+        assert errors("--ignore", "mixed-devices") == ["unexpected-device"]
+        save(on_first_gpu(model), file)
+        assert errors("--expect-device", "cuda") == ["unexpected-device"]
+        # Moving the strays to the rest would not be enough.
+        save_on(on_first_gpu(model), file, "cuda:1", cpu=tensors(model.head.bn))
+        assert errors() == ["mixed-devices", "unexpected-device"]
+
 
 class TestMetaTensor:
     def test_hit(self, model, any_form):

@@ -35,7 +35,7 @@ def mixed_devices(subject: Subject, _: Request) -> Results:
             everywhere = _minority(group.entries, _device)
             if not everywhere:
                 continue
-            strays = _minority(group.entries, _device_type) or _split_from_their_layers(group.entries)
+            strays = _split_apart(group)
             whole_layers, strays = not strays, strays or everywhere
             apart = set(strays)
             rest = [entry for entry in group.entries if entry not in apart]
@@ -59,7 +59,8 @@ def unexpected_device(subject: Subject, request: Request) -> Results:
     """Weights that are not on `--expect-device`, or not on their DataParallel's first device.
 
     DataParallel refuses to run unless every parameter and buffer is on `device_ids[0]`.
-    `--expect-device cuda` accepts any CUDA device, and `cuda:1` only that one.
+    Tensors that `mixed-devices` has named are not named again for that. `--expect-device cuda` accepts any
+    CUDA device, and `cuda:1` only that one.
 
     An EMA copy on the CPU is let off, unless `--key` picks it. safetensors and ONNX files record no device.
     """
@@ -81,7 +82,12 @@ def unexpected_device(subject: Subject, request: Request) -> Results:
                 "Move the model before saving it:",
                 f"model.to({expected!r})",
             )
+        reported = set(strays)
+        if weights.home_devices and request.applies("mixed-devices"):
+            reported.update(entry for group in weights.groups for entry in _split_apart(group))
         for home, strays in _away_from_their_wrappers(weights).items():
+            if reported.issuperset(strays):
+                continue
             yield Hit(
                 names(strays),
                 f"DataParallel needs its module on {home}, but it has {by_device(strays)}. Forward fails "
@@ -205,6 +211,11 @@ def _minority(entries: list[Entry], place_of: Callable[[Entry], str]) -> list[En
     counts = Counter(map(place_of, entries))
     home = max(counts, key=lambda place: (counts[place], place != "cpu"), default=None)
     return [entry for entry in entries if place_of(entry) != home]
+
+
+def _split_apart(group: Group) -> list[Entry]:
+    """Those that no forward could be meant for: on another type of device, or away from their own layer."""
+    return _minority(group.entries, _device_type) or _split_from_their_layers(group.entries)
 
 
 def _split_from_their_layers(entries: list[Entry]) -> list[Entry]:
