@@ -1,7 +1,6 @@
 """Bytes that stay on disk until they are wanted."""
 
 import io
-import mmap
 import os
 import tempfile
 import weakref
@@ -15,7 +14,6 @@ from typing import IO, Any
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import truncated, unreadable
 from sbnconv._errors import SbnconvError
-from sbnconv._text import byte_size
 
 CHUNK = 1 << 20
 
@@ -56,11 +54,6 @@ class Data(ABC):
         """A seekable file object, for the standard parsers."""
         return io.BufferedReader(_Stream(self))
 
-    @contextmanager
-    def scanned(self) -> Iterator[Any]:
-        """A fast file-like view whose `read` never allocates more than there is, whatever it is asked."""
-        yield io.BytesIO(self.read())
-
 
 class Memory(Data):
     def __init__(self, content: bytes) -> None:
@@ -94,11 +87,6 @@ class File(Data):
                 yield chunk
 
     @contextmanager
-    def scanned(self) -> Iterator[Any]:
-        with self._open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-            yield view
-
-    @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         try:
             with self.path.open("rb") as file:
@@ -112,15 +100,13 @@ class File(Data):
 
 def inflated(streams: Iterator[IO[bytes]], compressed_size: int, remedy: str) -> File:
     """Decompress streams, end to end, into a temporary file that lasts as long as the result."""
-    limit = limits.decompressed_bytes(compressed_size)
     handle, name = tempfile.mkstemp(prefix="sbnconv-")
     path = Path(name)
     try:
         with os.fdopen(handle, "wb") as out:
             for stream in streams:
                 while chunk := stream.read(CHUNK):
-                    if out.tell() + len(chunk) > limit:
-                        raise limits.exceeded(f"it decompresses to more than {byte_size(limit)}", remedy)
+                    limits.check_decompressed(out.tell() + len(chunk), compressed_size, remedy)
                     out.write(chunk)
         file = File(path)
     except BaseException:

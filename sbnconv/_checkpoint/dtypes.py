@@ -42,6 +42,8 @@ _ALL = (
     Dtype("quint2x4", 1, "QUInt2x4Storage"),
     Dtype("bits16", 2),
     *(Dtype(name, 1) for name in ("bits8", "bits1x8", "bits2x4", "bits4x2")),
+    # Only meta tensors and tensor subclasses, such as torchao's, can be saved with these.
+    *(Dtype(f"{sign}int{bits}", 1) for sign in ("", "u") for bits in range(1, 8)),
 )
 
 BY_NAME = {dtype.name: dtype for dtype in _ALL}

@@ -1,6 +1,7 @@
 """Bounds on what one file may ask of the reader. All are far above real checkpoints."""
 
 from sbnconv._errors import SbnconvError
+from sbnconv._text import byte_size
 
 NESTING = 2_000
 OBJECTS = 2_000_000
@@ -17,6 +18,11 @@ def decompressed_bytes(compressed: int) -> int:
 
 def exceeded(what: str, remedy: str = "If it is genuine, save the weights alone.") -> SbnconvError:
     return SbnconvError(f"{what}, which is past sbnconv's limit and beyond any real checkpoint. {remedy}")
+
+
+def check_decompressed(size: int, compressed: int, remedy: str) -> None:
+    if size > (limit := decompressed_bytes(compressed)):
+        raise exceeded(f"it decompresses to more than {byte_size(limit)}", remedy)
 
 
 def too_many_objects() -> SbnconvError:

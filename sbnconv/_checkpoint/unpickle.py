@@ -1,27 +1,30 @@
 """Pickle instructions to the inert tree. Nothing is imported and nothing is called.
 
-`pickletools` decodes the instructions. `pickle.Unpickler` is not used, because a few bytes can make it
-allocate or hash without bound.
+`pickle.Unpickler` is not used, because a few bytes can make it allocate or hash without bound.
 """
 
 import _compat_pickle
-import pickletools
+import struct
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import damaged, parsing, truncated
+from sbnconv._checkpoint.opcodes import BYTES_LENGTH, OPCODES
 from sbnconv._checkpoint.tensors import stand_in
 from sbnconv._checkpoint.tree import NO_STATE, ORDERED_DICT, Global, Object, Python2String
 from sbnconv._errors import SbnconvError
 
 _LITERALS = frozenset(
     {
-        *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
+        *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
         *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
         *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
     }
 )
+_PUTS = frozenset({"BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"})
+_GETS = frozenset({"BINGET", "LONG_BINGET", "GET"})
+_LOAD_FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 
 
 def _no_storages(_: Any) -> NoReturn:
@@ -32,15 +35,17 @@ def _no_storages(_: Any) -> NoReturn:
 
 
 class Unpickler:
-    """Reads one pickle. `persistent` turns each persistent id into a node."""
+    """Reads one pickle.
+
+    `persistent` turns each persistent id into a node. `embedded` gives the storage that was pickled as
+    bytes, from their node or, where they can stay on disk, from the slice of the file that holds them.
+    """
 
     def __init__(
-        self,
-        persistent: Callable[[Any], Any] = _no_storages,
-        call: Callable[[Any, tuple[Any, ...]], Any] = stand_in,
+        self, persistent: Callable[[Any], Any] = _no_storages, embedded: Callable[[Any], Any] | None = None
     ) -> None:
         self._persistent = persistent
-        self._call = call
+        self._embedded = embedded
         self._protocol = 0
         self._stack: list[Any] = []
         self._outer_stacks: list[list[Any]] = []
@@ -49,40 +54,55 @@ class Unpickler:
         self._objects = 0
         self.unwritable: str | None = None
 
-    def load(self, file: Any) -> Any:
+    def load(self, file: IO[bytes]) -> Any:
         with parsing("its pickle"):
             try:
                 self._run(file)
-            except ValueError as error:
+            except (ValueError, EOFError, struct.error) as error:
                 if not file.read(1):
                     raise truncated("its pickle stops in the middle") from error
                 raise
             self._attach_finishers()
             return self._stack.pop()
 
-    def _run(self, file: Any) -> None:
-        for number, (opcode, argument, _) in enumerate(pickletools.genops(file)):
-            if number > limits.INSTRUCTIONS:
-                raise limits.exceeded(f"its pickle has more than {limits.INSTRUCTIONS:,} instructions")
-            if opcode.name in _LITERALS:
-                self._stack.append(argument)
+    def _run(self, file: IO[bytes]) -> None:
+        """The commonest instructions are handled here, since this loop decides how soon a limit is met."""
+        read, memo = file.read, self._memo
+        for _ in range(limits.INSTRUCTIONS):
+            try:
+                name, reader = OPCODES[read(1)]
+            except KeyError as error:
+                raise ValueError(f"{error} is not an instruction") from None
+            if name in _PUTS:
+                if len(memo) > limits.OBJECTS:
+                    raise limits.too_many_objects()
+                memo[reader(file) if reader else len(memo)] = self._stack[-1]
+            elif reader is None:
+                if name == "STOP":
+                    return
+                self._step(name)
+            elif name in _GETS:
+                self._stack.append(memo[reader(file)])
+            elif name in BYTES_LENGTH and self._embedded and self._stack[-1:] == [_LOAD_FROM_BYTES]:
+                size, start = BYTES_LENGTH[name](file), file.tell()
+                self._stack.append(self._embedded(slice(start, start + size)))
+                file.seek(start + size)
+            elif name in _LITERALS:
+                self._stack.append(reader(file))
             else:
-                self._step(opcode.name, argument)
+                self._step(name, reader(file))
+        raise limits.exceeded(f"its pickle has more than {limits.INSTRUCTIONS:,} instructions")
 
-    def _step(self, name: str, argument: Any) -> None:
+    def _step(self, name: str, argument: Any = None) -> None:
         stack = self._stack
         match name:
-            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
-                if len(self._memo) > limits.OBJECTS:
-                    raise limits.too_many_objects()
-                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET" | "GET":
-                stack.append(self._memo[argument])
             case "MARK":
                 if len(self._outer_stacks) > limits.NESTING:
                     raise limits.too_deep()
                 self._outer_stacks.append(stack)
                 self._stack = []
+            case "NONE":
+                stack.append(None)
             case "NEWTRUE" | "NEWFALSE":
                 stack.append(name == "NEWTRUE")
             case "EMPTY_TUPLE":
@@ -118,10 +138,10 @@ class Unpickler:
                 self._push_new(Object(cls, _arguments(args), "new", kwargs))
             case "OBJ" | "INST":
                 values = self._pop_to_mark()
-                cls = values.pop(0) if name == "OBJ" else self._global(*argument.rsplit(" ", 1))
+                cls = values.pop(0) if name == "OBJ" else self._global(*argument)
                 self._push_new(Object(cls, tuple(values), "instantiate"))
-            case "GLOBAL":  # a module is named after its file, which may have spaces
-                self._push_new(self._global(*argument.rsplit(" ", 1)))
+            case "GLOBAL":
+                self._push_new(self._global(*argument))
             case "STACK_GLOBAL":
                 self._push_new(self._global(*self._pop(2)))
             case "EMPTY_SET":
@@ -132,7 +152,7 @@ class Unpickler:
             case "FROZENSET":
                 self._push_new(frozenset(_key(member) for member in self._pop_to_mark()))
             case "STRING" | "BINSTRING" | "SHORT_BINSTRING":
-                stack.append(argument if argument.isascii() else Python2String(argument))
+                stack.append(argument.decode() if argument.isascii() else Python2String(argument, "latin-1"))
             case "POP" if stack:
                 value = stack.pop()
                 if type(value) is Object:
@@ -143,7 +163,7 @@ class Unpickler:
                 stack.append(stack[-1])
             case "PROTO":
                 self._protocol = argument
-            case "FRAME" | "STOP":
+            case "FRAME":
                 pass
             case _:
                 raise damaged(f"its pickle uses {name}, which refers to something outside the file")
@@ -176,7 +196,9 @@ class Unpickler:
             return _set_entries(Object(func), [part for key, value in args[0] for part in (key, value)])
         if func == Global("copyreg", "_reconstructor") and args[1:] == (Global("builtins", "object"), None):
             return Object(args[0], how="new")
-        return self._call(func, args)
+        if self._embedded and func == _LOAD_FROM_BYTES:
+            return self._embedded(*args)
+        return stand_in(func, args)
 
     def _attach_finishers(self) -> None:
         """Keep calls whose result the pickle throws away: they were made for their effect."""

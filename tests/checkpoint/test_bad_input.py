@@ -185,6 +185,18 @@ def test_decompression_is_bounded_and_cleans_up(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_zip_that_declares_too_much_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "decompressed_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with (
+        zipfile.ZipFile(save(torch.zeros(1 << 20), tmp_path / "stored.pt")) as stored,
+        zipfile.ZipFile(tmp_path / "in.pt", "w", zipfile.ZIP_DEFLATED) as deflated,
+    ):
+        for name in stored.namelist():
+            deflated.writestr(name, stored.read(name))
+    assert "decompresses to more than 1.0 MiB" in cli_error("convert", tmp_path / "in.pt")
+
+
 def test_huge_claims_allocate_nothing(tmp_path):
     path = tmp_path / "in.pkl"
     path.write_bytes(b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little") + b"abc.")

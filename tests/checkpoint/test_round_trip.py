@@ -7,6 +7,7 @@ import gzip
 import pathlib
 import pickle
 import struct
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -175,6 +176,7 @@ KINDS = {
         "quantized",
     ),
     "meta": (lambda: torch.empty(3, device="meta"), "meta"),
+    "int4": (lambda: torch.empty(3, dtype=torch.int4, device="meta"), "meta"),
     "nested": (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
     "lazy": (torch.nn.UninitializedParameter, "uninitialised"),
 }
@@ -193,7 +195,7 @@ def test_every_kind_of_tensor_is_counted_once_and_survives(tmp_path, kind):
         )
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"meta", "lazy"}))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"meta", "int4", "lazy"}))
 def test_every_kind_of_tensor_moves_off_cuda(tmp_path, kind):
     path = save(KINDS[kind][0](), tmp_path / "in.pt", "cuda:3")
     checkpoint = read_checkpoint(path)
@@ -239,6 +241,19 @@ def test_plain_pickles_become_torch_files(tmp_path, protocol):
     path.write_bytes(pickle.dumps(torch.nn.Sequential(torch.nn.BatchNorm2d(3)), protocol))
     assert read_checkpoint(path).format == "pickle"
     assert_same(pickle.loads(path.read_bytes()), load(rewritten(path)))
+
+
+def test_a_plain_pickles_tensors_stay_on_disk(tmp_path):
+    path, weight = tmp_path / "in.pkl", torch.randn(1 << 22)
+    path.write_bytes(pickle.dumps({"weight": weight}))
+    tracemalloc.start()
+    try:
+        out = rewritten(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < weight.nbytes / 2
+    assert torch.equal(load(out)["weight"], weight)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -291,6 +306,11 @@ def test_python_2_strings_and_classes_keep_their_meaning(tmp_path):
     out = rewritten(path)
     assert load(out, encoding="bytes")[:2] == ["café".encode(), b"\xff\xfe"]
     assert_same(load(path, encoding="latin1"), load(out, encoding="latin1"))
+
+
+def test_python_2_text_pickles_may_hold_any_byte(tmp_path):
+    path = legacy_file(tmp_path / "in.pt", b"(lp0\nS'caf\\xc3\\xa9'\np1\naS\"it's\"\np2\na.")
+    assert load(rewritten(path)) == load(path) == ["café", "it's"]
 
 
 def test_a_legacy_window_on_a_storage_has_the_right_values(tmp_path):

@@ -5,6 +5,7 @@ import struct
 import zipfile
 from functools import cached_property
 
+from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import damaged, parsing, truncated
 from sbnconv._checkpoint.data import Data, inflated
 from sbnconv._errors import SbnconvError
@@ -73,9 +74,13 @@ class Archive:
         members = {name: m for name, m in self._members.items() if m.compress_type != zipfile.ZIP_STORED}
         if any(member.compress_type != zipfile.ZIP_DEFLATED for member in members.values()):
             raise damaged("a zip record is compressed in a way that torch does not read")
+        remedy = "If it is genuine, load and save it again with torch."
+        limits.check_decompressed(
+            sum(member.file_size for member in members.values()), self._data.size, remedy
+        )
         with parsing("a compressed record"):
             streams = (self._zip.open(member) for member in members.values())
-            whole = inflated(streams, self._data.size, "If it is genuine, load and save it again with torch.")
+            whole = inflated(streams, self._data.size, remedy)
         starts = itertools.accumulate((member.file_size for member in members.values()), initial=0)
         return {
             name: whole.part(start, member.file_size, member.CRC or None)

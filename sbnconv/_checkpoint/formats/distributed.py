@@ -23,7 +23,7 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    with source.file.scanned() as file:
+    with source.file.stream() as file:
         metadata = Unpickler().load(file).attributes
     pieces = _read_pieces(source, metadata["storage_data"])
     nesting = metadata.get("planner_data") or {}

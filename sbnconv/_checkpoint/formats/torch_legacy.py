@@ -27,7 +27,7 @@ def read(source: Source) -> Checkpoint:
 def read_data(data: Data) -> Checkpoint:
     storages = _Storages()
     unpickler = Unpickler(storages.load)
-    with data.scanned() as file:
+    with data.stream() as file:
         magic, version, _system = (Unpickler().load(file) for _ in range(3))
         if (magic, version) != (_MAGIC, _VERSION):
             raise damaged("its header is not torch's")

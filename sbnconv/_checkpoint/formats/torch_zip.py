@@ -49,7 +49,7 @@ def read_archive(archive: Archive, pickle_name: str = "data") -> Checkpoint:
         return storages.setdefault((name, dtype), Storage(dtype, device, records[name]))
 
     unpickler = Unpickler(load_storage)
-    with archive.checked(f"{pickle_name}.pkl").scanned() as file:
+    with archive.checked(f"{pickle_name}.pkl").stream() as file:
         root = unpickler.load(file)
     others = [name for name in archive.names if name != "data.pkl" and not name.startswith("data/")]
     kept = {name: archive.record(name) for name in others if name not in _STALE_RECORDS}
