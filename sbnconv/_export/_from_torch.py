@@ -9,12 +9,14 @@ import torch
 
 from sbnconv._errors import SbnconvError
 from sbnconv._export._deliver import Source, TracedWrongly, deliver
+from sbnconv._export._guards import batch_limit, refused_batch_size
 from sbnconv._export._guess import guessed_inputs
 from sbnconv._export._live import Arguments, Call, TorchModel, borrowed, parameter_names, tensors_of
 from sbnconv._export._options import ExportOptions
 from sbnconv._export._proof import Proof
 from sbnconv._export._quiet import quiet
 from sbnconv._export._trace import CannotTrace, Traced, check_opset, trace_module, trace_program
+from sbnconv._export._training import layers_in_training
 from sbnconv._export._trials import CannotRun, Examples, Trial, make_trials, with_batch_sizes
 from sbnconv._export._verdicts import KnownLayer
 from sbnconv._inputs import InputSpec, as_call
@@ -127,15 +129,19 @@ def _with_guessed_input(module: torch.nn.Module, report: Report) -> TorchModel:
 
 
 def _export_module(original: TorchModel, destination: Path, options: ExportOptions, report: Report) -> Report:
-    layers = [
-        KnownLayer(layer.report(), tuple(map(str, layer.places)))
-        for layer in find_layers({"": original.module})
-    ]
+    found = find_layers({"": original.module})
+    layers = [KnownLayer(layer.report(), tuple(map(str, layer.places))) for layer in found]
+    if training := [layer.name for layer in found if getattr(layer.module, "training", False)]:
+        report.notes.append(
+            f"A train() method of the model keeps {listing(training)} in training mode, even after eval(). "
+            "The graph does the same."
+        )
 
     def export(examples: Examples, trials: list[Trial], report: Report) -> Report:
         with task("Tracing the model"):
-            traced = trace_module(original, examples, options.opset)
+            traced = trace_module(original, examples, trials[0].batch_size, options.opset)
         trials = with_batch_sizes(trials, traced.doubtful_batch_sizes, original, examples)
+        report = replace(report, notes=[*report.notes, *traced.notes])
         if original.other_outputs:
             note = f"Outputs that are not tensors were left out: {listing(original.other_outputs)}."
             report = replace(report, notes=[*report.notes, note])
@@ -188,10 +194,10 @@ def _export_program(
     """Its graph is fixed already, and with it the mode, the shapes and which of them are dynamic."""
     if call is None:
         raise SbnconvError("the program records no example inputs. Pass --input for each input.")
-    if any(map(_updates_statistics, program.graph.nodes)):
+    if training := layers_in_training(program):
         raise SbnconvError(
-            "the program was captured in training mode, which cannot be undone. Call model.eval() before "
-            "torch.export.export, or pass --model to take only its tensors."
+            f"the program was captured in training mode (BatchNorm in {listing(training)}), which cannot be "
+            "undone. Call model.eval() before torch.export.export, or pass --model to take only its tensors."
         )
     with quiet():
         original = _subject(program.module(), call)
@@ -205,24 +211,35 @@ def _export_program(
             bool(value.shape and value.shape.is_dynamic(0)) and not options.static
             for value in model.graph.inputs
         ]
-        examples = Examples(original.arguments.arrays, dynamic)
+        examples = _within_program(program, original, Examples(original.arguments.arrays, dynamic), report)
         trials = _run_trials(original, examples)
     except CannotRun as error:
         raise _does_not_run(original, error) from error
     except CannotTrace as error:
         raise _cannot_trace(error) from error
-    shapes = {name: array.shape for name, array in zip(names, examples.arrays, strict=True) if options.static}
+    fixes = options.static or examples.batched != dynamic
+    shapes = {name: array.shape for name, array in zip(names, examples.arrays, strict=True) if fixes}
     if not any(dynamic) and not options.static:
         report.notes.append(f"The batch size is fixed at {examples.batch_size}, as it is in the program.")
     traced = Traced(model, names, original.output_names, is_modern=True, input_shapes=shapes)
     return deliver(_source(traced, []), Proof(original, trials), destination, options, report)
 
 
-def _updates_statistics(node: torch.fx.Node) -> bool:
-    if "batch_norm" not in str(node.target) or not hasattr(node.target, "_schema"):
-        return False
-    given = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
-    return bool(given.get("training")) and given.get("running_mean") is not None
+def _within_program(
+    program: torch.export.ExportedProgram, original: TorchModel, examples: Examples, report: Report
+) -> Examples:
+    """A program refuses the batch sizes that it is wrong for. An ONNX file would answer."""
+    with quiet():
+        refused = refused_batch_size(program, original.arguments, examples)
+    if refused is not None:
+        report.notes.append(
+            f"The batch size is fixed at {examples.batch_size}, as the program holds only one path through "
+            f"code that takes another at batch size {refused}."
+        )
+        return examples.fixed()
+    if (limit := batch_limit(program, examples.batched)) is not None:
+        report.notes.append(f"The program is for batch sizes up to {limit}. The graph does not check that.")
+    return examples
 
 
 def _run_trials(original: TorchModel, examples: Examples) -> list[Trial]:

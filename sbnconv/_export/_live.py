@@ -51,7 +51,9 @@ class Arguments:
         return [to_array(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
     def call_with(self, arrays: Arrays) -> Call:
-        tensors = (torch.tensor(array) for array in arrays)  # Copies: a model may write to its input.
+        return self.call_with_tensors(map(torch.tensor, arrays))  # Copies: a model may write to its input.
+
+    def call_with_tensors(self, tensors: Iterator[torch.Tensor]) -> Call:
         leaves = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         return args, kwargs

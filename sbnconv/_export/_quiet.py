@@ -2,9 +2,13 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+
+_STDOUT = 1
 
 
 @contextmanager
@@ -17,3 +21,16 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def without_native_stdout() -> Iterator[None]:
+    """For C++ code, which writes past `sys.stdout`."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # The process may have no standard output.
+            saved = os.dup(_STDOUT)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, _STDOUT)
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), _STDOUT)
+        yield

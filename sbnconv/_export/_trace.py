@@ -15,20 +15,19 @@ from torch.utils import _pytree as pytree
 from sbnconv._errors import SbnconvError
 from sbnconv._export._blame import explain
 from sbnconv._export._collector import long_lived
-from sbnconv._export._guards import SMALL_BATCH, excluded_batch_sizes
-from sbnconv._export._live import TorchModel, tensors_of, without_fused_attention
-from sbnconv._export._quiet import quiet
+from sbnconv._export._guards import batch_sizes_to_test
+from sbnconv._export._live import Call, TorchModel, tensors_of, without_fused_attention
+from sbnconv._export._quiet import quiet, without_native_stdout
+from sbnconv._export._training import translations
 from sbnconv._export._trials import Examples
 from sbnconv._fold import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
 
 # torch.export's exporter writes nothing older. The TorchScript exporter goes from 7 to 20.
 _OLDEST_MODERN_OPSET = 18
 _OLDEST_OPSET = 9
-# torch treats sizes 0 and 1 as special cases, so a dynamic batch is traced at 2.
-_TRACED_BATCH = 2
+# torch treats sizes 0 and 1 as special cases, so a dynamic batch is traced at 2 or more.
+_SMALLEST_TRACED_BATCH = 2
 _BATCH = "batch"
-# Below this a bound on the batch comes from the model's code; above it, from limits of torch's kernels.
-_AMPLE_BATCH = 1024
 
 
 class CannotTrace(SbnconvError):
@@ -45,6 +44,7 @@ class Traced:
     input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
     # Where the model may take another path than the traced one.
     doubtful_batch_sizes: Sequence[int] = ()
+    notes: Sequence[str] = ()
 
     def finish(self, model: ir.Model) -> None:
         """Makes a copy of the graph ready to ship."""
@@ -68,14 +68,16 @@ def check_opset(opset: int | None) -> None:
         )
 
 
-def trace_module(original: TorchModel, examples: Examples, opset: int | None) -> Traced:
-    """The batch is dynamic in the inputs that `examples` marks, or else `CannotTrace` says why not."""
+def trace_module(original: TorchModel, examples: Examples, batch_size: int, opset: int | None) -> Traced:
+    """The batch is dynamic in the inputs that `examples` marks, or else `CannotTrace` says why not.
+
+    `batch_size` is the smallest at which the model is known to run.
+    """
     module, arguments = original.module, original.arguments
-    args, kwargs = arguments.call_with(examples.at(_TRACED_BATCH))
-    is_modern = (
-        not isinstance(module, torch.jit.ScriptModule)
-        and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET
-    )
+    arrays = examples.at(max(batch_size, _SMALLEST_TRACED_BATCH))
+    args, kwargs = arguments.call_with(arrays)
+    is_script = isinstance(module, torch.jit.ScriptModule)
+    is_modern = not is_script and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET
     # torch 2.9 traces tensors that were made in inference mode only in that mode.
     inference = any(tensor.is_inference() for tensor in tensors_of(module))
     # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
@@ -84,12 +86,26 @@ def trace_module(original: TorchModel, examples: Examples, opset: int | None) ->
         original.returning_tensors(),
         torch.inference_mode() if inference else nullcontext(),
     ):
+        notes = []
         if is_modern:
-            model, doubtful = _export_modern(original, args, kwargs, examples.batched, opset)
+            model, program = _export_modern(original, args, kwargs, examples.batched, opset)
         else:
-            model, doubtful = _export_torchscript(original, args, kwargs, examples.batched, opset), []
+            model, program = _export_torchscript(original, args, kwargs, examples.batched, opset), None
+        if not (is_modern or is_script):  # A script's branches are all in its graph.
+            try:
+                program = _capture(module, arguments.call_with(arrays), examples.batched)
+            except Exception as error:  # The older exporter is the way out for such a model.
+                notes.append(
+                    "The graph holds only the path that one input took through the code, and torch cannot "
+                    f"tell whether there are others: {explain(error)}."
+                )
+        doubtful = [] if program is None else batch_sizes_to_test(program, examples.batched)
+    if doubtful is None:
+        raise CannotTrace("its code depends on the batch size")
     _check_reached(model, opset)
-    traced = Traced(model, arguments.names, original.output_names, is_modern, doubtful_batch_sizes=doubtful)
+    traced = Traced(
+        model, arguments.names, original.output_names, is_modern, doubtful_batch_sizes=doubtful, notes=notes
+    )
     if is_modern:
         return traced
     # The older exporter makes up names for the outputs' sizes. Inferring them again finds the batch.
@@ -115,18 +131,13 @@ def _export_modern(
     kwargs: dict[str, Any],
     batched: list[bool],
     opset: int | None,
-) -> tuple[ir.Model, list[int]]:
-    """The graph, and the batch sizes at which it needs a test of its own."""
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    shapes = torch.export.ShapesCollection()
-    for tensor, is_batched in zip(tensors, batched, strict=True):
-        if is_batched:
-            shapes[tensor] = {0: torch.export.Dim.AUTO}
+) -> tuple[ir.Model, torch.export.ExportedProgram | None]:
     program = torch.onnx.export(
         original.module,
         _positional(args, kwargs),
         kwargs=kwargs,
-        dynamic_shapes=shapes.dynamic_shapes(original.module, args, kwargs) if any(batched) else None,
+        dynamic_shapes=_dynamic_shapes(original.module, args, kwargs, batched),
+        custom_translation_table=translations(),
         opset_version=opset,
         dynamo=True,
         optimize=False,  # It would fold some layers, and nobody would learn which.
@@ -134,7 +145,7 @@ def _export_modern(
     )
     assert program is not None
     model = program.model
-    if len(model.graph.inputs) != len(tensors):
+    if len(model.graph.inputs) != len(batched):
         raise CannotTrace("torch made graph inputs of arguments that are not tensors")
     ir.convenience.rename_values(list(model.graph.inputs), original.arguments.names)
     passes.NameFixPass()(model)
@@ -143,18 +154,25 @@ def _export_modern(
         for value, marked in zip(model.graph.inputs, batched, strict=True)
         if marked and value.shape
     ]
-    captured, symbols = program.exported_program, set(map(str, sizes))
-    assert captured is not None
-    doubtful = [size for size in excluded_batch_sizes(captured, symbols) if size < _AMPLE_BATCH]
-    limits = (bound.upper for symbol, bound in captured.range_constraints.items() if str(symbol) in symbols)
-    if (
-        not all(symbol.isidentifier() for symbol in symbols)
-        or any(limit < _AMPLE_BATCH for limit in limits)
-        or any(size > SMALL_BATCH for size in doubtful)  # A test at that size could exhaust the memory.
-    ):
-        raise CannotTrace("its code depends on the batch size")
-    rename_sizes(model, dict.fromkeys(symbols, _BATCH))
-    return model, doubtful
+    rename_sizes(model, dict.fromkeys(map(str, sizes), _BATCH))
+    return model, program.exported_program
+
+
+def _capture(module: torch.nn.Module, call: Call, batched: list[bool]) -> torch.export.ExportedProgram:
+    """Only to learn what the code tests, of which the older exporter keeps no record."""
+    shapes = _dynamic_shapes(module, *call, batched)
+    return torch.export.export(module, *call, dynamic_shapes=shapes, strict=False)
+
+
+def _dynamic_shapes(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], batched: list[bool]
+) -> Any:
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    shapes = torch.export.ShapesCollection()
+    for tensor, is_batched in zip(tensors, batched, strict=True):
+        if is_batched:
+            shapes[tensor] = {0: torch.export.Dim.AUTO}
+    return shapes.dynamic_shapes(module, args, kwargs) if any(batched) else None
 
 
 def _export_torchscript(
@@ -165,7 +183,8 @@ def _export_torchscript(
     opset: int | None,
 ) -> ir.Model:
     names = original.arguments.names
-    with tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
+    # When it fails it prints the whole graph, whatever `verbose` says.
+    with tempfile.TemporaryDirectory(prefix="sbnconv-") as folder, without_native_stdout():
         path = Path(folder) / "traced.onnx"
         torch.onnx.export(
             original.module,

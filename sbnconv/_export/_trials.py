@@ -89,9 +89,9 @@ def make_trials(original: Subject, examples: Examples) -> list[Trial]:
     own = examples.batch_size
     if not any(examples.batched):
         return [_trial(original, examples, own, seed) for seed in (0, 1)]
-    # Graphs are traced at 2, which therefore proves least. Not every model takes 1.
+    # Graphs are traced at 2, which therefore proves least. Not every model takes 1, or a small batch.
     trials, errors = [], []
-    for batch_size in dict.fromkeys((1, max(own, 3), 2, 4)):
+    for batch_size in dict.fromkeys((1, max(own, 3), 2, 4, own + 1, 2 * own, max(own - 1, 1))):
         try:
             trials.append(_trial(original, examples, batch_size, batch_size))
         except CannotRun as error:

@@ -62,7 +62,7 @@ def inverse_deviation_of(node: ir.Node, plan: Plan) -> Array:
     if is_training(node):
         raise Declined("it is in training mode, so it normalises each batch by that batch's own statistics")
     if any(operand(node, index).producer() and not is_constant(node.inputs[index]) for index in (3, 4)):
-        raise Declined("it has no running statistics, so it normalises each batch by that batch's own")
+        raise Declined("it uses no running statistics, so it normalises each batch by that batch's own")
     variance = plan.read(node, 4) + attribute(node, "epsilon", 1e-5)
     if (variance <= 0).any():
         raise Unsound("running_var + eps is not positive in every channel")

@@ -186,7 +186,15 @@ def test_exported_program(tmp_path, out, model, dynamic, flags, batch):
 
 def test_a_program_captured_in_training_mode(tmp_path):
     torch.export.save(torch.export.export(Custom(nn.ReLU()).train(), (images(2),)), tmp_path / "model.pt2")
-    assert "captured in training mode" in cli_error("export", tmp_path / "model.pt2", "--trust")
+    message = cli_error("export", tmp_path / "model.pt2", "--trust")
+    assert "captured in training mode (BatchNorm in bn)" in message
+
+
+def test_the_older_exporter_fails_without_printing_its_graph(tmp_path):
+    path = save(nn.Fold(8, 2, stride=2), tmp_path / "model.pt")
+    result = cli_process("export", path, "--opset", "13", "--input", "1x4x16")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "col2im" in result.stderr
 
 
 def test_a_failed_proof_is_one_message_and_no_file(tmp_path, model):

@@ -194,6 +194,21 @@ def test_a_layer_without_statistics_that_cannot_take_one_sample(out):
     assert_matches(out, model, torch.randn(5, 3))
 
 
+class AlwaysTraining(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return super().train(True)
+
+
+def test_a_layer_that_stays_in_training_mode_is_named_and_exported_so(out):
+    model = convnet(AlwaysTraining)
+    before = model[1].running_mean.clone()
+    report = export_onnx(model, images(), out)
+    assert "keeps 1 in training mode" in report.notes[0]
+    assert [layer.action for layer in report.layers] == ["kept", "folded"]
+    assert torch.equal(model[1].running_mean, before)
+    assert_matches(out, model, images(2))
+
+
 class Several(nn.Module):
     def __init__(self):
         super().__init__()
@@ -266,25 +281,6 @@ def test_types_that_onnxruntime_lacks_become_float32(out, dtype):
     assert "exported in float32" in note
     assert model[0].weight.dtype == model[1].running_mean.dtype == dtype
     assert_matches(out, model, images(2))
-
-
-FIXED_BATCH = {
-    "reshapes to one row": lambda y: y.reshape(1, 144),
-    "loops over samples": lambda y: torch.stack([sample.sum() for sample in y]),
-    "differs for one sample": lambda y: y if y.shape[0] > 1 else -y,
-    "differs for large batches": lambda y: y if y.shape[0] < 16 else -y,
-}
-
-
-@pytest.mark.parametrize("name", FIXED_BATCH)
-def test_a_model_that_cannot_take_a_dynamic_batch(out, name):
-    model = Custom(FIXED_BATCH[name])
-    report = export_onnx(model, images(), out)
-    [note] = report.notes
-    assert "batch size is fixed at 1" in note
-    assert report.verification.batch_sizes == [1]
-    assert interface(out)[0] == {"x": [1, 3, 8, 8]}
-    assert_matches(out, model, images())
 
 
 class BranchesOnValues(nn.Module):
@@ -360,17 +356,3 @@ def test_in_the_middle_of_training_in_bfloat16(out):
     for parameter, (gradient, before) in zip(model.parameters(), gradients, strict=True):
         assert parameter.grad is gradient
         assert torch.equal(gradient, 2 * before)
-
-
-@pytest.mark.parametrize("special", [lambda n: n % 8 == 0, lambda n: n == 100])
-def test_another_path_at_a_rare_batch_size_fixes_the_batch(out, special):
-    model = Custom(lambda y: 2 * y if special(y.shape[0]) else y)
-    [note] = export_onnx(model, images(), out).notes
-    assert "batch size is fixed at 1" in note
-    assert interface(out)[0] == {"x": [1, 3, 8, 8]}
-
-
-def test_a_test_of_the_batch_size_that_changes_nothing_keeps_it_dynamic(out):
-    model = Custom(lambda y: y.clone() if y.shape[0] == 7 else y)
-    assert export_onnx(model, images(), out).verification.batch_sizes == [1, 3, 7]
-    assert_matches(out, model, images(7))

@@ -1,0 +1,98 @@
+"""The batch is dynamic only where the graph is right at every size."""
+
+import pytest
+import torch
+from torch import nn
+
+from sbnconv import export_onnx
+from tests.export.models import Custom, assert_matches, images, interface
+from tests.helpers import cli_json, save
+
+FIXED_BATCH = {
+    "reshapes to one row": lambda y: y.reshape(1, 144),
+    "loops over samples": lambda y: torch.stack([sample.sum() for sample in y]),
+    "differs for one sample": lambda y: y if y.shape[0] > 1 else -y,
+    "differs for large batches": lambda y: y if y.shape[0] < 16 else -y,
+}
+
+
+@pytest.mark.parametrize("name", FIXED_BATCH)
+def test_a_model_that_cannot_take_a_dynamic_batch(out, name):
+    model = Custom(FIXED_BATCH[name])
+    report = export_onnx(model, images(), out)
+    [note] = report.notes
+    assert "batch size is fixed at 1" in note
+    assert report.verification.batch_sizes == [1]
+    assert interface(out)[0] == {"x": [1, 3, 8, 8]}
+    assert_matches(out, model, images())
+
+
+@pytest.mark.parametrize("special", [lambda n: n % 8 == 0, lambda n: n == 100])
+def test_another_path_at_a_rare_batch_size_fixes_the_batch(out, special):
+    model = Custom(lambda y: 2 * y if special(y.shape[0]) else y)
+    [note] = export_onnx(model, images(), out).notes
+    assert "batch size is fixed at 1" in note
+    assert interface(out)[0] == {"x": [1, 3, 8, 8]}
+
+
+def test_a_test_of_the_batch_size_that_changes_nothing_keeps_it_dynamic(out):
+    model = Custom(lambda y: y.clone() if y.shape[0] == 7 else y)
+    assert export_onnx(model, images(), out).verification.batch_sizes == [1, 3, 7]
+    assert_matches(out, model, images(7))
+
+
+def test_a_model_that_takes_only_large_batches(out):
+    model = Custom(lambda y: y.topk(6, dim=0).values)
+    assert export_onnx(model, images(6), out).verification.batch_sizes == [6, 7]
+    assert_matches(out, model, images(9))
+
+
+class DoublesFullBatches(nn.Module):
+    def forward(self, y):
+        return 2 * y if y.shape[0] % 8 == 0 else y
+
+
+class ReadsAValue(nn.Module):
+    def forward(self, y):
+        return y if y.isfinite().all() else -y
+
+
+def with_the_older_exporter(model, out):
+    path = save(model, out.with_suffix(".pt"))
+    return cli_json("export", path, "-o", out, "--trust", "--opset", 13, "--input", "1x3x8x8")["notes"]
+
+
+def test_the_older_exporter_is_held_to_the_same_tests(out):
+    [note] = with_the_older_exporter(Custom(DoublesFullBatches()), out)
+    assert "batch size is fixed at 1" in note
+    assert interface(out)[0] == {"x": [1, 3, 8, 8]}
+
+
+def test_the_older_exporter_says_when_it_kept_one_path(out):
+    model = Custom(ReadsAValue())
+    [note] = with_the_older_exporter(model, out)
+    assert "only the path that one input took" in note
+    assert "y.isfinite().all()" in note
+    assert_matches(out, model, images(2))
+
+
+def as_a_saved_program(model, size, out):
+    program = torch.export.export(model, (images(2),), dynamic_shapes=({0: size},))
+    torch.export.save(program, out.with_suffix(".pt2"))
+    return cli_json("export", out.with_suffix(".pt2"), "-o", out, "--trust")["notes"]
+
+
+def test_a_program_that_refuses_some_sizes_gets_a_fixed_batch(out):
+    model = Custom(DoublesFullBatches())
+    [note] = as_a_saved_program(model, torch.export.Dim.AUTO, out)
+    assert "fixed at 2" in note
+    assert "another at batch size 8" in note
+    assert interface(out)[0] == {"x": [2, 3, 8, 8]}
+    assert_matches(out, model, images(2))
+
+
+def test_a_programs_declared_range_is_passed_on(out):
+    model = Custom(nn.ReLU())
+    [note] = as_a_saved_program(model, torch.export.Dim("size", max=32), out)
+    assert "for batch sizes up to 32" in note
+    assert_matches(out, model, images(32))
