@@ -14,7 +14,7 @@ from sbnconv._sync.layout import is_interleaved, other_axes, per_channel, plane_
 # torch's CPU kernel adds float32 values one after another, which is 4% off after 20 million of them.
 _LONGEST_SUM = 2**15
 _LARGEST_PLANE = 8 * _LONGEST_SUM  # a plane is summed in at least eight lanes
-# Summing plane by plane pays once an activation outgrows the CPU's cache, unless the planes are tiny.
+# Saving a pass is worth a few more calls once an activation outgrows the cache, unless its planes are tiny.
 _CACHED_VALUES = 2**19
 _SMALLEST_PLANE = 32
 
@@ -87,11 +87,20 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def _has_uncached_planes(x: Tensor) -> bool:
+    return x.is_cpu and x.is_contiguous() and x.numel() >= _CACHED_VALUES and plane_size(x) >= _SMALLEST_PLANE
+
+
 def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tensor:
-    scale, shift = per_channel(scale, x), per_channel(shift, x)
     if torch.compiler.is_compiling():
-        return x * scale + shift
+        return x * per_channel(scale, x) + per_channel(shift, x)
     out = x if in_place else torch.empty_like(x, dtype=scale.dtype)
+    if _has_uncached_planes(x) and x.dtype == out.dtype:
+        # One vectorised pass: a BatchNorm in eval mode whose mean is 0 and whose variance is 1.
+        statistics = (torch.zeros_like(scale), torch.ones_like(scale))
+        results = (out, scale.new_empty(0), scale.new_empty(0))
+        return torch.native_batch_norm(x, scale, shift, *statistics, False, 0.0, 0.0, out=results)[0]
+    scale, shift = per_channel(scale, x), per_channel(shift, x)
     if is_interleaved(x):
         return torch.addcmul(shift, x, scale, out=out)
     # Two passes, but vectorised: addcmul is not when two of its operands are constant along a plane.
@@ -107,11 +116,11 @@ def _sums(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     ):
         axes = other_axes(a)
         return a.sum(axes, dtype=origin.dtype), (a * (b - per_channel(origin, b))).sum(axes)
-    if b.is_cpu and is_interleaved(b):
-        if values_per_channel(b) > _LONGEST_SUM or b.dim() == 3:  # torch knows no 3-D channels-last
-            return _sums_by_stretch(a, b, origin)
-    elif b.is_cpu and b.numel() >= _CACHED_VALUES and plane_size(b) >= _SMALLEST_PLANE:
+    if _has_uncached_planes(b):
         return _sums_by_plane(a, b, origin)
+    # torch knows no 3-D channels-last.
+    if b.is_cpu and is_interleaved(b) and (values_per_channel(b) > _LONGEST_SUM or b.dim() == 3):
+        return _sums_by_stretch(a, b, origin)
     return _sums_in_one_pass(a, b, origin)
 
 

@@ -114,12 +114,19 @@ def test_long_sums_do_not_drift_on_the_portable_backend(monkeypatch, shape):
     assert_close(layer.running_var, x.double().transpose(0, 1).flatten(1).var(1), "running variance")
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_activations_larger_than_the_cache_on_the_portable_backend(on_ranks, dtype):
-    case = Case(
-        [(22, 512, 7, 7), (3, 512, 19, 19)], dtype, mean=3.0, residual=True, relu=dtype == torch.float64
-    )
-    on_ranks(2, check, case, target=Target("cpu", "torch"))
+LARGE = [(22, 512, 7, 7), (3, 512, 19, 19)]
+LARGE_CASES = {
+    "float32": Case(LARGE, mean=3.0),
+    "fused": Case(LARGE, torch.float64, residual=True, relu=True),
+    "autocast": Case(LARGE, torch.bfloat16, torch.float32, autocast=True),
+    "one channel": Case([(9, 1, 256, 256), (1, 1, 9, 9)], torch.float64),
+    "a large mean": Case(LARGE, mean=1e4, options={"momentum": 1.0}, gradient_tolerance=1e-3),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_CASES)
+def test_activations_larger_than_the_cache_on_the_portable_backend(on_ranks, name):
+    on_ranks(2, check, LARGE_CASES[name], target=Target("cpu", "torch"))
 
 
 def test_nan_reaches_every_rank_through_the_relu_and_stays_in_its_channel(on_backends):
