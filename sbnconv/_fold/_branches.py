@@ -212,11 +212,14 @@ def _take_over_shapes(terms: list[_Term], host: ir.Node) -> None:
     """A Shape node would keep a merged branch running. The host's result has the same shape."""
     graph = host.graph
     assert graph is not None
+    rewired = False
     for value in (value for term in terms for value in term.steps):
         node = value.producer()
         if node is not None and node is not host and node.graph is graph:
             replace(value, host.outputs[0])
-            graph.sort()
+            rewired = True
+    if rewired:  # A reader may now come before the host.
+        graph.sort()
 
 
 def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights: Weights) -> ir.Value:
