@@ -1,4 +1,4 @@
-"""The one exception that every expected failure raises."""
+"""The exceptions that expected failures raise."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,10 @@ from contextlib import contextmanager
 
 class SbnconvError(Exception):
     """The input or the call cannot be used. The message gives the cause and what to do next."""
+
+
+class CannotRun(SbnconvError):
+    """A model raised an error, or the runtime refused it."""
 
 
 def describe(error: BaseException) -> str:

@@ -7,6 +7,9 @@ from typing import Any
 
 from sbnconv._errors import SbnconvError
 
+# Positional and keyword arguments.
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
 _DTYPES = (
     *("float16", "bfloat16", "float32", "float64"),
     *("int8", "int16", "int32", "int64", "uint8", "bool"),
@@ -45,7 +48,7 @@ def parse_input(text: str) -> InputSpec:
     return InputSpec(shape, match["name"], dtype)
 
 
-def as_call(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_call(example_inputs: Any) -> Call:
     """The arguments of a call, from one input, a tuple or list of inputs, or a dict of keyword inputs."""
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)

@@ -1,5 +1,7 @@
-"""Lets long work announce itself without printing. The command line listens; the library does not."""
+"""Lets long work announce itself without printing: in the log, and to the command line's display."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -7,13 +9,21 @@ from contextvars import ContextVar
 Advance = Callable[[int], None]
 Listener = Callable[[str, int | None], AbstractContextManager[Advance]]
 
+_logger = logging.getLogger("sbnconv")
 _listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
 
 
-def task(description: str, total_bytes: int | None = None) -> AbstractContextManager[Advance]:
-    """A stretch of work. The context gives a function to call with each number of bytes done."""
+@contextmanager
+def task(description: str, total: int | None = None) -> Iterator[Advance]:
+    """A step of a job. Gives a function to call with each amount done, out of `total` bytes or samples."""
     listener = _listener.get()
-    return listener(description, total_bytes) if listener else nullcontext(lambda _: None)
+    start = time.perf_counter()
+    _logger.info("%s", description)
+    try:
+        with listener(description, total) if listener else nullcontext(lambda _: None) as advance:
+            yield advance
+    finally:
+        _logger.info("%s took %.2f s", description, time.perf_counter() - start)
 
 
 @contextmanager

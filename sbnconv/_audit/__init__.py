@@ -4,8 +4,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sbnconv._audit.judge import examine, judge
+from sbnconv._audit.facts import Entry, Norm, Subject, Weights
+from sbnconv._audit.job import examine, judge
 from sbnconv._audit.request import Request
+from sbnconv._audit.rules import choose_rules, rule_named, rules_by_severity
+from sbnconv._audit.rules.registry import RULES, SEVERITIES
+from sbnconv._audit.scan import Spread
 from sbnconv._errors import SbnconvError, naming
 from sbnconv._layers import is_module
 from sbnconv._report import Report
@@ -13,7 +17,22 @@ from sbnconv._report import Report
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Request", "audit", "examine", "judge"]
+__all__ = [
+    "RULES",
+    "SEVERITIES",
+    "Entry",
+    "Norm",
+    "Request",
+    "Spread",
+    "Subject",
+    "Weights",
+    "audit",
+    "choose_rules",
+    "examine",
+    "judge",
+    "rule_named",
+    "rules_by_severity",
+]
 
 
 def audit(model_or_path: "torch.nn.Module | str | os.PathLike[str]") -> Report:

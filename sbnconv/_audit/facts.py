@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from sbnconv._audit import conventions
 from sbnconv._audit.scan import Scan, Spread
-from sbnconv._checkpoint import Storage, Tensor, prefix_remover
-from sbnconv._layers import Family
+from sbnconv._checkpoint import Storage, Tensor
+from sbnconv._layers import Family, prefix_remover
 
 STATISTICS = ("running_mean", "running_var")
 VECTORS = ("weight", "bias", *STATISTICS)

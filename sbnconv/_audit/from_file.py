@@ -17,12 +17,12 @@ from sbnconv._checkpoint import (
     candidates,
     entries_of,
     find_weight_sets,
+    key_text,
     read_checkpoint,
     select,
     tensors_in,
     walk,
 )
-from sbnconv._checkpoint.walk import key_text
 from sbnconv._layers import layers_from_keys
 from sbnconv._text import join_path
 
@@ -37,7 +37,7 @@ def gather_file(path: Path, key: str | None) -> Subject:
     seen_states: set[int] = set()
     subject = Subject(
         path,
-        checkpoint.format,
+        checkpoint.format.name,
         [
             by_name[found.name] if found.kind == "model" else _from_keys(found, checkpoint)
             for found in candidates(sets)
@@ -45,7 +45,7 @@ def gather_file(path: Path, key: str | None) -> Subject:
         ],
         [Entry(name, tensor) for name, tensor in tensors_in(checkpoint.root)],
         [_optimizer(found, seen_states) for found in sets if found.kind == "optimizer"],
-        records_devices=not checkpoint.format.endswith("safetensors"),
+        records_devices=checkpoint.format.records_devices,
         rewritable=checkpoint.unwritable is None,
     )
     _place_remaining_tensors(subject, key)

@@ -7,11 +7,8 @@ import torch
 
 from sbnconv._audit.facts import Subject
 from sbnconv._audit.from_modules import gather_models
-from sbnconv._checkpoint import Tensor, dtypes
-from sbnconv._checkpoint.data import CHUNK, Data
-from sbnconv._checkpoint.tensors import dense_tensor
-from sbnconv._checkpoint.tree import Form
-from sbnconv._layers.modules import class_path
+from sbnconv._checkpoint import CHUNK, Data, Form, Tensor, dense_tensor, dtypes
+from sbnconv._layers import class_path
 
 
 def gather_live(model: torch.nn.Module) -> Subject:

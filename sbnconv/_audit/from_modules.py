@@ -6,10 +6,20 @@ from typing import Any
 
 from sbnconv._audit import conventions
 from sbnconv._audit.facts import STATISTICS, Entry, Norm, Weights
-from sbnconv._checkpoint import Object, Tensor, limits
-from sbnconv._layers import FoundModule, Layer, find_modules, layers_among, wrapper_of
-from sbnconv._layers.layers import ROLES
-from sbnconv._layers.modules import attributes, children, class_name, plain_attributes, registry
+from sbnconv._checkpoint import Tensor, limits
+from sbnconv._layers import (
+    ROLES,
+    FoundModule,
+    Layer,
+    children,
+    class_name,
+    find_modules,
+    home_device,
+    layers_among,
+    plain_attributes,
+    registry,
+    wrapper_of,
+)
 from sbnconv._text import join_path
 
 # Gives the stand-in for a tensor, and None for any other value.
@@ -88,17 +98,10 @@ def _fed_by_convolutions(module: Any, stand_in: StandIn) -> Iterator[tuple[int, 
 
 def _note_wrapper(found: FoundModule, weights: Weights) -> None:
     name = class_name(found.module)
-    settings = attributes(found.module)
     if wrapper_of(name):
         weights.wrappers[found.name] = name
-    # By its attributes, since subclasses of DataParallel are common and a file does not record bases.
-    ids = settings.get("device_ids")
-    if "module" in children(found.module) and isinstance(ids, list) and ids:
-        source = settings.get("src_device_obj")
-        kind = source.args[0] if isinstance(source, Object) and source.args else getattr(source, "type", None)
-        kind = kind or settings.get("device_type", "cuda")
-        if isinstance(kind, str) and isinstance(ids[0], int) and 0 <= ids[0] < 1 << 16:
-            weights.home_devices[found.name] = f"{kind}:{ids[0]}"
+    if home := home_device(found.module):
+        weights.home_devices[found.name] = home
 
 
 def _note_unregistered_tensors(found: list[FoundModule], sets: dict[str, Weights], stand_in: StandIn) -> None:

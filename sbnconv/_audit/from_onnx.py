@@ -7,11 +7,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Norm, Subject, Weights
-from sbnconv._checkpoint import Tensor, dtypes
-from sbnconv._checkpoint.damage import parsing
-from sbnconv._checkpoint.data import Data, File, Memory
-from sbnconv._checkpoint.tensors import dense_tensor
-from sbnconv._fold import Site, batchnorm_nodes, load_onnx, node_name, operator
+from sbnconv._checkpoint import Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
+from sbnconv._onnx import Site, batchnorm_nodes, load_onnx, node_name, operator
 from sbnconv._text import count
 
 # Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.

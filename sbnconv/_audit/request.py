@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sbnconv._audit.facts import Subject
-from sbnconv._load.options import LoadOptions
+from sbnconv._load_options import LoadOptions
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sbnconv import _progress
-from sbnconv._checkpoint import Storage, Tensor, dtypes
-from sbnconv._checkpoint.data import CHUNK, Data
-from sbnconv._checkpoint.tree import View
-from sbnconv._checkpoint.values import numpy_dtype, read_array, read_view, stored_values
+from sbnconv._checkpoint import (
+    CHUNK,
+    Data,
+    Storage,
+    Tensor,
+    View,
+    dtypes,
+    numpy_dtype,
+    read_array,
+    read_view,
+    stored_values,
+)
 
 # Reading, checksums and numpy all release the GIL.
 _THREADS = 2

@@ -1,39 +1,82 @@
-"""Checkpoint files to and from an inert tree, without torch and without running anything in them.
+"""Checkpoint files to and from an inert tree, without torch and without running anything in them."""
 
-`values` is imported apart, because only it needs numpy.
-"""
-
+from sbnconv._checkpoint import dtypes, limits, repickle
+from sbnconv._checkpoint.damage import parsing, unreadable
+from sbnconv._checkpoint.data import CHUNK, Data, File, Memory
 from sbnconv._checkpoint.devices import move_tensors, parse_device
-from sbnconv._checkpoint.formats import detect_format, output_format, read_checkpoint, write_checkpoint
-from sbnconv._checkpoint.modules import module_attributes
-from sbnconv._checkpoint.prefixes import prefix_remover, renamed_keys, strip_prefixes
-from sbnconv._checkpoint.tree import Checkpoint, Global, Object, Storage, Tensor, entries_of
-from sbnconv._checkpoint.walk import count_devices, tensors_in, walk
-from sbnconv._checkpoint.weights import WeightSet, candidates, find_weight_sets, select, select_one
+from sbnconv._checkpoint.file_format import ONNX, TORCH_ZIP, Format
+from sbnconv._checkpoint.formats import is_onnx_file, output_format, read_checkpoint, write_checkpoint
+from sbnconv._checkpoint.formats.source import read_json
+from sbnconv._checkpoint.formats.torch_zip import corrupt
+from sbnconv._checkpoint.pickled_modules import COMPILED, COMPILED_CHILD, REGISTRIES, module_attributes
+from sbnconv._checkpoint.repickle import copy_tree, pickle_tree
+from sbnconv._checkpoint.tensors import REBUILDER_NAMES, dense_tensor, plain_tensor
+from sbnconv._checkpoint.traversal import count_devices, key_text, tensors_in, walk
+from sbnconv._checkpoint.tree import (
+    NO_STATE,
+    Checkpoint,
+    Form,
+    Global,
+    Object,
+    Storage,
+    Tensor,
+    View,
+    entries_of,
+)
+from sbnconv._checkpoint.values import numpy_dtype, read_array, read_view, replace_values, stored_values
+from sbnconv._checkpoint.weight_sets import WeightSet, candidates, find_weight_sets, select, select_one
 
 __all__ = [
+    "CHUNK",
+    "COMPILED",
+    "COMPILED_CHILD",
+    "NO_STATE",
+    "ONNX",
+    "REBUILDER_NAMES",
+    "REGISTRIES",
+    "TORCH_ZIP",
     "Checkpoint",
+    "Data",
+    "File",
+    "Form",
+    "Format",
     "Global",
+    "Memory",
     "Object",
     "Storage",
     "Tensor",
+    "View",
     "WeightSet",
     "candidates",
+    "copy_tree",
+    "corrupt",
     "count_devices",
-    "detect_format",
+    "dense_tensor",
+    "dtypes",
     "entries_of",
     "find_weight_sets",
+    "is_onnx_file",
+    "key_text",
+    "limits",
     "module_attributes",
     "move_tensors",
+    "numpy_dtype",
     "output_format",
     "parse_device",
-    "prefix_remover",
+    "parsing",
+    "pickle_tree",
+    "plain_tensor",
+    "read_array",
     "read_checkpoint",
-    "renamed_keys",
+    "read_json",
+    "read_view",
+    "repickle",
+    "replace_values",
     "select",
     "select_one",
-    "strip_prefixes",
+    "stored_values",
     "tensors_in",
+    "unreadable",
     "walk",
     "write_checkpoint",
 ]

@@ -6,7 +6,7 @@ import tempfile
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -98,7 +98,7 @@ class File(Data):
             raise unreadable(error) from error
 
 
-def inflated(streams: Iterator[IO[bytes]], compressed_size: int, remedy: str) -> File:
+def inflated(streams: Iterable[IO[bytes] | io.BufferedIOBase], compressed_size: int, remedy: str) -> File:
     """Decompress streams, end to end, into a temporary file that lasts as long as the result."""
     handle, name = tempfile.mkstemp(prefix="sbnconv-")
     path = Path(name)
@@ -125,6 +125,26 @@ class _Part(Data):
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         return self._whole.chunks(self._start + start, self._start + (self.size if stop is None else stop))
+
+
+class Patched(Data):
+    """`original`, with `content` in place of its bytes from `start`."""
+
+    def __init__(self, original: Data, start: int, content: bytes) -> None:
+        # One list for all patches, since a flat buffer may get one for each layer.
+        self._original: Data = original._original if isinstance(original, Patched) else original
+        self._patches: list[tuple[int, bytes]] = [*getattr(original, "_patches", ()), (start, content)]
+        self.size = original.size
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        for chunk in self._original.chunks(start, stop):
+            edited = bytearray(chunk)
+            for at, content in self._patches:
+                first, end = max(at, start), min(at + len(content), start + len(chunk))
+                if first < end:
+                    edited[first - start : end - start] = content[first - at : end - at]
+            yield bytes(edited)
+            start += len(chunk)
 
 
 class _Stream(io.RawIOBase):

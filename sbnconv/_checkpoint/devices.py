@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from sbnconv._checkpoint.tensors import with_device
+from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Storage, Tensor
-from sbnconv._checkpoint.walk import walk
 from sbnconv._errors import SbnconvError
 
 _DEVICE = re.compile(r"cpu|(cuda|mps|xpu|hpu|npu|mtia)(:(0|[1-9][0-9]{0,2}))?")

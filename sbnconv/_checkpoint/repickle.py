@@ -6,17 +6,18 @@ import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.tree import NO_STATE, Global, Object, Python2String, Storage, Tensor
-from sbnconv._checkpoint.unpickle import python3_name
+from sbnconv._checkpoint.unpickle import Unpickler, python3_name
 
 _FRAMES_PER_LEVEL = 6
 
 
-def dumps(
+def pickle_tree(
     root: Any, storage_id: Callable[[Storage], Any], substitutes: Mapping[Any, Any] | None = None
 ) -> bytes:
     """Pickle a tree, with each stand-in in `substitutes` replaced by its value.
@@ -27,6 +28,14 @@ def dumps(
         return _Pickler(2, storage_id, substitutes or {}).dumps(root)
     except _NeedsProtocol4:
         return _Pickler(4, storage_id, substitutes or {}).dumps(root)
+
+
+def copy_tree(root: Any) -> Any:
+    """A tree that can be changed without changing `root`. The two share only their tensors' bytes."""
+    numbers: dict[Storage, int] = {}
+    instructions = pickle_tree(root, lambda storage: numbers.setdefault(storage, len(numbers)))
+    storages = [replace(storage) for storage in numbers]
+    return Unpickler(storages.__getitem__).load(io.BytesIO(instructions))
 
 
 class _NeedsProtocol4(Exception):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.data import Data
+from sbnconv._checkpoint.file_format import TORCH_ZIP, Format
 
 NO_STATE: Any = object()
 
@@ -120,7 +121,9 @@ class Checkpoint:
     """An opened file or folder."""
 
     root: Any
-    format: str = ""
+    format: Format = TORCH_ZIP
+    # The bytes that it was read from, after any gunzipping. Of a folder, those of its main file.
+    data: Data | None = None
     # Why `write_checkpoint` could not reproduce it, if it could not.
     unwritable: str | None = None
     # What the container holds beside the tree: other zip records, or safetensors metadata.

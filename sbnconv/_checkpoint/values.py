@@ -1,16 +1,21 @@
-"""A lazy tensor's values as numpy arrays. The only part of reading that needs numpy."""
+"""A lazy tensor's values as numpy arrays. numpy is imported on first use: `convert` does without it."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from sbnconv._checkpoint import limits
-from sbnconv._checkpoint.data import CHUNK
+from sbnconv._checkpoint.damage import damaged
+from sbnconv._checkpoint.data import CHUNK, Patched
 from sbnconv._checkpoint.tree import Tensor, View
+from sbnconv._errors import SbnconvError
 from sbnconv._text import byte_size
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _NUMPY = frozenset(
     {
@@ -22,6 +27,8 @@ _NUMPY = frozenset(
 
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
     """None for the dtypes that only torch can interpret: quantized, packed, complex halves."""
+    import numpy as np
+
     if name in _NUMPY:
         return np.dtype(name)
     if name == "bfloat16" or name.startswith("float8_"):
@@ -54,7 +61,35 @@ def stored_values(tensor: Tensor) -> Iterator[NDArray[Any]] | None:
     return _pieces(view, dtype, view.offset, sorted(axes, reverse=True))
 
 
+def replace_values(tensor: Tensor, values: NDArray[Any]) -> None:
+    """Give a dense tensor new values, rounded to its dtype.
+
+    They go into its storage, which readers and writers share. So tied tensors change too, as in torch.
+    """
+    import numpy as np
+
+    view, dtype = tensor.view, numpy_dtype(tensor.dtype)
+    if tensor.form != "dense" or view is None or dtype is None or tensor.negated or tensor.conjugated:
+        raise SbnconvError(f"a {tensor.form} {tensor.dtype} tensor cannot be given new values.")
+    if values.shape != view.shape:
+        raise SbnconvError(f"a tensor of shape {list(view.shape)} cannot take {list(values.shape)} values.")
+    if not values.size:
+        return
+    if not view.storage.data.intact():  # A new checksum would hide the damage.
+        raise damaged("the bytes of a tensor do not match their checksum")
+    span = _span(list(zip(view.stride, view.shape, strict=True)))
+    if span < values.size:
+        raise SbnconvError("an expanded tensor cannot be given new values, as its elements share memory.")
+    start = view.offset * dtype.itemsize
+    content = bytearray(view.storage.data.read(start, start + span * dtype.itemsize))
+    strides = [step * dtype.itemsize for step in view.stride]
+    np.ndarray(view.shape, dtype, content, strides=strides)[...] = values.astype(dtype)
+    view.storage.data = Patched(view.storage.data, start, bytes(content))
+
+
 def read_view(view: View, dtype: np.dtype[Any]) -> NDArray[Any]:
+    import numpy as np
+
     size = math.prod(max(size, 1) for size in view.shape) * dtype.itemsize
     if size > limits.VALUES_IN_MEMORY:
         raise limits.exceeded(f"a tensor of {byte_size(size)} would have to be held in memory")
@@ -75,6 +110,8 @@ def _pieces(
     view: View, dtype: np.dtype[Any], offset: int, axes: list[tuple[int, int]]
 ) -> Iterator[NDArray[Any]]:
     """`axes` holds (stride, size), widest stride first."""
+    import numpy as np
+
     span = _span(axes)
     if math.prod(size for _, size in axes) >= span:
         # No gaps, as in any permutation of a contiguous tensor: stream the range.
@@ -86,4 +123,5 @@ def _pieces(
     else:
         (step, size), inner = axes[0], axes[1:]
         for first, rows in ((0, size // 2), (size // 2, size - size // 2)):
-            yield from _pieces(view, dtype, offset + first * step, [(step, rows)] * (rows > 1) + inner)
+            outer = [(step, rows)] if rows > 1 else []
+            yield from _pieces(view, dtype, offset + first * step, outer + inner)

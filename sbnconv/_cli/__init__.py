@@ -78,6 +78,6 @@ def main() -> None:
     # Most of a short command is start-up. Collections during imports and at exit find nothing to free,
     # and typer's pydantic would search every installed package for plug-ins.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     atexit.register(gc.freeze)
     app(prog_name="sbnconv")

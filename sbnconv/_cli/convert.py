@@ -60,6 +60,7 @@ def command(
     ] = False,
     force: options.Force = False,
     as_json: options.Json = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Turn every BatchNorm layer into the bundled SyncBatchNorm, or back.
 
@@ -68,15 +69,15 @@ def command(
 
     def job() -> Report:
         from sbnconv._checkpoint import parse_device
-        from sbnconv._convert import Request, Selection, convert_file
+        from sbnconv._convert import ConvertOptions, convert_file
         from sbnconv._inputs import parse_input
-        from sbnconv._layers.targets import Goal
+        from sbnconv._layers import Goal, LayerPatterns
 
-        request = Request(
+        request = ConvertOptions(
             path,
             Goal(to, eps_mode=eps_mode),
             output=output,
-            selection=Selection(include or (), exclude or ()),
+            patterns=LayerPatterns(include or (), exclude or ()),
             load=options.load_options(model, model_args, key, trust),
             inputs=[parse_input(text) for text in inputs or ()],
             strip_prefix=strip_prefix,

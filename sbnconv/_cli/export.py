@@ -43,6 +43,7 @@ def command(
     trust: options.Trust = False,
     force: options.Force = False,
     as_json: options.Json = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Export to ONNX with BatchNorm folded into the weights around it.
 

@@ -5,11 +5,28 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sbnconv._cli.verbose import logged_to_stderr
+
 if TYPE_CHECKING:
-    from sbnconv._load import LoadOptions
+    from sbnconv._load_options import LoadOptions
 
 _LOADING = "Finding the model"
 
+
+def _start_logging(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        context.with_resource(logged_to_stderr())
+
+
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose",
+        "-v",
+        help="Log each step, its time, and what torch and onnxruntime say.",
+        callback=_start_logging,
+    ),
+]
 Output = Annotated[
     Path | None,
     typer.Option(
@@ -66,7 +83,7 @@ Trust = Annotated[
 def load_options(
     model: str | None, model_args: list[str] | None, key: str | None, trust: bool
 ) -> "LoadOptions":
-    from sbnconv._load.options import LoadOptions, parse_model_args
+    from sbnconv._load_options import LoadOptions, parse_model_args
 
     return LoadOptions(model, parse_model_args(model_args or ()), key, trust)
 

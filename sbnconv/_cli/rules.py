@@ -12,9 +12,10 @@ EXAMPLES = options.examples("sbnconv rules", "sbnconv rules mixed-devices")
 
 def command(
     name: Annotated[str | None, typer.Argument(metavar="RULE", help="The rule to explain.")] = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """List the rules of audit, or explain one."""
-    from sbnconv._audit.rules import rule_named, rules_by_severity
+    from sbnconv._audit import rule_named, rules_by_severity
     from sbnconv._cli.audit.terminal import STYLES
     from sbnconv._cli.terminal import Terminal
 

@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
 from sbnconv import _progress
+from sbnconv._caller import from_command_line
 from sbnconv._errors import SbnconvError, describe, naming
+from sbnconv._log import is_verbose
 from sbnconv._report import FileReport, Report
 from sbnconv._text import printable
 
@@ -27,7 +29,7 @@ def run(
 
 def attempt(command: str, path: Path, job: Callable[[], Report]) -> tuple[Report, int]:
     try:
-        with naming(path), _working():
+        with naming(path), from_command_line(), _working():
             report = job()
         status = DONE if report.ok else FAILED
     except SbnconvError as error:
@@ -71,13 +73,13 @@ def print_error(message: str) -> None:
 @contextmanager
 def _working() -> Iterator[None]:
     with ExitStack() as stack:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not is_verbose():
             from sbnconv._cli.progress import display
 
             stack.enter_context(_progress.reported_to(stack.enter_context(display())))
         # A model's own code may print, and standard output belongs to the result.
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(warnings.catch_warnings())
-        if not sys.warnoptions:
+        if not (sys.warnoptions or is_verbose()):
             warnings.simplefilter("ignore")
         yield

@@ -69,7 +69,8 @@ def show_result(report: Report) -> None:
         terminal.paragraph(short_class(note), "Note: ", "cyan")
     if check := report.verification:
         sizes = " and ".join(map(str, check.batch_sizes))
-        batches = f" at batch size{'s' * (len(check.batch_sizes) > 1)} {sizes}" if sizes else ""
+        noun = "batch sizes" if len(check.batch_sizes) > 1 else "batch size"
+        batches = f" at {noun} {sizes}" if sizes else ""
         terminal.line(
             ("Verified", "green"),
             f"{batches}: largest error {check.max_error:.1e}, tolerance {check.tolerance:.1e}",

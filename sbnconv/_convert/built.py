@@ -7,35 +7,39 @@ from pathlib import Path
 import torch
 
 from sbnconv import _progress
-from sbnconv._checkpoint import move_tensors, read_checkpoint, write_checkpoint
+from sbnconv._checkpoint import TORCH_ZIP, move_tensors, read_checkpoint, write_checkpoint
 from sbnconv._convert.live import plan_live
-from sbnconv._convert.request import Request
+from sbnconv._convert.options import ConvertOptions
+from sbnconv._edit import Destination
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._load import example_tensors, load_model
+from sbnconv._load import load_model
+from sbnconv._output import default_output
 from sbnconv._report import FileReport, Report
+from sbnconv._run import example_tensors
 
 
-def build_and_convert(request: Request) -> Report:
-    keeps_suffix = request.path.suffix in (".pth", ".th", ".tar", ".ckpt") and request.path.is_file()
-    path = request.destination("torch-zip", None if keeps_suffix else ".pt")
-    loaded = load_model(request.path, request.load)
+def build_and_convert(options: ConvertOptions) -> Report:
+    keeps_suffix = options.path.suffix in (".pth", ".th", ".tar", ".ckpt") and options.path.is_file()
+    path = options.output or default_output(options.path, options.tag, None if keeps_suffix else ".pt")
+    destination = Destination(path, TORCH_ZIP, options.force, options.dry_run)
+    loaded = load_model(options.path, options.load)
     model = loaded.module
-    call = example_tensors(model, request.inputs) if request.inputs else None
-    plan = plan_live(model, request.goal, request.selection, call)
+    call = example_tensors(model, options.inputs) if options.inputs else None
+    plan = plan_live(model, options.goal, options.patterns, call)
     report = Report(
         command="convert",
-        input=FileReport(str(request.path), loaded.format),
+        input=FileReport(str(options.path), loaded.format),
         devices=loaded.devices,
         layers=plan.reports(),
         notes=[*loaded.notes, *plan.notes()],
     )
     plan.apply()
-    device = request.device or "cpu"
+    device = options.device or "cpu"
     report.notes.append(
         f"The result is the whole model, on {device} and in {'train' if model.training else 'eval'} mode, "
         f"and nothing else from the input. Loading it imports {type(model).__module__}."
     )
-    request.deliver(report, path, "torch-zip", lambda scratch: _save(model, scratch, device))
+    destination.write(lambda scratch: _save(model, scratch, device), report)
     return report
 
 

@@ -4,12 +4,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from sbnconv._convert.plan import Plan, check_goal, make_plan
-from sbnconv._convert.selection import Selection
+from sbnconv._convert.plan import ConversionPlan, check_goal, make_plan
 from sbnconv._errors import SbnconvError
 from sbnconv._inputs import as_call
-from sbnconv._layers import Layer, find_modules, is_module, layers_among
-from sbnconv._layers.targets import Goal, Usage
+from sbnconv._layers import Goal, Layer, LayerPatterns, Usage, find_modules, is_module, layers_among
 from sbnconv._text import count
 
 if TYPE_CHECKING:
@@ -65,7 +63,7 @@ def convert(
 
         check_group(process_group)
     call = None if example_inputs is None else as_call(example_inputs)
-    plan = plan_live(model, goal, Selection(_patterns(include), _patterns(exclude)), call)
+    plan = plan_live(model, goal, LayerPatterns(_as_tuple(include), _as_tuple(exclude)), call)
     # Before applying, so that under `-W error` the model is left whole.
     if warning := _warning(plan):
         warnings.warn(warning, stacklevel=2)
@@ -76,9 +74,9 @@ def convert(
 def plan_live(
     model: "torch.nn.Module",
     goal: Goal,
-    selection: Selection,
+    patterns: LayerPatterns,
     call: tuple[tuple[Any, ...], Mapping[str, Any]] | None,
-) -> Plan:
+) -> ConversionPlan:
     def probe(layers: list[Layer]) -> dict[Layer, Usage]:
         from sbnconv._convert.probe import observe
 
@@ -86,14 +84,14 @@ def plan_live(
         return dict(zip(layers, observe(model, [layer.module for layer in layers], *call), strict=True))
 
     found = find_modules({"": model})
-    return make_plan(layers_among(found), found, goal, selection, probe if call else None)
+    return make_plan(layers_among(found), found, goal, patterns, probe if call else None)
 
 
-def _patterns(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
+def _as_tuple(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
 
 
-def _warning(plan: Plan) -> str | None:
+def _warning(plan: ConversionPlan) -> str | None:
     if not plan.decisions:
         return "sbnconv.convert converted nothing: the model has no BatchNorm layers."
     names: dict[str, list[str]] = {}

@@ -4,14 +4,26 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sbnconv._caller import option
 from sbnconv._checkpoint import Global
-from sbnconv._convert.selection import Selection
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import Family, FoundModule, Layer, family_of, wrapper_of
-from sbnconv._layers.changes import Change, apply_changes
-from sbnconv._layers.families import DATA_PARALLEL, SYNC_DATA_PARALLEL
-from sbnconv._layers.modules import class_name
-from sbnconv._layers.targets import Goal, Kept, Usage, decide
+from sbnconv._layers import (
+    DATA_PARALLEL,
+    SYNC_DATA_PARALLEL,
+    Change,
+    Family,
+    FoundModule,
+    Goal,
+    Kept,
+    Layer,
+    LayerPatterns,
+    Usage,
+    apply_changes,
+    class_name,
+    decide,
+    family_of,
+    wrapper_of,
+)
 from sbnconv._report import LayerReport
 from sbnconv._text import count, listing
 
@@ -24,7 +36,7 @@ _UNREGISTERED = "it is held in a plain attribute, list or dict, so it is not a s
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     goal: Goal
     decisions: dict[Layer, Change | Kept]
     wrappers: dict[FoundModule, Change]
@@ -88,26 +100,26 @@ def check_goal(goal: Goal) -> None:
 
 
 def make_plan(
-    layers: list[Layer], found: list[FoundModule], goal: Goal, selection: Selection, probe: Probe | None
-) -> Plan:
+    layers: list[Layer], found: list[FoundModule], goal: Goal, patterns: LayerPatterns, probe: Probe | None
+) -> ConversionPlan:
     """`found` holds every module of the models that `layers` are in."""
     if goal.to != "sync":
         goal = Goal(goal.to, goal.process_group)
-    left_out = selection.left_out(layers)
+    left_out = patterns.left_out(layers)
     decisions = {layer: _before_running(layer, goal, left_out.get(layer)) for layer in layers}
-    unranked = [layer for layer, decision in decisions.items() if _rank_would_help(layer, decision, goal)]
-    if unranked and probe:
-        usage = probe(unranked)
-        decisions |= {layer: decide(layer, goal, usage[layer]) for layer in unranked}
+    undecided = [layer for layer, decision in decisions.items() if _running_would_help(layer, decision, goal)]
+    if undecided and probe:
+        usage = probe(undecided)
+        decisions |= {layer: decide(layer, goal, usage[layer]) for layer in undecided}
     elif needy := [
-        layer.name or "the model" for layer, d in decisions.items() if isinstance(d, Kept) and d.needs_rank
+        layer.name or "the model" for layer, d in decisions.items() if isinstance(d, Kept) and d.needs_dims
     ]:
         raise SbnconvError(
             f"the class of {count(len(needy), 'layer')} ({listing(needy)}) does not say 1d, 2d or 3d, and a "
-            "guess could break the model. Give an example of the model's input: --input 1x3x224x224, or "
-            "example_inputs= in Python."
+            "guess could break the model. Give an example of the model's input: "
+            f"{option('--input 1x3x224x224', 'example_inputs=torch.randn(1, 3, 224, 224)')}."
         )
-    return Plan(goal, decisions, _wrapper_changes(found, decisions, goal))
+    return ConversionPlan(goal, decisions, _wrapper_changes(found, decisions, goal))
 
 
 def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Change | Kept:
@@ -116,14 +128,14 @@ def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Change | 
     if left_out:
         return Kept(left_out, expected=True)
     decision = decide(layer, goal)
-    settled = isinstance(decision, Kept) and not decision.needs_rank
+    settled = isinstance(decision, Kept) and not decision.needs_dims
     return decision if layer.registered or settled else Kept(_UNREGISTERED)
 
 
-def _rank_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
+def _running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
     if isinstance(decision, Kept):
-        return decision.needs_rank
-    return layer.family is not None and layer.family.rank is None and layer.family.kind != goal.to
+        return decision.needs_dims
+    return layer.family is not None and layer.family.spatial_dims is None and layer.family.kind != goal.to
 
 
 def _wrapper_changes(

@@ -1,24 +1,21 @@
 """Runs a model on an example to see how its layers are called, and leaves no trace."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import find_layers, unwrap
-from sbnconv._layers.targets import Usage
+from sbnconv._layers import Usage, find_layers, unwrap
+from sbnconv._run import preserved_state
+from sbnconv._torch_compat import pytree
 
 
 def observe(
     model: torch.nn.Module, layers: Sequence[torch.nn.Module], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Usage]:
-    if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-        raise SbnconvError(
-            "running the example would initialise the model's lazy modules. Run it once first."
-        )
+    """How each of `layers` is called when `model` runs on these arguments."""
     usage = dict.fromkeys(layers, Usage())
 
     def record(layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -28,10 +25,10 @@ def observe(
 
     def run() -> None:
         # An in-place first operation must not reach the caller's tensors.
-        own_args, own_kwargs = tree_map_only(torch.Tensor, torch.clone, (tuple(args), dict(kwargs)))
+        own_args, own_kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (tuple(args), dict(kwargs)))
         unwrap(model)(*own_args, **own_kwargs)
 
-    with _undisturbed(model), ExitStack() as hooks:
+    with preserved_state(model), torch.no_grad(), ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         for module in model.modules():
@@ -50,21 +47,3 @@ def observe(
             with suppress(Exception):  # training may want targets; what was reached by then still counts
                 run()
     return [usage[layer] for layer in layers]
-
-
-@contextmanager
-def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
-    registries = {module: dict(module._buffers.items()) for module in flags}
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    devices = {tensor.device for tensor in model.parameters() if tensor.device.type == "cuda"}
-    try:
-        with torch.no_grad(), torch.random.fork_rng(list(devices)):
-            yield
-    finally:
-        for module, training in flags.items():
-            module.training = training
-            for name, buffer in registries[module].items():
-                module._buffers[name] = buffer
-        for buffer, value in values:
-            buffer.data.copy_(value)

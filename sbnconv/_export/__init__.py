@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sbnconv._checkpoint import detect_format
+from sbnconv._checkpoint import is_onnx_file
 from sbnconv._errors import SbnconvError
-from sbnconv._export._collector import freezing, long_lived
-from sbnconv._export._deliver import VerificationFailed
-from sbnconv._export._from_onnx import export_onnx_file
-from sbnconv._export._options import ExportOptions
-from sbnconv._load import LoadOptions, load_model
+from sbnconv._export.from_onnx import export_onnx_file
+from sbnconv._export.options import ExportOptions
+from sbnconv._export.pipeline import VerificationFailed
+from sbnconv._load_options import LoadOptions
 from sbnconv._output import check_destination, default_output
 from sbnconv._report import Report
 
@@ -42,7 +41,7 @@ def export_onnx(
         SbnconvError: The model cannot be exported, or the graph does not match it. In the second case
             the error has a `report`.
     """
-    from sbnconv._export._from_torch import export_live
+    from sbnconv._export.from_torch import export_live
 
     destination = Path(path)
     check_destination(destination, force=True)
@@ -50,19 +49,17 @@ def export_onnx(
 
 
 def export_file(path: Path, output: Path | None, load: LoadOptions, options: ExportOptions) -> Report:
-    """The `export` command. A failed proof raises `VerificationFailed`."""
-    is_onnx = detect_format(path) == "onnx"
+    """The `export` command. A failed check raises `VerificationFailed`."""
+    is_onnx = is_onnx_file(path)
     destination = output or default_output(path, ".folded" if is_onnx else "", ".onnx")
     if output is None and destination == path:
         raise SbnconvError("it is named like an ONNX file but is not one. Name the output with -o.")
     check_destination(destination, force=options.force)
     if not is_onnx:
-        with freezing():
-            with long_lived():
-                from sbnconv._export._from_torch import export_loaded
+        from sbnconv._export.from_torch import export_loaded
+        from sbnconv._load import load_model
 
-                loaded = load_model(path, load)
-            return export_loaded(loaded, path, destination, options)
+        return export_loaded(load_model(path, load), path, destination, options)
     if load.model or load.model_args or load.key:
         raise SbnconvError("it is an ONNX graph already, so --model, --model-arg and --key do not apply.")
     return export_onnx_file(path, destination, options)

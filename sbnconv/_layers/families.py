@@ -1,4 +1,4 @@
-"""Every class of BatchNorm layer, and of wrapper, that sbnconv knows. A new one is one entry here."""
+"""Every class of BatchNorm layer that sbnconv knows. A new one is one entry here."""
 
 import functools
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Family:
     kind: Kind | None = None
     synchronised: bool = False
     # The N of BatchNormNd. None if the class takes any input.
-    rank: int | None = None
+    spatial_dims: int | None = None
     # It runs the children `drop` and `act` after normalising.
     activation: bool = False
     # The third-party package that a converted file no longer needs.
@@ -39,7 +39,7 @@ class Family:
 
 _OURS = ("process_group", "eps_mode", "channel_last", "fuse_relu", "_sbnconv_path", "_sbnconv_rank")
 _TORCH_SYNC = ("process_group", "ddp_gpu_size", "_sbnconv_rank")
-_RANKS = (1, 2, 3)
+_SPATIAL_DIMS = (1, 2, 3)
 
 FROZEN = Family(
     ("*FrozenBatchNorm*",), frozen=True, keep="it is frozen, so it has no batch statistics to share"
@@ -54,29 +54,38 @@ INPLACE_ABN = Family(
 )
 
 FAMILIES = (
-    *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", rank=n) for n in _RANKS),
+    *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", spatial_dims=n) for n in _SPATIAL_DIMS),
     Family(("torch.nn.modules.batchnorm._BatchNorm",), "plain"),
     Family((TORCH_SYNC,), "torch-sync", synchronised=True, machinery=_TORCH_SYNC),
     *(
-        Family((f"sbnconv.nn.SyncBatchNorm{n}d",), "sync", synchronised=True, rank=n, machinery=_OURS)
-        for n in _RANKS
+        Family((f"sbnconv.nn.SyncBatchNorm{n}d",), "sync", synchronised=True, spatial_dims=n, machinery=_OURS)
+        for n in _SPATIAL_DIMS
     ),
     Family(("sbnconv.nn.SyncBatchNorm",), "sync", synchronised=True, machinery=_OURS),
     Family(
         ("sbnconv.nn.SyncBatchNormAct2d",),
         "sync",
         synchronised=True,
-        rank=2,
+        spatial_dims=2,
         activation=True,
         machinery=_OURS,
     ),
-    Family((TIMM_ACT,), "plain", rank=2, activation=True),
-    Family((TIMM_SYNC_ACT,), "torch-sync", synchronised=True, rank=2, activation=True, machinery=_TORCH_SYNC),
-    Family(("timm.models.layers.norm_act.BatchNormAct2d",), rank=2, activation=True, package="timm 0.6"),
+    Family((TIMM_ACT,), "plain", spatial_dims=2, activation=True),
+    Family(
+        (TIMM_SYNC_ACT,),
+        "torch-sync",
+        synchronised=True,
+        spatial_dims=2,
+        activation=True,
+        machinery=_TORCH_SYNC,
+    ),
+    Family(
+        ("timm.models.layers.norm_act.BatchNormAct2d",), spatial_dims=2, activation=True, package="timm 0.6"
+    ),
     Family(
         ("timm.models.layers.norm_act.SyncBatchNormAct",),
         synchronised=True,
-        rank=2,
+        spatial_dims=2,
         activation=True,
         package="timm 0.6",
         machinery=_TORCH_SYNC,
@@ -85,12 +94,12 @@ FAMILIES = (
         Family(
             (f"*.SynchronizedBatchNorm{n}d",),
             synchronised=True,
-            rank=n,
+            spatial_dims=n,
             package="Synchronized-BatchNorm-PyTorch",
             machinery=("_sync_master", "_is_parallel", "_parallel_id", "_slave_pipe"),
             clamps=True,
         )
-        for n in _RANKS
+        for n in _SPATIAL_DIMS
     ),
     Family(
         (
@@ -104,7 +113,7 @@ FAMILIES = (
     Family(
         ("detectron2.layers.batch_norm.NaiveSyncBatchNorm",),
         synchronised=True,
-        rank=2,
+        spatial_dims=2,
         package="detectron2",
         machinery=("_stats_mode",),
         caveat="detectron2 weighted ranks equally or by images, and tracked the biased variance. Training "
@@ -113,7 +122,7 @@ FAMILIES = (
     Family(
         ("fairscale.experimental.nn.sync_batchnorm.SyncBatchNorm",),
         synchronised=True,
-        rank=2,
+        spatial_dims=2,
         package="fairscale",
         machinery=("_process_group", "saved_for_2nd_fwd", "disable_patch_batchnorm"),
         group_attribute="_process_group",
@@ -143,38 +152,8 @@ FAMILIES = (
     SCRIPTED,
 )
 
-DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
-SYNC_DATA_PARALLEL = "sbnconv.nn.DataParallel"
-
-
-@dataclass(frozen=True)
-class Wrapper:
-    """A module that only runs its one child."""
-
-    classes: str
-    child: str
-    # It is DataParallel or a subclass, with `device_ids` and replicas on threads.
-    replicates: bool = False
-    package: str | None = None
-
-
-WRAPPERS = (
-    Wrapper(DATA_PARALLEL, "module", replicates=True),
-    Wrapper(SYNC_DATA_PARALLEL, "module", replicates=True),
-    Wrapper(
-        "*.DataParallelWithCallback", "module", replicates=True, package="Synchronized-BatchNorm-PyTorch"
-    ),
-    Wrapper("torch.nn.parallel.distributed.DistributedDataParallel", "module"),
-    Wrapper("torch._dynamo.eval_frame.OptimizedModule", "_orig_mod"),
-)
-
 
 @functools.lru_cache(maxsize=4096)
 def family_of(class_path: str) -> Family | None:
     matching = (f for f in FAMILIES if any(fnmatchcase(class_path, pattern) for pattern in f.classes))
     return next(matching, None)
-
-
-@functools.lru_cache(maxsize=4096)
-def wrapper_of(class_path: str) -> Wrapper | None:
-    return next((wrapper for wrapper in WRAPPERS if fnmatchcase(class_path, wrapper.classes)), None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sbnconv import _subclasses
-from sbnconv._checkpoint import Checkpoint, Global, Object, Tensor, WeightSet
+from sbnconv._checkpoint import Global, Object, Tensor, WeightSet
 from sbnconv._layers import modules
 from sbnconv._layers.families import FROZEN, SCRIPTED, Family, family_of
 from sbnconv._layers.modules import FoundModule, Place
@@ -56,15 +56,6 @@ def find_layers(models: Mapping[str, Any]) -> list[Layer]:
 
 def layers_among(found: Iterable[FoundModule]) -> list[Layer]:
     return [layer for candidate in found if (layer := _as_layer(candidate))]
-
-
-def layers_in_file(checkpoint: Checkpoint, sets: list[WeightSet], found: list[FoundModule]) -> list[Layer]:
-    """`found` holds the modules of the whole models among `sets`."""
-    layers = layers_among(found)
-    for weights in sets:
-        if weights.kind == "state_dict":
-            layers += layers_from_keys(weights, checkpoint.class_names)
-    return layers
 
 
 def layers_from_keys(weights: WeightSet, class_names: Mapping[str, str]) -> list[Layer]:

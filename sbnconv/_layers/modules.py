@@ -5,10 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sbnconv._checkpoint import Object, entries_of, limits, module_attributes
-from sbnconv._checkpoint.modules import REGISTRIES
-from sbnconv._checkpoint.walk import key_text
-from sbnconv._layers.families import wrapper_of
+from sbnconv._checkpoint import REGISTRIES, Object, entries_of, key_text, limits, module_attributes
 from sbnconv._text import join_path
 
 # Sharing can give a module exponentially many names. Past this many repeat visits, no more are listed.
@@ -70,23 +67,8 @@ def children(module: Any) -> dict[str, Any]:
     return {name: child for name, child in registry(module, "_modules").items() if is_module(child)}
 
 
-def unwrap(module: Any) -> Any:
-    """The model inside any DataParallel, DDP and `torch.compile` wrappers. One with hooks is part of it."""
-    for _ in range(limits.NESTING):
-        inner = wrapped_child(module)
-        if inner is None or has_forward_hooks(module):
-            return module
-        module = inner
-    raise limits.too_deep()
-
-
 def has_forward_hooks(module: Any) -> bool:
     return any(entries_of(attributes(module).get(name)) for name in ("_forward_hooks", "_forward_pre_hooks"))
-
-
-def wrapped_child(module: Any) -> Any | None:
-    wrapper = wrapper_of(class_name(module))
-    return children(module).get(wrapper.child) if wrapper else None
 
 
 def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:

@@ -7,19 +7,11 @@ from typing import Any
 from sbnconv._checkpoint import Global, Object, walk
 from sbnconv._layers import modules
 from sbnconv._layers.changes import Change
-from sbnconv._layers.families import (
-    DATA_PARALLEL,
-    TIMM_ACT,
-    TIMM_SYNC_ACT,
-    TORCH_SYNC,
-    Family,
-    Kind,
-    family_of,
-    wrapper_of,
-)
+from sbnconv._layers.families import TIMM_ACT, TIMM_SYNC_ACT, TORCH_SYNC, Family, Kind, family_of
 from sbnconv._layers.layers import Layer
+from sbnconv._layers.wrappers import DATA_PARALLEL, wrapper_of
 
-_RANK_OF_DIMENSIONS = {2: 1, 3: 1, 4: 2, 5: 3}
+_SPATIAL_DIMS_BY_NDIM = {2: 1, 3: 1, 4: 2, 5: 3}
 _FUSIONS = {
     "fuse_relu": "it applies a ReLU itself, which torch's layers would leave out",
     "channel_last": "its channels are the last axis, and torch's layers would normalise another",
@@ -56,18 +48,18 @@ class Kept:
     reason: str
     # Nobody needs warning: the layer is as it was asked to be.
     expected: bool = False
-    needs_rank: bool = False
+    needs_dims: bool = False
 
 
-def target_class(family: Family, to: Kind, rank: int | None) -> str | None:
-    """None if the class depends on a rank that is not known."""
+def target_class(family: Family, to: Kind, spatial_dims: int | None) -> str | None:
+    """None if the class depends on `spatial_dims`, and that is not known."""
     if family.activation:
         return {"sync": "sbnconv.nn.SyncBatchNormAct2d", "plain": TIMM_ACT, "torch-sync": TIMM_SYNC_ACT}[to]
     if to == "torch-sync":
         return TORCH_SYNC
     if to == "sync":
-        return f"sbnconv.nn.SyncBatchNorm{rank}d" if rank else "sbnconv.nn.SyncBatchNorm"
-    return f"torch.nn.modules.batchnorm.BatchNorm{rank}d" if rank else None
+        return f"sbnconv.nn.SyncBatchNorm{spatial_dims}d" if spatial_dims else "sbnconv.nn.SyncBatchNorm"
+    return f"torch.nn.modules.batchnorm.BatchNorm{spatial_dims}d" if spatial_dims else None
 
 
 def replace_foreign_classes(root: Any, to: Kind, substitutes: dict[Any, Any]) -> list[str]:
@@ -89,7 +81,7 @@ def replace_foreign_classes(root: Any, to: Kind, substitutes: dict[Any, Any]) ->
         if str(name) in instantiated:
             packages.add(known.package)
         elif isinstance(known, Family):
-            substitutes[name] = Global.parse(target_class(known, to, known.rank) or TORCH_SYNC)
+            substitutes[name] = Global.parse(target_class(known, to, known.spatial_dims) or TORCH_SYNC)
         else:
             substitutes[name] = Global.parse(DATA_PARALLEL)
     return sorted(packages)
@@ -109,17 +101,19 @@ def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kep
     subclass = layer.subclass if layer.blended or not (family.synchronised or family.package) else None
     if subclass and goal.to == "plain":
         return Change(layer.module, None, subclass, family.machinery)
-    rank = _rank(layer, family, usage)
-    target = target_class(family, goal.to, rank)
+    spatial_dims = _spatial_dims(layer, family, usage)
+    target = target_class(family, goal.to, spatial_dims)
     if target is None:
-        return Kept(_no_rank(usage), needs_rank=usage is None)
+        return Kept(_unknown_dims(usage), needs_dims=usage is None)
     if (
         target.startswith("timm.")
         and not isinstance(layer.module, Object)
         and not importlib.util.find_spec("timm")
     ):
         return Kept("its counterpart with an activation is timm's; run `pip install timm`")
-    return Change(layer.module, target, subclass, family.machinery, _settings(layer, family, goal, rank))
+    return Change(
+        layer.module, target, subclass, family.machinery, _settings(layer, family, goal, spatial_dims)
+    )
 
 
 def _unknown_class(layer: Layer) -> str:
@@ -176,33 +170,33 @@ def _subclass_obstacle(subclass: Any, family: Family) -> str | None:
     return None
 
 
-def _rank(layer: Layer, family: Family, usage: Usage | None) -> int | None:
+def _spatial_dims(layer: Layer, family: Family, usage: Usage | None) -> int | None:
     attributes = layer.attributes
     if any(attributes.get(name) for name in _FUSIONS) or (usage and usage.residual):
         return None
     if isinstance(layer.subclass, type) and "_check_input_dim" in vars(layer.subclass):
         return None
-    recorded = family.rank or attributes.get("_sbnconv_rank")
+    recorded = family.spatial_dims or attributes.get("_sbnconv_rank")
     if recorded in (1, 2, 3):
         return int(recorded)
-    observed = {_RANK_OF_DIMENSIONS.get(dimensions) for dimensions in usage.dimensions} if usage else set()
+    observed = {_SPATIAL_DIMS_BY_NDIM.get(dimensions) for dimensions in usage.dimensions} if usage else set()
     return observed.pop() if len(observed) == 1 else None
 
 
-def _no_rank(usage: Usage | None) -> str:
+def _unknown_dims(usage: Usage | None) -> str:
     if usage and usage.dimensions:
         seen = " and ".join(map(str, sorted(usage.dimensions)))
         return f"it takes input with {seen} dimensions, which no one plain BatchNorm class does"
     return "its class does not say 1d, 2d or 3d, and the example input never reached it"
 
 
-def _settings(layer: Layer, family: Family, goal: Goal, rank: int | None) -> dict[str, Any]:
+def _settings(layer: Layer, family: Family, goal: Goal, spatial_dims: int | None) -> dict[str, Any]:
     if goal.to == "plain":
         return {}
     attributes = layer.attributes
     group = attributes.get(family.group_attribute) if goal.process_group is None else goal.process_group
     settings: dict[str, Any] = {"process_group": group}
     if goal.to == "torch-sync":
-        return settings | ({"_sbnconv_rank": rank} if rank else {})
+        return settings | ({"_sbnconv_rank": spatial_dims} if spatial_dims else {})
     settings |= {name: True for name in _FUSIONS if attributes.get(name)}
     return settings | {"eps_mode": goal.eps_mode or "plus", "_sbnconv_path": layer.places[0].path}

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from sbnconv._checkpoint.damage import parsing
-from sbnconv._checkpoint.data import File
-from sbnconv._checkpoint.formats.source import read_json
+from sbnconv._checkpoint import File, parsing, read_json
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._load.options import CONFIG
 from sbnconv._load.packages import require
 from sbnconv._load.specs import Shape, call_builder, timm_builder, timm_input_shape
-from sbnconv._load.weights import Mismatch
+from sbnconv._load.state_dict import Mismatch
+from sbnconv._load_options import CONFIG
+from sbnconv._log import quiet
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -68,7 +67,7 @@ def load_transformers(
             "name the folder's own code with --model."
         )
     try:
-        with _quiet_and_offline(transformers):
+        with quiet(), _offline():
             settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
                 {**_local(config), **overrides}
             )
@@ -109,17 +108,11 @@ def _local(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _quiet_and_offline(transformers: Any) -> Iterator[None]:
+def _offline() -> Iterator[None]:
     constants = require("huggingface_hub", "a Hugging Face folder").constants
-    logging = transformers.logging
-    before = constants.HF_HUB_OFFLINE, logging.get_verbosity(), logging.is_progress_bar_enabled()
+    before = constants.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = True
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before[0]
-        logging.set_verbosity(before[1])
-        if before[2]:
-            logging.enable_progress_bar()
+        constants.HF_HUB_OFFLINE = before

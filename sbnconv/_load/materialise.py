@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,13 +9,18 @@ from typing import Any
 import torch
 
 from sbnconv import _progress
-from sbnconv._checkpoint import Storage, move_tensors, repickle
-from sbnconv._checkpoint.data import Data
-from sbnconv._checkpoint.formats.torch_zip import corrupt
+from sbnconv._checkpoint import Data, Storage, corrupt, move_tensors, pickle_tree
+from sbnconv._log import quiet
+from sbnconv._torch_compat import typed_storage, validate_loaded_sparse_tensors
 
 
 def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
-    """Unpickles our own serialisation of `node`, so that what runs is exactly what the tree shows."""
+    """Unpickles our own serialisation of `node`, so that what runs is exactly what the tree shows.
+
+    Args:
+        node: A copy from `copy_tree`, since its tensors are tagged for the CPU.
+        substitutes: Nodes to load in place of others.
+    """
     move_tensors(node, "cpu")
     storages: list[Storage] = []
 
@@ -24,7 +28,7 @@ def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
         storages.append(storage)
         return len(storages) - 1
 
-    instructions = repickle.dumps(node, storage_id, substitutes)
+    instructions = pickle_tree(node, storage_id, substitutes)
     sources = dict.fromkeys(storage.data for storage in storages)
     with _progress.task("Loading weights", sum(data.size for data in sources)) as advance:
         loaded = {data: _read(data, node, advance) for data in sources}
@@ -33,15 +37,14 @@ def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
         def persistent_load(self, pid: int) -> Any:
             storage = storages[pid]
             dtype = getattr(torch, storage.dtype or "uint8")
-            return torch.storage.TypedStorage(wrap_storage=loaded[storage.data], dtype=dtype, _internal=True)
+            return typed_storage(loaded[storage.data], dtype)
 
         def find_class(self, module: str, name: str) -> Any:
             return super().find_class("torch._tensor" if module == "torch.tensor" else module, name)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's deprecations of what old files hold
+    with quiet():  # torch's deprecations of what old files hold
         result = Unpickler(io.BytesIO(instructions), encoding="latin-1").load()
-        torch._utils._validate_loaded_sparse_tensors()
+        validate_loaded_sparse_tensors()
     return result
 
 

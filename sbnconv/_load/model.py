@@ -1,6 +1,5 @@
 """Chooses how a file becomes a live model."""
 
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,92 +9,100 @@ import torch
 from sbnconv import _progress
 from sbnconv._checkpoint import (
     Checkpoint,
+    corrupt,
     count_devices,
-    find_weight_sets,
-    read_checkpoint,
-    select_one,
     tensors_in,
 )
-from sbnconv._checkpoint.formats.torch_zip import corrupt
 from sbnconv._errors import SbnconvError, describe, naming
-from sbnconv._layers import find_layers, unwrap
+from sbnconv._layers import Contents, find_layers, unwrap
 from sbnconv._load import hub
-from sbnconv._load.options import CONFIG, LoadOptions
 from sbnconv._load.pickled import load_pickled
 from sbnconv._load.specs import build_model
-from sbnconv._load.weights import load_weights
+from sbnconv._load.state_dict import load_weights
+from sbnconv._load_options import CONFIG, LoadOptions
+from sbnconv._log import quiet
 from sbnconv._text import listing
-
-_PROGRAMS = {"torchscript": "TorchScript", "pt2": "exported"}
 
 
 @dataclass
 class LoadedModel:
-    """`module` is on the CPU: an nn.Module, a ScriptModule or an ExportedProgram."""
-
+    # On the CPU: an nn.Module, a ScriptModule or an ExportedProgram.
     module: Any
-    format: str
-    devices: dict[str, int]
+    # The checkpoint that it came from, as it was read.
+    contents: Contents
     notes: list[str] = field(default_factory=list)
     input_shape: tuple[int, ...] | None = None
 
+    @property
+    def format(self) -> str:
+        return self.contents.checkpoint.format.name
 
-def load_model(path: Path, options: LoadOptions) -> LoadedModel:
+    @property
+    def devices(self) -> dict[str, int]:
+        """How many of the file's tensors were saved on each."""
+        return count_devices(self.contents.checkpoint.root)
+
+
+def load_model(source: Path | Contents, options: LoadOptions) -> LoadedModel:
+    """The model in a checkpoint, or the one that `options` names with the checkpoint's weights.
+
+    Args:
+        source: A file or folder, or one that is open already. Its tree is not changed.
+        options: How to build the model, which weights to take, and whether the file's code may run.
+    """
+    path = source if isinstance(source, Path) else source.path
     with naming(path), _progress.task("Loading the model"):
-        checkpoint = read_checkpoint(path)
-        loaded = LoadedModel(None, checkpoint.format, count_devices(checkpoint.root))
+        contents = Contents(source, options.key) if isinstance(source, Path) else source
         if options.builds_model(path):
-            _build(loaded, path, checkpoint, options)
-        elif checkpoint.format in _PROGRAMS:
-            loaded.module = _load_program(path, checkpoint, trust=options.trust)
-        else:
-            _unpickle(loaded, path, checkpoint, options)
-        return loaded
+            return _build(contents, options)
+        if contents.checkpoint.format.program:
+            return LoadedModel(_load_program(contents.checkpoint, trust=options.trust), contents)
+        return _unpickle(contents, options)
 
 
-def _build(loaded: LoadedModel, path: Path, checkpoint: Checkpoint, options: LoadOptions) -> None:
-    weights = select_one(find_weight_sets(checkpoint.root), options.key)
+def _build(contents: Contents, options: LoadOptions) -> LoadedModel:
+    weights = contents.weights
     if options.model:
-        model, loaded.input_shape = build_model(options.model, options.model_args)
-    elif hub.is_timm(config := hub.read_config(path)):
-        model, loaded.input_shape = hub.build_timm(config, options.model_args)
+        model, shape = build_model(options.model, options.model_args)
+    elif hub.is_timm(config := hub.read_config(contents.path)):
+        model, shape = hub.build_timm(config, options.model_args)
     else:
-        _require_intact(checkpoint)
-        loaded.module, loaded.input_shape = hub.load_transformers(path, config, options.model_args)
-        return
-    loaded.module = unwrap(model)
+        _require_intact(contents.checkpoint)
+        model, shape = hub.load_transformers(contents.path, config, options.model_args)
+        return LoadedModel(model, contents, input_shape=shape)
+    loaded = LoadedModel(unwrap(model), contents, input_shape=shape)
     load_weights(loaded.module, weights, loaded.notes).raise_if_any(options.model or f"the model in {CONFIG}")
+    return loaded
 
 
-def _unpickle(loaded: LoadedModel, path: Path, checkpoint: Checkpoint, options: LoadOptions) -> None:
-    weights = select_one(find_weight_sets(checkpoint.root), options.key)
-    if weights.kind != "model":
-        folder = (
-            f" Or pass the folder {path.parent}, which has a {CONFIG}." * (path.parent / CONFIG).is_file()
-        )
-        raise SbnconvError(
+def _unpickle(contents: Contents, options: LoadOptions) -> LoadedModel:
+    if contents.weights.kind != "model":
+        message = (
             "it holds weights but not the model that they belong to. Say how to build that: --model "
-            f"torchvision:resnet50, --model timm:resnet18 or --model my_models.py:build.{folder}"
+            "torchvision:resnet50, --model timm:resnet18 or --model my_models.py:build."
         )
-    families = (layer.family for layer in find_layers({"": weights.node}))
+        if (contents.path.parent / CONFIG).is_file():
+            message += f" Or pass the folder {contents.path.parent}, which has a {CONFIG}."
+        raise SbnconvError(message)
+    notes = []
+    families = (layer.family for layer in find_layers({"": contents.weights.node}))
     if packages := sorted({family.package for family in families if family and family.package}):
-        loaded.notes.append(
-            f"Layers from {listing(packages)} were loaded as the bundled ones, equal in eval."
-        )
-    loaded.module, _ = load_pickled(weights.node, trust=options.trust)
+        notes.append(f"Layers from {listing(packages)} were loaded as the bundled ones, equal in eval.")
+    model, _ = load_pickled(contents.weights.node, trust=options.trust)
+    return LoadedModel(model, contents, notes)
 
 
-def _load_program(path: Path, checkpoint: Checkpoint, *, trust: bool) -> Any:
+def _load_program(checkpoint: Checkpoint, *, trust: bool) -> Any:
     if not trust:
         raise SbnconvError(
-            f"it is a {_PROGRAMS[checkpoint.format]} program, and loading it runs the code inside. "
+            f"it is a {checkpoint.format.program} program, and loading it runs the code inside. "
             "Pass --trust if you trust the file, or --model to take only its tensors."
         )
     _require_intact(checkpoint)
+    assert checkpoint.data is not None
     try:
-        with warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter("ignore")
-            if checkpoint.format == "torchscript":
+        with quiet(), checkpoint.data.stream() as file:
+            if checkpoint.format.loader == "torch.jit.load":
                 return torch.jit.load(file, map_location="cpu")
             return torch.export.load(file)
     except Exception as error:

@@ -1,18 +1,22 @@
 """A model that was pickled whole."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from sbnconv._checkpoint import Object
-from sbnconv._checkpoint.modules import COMPILED
+from sbnconv._checkpoint import Object, copy_tree
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import FoundModule, find_modules, layers_among, unwrap
-from sbnconv._layers.changes import Change, apply_changes
-from sbnconv._layers.families import DATA_PARALLEL
-from sbnconv._layers.modules import attributes, has_forward_hooks, wrapped_child
-from sbnconv._layers.targets import Goal, decide, replace_foreign_classes
+from sbnconv._layers import (
+    Change,
+    Goal,
+    apply_changes,
+    decide,
+    disarm_wrappers,
+    find_modules,
+    layers_among,
+    replace_foreign_classes,
+    unwrap,
+)
 from sbnconv._load.materialise import materialise
 from sbnconv._load.specs import make_importable
 from sbnconv._load.trust import unreviewed_names
@@ -22,6 +26,7 @@ _USE_MODEL = "--model path/to/file.py:ModelClass, which takes only the tensors f
 
 def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[str, torch.nn.Module]]:
     """The model without its wrappers, ready for one CPU process, and its layers by their paths in `node`."""
+    node = copy_tree(node)
     found = find_modules({"": node})
     layers = layers_among(found)
     foreign = (decide(layer, Goal("sync")) for layer in layers if layer.family and layer.family.package)
@@ -29,7 +34,7 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
     for layer in layers:
         if "process_group" in layer.attributes:  # this process has none to restore
             layer.attributes["process_group"] = None
-    substitutes = _disarm_wrappers(found)
+    substitutes = disarm_wrappers(found, vars(torch.nn.Module()))
     replace_foreign_classes(node, "sync", substitutes)
     wanted = (unwrap(node), {layer.name: layer.module for layer in layers})
     names = unreviewed_names(wanted, substitutes)
@@ -55,19 +60,3 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
             f"the versions that saved it, or pass {_USE_MODEL}."
         ) from error
     return loaded
-
-
-def _disarm_wrappers(found: list[FoundModule]) -> dict[Any, Any]:
-    """Make parallel wrappers call straight through, and return what replaces each compiled one."""
-    substitutes = {}
-    blank = set(vars(torch.nn.Module()))
-    for each in found:
-        node = each.module
-        if (inner := wrapped_child(node)) is None:
-            continue
-        if node.class_name != COMPILED:
-            settings = tuple(name for name in attributes(node) if name not in blank)
-            apply_changes([Change(node, DATA_PARALLEL, drop=settings, assign={"device_ids": []})])
-        elif not has_forward_hooks(node):
-            substitutes[node] = inner
-    return substitutes

@@ -12,9 +12,7 @@ from typing import Any
 
 import torch
 
-from sbnconv._checkpoint import Global, Object, Tensor, dtypes, module_attributes
-from sbnconv._checkpoint.tensors import REBUILDER_NAMES
-from sbnconv._checkpoint.tree import NO_STATE
+from sbnconv._checkpoint import NO_STATE, REBUILDER_NAMES, Global, Object, Tensor, dtypes, module_attributes
 from sbnconv._load.packages import require
 
 _PACKAGES = (

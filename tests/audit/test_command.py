@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sbnconv
-from sbnconv._audit.rules import RULES
+from sbnconv._audit.rules.registry import RULES
 from tests.audit import rule_reference
 from tests.audit.support import found, paste
 from tests.helpers import ROOT, SAMPLES, cli, cli_error, cli_json, cli_process, load, save

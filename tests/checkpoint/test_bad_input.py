@@ -13,7 +13,7 @@ import torch
 
 from sbnconv import SbnconvError
 from sbnconv._checkpoint import limits, read_checkpoint, write_checkpoint
-from sbnconv._convert import Request, convert_file
+from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers.targets import Goal
 from tests.checkpoint.files import WRITERS, saved_as
 from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
@@ -259,9 +259,11 @@ def test_mutations_give_a_result_or_our_error(tmp_path, name):
             file.write_bytes(mutated(originals[file], rng))
         refused += 1
         with contextlib.suppress(SbnconvError):
-            convert_file(Request(path, Goal("sync"), dry_run=True))
+            convert_file(ConvertOptions(path, Goal("sync"), dry_run=True))
             refused -= 1
             convert_file(
-                Request(path, Goal("plain"), tmp_path / "out", strip_prefix=True, device="cpu", force=True)
+                ConvertOptions(
+                    path, Goal("plain"), tmp_path / "out", strip_prefix=True, device="cpu", force=True
+                )
             )
     assert 0 < refused < MUTATIONS

@@ -9,8 +9,9 @@ import torch
 
 from sbnconv._checkpoint import find_weight_sets, read_checkpoint, select_one, write_checkpoint
 from sbnconv._checkpoint.values import read_array
-from sbnconv._layers import find_modules, layers_in_file
-from sbnconv._load import LoadOptions, load_model
+from sbnconv._layers import Contents
+from sbnconv._load import load_model
+from sbnconv._load_options import LoadOptions
 from tests.checkpoint.files import WRITERS, saved_as, small_model
 from tests.equality import assert_same
 
@@ -19,10 +20,8 @@ from tests.equality import assert_same
 def test_format_is_recognised_by_content_and_gives_layers_and_weights(tmp_path, name):
     path = saved_as(name, tmp_path)
     checkpoint = read_checkpoint(path)
-    assert checkpoint.format == name
-    sets = find_weight_sets(checkpoint.root)
-    found = find_modules({each.name: each.node for each in sets if each.kind == "model"})
-    [layer] = layers_in_file(checkpoint, sets, found)
+    assert checkpoint.format.name == name
+    [layer] = Contents(path).layers
     assert (layer.name.removeprefix("model."), layer.channels) == ("1", 4)
     records_class = name not in ("safetensors", "sharded", "torch-distributed")
     assert layer.class_name == ("torch.nn.modules.batchnorm.BatchNorm2d" if records_class else None)

@@ -239,7 +239,7 @@ def test_output_is_stored_aligned_and_right_under_calculated_offsets(tmp_path):
 def test_plain_pickles_become_torch_files(tmp_path, protocol):
     path = tmp_path / "in.pkl"
     path.write_bytes(pickle.dumps(torch.nn.Sequential(torch.nn.BatchNorm2d(3)), protocol))
-    assert read_checkpoint(path).format == "pickle"
+    assert read_checkpoint(path).format.name == "pickle"
     assert_same(pickle.loads(path.read_bytes()), load(rewritten(path)))
 
 
@@ -261,7 +261,7 @@ def test_gzip_is_seen_through(tmp_path, zipped):
     plain = save(torch.nn.BatchNorm2d(3), tmp_path / "in.pt", _use_new_zipfile_serialization=zipped)
     path = tmp_path / "whatever"
     path.write_bytes(gzip.compress(plain.read_bytes()))
-    assert read_checkpoint(path).format == ("gzip+torch-zip" if zipped else "gzip+torch-legacy")
+    assert read_checkpoint(path).format.name == ("gzip+torch-zip" if zipped else "gzip+torch-legacy")
     assert_same(load(plain), load(rewritten(path)))
 
 

@@ -9,7 +9,7 @@ import torch
 import typer
 
 import sbnconv
-from sbnconv._audit.rules import RULES
+from sbnconv._audit.rules.registry import RULES
 from sbnconv._cli import app
 
 LAYER = (
@@ -28,13 +28,13 @@ SIGNATURES = {
     "inplace=True, drop_layer=None, **kwargs",
     "nn.make_process_group": "group_size",
 }
-MODEL = "--model --model-arg --key --json"
+MODEL = "--model --model-arg --key --json -v --verbose"
 WRITING = f"{MODEL} -o --output --input --trust --force"
 FLAGS = {
     "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare",
     "convert": f"{WRITING} --to --include --exclude --eps-mode --strip-prefix --device --dry-run",
     "export": f"{WRITING} --onnx --static --opset --no-fold",
-    "rules": "",
+    "rules": "-v --verbose",
 }
 SEVERITIES = {
     "error": "mixed-devices unexpected-device meta-tensor nonfinite-values negative-variance shape-mismatch "

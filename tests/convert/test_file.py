@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 import sbnconv
 from sbnconv import nn as sync
 from sbnconv._checkpoint import count_devices, read_checkpoint
-from sbnconv._convert import Request, convert_file
+from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers.targets import Goal
 from tests.checkpoint.files import saved_as
 from tests.convert import foreign
@@ -71,7 +71,7 @@ def parents(children):
 def test_converting_a_file_equals_converting_what_it_loads(tmp_path_factory, model, to, zipped):
     folder = tmp_path_factory.getbasetemp()
     path = save({"model": model, "epoch": 3}, folder / "in.pt", _use_new_zipfile_serialization=zipped)
-    request = Request(path, Goal(to), folder / "out.pt", force=True)
+    request = ConvertOptions(path, Goal(to), folder / "out.pt", force=True)
     expected = load(path)
     if to == "plain" and nn.SyncBatchNorm in classes(model):
         with pytest.raises(sbnconv.SbnconvError, match="--input"):
@@ -81,7 +81,7 @@ def test_converting_a_file_equals_converting_what_it_loads(tmp_path_factory, mod
         sbnconv.convert(expected["model"], to)
     convert_file(request)
     assert_same(expected, load(folder / "out.pt"))
-    again = convert_file(Request(folder / "out.pt", Goal(to)))
+    again = convert_file(ConvertOptions(folder / "out.pt", Goal(to)))
     assert again.output is None
     assert all(layer.action == "kept" for layer in again.layers)
 

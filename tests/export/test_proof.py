@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from sbnconv import SbnconvError, export_onnx
-from sbnconv._export import _trace
-from sbnconv._fold import _branches, _pass
-from sbnconv._fold._affine import Affine
+from sbnconv._export import trace
+from sbnconv._fold import branches, folding
+from sbnconv._fold.affine import Affine
 from tests.export.models import Custom, assert_matches, convnet, images, seasoned
 from tests.helpers import cli, cli_json
 
@@ -40,9 +40,9 @@ def deep(tmp_path_factory):
 
 
 def plant(monkeypatch, layer, fault):
-    honest = _pass._affine_of_site
+    honest = folding._affine_of_site
     monkeypatch.setattr(
-        _pass,
+        folding,
         "_affine_of_site",
         lambda site, plan: fault(honest(site, plan)) if site.name == layer else honest(site, plan),
     )
@@ -104,9 +104,9 @@ class Residual(Custom):
 
 
 def test_a_wrong_merge_is_named(out, monkeypatch):
-    honest = _branches._add_kernel
+    honest = branches._add_kernel
     monkeypatch.setattr(
-        _branches, "_add_kernel", lambda total, weight, *rest: honest(total, weight * 1.001, *rest)
+        branches, "_add_kernel", lambda total, weight, *rest: honest(total, weight * 1.001, *rest)
     )
     failure(Residual(nn.Conv2d(4, 4, 3, padding=1)), images(), out, "merging parallel branches into tail")
 
@@ -115,7 +115,7 @@ def test_a_fault_of_the_optimiser_is_not_blamed_on_a_fold(out, monkeypatch):
     def spoil(model):
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
 
-    monkeypatch.setattr(_trace, "optimize", spoil)
+    monkeypatch.setattr(trace, "optimize", spoil)
     failure(convnet(), images(), out, "optimiser, not a fold")
 
 

@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
-from sbnconv._fold import batchnorm_nodes, fold_model
+from sbnconv._fold import fold_model
+from sbnconv._onnx import batchnorm_nodes
 from tests.fold.graphs import Graph, assert_all_folded, fold, fold_unchecked
 
 

@@ -10,8 +10,9 @@ from torch.nn.utils import prune
 
 from sbnconv import SbnconvError
 from sbnconv._inputs import InputSpec, parse_input
-from sbnconv._load import LoadOptions, example_tensors, load_model
-from sbnconv._load.options import parse_model_args
+from sbnconv._load import load_model
+from sbnconv._load_options import LoadOptions, parse_model_args
+from sbnconv._run import example_tensors
 from tests.equality import assert_same
 from tests.helpers import SAMPLES, load, save
 

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from sbnconv import SbnconvError
-from sbnconv._load import LoadOptions, load_model
+from sbnconv._load import load_model
+from sbnconv._load_options import LoadOptions
 from tests.checkpoint.files import saved_as
 from tests.helpers import SAMPLES, load, save
 

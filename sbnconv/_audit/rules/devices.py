@@ -10,7 +10,7 @@ from sbnconv._audit.rules.registry import Hit, Results, rule
 from sbnconv._audit.rules.wording import by_device, names, rewrite_command, verb, within
 from sbnconv._checkpoint import parse_device
 from sbnconv._errors import SbnconvError
-from sbnconv._layers.layers import ROLES
+from sbnconv._layers import ROLES
 from sbnconv._text import count
 
 _COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script that saved it."

@@ -4,9 +4,9 @@ from sbnconv._audit.facts import Subject
 from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
 from sbnconv._audit.rules.wording import names, rewrite_command
-from sbnconv._checkpoint import dtypes, find_weight_sets, prefix_remover, read_checkpoint, select_one
-from sbnconv._checkpoint.tensors import REBUILDER_NAMES
+from sbnconv._checkpoint import REBUILDER_NAMES, dtypes, find_weight_sets, read_checkpoint, select_one
 from sbnconv._errors import SbnconvError
+from sbnconv._layers import prefix_remover
 from sbnconv._text import count, join_path
 
 _NOT_IN_TORCHS_LIST = (
@@ -52,8 +52,7 @@ def model_mismatch(subject: Subject, request: Request) -> Results:
     weights = select_one(find_weight_sets(read_checkpoint(subject.path).root), request.load.key)
 
     from sbnconv._layers import unwrap
-    from sbnconv._load.specs import build_model
-    from sbnconv._load.weights import load_weights
+    from sbnconv._load import build_model, load_weights
 
     model, _ = build_model(spec, request.load.model_args)
     try:

@@ -7,10 +7,8 @@ from sbnconv._audit.request import Request
 from sbnconv._audit.rules.registry import Hit, Results, rule
 from sbnconv._audit.rules.wording import convert_command, names, some_layers
 from sbnconv._audit.scan import vector
-from sbnconv._checkpoint import prefix_remover
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import wrapper_of
-from sbnconv._layers.families import INPLACE_ABN
+from sbnconv._layers import INPLACE_ABN, prefix_remover, wrapper_of
 from sbnconv._text import count, join_path
 
 # Synchronised ranks do the same arithmetic on the same numbers. This allows only for unlike hardware.

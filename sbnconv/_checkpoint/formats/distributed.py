@@ -9,7 +9,7 @@ from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.data import Data, File, Memory
 from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._checkpoint.formats.archive import Archive
-from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.formats.source import OpenedFile
 from sbnconv._checkpoint.tensors import dense_tensor, sizes_of
 from sbnconv._checkpoint.tree import Checkpoint, Tensor, View
 from sbnconv._checkpoint.unpickle import Unpickler
@@ -18,11 +18,11 @@ from sbnconv._errors import SbnconvError, naming
 Piece = tuple[tuple[int, ...], Any]
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return b"torch.distributed.checkpoint.metadata" in source.head[:64]
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     with source.file.stream() as file:
         metadata = Unpickler().load(file).attributes
     pieces = _read_pieces(source, metadata["storage_data"])
@@ -40,7 +40,7 @@ def read(source: Source) -> Checkpoint:
     return Checkpoint(root, unwritable="it is a distributed checkpoint")
 
 
-def _read_pieces(source: Source, locations: dict[Any, Any]) -> dict[str, list[Piece]]:
+def _read_pieces(source: OpenedFile, locations: dict[Any, Any]) -> dict[str, list[Piece]]:
     files: dict[str, File] = {}
     pieces: dict[str, list[Piece]] = {}
     for index, location in locations.items():

@@ -5,17 +5,17 @@ import gzip
 from sbnconv import _progress
 from sbnconv._checkpoint.damage import damaged, truncated
 from sbnconv._checkpoint.data import inflated
-from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.formats.source import OpenedFile
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return source.head.startswith(b"\x1f\x8b\x08")
 
 
-def unwrap(source: Source) -> Source:
+def unwrap(source: OpenedFile) -> OpenedFile:
     try:
         with _progress.task("Decompressing"), gzip.open(source.path) as stream:
-            return Source(inflated(iter([stream]), source.file.size, "If it is genuine, gunzip it first."))  # type: ignore[list-item]
+            return OpenedFile(inflated([stream], source.file.size, "If it is genuine, gunzip it first."))
     except EOFError as error:
         raise truncated("its gzip stream stops in the middle") from error
     except gzip.BadGzipFile as error:

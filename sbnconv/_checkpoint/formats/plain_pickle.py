@@ -6,7 +6,7 @@ from typing import Any
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats import torch_legacy
-from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.formats.source import OpenedFile
 from sbnconv._checkpoint.tree import Checkpoint, Object, Storage
 from sbnconv._checkpoint.unpickle import Unpickler
 
@@ -14,11 +14,11 @@ from sbnconv._checkpoint.unpickle import Unpickler
 _START = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n[\w.]+\n|\([dl]p\d+\n|[}\]]q[\x00\x01]")
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return bool(_START.match(source.head))
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     # Each payload is held beside its storage, so that its id cannot be given to another.
     storages: dict[int, tuple[Any, Storage]] = {}
 

@@ -5,17 +5,17 @@ from typing import Any
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._checkpoint.formats.archive import Archive
-from sbnconv._checkpoint.formats.source import Source, read_json
+from sbnconv._checkpoint.formats.source import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor
 from sbnconv._checkpoint.tree import Checkpoint, entries_of
 from sbnconv._errors import SbnconvError
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return source.has_record("archive_format")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     archive = source.archive
     archive.require_little_endian()
     programs = [name[7:-5] for name in archive.names if name.startswith("models/") and name.endswith(".json")]

@@ -8,7 +8,7 @@ from typing import Any
 from sbnconv import _progress
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.damage import damaged
-from sbnconv._checkpoint.formats.source import Source, read_json
+from sbnconv._checkpoint.formats.source import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor
 from sbnconv._checkpoint.tree import Checkpoint
 from sbnconv._errors import SbnconvError
@@ -18,11 +18,11 @@ _LENGTH = struct.Struct("<Q")
 _PACKED = "float4_e2m1fn_x2"
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return source.head[4:9] == b"\0\0\0\0{"
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     (length,) = _LENGTH.unpack_from(source.head)
     header = read_json(source.file.part(_LENGTH.size, length), "its header")
     metadata = header.pop("__metadata__", None)

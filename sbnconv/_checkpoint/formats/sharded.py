@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from sbnconv._checkpoint.formats.source import Source, read_json
+from sbnconv._checkpoint.formats.source import OpenedFile, read_json
 from sbnconv._checkpoint.tree import Checkpoint, entries_of
 from sbnconv._errors import SbnconvError, naming
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     # By name too, so that a broken index is reported as broken JSON.
     return source.text.startswith("{") or source.path.name.endswith(".index.json")
 
 
-def read(source: Source, read_shard: Callable[[Source], Checkpoint]) -> Checkpoint:
+def read(source: OpenedFile, read_shard: Callable[[OpenedFile], Checkpoint]) -> Checkpoint:
     weight_map = read_json(source.file, source.path.name).get("weight_map")
     if not isinstance(weight_map, dict):
         raise SbnconvError(
@@ -23,7 +23,7 @@ def read(source: Source, read_shard: Callable[[Source], Checkpoint]) -> Checkpoi
     weights = {}
     for key, name in weight_map.items():
         if not isinstance(name, str) or name not in shards:
-            shard = Source(source.sibling(name))
+            shard = OpenedFile(source.sibling(name))
             with naming(name):
                 shards[name] = entries_of(read_shard(shard).root) or {}
         if key not in shards[name]:

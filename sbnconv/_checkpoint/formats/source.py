@@ -12,7 +12,7 @@ from sbnconv._errors import SbnconvError
 from sbnconv._text import byte_size
 
 
-class Source:
+class OpenedFile:
     def __init__(self, file: File) -> None:
         self.file = file
         self.path = file.path

@@ -6,7 +6,7 @@ from typing import Any
 
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.data import Data
-from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.formats.source import OpenedFile
 from sbnconv._checkpoint.formats.torch_zip import storage_size
 from sbnconv._checkpoint.tree import Checkpoint, Storage
 from sbnconv._checkpoint.unpickle import Unpickler
@@ -16,11 +16,11 @@ _VERSION = 1001
 _COUNT = struct.Struct("<q")
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return any(form in source.head[:32] for form in (pickle.encode_long(_MAGIC), str(_MAGIC).encode()))
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     return read_data(source.file)
 
 

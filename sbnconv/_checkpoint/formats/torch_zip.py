@@ -11,10 +11,10 @@ from sbnconv._checkpoint import dtypes, repickle
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats.archive import Archive
-from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.formats.source import OpenedFile
+from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Checkpoint, Global, Storage
 from sbnconv._checkpoint.unpickle import Unpickler
-from sbnconv._checkpoint.walk import walk
 from sbnconv._errors import SbnconvError
 
 _ALIGNMENT = 64
@@ -22,11 +22,11 @@ _ALIGNMENT = 64
 _STALE_RECORDS = (".format_version", ".storage_alignment", ".data/serialization_id")
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return source.has_record("data.pkl")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     return read_archive(source.archive)
 
 
@@ -78,7 +78,9 @@ def write(checkpoint: Checkpoint, path: Path, substitutes: Mapping[Any, Any]) ->
         storage_type = types[storage.dtype] if storage.dtype else untyped
         return ("storage", storage_type, key, storage.device, storage.length)
 
-    records: dict[str, Data] = {"data.pkl": Memory(repickle.dumps(checkpoint.root, storage_id, substitutes))}
+    records: dict[str, Data] = {
+        "data.pkl": Memory(repickle.pickle_tree(checkpoint.root, storage_id, substitutes))
+    }
     records |= {"byteorder": Memory(b"little"), "version": Memory(b"3\n"), **checkpoint.records}
     records |= {f"data/{key}": data for data, key in keys.items()}
     total = sum(data.size for data in records.values())

@@ -3,19 +3,19 @@
 import re
 
 from sbnconv._checkpoint.formats import torch_zip
-from sbnconv._checkpoint.formats.source import Source
+from sbnconv._checkpoint.formats.source import OpenedFile
+from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor
-from sbnconv._checkpoint.walk import walk
 from sbnconv._text import join_path
 
 _MANGLING = re.compile(r"^__torch__\.|___torch_mangle_\d+\.")
 
 
-def matches(source: Source) -> bool:
+def matches(source: OpenedFile) -> bool:
     return source.has_record("constants.pkl") and source.has_record("data.pkl")
 
 
-def read(source: Source) -> Checkpoint:
+def read(source: OpenedFile) -> Checkpoint:
     checkpoint = Checkpoint({}, unwritable="it is TorchScript, whose layers are compiled code")
     # Freezing and tracing turn tensors into constants of the code.
     others = list(torch_zip.read_archive(source.archive, "constants").root)

@@ -57,6 +57,7 @@ def command(
     model_args: options.ModelArgs = None,
     key: options.Key = None,
     as_json: options.Json = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Find what is wrong with a checkpoint: devices, statistics, damage.
 

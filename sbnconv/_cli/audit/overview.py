@@ -3,8 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from sbnconv._audit.facts import Subject
-from sbnconv._audit.rules import SEVERITIES
+from sbnconv._audit import SEVERITIES, Subject
 from sbnconv._report import Finding, Report
 from sbnconv._text import count, listing
 

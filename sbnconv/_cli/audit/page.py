@@ -4,8 +4,7 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 import sbnconv
-from sbnconv._audit.facts import Subject
-from sbnconv._audit.rules import RULES
+from sbnconv._audit import RULES, Subject
 from sbnconv._cli.audit import overview
 from sbnconv._cli.audit.elements import element
 from sbnconv._cli.audit.plots import device_map, statistics_plots

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from sbnconv._audit.facts import Entry, Norm, Subject, Weights
+from sbnconv._audit import Entry, Norm, Subject, Weights
 from sbnconv._cli.audit.elements import element
 from sbnconv._text import byte_size, count, join_path, listing
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from sbnconv._audit import Request, examine, judge
-from sbnconv._audit.facts import Subject
-from sbnconv._audit.rules import choose_rules
+from sbnconv._audit import Request, Subject, choose_rules, examine, judge
 from sbnconv._checkpoint import parse_device
 from sbnconv._cli import options, running
 from sbnconv._errors import SbnconvError

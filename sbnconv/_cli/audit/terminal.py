@@ -4,8 +4,7 @@ import math
 
 from rich.cells import cell_len, set_cell_size
 
-from sbnconv._audit.facts import Norm, Subject
-from sbnconv._audit.scan import Spread
+from sbnconv._audit import Norm, Spread, Subject
 from sbnconv._cli import running
 from sbnconv._cli.audit import overview
 from sbnconv._cli.terminal import Terminal, short_class

@@ -1,0 +1,149 @@
+"""Finds the sets of weights in a file: `model`, `ema`, `state_dict`, the optimizer."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from sbnconv._caller import option
+from sbnconv._checkpoint.pickled_modules import module_attributes
+from sbnconv._checkpoint.traversal import key_text, walk
+from sbnconv._checkpoint.tree import Object, Tensor, entries_of
+from sbnconv._errors import SbnconvError
+from sbnconv._text import join_path, listing
+
+Kind = Literal["model", "state_dict", "optimizer", "loose"]
+
+_WEIGHT_NAMES = ("weight", "bias", "running_mean", "running_var")
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSet:
+    """`node` is a whole model, a state_dict, an optimizer or its state, or a dict with stray tensors."""
+
+    path: str
+    kind: Kind
+    node: Any
+    # Set when `--key` picks the keys of a state_dict that start with it. It ends with a dot.
+    prefix: str = ""
+    # Every path that holds `node`. `path` is the first.
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return join_path(self.path, self.prefix[:-1])
+
+    @property
+    def entries(self) -> dict[str, Any]:
+        """The keys and values of a state_dict, relative to `name`."""
+        entries = (entries_of(self.node) or {}).items()
+        return {
+            key.removeprefix(self.prefix): value
+            for key, value in entries
+            if isinstance(key, str) and key.startswith(self.prefix)
+        }
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self.entries.items() if isinstance(value, Tensor)}
+
+    @property
+    def metadata(self) -> dict[Any, Any] | None:
+        """torch's `_metadata`: each module's version, by its path."""
+        return entries_of(self.node.attributes.get("_metadata")) if isinstance(self.node, Object) else None
+
+
+def find_weight_sets(root: Any) -> list[WeightSet]:
+    """Every set, in the file's order. What is inside a model or an optimizer belongs to it."""
+    sets = []
+    plain_dicts: set[int] = set()
+    holders = []
+    uses: Counter[str] = Counter()
+
+    def is_container(node: Any) -> bool:
+        return not isinstance(node, Tensor) and _kind(node) not in ("model", "optimizer")
+
+    for path, node in walk(root, is_container):
+        # An OrderedDict is met twice: as a stand-in, then as the dict of its entries.
+        if isinstance(node, Object):
+            plain_dicts.add(id(node.entries))
+        if id(node) not in plain_dicts and (kind := _kind(node)):
+            # Keys such as tuples or enum members all read alike, and sets are told apart by path.
+            uses[path] += 1
+            sets.append(WeightSet(path if uses[path] == 1 else f"{path}#{uses[path]}", kind, node))
+        if isinstance(node, dict):
+            holders.append((path, node))
+    paths = {id(found.node): {found.path: None} for found in sets}
+    for path, holder in holders:
+        for key, value in holder.items():
+            if id(value) in paths and (alias := join_path(path, key_text(key))) not in uses:
+                paths[id(value)][alias] = None
+    return [replace(found, aliases=tuple(paths[id(found.node)])) for found in sets]
+
+
+def candidates(sets: list[WeightSet]) -> list[WeightSet]:
+    """The sets that could be a model's weights."""
+    models = [found for found in sets if found.kind in ("model", "state_dict")]
+    return models or [found for found in sets if found.kind == "loose"]
+
+
+def select(sets: list[WeightSet], key: str | None) -> list[WeightSet]:
+    """What `--key` names: one set, the sets below it, or part of a set. Without a key, all."""
+    if key is None:
+        return sets
+    key = key.rstrip(".")
+    named = [replace(found, path=path) for found in sets for path in found.aliases]
+    exact = [found for found in named if found.path == key and found.kind != "loose"]
+    below = [found for found in named if found.path == key or found.path.startswith(f"{key}.")]
+    above = (found for found in named if not found.path or key.startswith(f"{found.path}."))
+    if chosen := exact or below or [part for found in above if (part := _part(found, key))]:
+        return list({id(found.node): found for found in chosen}.values())
+    names = [found.name for found in candidates(sets) if found.name]
+    flag = option("--key", "key")
+    advice = (
+        f"Choose one of: {listing(names, 20)}." if names else f"They are at its top, so leave {flag} out."
+    )
+    raise SbnconvError(f"{flag} {key} matches no weights in the file. {advice}")
+
+
+def select_one(sets: list[WeightSet], key: str | None) -> WeightSet:
+    chosen = candidates(select(sets, key))
+    if not chosen:
+        where = f"under {key}" if key else "in the file"
+        raise SbnconvError(f"there is no model and there are no weights {where}. Run `sbnconv audit` on it.")
+    if len(chosen) > 1:
+        names = listing((found.name or "'' (the top of the file)" for found in chosen), 20)
+        raise SbnconvError(
+            f"it holds several sets of weights. Choose one with {option('--key', 'key=')}: {names}."
+        )
+    return chosen[0]
+
+
+def _part(found: WeightSet, key: str) -> WeightSet | None:
+    """The submodule of a model, or the keys of a state_dict, that `key` goes on to name."""
+    rest = key[len(found.path) :].lstrip(".")
+    if found.kind in ("state_dict", "loose"):
+        part = replace(found, kind="state_dict", prefix=f"{rest}.")
+        return part if part.tensors else None
+    node = found.node
+    for name in rest.split("."):
+        node = (entries_of((module_attributes(node) or {}).get("_modules")) or {}).get(name)
+    return None if module_attributes(node) is None else WeightSet(key, "model", node)
+
+
+def _kind(node: Any) -> Kind | None:
+    if module_attributes(node) is not None:
+        return "model"
+    entries = entries_of(node)
+    fields = node.attributes if entries is None and isinstance(node, Object) else entries or {}
+    if "param_groups" in fields and "state" in fields:
+        return "optimizer"
+    tensors = [(k, v) for k, v in (entries or {}).items() if isinstance(k, str) and isinstance(v, Tensor)]
+    if not tensors:
+        return None
+    marked = isinstance(node, Object) and "_metadata" in node.attributes
+    return "state_dict" if marked or any(_is_weight(key, tensor) for key, tensor in tensors) else "loose"
+
+
+def _is_weight(key: str, tensor: Tensor) -> bool:
+    """A dot is not enough: Lightning keeps each best score under its checkpoint's file name."""
+    return key.rpartition(".")[2] in _WEIGHT_NAMES or ("." in key and bool(tensor.shape))

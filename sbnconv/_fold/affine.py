@@ -1,0 +1,77 @@
+"""The algebra: a BatchNorm in eval mode is `scale * x + shift`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sbnconv._data import Array
+
+
+class Declined(Exception):
+    """A fold would be wrong, or is not known to be right. The message completes "kept because ..."."""
+
+
+class Unsound(Declined):
+    """The layer's own numbers are not finite, or lead to a result that is not."""
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`scale * x + shift`, in float64.
+
+    Both arrays have one shape, of the rank of `x`, with size 1 on the axes that the map does not
+    depend on. A reshape can spread the channels over several axes.
+    """
+
+    scale: Array
+    shift: Array
+
+    @classmethod
+    def of(cls, scale: Array | float, shift: Array | float, rank: int) -> "Affine":
+        """From anything that broadcasts against a tensor of that rank."""
+        scale, shift, _ = np.broadcast_arrays(scale, shift, np.empty((1,) * rank))
+        return cls(scale, shift)
+
+    @property
+    def rank(self) -> int:
+        return self.scale.ndim
+
+    @property
+    def axes(self) -> set[int]:
+        """The axes along which the map differs."""
+        return {axis for axis, size in enumerate(self.scale.shape) if size != 1}
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(self.scale * x + self.shift)
+
+    def then(self, after: "Affine") -> "Affine":
+        return Affine.of(after.scale * self.scale, after(self.shift), self.rank)
+
+    def with_shift(self, shift: Array | float) -> "Affine":
+        return Affine.of(self.scale, shift, self.rank)
+
+    def rearranged(self, move: Callable[[Array], Array]) -> "Affine":
+        return Affine(move(self.scale), move(self.shift))
+
+    def stretched(self, axis: int, size: int) -> "Affine":
+        """The same map, written out for each of the `size` positions along `axis`."""
+        if self.scale.shape[axis] == size:
+            return self
+        if self.scale.shape[axis] != 1:
+            raise Declined("its number of channels does not fit the layer next to it")
+        return self.rearranged(lambda array: array.repeat(size, axis))
+
+    def vectors(self, axis: int, size: int) -> tuple[Array, Array]:
+        """Scale and shift for each position along `axis`, which must be all that the map depends on."""
+        if self.axes - {axis % self.rank}:
+            raise Declined("its channels are not the features of the layer next to it")
+        full = self.stretched(axis, size)
+        return full.scale.ravel(), full.shift.ravel()
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """`vector`, shaped to broadcast along one axis of a tensor of that rank."""
+    shape = [1] * rank
+    shape[axis] = -1
+    return vector.reshape(shape)

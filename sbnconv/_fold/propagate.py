@@ -1,0 +1,51 @@
+"""Carries an affine map through the graph, operator by operator, until weights have absorbed all of it."""
+
+import onnx_ir as ir
+
+from sbnconv._fold.affine import Affine, Declined
+from sbnconv._fold.plan import Plan
+from sbnconv._fold.rules.registry import BACKWARD, FORWARD, Arrival
+from sbnconv._onnx import has_one_reader, is_constant, operand, operator, readers
+
+
+def absorb_backwards(node: ir.Node, index: int, affine: Affine, plan: Plan) -> None:
+    """Plan for that input of `node` to arrive with `affine` already applied."""
+    pending = [(node, index, affine)]
+    while pending:
+        reader, index, affine = pending.pop()
+        value = operand(reader, index)
+        if is_constant(value):
+            plan.write(reader, index, affine(plan.read(reader, index)))
+            continue
+        producer = value.producer()
+        if producer is None:
+            raise Declined("there are no weights between it and the input")
+        rule = BACKWARD.get(operator(producer))
+        if rule is None:
+            raise Declined(f"{operator(producer)} is in the way")
+        if not has_one_reader(value):
+            raise Declined(f"the result of the {operator(producer)} is also used elsewhere")
+        arrival = Arrival(producer, list(producer.outputs).index(value), affine, plan, backwards=True)
+        pending += [(producer, port, onward) for port, onward in rule(arrival)]
+
+
+def absorb_forwards(value: ir.Value, affine: Affine, plan: Plan) -> None:
+    """Plan for everything that reads `value` to apply `affine` to it first."""
+    pending = [(value, affine)]
+    while pending:
+        value, affine = pending.pop()
+        if value.is_graph_output():
+            raise Declined("there are no weights between it and an output")
+        for reader, index in readers(value):
+            rule = FORWARD.get(operator(reader))
+            if rule is None:
+                raise Declined(f"{operator(reader)} is in the way")
+            arrival = Arrival(reader, index, affine, plan, backwards=False)
+            pending += [(reader.outputs[port], onward) for port, onward in rule(arrival)]
+
+
+def is_reachable(node: ir.Node) -> bool:
+    """Whether any map could still come to `node`. None does, for example, between two activations."""
+    before = (operator(each) in FORWARD for each in node.predecessors())
+    after = (operator(each) in BACKWARD for each in node.successors())
+    return any(before) or any(after)

@@ -1,0 +1,74 @@
+"""A checkpoint, opened once, with what every command looks for in it."""
+
+from functools import cached_property
+from pathlib import Path
+
+from sbnconv._checkpoint import (
+    Object,
+    Tensor,
+    WeightSet,
+    find_weight_sets,
+    module_attributes,
+    read_checkpoint,
+    select,
+    select_one,
+    walk,
+)
+from sbnconv._layers.layers import Layer, layers_among, layers_from_keys
+from sbnconv._layers.modules import FoundModule, Place, find_modules
+
+
+class Contents:
+    """The sets of weights, models and layers of a file or folder. Each is found when first asked for.
+
+    Args:
+        path: The checkpoint.
+        key: Looks only at this part of it, as `--key` does.
+    """
+
+    def __init__(self, path: Path, key: str | None = None) -> None:
+        self.path = path
+        self.key = key
+        self.checkpoint = read_checkpoint(path)
+
+    @cached_property
+    def all_sets(self) -> list[WeightSet]:
+        """Whatever `key` is."""
+        return find_weight_sets(self.checkpoint.root)
+
+    @cached_property
+    def sets(self) -> list[WeightSet]:
+        return select(self.all_sets, self.key)
+
+    @cached_property
+    def weights(self) -> WeightSet:
+        """The one set to make a model from. Raises SbnconvError if there are several, or none."""
+        return select_one(self.all_sets, self.key)
+
+    @cached_property
+    def models(self) -> dict[str, Object]:
+        """The models that were pickled whole, by their paths."""
+        return {found.name: found.node for found in self.sets if found.kind == "model"}
+
+    @cached_property
+    def modules(self) -> list[FoundModule]:
+        return find_modules(self.models)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """Those of whole models, those that a state_dict's keys show, and those held by other objects."""
+        layers = layers_among(self.modules)
+        for weights in self.sets:
+            if weights.kind == "state_dict":
+                layers += layers_from_keys(weights, self.checkpoint.class_names)
+        return layers + layers_among(self._modules_inside_other_objects())
+
+    def _modules_inside_other_objects(self) -> list[FoundModule]:
+        """Modules that a model or an optimizer reaches only through, say, an EMA holder or a trainer."""
+        known = {each.module for each in self.modules}
+        holders = {each.name: each.node for each in self.sets if each.kind in ("model", "optimizer")}
+        return [
+            FoundModule(node, [Place("", path)], registered=False)
+            for path, node in walk(holders, lambda node: not isinstance(node, Tensor))
+            if module_attributes(node) is not None and node not in known
+        ]

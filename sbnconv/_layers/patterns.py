@@ -1,0 +1,49 @@
+"""`--include` and `--exclude`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from sbnconv._checkpoint import limits
+from sbnconv._errors import SbnconvError
+from sbnconv._layers.layers import Layer
+from sbnconv._layers.prefixes import prefix_remover
+from sbnconv._text import join_path, listing
+
+
+@dataclass(frozen=True)
+class LayerPatterns:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+    def left_out(self, layers: list[Layer]) -> dict[Layer, str]:
+        """Why each layer that is not to be converted is not. One excluded name is enough."""
+        if not (self.include or self.exclude):
+            return {}
+        if not all(layer.all_places_listed for layer in layers):
+            raise limits.exceeded("its shared modules have too many names", "Convert it without patterns.")
+        names = {layer: set(_names(layer)) for layer in layers}
+        reasons = {}
+        if self.include:
+            included = {layer for pattern in self.include for layer in _matching("include", pattern, names)}
+            reasons = {layer: "no include pattern matches it" for layer in layers if layer not in included}
+        for pattern in self.exclude:
+            reasons |= dict.fromkeys(_matching("exclude", pattern, names), f"excluded by {pattern}")
+        return reasons
+
+
+def _names(layer: Layer) -> Iterator[str]:
+    """The layer and every module above it: from the top of the file or the model, wrapped or not."""
+    for root, path in layer.places:
+        for inside in {path, prefix_remover([f"{path}.weight"])(path)}:
+            for name in {inside, join_path(root, inside)}:
+                parts = name.split(".")
+                yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+
+
+def _matching(option: str, pattern: str, names: dict[Layer, set[str]]) -> list[Layer]:
+    matched = [layer for layer, own in names.items() if any(fnmatchcase(name, pattern) for name in own)]
+    if not matched:
+        examples = f"The layers are {listing(layer.name for layer in names)}." if names else "There are none."
+        raise SbnconvError(f"the {option} pattern {pattern!r} matches no BatchNorm layer. {examples}")
+    return matched

@@ -1,0 +1,135 @@
+"""DataParallel, DDP and `torch.compile`: the table of wrappers, and what is done to them."""
+
+import functools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from sbnconv._checkpoint import COMPILED, COMPILED_CHILD, REGISTRIES, Global, Object, limits
+from sbnconv._errors import SbnconvError
+from sbnconv._layers.changes import Change, apply_changes
+from sbnconv._layers.modules import FoundModule, attributes, children, class_name, has_forward_hooks, registry
+
+DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
+SYNC_DATA_PARALLEL = "sbnconv.nn.DataParallel"
+PARALLEL_CHILD = "module"
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A module that only runs its one child."""
+
+    classes: str
+    child: str
+    # It is DataParallel or a subclass, with `device_ids` and replicas on threads.
+    replicates: bool = False
+    package: str | None = None
+
+
+WRAPPERS = (
+    Wrapper(DATA_PARALLEL, PARALLEL_CHILD, replicates=True),
+    Wrapper(SYNC_DATA_PARALLEL, PARALLEL_CHILD, replicates=True),
+    Wrapper(
+        "*.DataParallelWithCallback",
+        PARALLEL_CHILD,
+        replicates=True,
+        package="Synchronized-BatchNorm-PyTorch",
+    ),
+    Wrapper("torch.nn.parallel.distributed.DistributedDataParallel", PARALLEL_CHILD),
+    Wrapper(COMPILED, COMPILED_CHILD),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def wrapper_of(class_path: str) -> Wrapper | None:
+    return next((wrapper for wrapper in WRAPPERS if fnmatchcase(class_path, wrapper.classes)), None)
+
+
+def unwrap(module: Any) -> Any:
+    """The model inside any DataParallel, DDP and `torch.compile` wrappers. One with hooks is part of it."""
+    for _ in range(limits.NESTING):
+        inner = wrapped_child(module)
+        if inner is None or has_forward_hooks(module):
+            return module
+        module = inner
+    raise limits.too_deep()
+
+
+def wrapped_child(module: Any) -> Any | None:
+    wrapper = wrapper_of(class_name(module))
+    return children(module).get(wrapper.child) if wrapper else None
+
+
+def removable_wrappers(models: Iterable[Any], found: list[FoundModule]) -> dict[Any, Any]:
+    """In a whole model a prefix is a wrapper. Gives the child that takes each one's place."""
+    inside = {}
+    for module in models:
+        while module not in inside and (child := wrapped_child(module)) is not None:
+            inside[module] = child
+            module = child
+    compiled = (each.module for each in found if class_name(each.module) == COMPILED)
+    inside |= {module: child for module in compiled if (child := wrapped_child(module)) is not None}
+    for each in found:
+        if each.module in inside and _adds_to_its_child(each.module):
+            raise SbnconvError(
+                f"the wrapper {each.name or 'at its top'} has hooks, tensors or modules of its own, which "
+                "removing it would lose. Leave --strip-prefix out."
+            )
+    return inside
+
+
+def _adds_to_its_child(wrapper: Object) -> bool:
+    return has_forward_hooks(wrapper) or sum(len(registry(wrapper, name)) for name in REGISTRIES) > 1
+
+
+def disarm_wrappers(found: list[FoundModule], module_fields: Collection[str]) -> dict[Any, Any]:
+    """Make parallel wrappers call straight through, and return what replaces each compiled one.
+
+    `found` are pickled modules, and `module_fields` the attributes that every torch.nn.Module has.
+    """
+    substitutes = {}
+    for each in found:
+        node = each.module
+        if (inner := wrapped_child(node)) is None:
+            continue
+        if node.class_name != COMPILED:
+            settings = tuple(name for name in attributes(node) if name not in module_fields)
+            apply_changes([Change(node, DATA_PARALLEL, drop=settings, assign={"device_ids": []})])
+        elif not has_forward_hooks(node):
+            substitutes[node] = inner
+    return substitutes
+
+
+def home_device(module: Any) -> str | None:
+    """The device on which a parallel wrapper, live or pickled, demands its model. None for other modules.
+
+    It goes by attributes, since subclasses of DataParallel are common and a file does not record bases.
+    """
+    settings = attributes(module)
+    ids = settings.get("device_ids")
+    if PARALLEL_CHILD not in children(module) or not isinstance(ids, list) or not ids:
+        return None
+    source = settings.get("src_device_obj")
+    kind = source.args[0] if isinstance(source, Object) and source.args else getattr(source, "type", None)
+    kind = kind or settings.get("device_type", "cuda")
+    if isinstance(kind, str) and isinstance(ids[0], int) and 0 <= ids[0] < 1 << 16:
+        return f"{kind}:{ids[0]}"
+    return None
+
+
+def has_device_ids(node: object) -> bool:
+    """Whether `node` is a pickled wrapper that is tied to accelerators."""
+    return isinstance(node, Object) and bool(
+        wrapper_of(node.class_name) and node.attributes.get("device_ids")
+    )
+
+
+def clear_device_ids(node: Object) -> None:
+    """Set a pickled wrapper as torch does on a machine without a GPU. Otherwise forward demands cuda:0."""
+    wrapper = wrapper_of(node.class_name)
+    if wrapper and wrapper.replicates:
+        node.attributes.update(device_ids=[])
+    else:
+        cpu = Object(Global("torch", "device"), ("cpu",))
+        node.attributes.update(device_ids=None, output_device=None, device_type="cpu", device=cpu)

@@ -1,0 +1,44 @@
+"""What a command was told about getting a model out of a file."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sbnconv._checkpoint import unreadable
+from sbnconv._errors import SbnconvError
+
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    model: str | None = None
+    model_args: Mapping[str, Any] = field(default_factory=dict)
+    key: str | None = None
+    trust: bool = False
+
+    def builds_model(self, path: Path) -> bool:
+        """Whether the model comes from `--model` or a folder's config, and only its weights from `path`."""
+        try:
+            builds = (path / CONFIG).is_file() or self.model is not None
+        except OSError as error:
+            raise unreadable(error) from error
+        if self.model_args and not builds:
+            raise SbnconvError("--model-arg has no model to go to. Pass --model too.")
+        return builds
+
+
+def parse_model_args(texts: Iterable[str]) -> dict[str, Any]:
+    """`NAME=VALUE`, where the value is a Python literal, or else a string."""
+    arguments = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (equals and name.isidentifier()):
+            raise SbnconvError(f"--model-arg {text!r} is not NAME=VALUE. Write it like num_classes=10.")
+        try:
+            arguments[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError):
+            arguments[name] = value
+    return arguments

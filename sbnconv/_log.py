@@ -1,0 +1,64 @@
+"""The one place that silences other libraries, and the user's own `print` calls.
+
+Nothing is silenced while the `sbnconv` logger is enabled for DEBUG, which is what `--verbose` does.
+"""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+
+_LIBRARIES = ("torch", "onnx", "onnx_ir", "onnxscript", "timm", "transformers", "huggingface_hub")
+_STDOUT = 1
+_SILENT = logging.CRITICAL + 1
+
+
+def is_verbose() -> bool:
+    return logging.getLogger("sbnconv").isEnabledFor(logging.DEBUG)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Drop prints, warnings, and the logs of the libraries that sbnconv calls. Other loggers go on."""
+    if is_verbose():
+        yield
+        return
+    levels = {logger: logger.level for logger in _library_loggers()}
+    try:
+        for logger in levels:
+            logger.setLevel(_SILENT)
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger, level in levels.items():
+            if logger.level == _SILENT:  # A library that was imported meanwhile has chosen its own.
+                logger.setLevel(level)
+
+
+def _library_loggers() -> list[logging.Logger]:
+    """Each library's top logger, and those below it that do not inherit their level."""
+    loggers = [logging.getLogger(name) for name in _LIBRARIES]
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and logger.level and name.partition(".")[0] in _LIBRARIES:
+            loggers.append(logger)
+    return loggers
+
+
+@contextmanager
+def without_native_stdout() -> Iterator[None]:
+    """For C++ code, which writes past `sys.stdout`."""
+    if is_verbose():
+        yield
+        return
+    with ExitStack() as stack:
+        with suppress(OSError):  # The process may have no standard output.
+            saved = os.dup(_STDOUT)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, _STDOUT)
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), _STDOUT)
+        yield

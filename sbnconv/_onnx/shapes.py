@@ -1,0 +1,217 @@
+"""Fills in the shapes that ONNX's inference loses at a Reshape whose target is computed.
+
+ONNX follows computed targets only from opset 14, and in no opset through a product with a dynamic batch.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import onnx
+import onnx_ir as ir
+
+from sbnconv._onnx.graph import attribute, constant_tensor, integers, operand, operator, slices
+from sbnconv._onnx.sizes import UNKNOWN, Size, product, sizes_of
+
+# Exporters write these for "any size", so two of them need not be equal.
+_NOT_SIZES = ("?", "", "None", "-1")
+_LONGEST_SHAPE = 64
+
+
+@contextmanager
+def same_interface(model: ir.Model) -> Iterator[None]:
+    """Whatever is inferred meanwhile, inputs and outputs end up with the shapes that their author gave."""
+    declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
+    yield
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if declared.get(value.name) is not None:
+            value.shape = declared[value.name]
+
+
+@contextmanager
+def distinct_unknowns(model: ir.Model) -> Iterator[None]:
+    """Give every unknown size a name of its own for a while, so that it can be followed."""
+    for value in _values(model):
+        if value.shape is not None and not all(map(_is_meaningful, value.shape)):
+            value.shape = ir.Shape([dim if _is_meaningful(dim) else None for dim in value.shape])
+    for value in model.graph.inputs:
+        _name_unknowns(value)
+    yield
+    for value in _values(model):
+        if value.shape is not None and UNKNOWN in str(value.shape):
+            value.shape = ir.Shape([None if UNKNOWN in str(dim) else dim for dim in value.shape])
+
+
+def rename_sizes(model: ir.Model, names: Mapping[str, str]) -> None:
+    """Rename dynamic sizes, also where they are part of an expression."""
+
+    def renamed(dim: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(dim, int):
+            return dim
+        return dim.value and re.sub(r"\w+", lambda word: names.get(word[0], word[0]), dim.value)
+
+    for value in _values(model):
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = ir.Shape(list(map(renamed, value.shape)))
+
+
+def forget_inner_shapes(model: ir.Model) -> None:
+    """Drop the declared shapes that can be inferred again, keeping only their rank.
+
+    Files are often made dynamic by editing their inputs alone. The old sizes left inside would be taken
+    for constants, and the result would be right only at those sizes.
+    """
+    if all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs):
+        return
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None and not value.is_graph_output() and "." not in operator(node):
+                value.shape = ir.Shape([None] * len(value.shape))
+
+
+def forget_dynamic_sizes(model: ir.Model) -> None:
+    for value in _values(model):
+        if value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+
+
+def complete_shapes(model: ir.Model) -> bool:
+    """Infer what is missing, in one sweep. Returns whether anything was."""
+    changed = False
+    for node in model.graph.all_nodes():
+        if all(map(_is_known, node.outputs)):
+            continue
+        changed = True
+        _infer(node, model.opset_imports)
+        for output in node.outputs:
+            _name_unknowns(output)
+    return changed
+
+
+def _values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        for node in graph:
+            yield from node.outputs
+
+
+def _is_meaningful(dim: int | ir.SymbolicDim) -> bool:
+    return dim >= 0 if isinstance(dim, int) else dim.value not in _NOT_SIZES
+
+
+def _is_blank(dim: int | ir.SymbolicDim) -> bool:
+    return not isinstance(dim, int) and dim.value is None
+
+
+def _is_named(dim: int | ir.SymbolicDim) -> bool:
+    # `unk__3` is what ONNX's inference leaves where it gave up.
+    return isinstance(dim, int) or (dim.value is not None and not dim.value.startswith("unk__"))
+
+
+def _is_known(value: ir.Value) -> bool:
+    return value.shape is not None and all(map(_is_named, value.shape))
+
+
+def _name_unknowns(value: ir.Value) -> None:
+    if value.shape is not None:
+        value.shape = ir.Shape([Size.unknown().to_dim() if _is_blank(dim) else dim for dim in value.shape])
+
+
+def _learn(value: ir.Value, shape: ir.Shape | None) -> None:
+    if shape is None:
+        return
+    if value.shape is None:
+        value.shape = shape
+    elif len(value.shape) == len(shape):
+        pairs = zip(value.shape, shape, strict=True)
+        value.shape = ir.Shape([old if _is_named(old) or _is_blank(new) else new for old, new in pairs])
+
+
+def _infer(node: ir.Node, opsets: dict[str, int]) -> None:
+    output = node.outputs[0]
+    if operator(node) == "Reshape":
+        _learn(output, _reshaped(node))
+    types = _ask_onnx(node, opsets)
+    for value in node.outputs:
+        if value.name in types:
+            _learn(value, ir.serde.deserialize_type_proto_for_shape(types[value.name]))
+            value.type = value.type or ir.serde.deserialize_type_proto_for_type(types[value.name])
+    if output.shape is None and operator(node) in ("Conv", "ConvTranspose", "Gemm"):
+        # ONNX gives up when the input has no shape, as in a loop body, but the weights tell the rank.
+        weight = operand(node, 1).shape
+        output.shape = None if weight is None else ir.Shape([None] * len(weight))
+
+
+def _ask_onnx(node: ir.Node, opsets: dict[str, int]) -> dict[str, onnx.TypeProto]:
+    types, data = {}, {}
+    for value in filter(None, node.inputs):
+        if value.type is None or value.name is None:
+            return {}
+        types[value.name] = ir.serde.serialize_value(value).type
+        tensor = constant_tensor(value)
+        if tensor is not None and tensor.size <= _LONGEST_SHAPE:
+            data[value.name] = ir.serde.serialize_tensor(tensor)
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+        return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
+    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return {}
+
+
+def _reshaped(node: ir.Node) -> ir.Shape | None:
+    source, target = sizes_of(operand(node, 0)), _contents(operand(node, 1))
+    if target is None:
+        return None
+    if not attribute(node, "allowzero", 0):
+        for axis, size in enumerate(target):
+            if size.static == 0:
+                target[axis] = source[axis] if source and axis < len(source) else Size.unknown()
+    if Size(-1) in target:
+        axis = target.index(Size(-1))
+        rest = product(target[:axis] + target[axis + 1 :])
+        target[axis] = (source and product(source).over(rest)) or Size.unknown()
+    return ir.Shape([size.to_dim() for size in target])
+
+
+def _contents(value: ir.Value) -> list[Size] | None:
+    """The sizes that a small integer tensor holds."""
+    if (tensor := constant_tensor(value)) is not None:
+        small = tensor.dtype.is_integer() and tensor.size <= _LONGEST_SHAPE
+        return [Size(int(item)) for item in tensor.numpy().ravel()] if small else None
+    node = value.producer()
+    if node is not None and (computed := _computed_contents(node)) is not None:
+        return computed
+    shape = sizes_of(value)
+    length = None if shape is None else product(shape).static
+    return None if length is None or length > _LONGEST_SHAPE else [Size.unknown() for _ in range(length)]
+
+
+def _computed_contents(node: ir.Node) -> list[Size] | None:
+    match operator(node):
+        case "Shape":
+            shape = sizes_of(operand(node, 0))
+            return shape and shape[attribute(node, "start", 0) : attribute(node, "end")]
+        case "Identity" | "Squeeze" | "Unsqueeze" | "Reshape":
+            return _contents(operand(node, 0))
+        case "Cast" if ir.DataType(attribute(node, "to")) in (ir.DataType.INT32, ir.DataType.INT64):
+            return _contents(operand(node, 0))
+        case "Concat" if _is_vector(node.outputs[0]):
+            parts = [_contents(part) for part in filter(None, node.inputs)]
+            return None if None in parts else [size for part in filter(None, parts) for size in part]
+        case "Gather" if _is_vector(operand(node, 0)):
+            whole, picks = _contents(operand(node, 0)), integers(node, "indices", 1)
+            if whole and picks and all(-len(whole) <= pick < len(whole) for pick in picks):
+                return [whole[pick] for pick in picks]
+        case "Slice" if _is_vector(operand(node, 0)):
+            whole, taken = _contents(operand(node, 0)), slices(node)
+            if whole and taken:
+                return whole[next(iter(taken.values()))]
+        case "Mul" | "Div" as kind:
+            match _contents(operand(node, 0)), _contents(operand(node, 1)):
+                case [left], [right]:
+                    return [left * right if kind == "Mul" else left.over(right) or Size.unknown()]
+    return None
+
+
+def _is_vector(value: ir.Value) -> bool:
+    return value.shape is not None and len(value.shape) == 1
