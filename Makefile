@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := build/demo
 
-.PHONY: demo test lint
+.PHONY: demo lint quick test
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not cuda"
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 from sbnconv._checkpoint.data import CHUNK
 
-Reader = Callable[[IO[bytes]], Any]
+ArgumentReader = Callable[[IO[bytes]], Any]
 
 
-def _number(layout: str) -> Reader:
+def _number(layout: str) -> ArgumentReader:
     unpack, size = struct.Struct(layout).unpack, struct.calcsize(layout)
     return lambda file: unpack(file.read(size))[0]
 
@@ -21,14 +21,14 @@ def _number(layout: str) -> Reader:
 _UINT1, _UINT4, _UINT8 = _number("<B"), _number("<I"), _number("<Q")
 
 # The instructions that hold raw bytes, and how each gives their length.
-BYTES_LENGTH: dict[str, Reader] = {
+BYTES_LENGTH: dict[str, ArgumentReader] = {
     **dict.fromkeys(("SHORT_BINBYTES", "SHORT_BINSTRING"), _UINT1),
     **dict.fromkeys(("BINBYTES", "BINSTRING"), _UINT4),
     "BINBYTES8": _UINT8,
 }
 
 
-def _counted(length: Reader, convert: Callable[[bytes], Any]) -> Reader:
+def _counted(length: ArgumentReader, convert: Callable[[bytes], Any]) -> ArgumentReader:
     def read(file: IO[bytes]) -> Any:
         size = length(file)
         if size > CHUNK:  # `read` allocates whatever it is asked for
@@ -63,7 +63,7 @@ def _quoted(file: IO[bytes]) -> Any:
 
 
 # pickletools' own readers for these are slow, trust a length, or take only ASCII.
-_READERS: dict[str, Reader] = {
+_READERS: dict[str, ArgumentReader] = {
     **dict.fromkeys(("BININT1", "BINPUT", "BINGET"), _UINT1),
     **dict.fromkeys(("LONG_BINPUT", "LONG_BINGET"), _UINT4),
     "BININT2": _number("<H"),
@@ -80,7 +80,7 @@ _READERS: dict[str, Reader] = {
 }
 
 # By opcode: the instruction's name, and the reader of its argument if it has one.
-OPCODES: dict[bytes, tuple[str, Reader | None]] = {
+OPCODES: dict[bytes, tuple[str, ArgumentReader | None]] = {
     each.code.encode("latin-1"): (each.name, _READERS.get(each.name, each.arg.reader) if each.arg else None)
     for each in pickletools.opcodes
 }

@@ -10,7 +10,7 @@ from sbnconv._checkpoint.data import Data
 from sbnconv._checkpoint.tree import ORDERED_DICT, Form, Global, Object, Storage, Tensor, View
 from sbnconv._errors import SbnconvError
 
-Facts = dict[str, Any]
+TensorFields = dict[str, Any]
 
 _MAX_DIMENSIONS = 64
 _FROM_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
@@ -19,8 +19,8 @@ _FROM_HOST = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_
 
 def stand_in(func: Any, args: tuple[Any, ...]) -> Object:
     """The node for the call `func(*args)`: a Tensor if it would make one."""
-    facts = _facts(func, args)
-    return Object(func, args) if facts is None else Tensor(func, args, **facts)
+    fields = _fields(func, args)
+    return Object(func, args) if fields is None else Tensor(func, args, **fields)
 
 
 def dense_tensor(
@@ -75,7 +75,7 @@ def device_name(node: Any) -> str:
     return ":".join(map(str, parts))
 
 
-def sizes_of(node: Any) -> tuple[int, ...]:
+def shape_of(node: Any) -> tuple[int, ...]:
     """A shape, from a sequence or a stand-in for `torch.Size`."""
     return _sizes(node.args[0] if isinstance(node, Object) else node)
 
@@ -88,7 +88,7 @@ def dtype_name(node: Any) -> str:
     return node.name
 
 
-def _facts(func: Any, args: tuple[Any, ...]) -> Facts | None:
+def _fields(func: Any, args: tuple[Any, ...]) -> TensorFields | None:
     read = _REBUILDERS.get(str(func)) if isinstance(func, Global) else None
     return read(*args) if read else None
 
@@ -103,10 +103,10 @@ def _sizes(values: Any) -> tuple[int, ...]:
     return tuple(values)
 
 
-def _stored(form: Form, dtype: str, storage: Any, offset: Any, shape: Any, stride: Any) -> Facts:
+def _stored(form: Form, dtype: str, storage: Any, offset: Any, shape: Any, stride: Any) -> TensorFields:
     if not isinstance(storage, Storage):
         raise damaged("a tensor has no storage")
-    view = View(storage, _sizes([offset])[0], sizes_of(shape), _sizes(stride))
+    view = View(storage, _sizes([offset])[0], shape_of(shape), _sizes(stride))
     last = offset + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
     needed = (last + 1) * dtypes.BY_NAME[dtype].itemsize
     packed = dtype in ("quint4x2", "quint2x4")
@@ -118,76 +118,78 @@ def _stored(form: Form, dtype: str, storage: Any, offset: Any, shape: Any, strid
     return {"form": form, "dtype": dtype, "shape": view.shape, "device": storage.device, "view": view}
 
 
-def _lazy_flags(metadata: Any) -> Facts:
+def _lazy_flags(metadata: dict[str, bool] | None = None) -> TensorFields:
     flags = metadata or {}
     return {"negated": bool(flags.get("neg")), "conjugated": bool(flags.get("conj"))}
 
 
-def _v2(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> Facts:
+def _v2(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> TensorFields:
     dtype = getattr(storage, "dtype", None) or "uint8"
-    return _stored("dense", dtype, storage, offset, shape, stride) | _lazy_flags(rest[2:] and rest[2])
+    return _stored("dense", dtype, storage, offset, shape, stride) | _lazy_flags(*rest[2:3])
 
 
-def _v3(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> Facts:
-    facts = _stored("dense", dtype_name(rest[2]), storage, offset, shape, stride)
-    return facts | _lazy_flags(rest[3:] and rest[3])
+def _v3(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> TensorFields:
+    fields = _stored("dense", dtype_name(rest[2]), storage, offset, shape, stride)
+    return fields | _lazy_flags(*rest[3:4])
 
 
-def _quantized(storage: Any, offset: Any, shape: Any, stride: Any, *_: Any) -> Facts:
+def _quantized(storage: Any, offset: Any, shape: Any, stride: Any, *_: Any) -> TensorFields:
     return _stored("quantized", storage.dtype, storage, offset, shape, stride)
 
 
-def _like(tensor: Any) -> Facts:
+def _like(tensor: Any) -> TensorFields:
     if not isinstance(tensor, Tensor):
         raise damaged("a parameter or sparse tensor does not hold a tensor")
     names = ("form", "dtype", "shape", "device", "view", "subclass", "negated", "conjugated")
     return {name: getattr(tensor, name) for name in names}
 
 
-def _parameter(data: Any, *_: Any) -> Facts:
+def _parameter(data: Any, *_: Any) -> TensorFields:
     return _like(data) | {"is_parameter": True}
 
 
-def _sparse(_layout: Any, parts: Any) -> Facts:
+def _sparse(_layout: Any, parts: Any) -> TensorFields:
     values, shape = parts[2:4] if isinstance(parts[2], Tensor) else parts[1:3]
-    return _like(values) | {"form": "sparse", "shape": sizes_of(shape)}
+    return _like(values) | {"form": "sparse", "shape": shape_of(shape)}
 
 
-def _nested(buffer: Any, *_: Any) -> Facts:
+def _nested(buffer: Any, *_: Any) -> TensorFields:
     return _like(buffer) | {"form": "nested"}
 
 
-def _meta(dtype: Any, shape: Any, *_: Any) -> Facts:
-    return {"form": "meta", "dtype": dtype_name(dtype), "shape": sizes_of(shape), "device": "meta"}
+def _meta(dtype: Any, shape: Any, *_: Any) -> TensorFields:
+    return {"form": "meta", "dtype": dtype_name(dtype), "shape": shape_of(shape), "device": "meta"}
 
 
-def _from_host(data: Any, dtype: Any, device: Any, *_: Any) -> Facts:
+def _from_host(data: Any, dtype: Any, device: Any, *_: Any) -> TensorFields:
     if isinstance(data, Tensor):
         return _like(data) | {"device": device_name(device)}
-    shape = sizes_of(data.state[1])  # of a numpy array
+    shape = shape_of(data.state[1])  # of a numpy array
     return {"form": "opaque", "dtype": dtype_name(dtype), "shape": shape, "device": device_name(device)}
 
 
-def _wrapper(_cls: Any, dtype: Any, shape: Any, *rest: Any) -> Facts:
+def _wrapper(_cls: Any, dtype: Any, shape: Any, *rest: Any) -> TensorFields:
     device = device_name(rest[3])
-    return {"form": "opaque", "dtype": dtype_name(dtype), "shape": sizes_of(shape), "device": device}
+    return {"form": "opaque", "dtype": dtype_name(dtype), "shape": shape_of(shape), "device": device}
 
 
-def _from_type(func: Any, cls: Any, args: Any, state: Any) -> Facts:
-    facts = _facts(func, args) if isinstance(args, tuple) else None
-    if facts is None:
+def _from_type(func: Any, cls: Any, args: Any, state: Any) -> TensorFields:
+    fields = _fields(func, args) if isinstance(args, tuple) else None
+    if fields is None:
         raise SbnconvError("it holds a tensor subclass of an unknown form. Save plain tensors instead.")
     if isinstance(cls, Global) and cls != Global("torch", "Tensor"):
-        facts["subclass"] = str(cls)
-    return facts | ({"is_parameter": True} if isinstance(state, dict) and "_is_param" in state else {})
+        fields["subclass"] = str(cls)
+    if isinstance(state, dict) and "_is_param" in state:
+        fields["is_parameter"] = True
+    return fields
 
 
-def _uninitialised(is_parameter: bool) -> Callable[..., Facts]:
-    facts = {"form": "uninitialised", "dtype": "float32", "shape": (0,), "device": "cpu"}
-    return lambda *_: facts | {"is_parameter": is_parameter}
+def _uninitialised(is_parameter: bool) -> Callable[..., TensorFields]:
+    fields = {"form": "uninitialised", "dtype": "float32", "shape": (0,), "device": "cpu"}
+    return lambda *_: fields | {"is_parameter": is_parameter}
 
 
-_REBUILDERS: dict[str, Callable[..., Facts]] = {
+_REBUILDERS: dict[str, Callable[..., TensorFields]] = {
     "torch._utils._rebuild_tensor": _v2,
     "torch._utils._rebuild_tensor_v2": _v2,
     "torch._utils._rebuild_tensor_v3": _v3,

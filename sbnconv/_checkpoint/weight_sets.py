@@ -11,7 +11,7 @@ from sbnconv._checkpoint.tree import Object, Tensor, entries_of
 from sbnconv._errors import SbnconvError
 from sbnconv._text import join_path, listing
 
-Kind = Literal["model", "state_dict", "optimizer", "loose"]
+SetKind = Literal["model", "state_dict", "optimizer", "loose"]
 
 _WEIGHT_NAMES = ("weight", "bias", "running_mean", "running_var")
 
@@ -21,7 +21,7 @@ class WeightSet:
     """`node` is a whole model, a state_dict, an optimizer or its state, or a dict with stray tensors."""
 
     path: str
-    kind: Kind
+    kind: SetKind
     node: Any
     # Set when `--key` picks the keys of a state_dict that start with it. It ends with a dot.
     prefix: str = ""
@@ -130,7 +130,7 @@ def _part(found: WeightSet, key: str) -> WeightSet | None:
     return None if module_attributes(node) is None else WeightSet(key, "model", node)
 
 
-def _kind(node: Any) -> Kind | None:
+def _kind(node: Any) -> SetKind | None:
     if module_attributes(node) is not None:
         return "model"
     entries = entries_of(node)

@@ -10,7 +10,7 @@ from sbnconv._checkpoint.data import Data, File, Memory
 from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.source import OpenedFile
-from sbnconv._checkpoint.tensors import dense_tensor, sizes_of
+from sbnconv._checkpoint.tensors import dense_tensor, shape_of
 from sbnconv._checkpoint.tree import Checkpoint, Tensor, View
 from sbnconv._checkpoint.unpickle import Unpickler
 from sbnconv._errors import SbnconvError, naming
@@ -36,7 +36,7 @@ def read(source: OpenedFile) -> Checkpoint:
         holder = root
         for parent in parents:
             holder = holder.setdefault(parent, {})
-        holder[last] = pieces[name][0][1] if shape is None else _whole(name, sizes_of(shape), pieces[name])
+        holder[last] = pieces[name][0][1] if shape is None else _whole(name, shape_of(shape), pieces[name])
     return Checkpoint(root, unwritable="it is a distributed checkpoint")
 
 
@@ -52,7 +52,7 @@ def _read_pieces(source: OpenedFile, locations: dict[Any, Any]) -> dict[str, lis
             files[name] = source.sibling(name)
         with naming(name):
             value = torch_zip.read_archive(Archive(files[name].part(place["offset"], place["length"]))).root
-        corner = sizes_of(index.attributes.get("offset") or ())
+        corner = shape_of(index.attributes.get("offset") or ())
         pieces.setdefault(index.attributes["fqn"], []).append((corner, value))
     return pieces
 

@@ -1,5 +1,6 @@
 """What `torch.export.save` writes. Its weights are read as a state_dict with class names."""
 
+import re
 from typing import Any
 
 from sbnconv._checkpoint import dtypes
@@ -7,7 +8,7 @@ from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.source import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor
-from sbnconv._checkpoint.tree import Checkpoint, entries_of
+from sbnconv._checkpoint.tree import Checkpoint, Tensor, entries_of
 from sbnconv._errors import SbnconvError
 
 
@@ -18,7 +19,7 @@ def matches(source: OpenedFile) -> bool:
 def read(source: OpenedFile) -> Checkpoint:
     archive = source.archive
     archive.require_little_endian()
-    programs = [name[7:-5] for name in archive.names if name.startswith("models/") and name.endswith(".json")]
+    programs = [found[1] for name in archive.names if (found := re.fullmatch(r"models/(.*)\.json", name))]
     if not programs:
         raise SbnconvError(
             "it is a .pt2 archive without an exported program, such as AOTInductor's. "
@@ -53,7 +54,7 @@ def _saved(archive: Archive, record: str) -> Any:
     return torch_zip.read_archive(Archive(archive.record(record))).root
 
 
-def _raw(archive: Archive, record: str, meta: dict[str, Any]) -> Any:
+def _raw(archive: Archive, record: str, meta: dict[str, Any]) -> Tensor:
     kind, index = meta["device"]["type"], meta["device"]["index"]
     return dense_tensor(
         archive.record(record),

@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from sbnconv._checkpoint.damage import damaged
@@ -47,7 +48,7 @@ class _Pending(Data):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def chunks(self, start: int = 0, stop: int | None = None) -> Any:
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         return self.found.chunks(start, stop)
 
 
