@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from sbnconv._checkpoint import unreadable
 from sbnconv._errors import SbnconvError
@@ -14,8 +13,17 @@ CONFIG = "config.json"
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """The flags that every command shares for finding a model.
+
+    Attributes:
+        model: How to build the model, as `--model` spells it.
+        model_args: Keyword arguments for its constructor.
+        key: Which weights to take from a file with several.
+        trust: Whether the file's own code may be imported and run.
+    """
+
     model: str | None = None
-    model_args: Mapping[str, Any] = field(default_factory=dict)
+    model_args: Mapping[str, object] = field(default_factory=dict)
     key: str | None = None
     trust: bool = False
 
@@ -30,9 +38,9 @@ class LoadOptions:
         return builds
 
 
-def parse_model_args(texts: Iterable[str]) -> dict[str, Any]:
+def parse_model_args(texts: Iterable[str]) -> dict[str, object]:
     """`NAME=VALUE`, where the value is a Python literal, or else a string."""
-    arguments = {}
+    arguments: dict[str, object] = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not (equals and name.isidentifier()):

@@ -9,9 +9,9 @@ import torch
 
 from sbnconv._checkpoint import File, parsing, read_json
 from sbnconv._errors import SbnconvError, describe
+from sbnconv._load.mismatch import Mismatch, Shape
 from sbnconv._load.packages import require
-from sbnconv._load.specs import Shape, call_builder, timm_builder, timm_input_shape
-from sbnconv._load.state_dict import Mismatch
+from sbnconv._load.specs import call_builder, timm_builder, timm_input_shape
 from sbnconv._load_options import CONFIG
 from sbnconv._log import quiet
 
@@ -31,7 +31,7 @@ def is_timm(config: Mapping[str, Any]) -> bool:
 
 
 def build_timm(
-    config: Mapping[str, Any], overrides: Mapping[str, Any]
+    config: Mapping[str, Any], overrides: Mapping[str, object]
 ) -> tuple[torch.nn.Module, Shape | None]:
     with parsing(CONFIG):
         recorded = config.get("pretrained_cfg") or config
@@ -54,7 +54,7 @@ def build_timm(
 
 
 def load_transformers(
-    folder: Path, config: dict[str, Any], overrides: Mapping[str, Any]
+    folder: Path, config: dict[str, Any], overrides: Mapping[str, object]
 ) -> tuple[torch.nn.Module, Shape | None]:
     """transformers loads the weights itself, because it renames the keys of older checkpoints."""
     transformers = require("transformers", "a Hugging Face folder")

@@ -7,15 +7,11 @@ from typing import Any
 import torch
 
 from sbnconv import _progress
-from sbnconv._checkpoint import (
-    Checkpoint,
-    corrupt,
-    count_devices,
-    tensors_in,
-)
+from sbnconv._checkpoint import Checkpoint, corrupt, count_devices, tensors_in
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._layers import Contents, find_layers, unwrap
 from sbnconv._load import hub
+from sbnconv._load.mismatch import Mismatch, Shape
 from sbnconv._load.pickled import load_pickled
 from sbnconv._load.specs import build_model
 from sbnconv._load.state_dict import load_weights
@@ -26,12 +22,19 @@ from sbnconv._text import listing
 
 @dataclass
 class LoadedModel:
-    # On the CPU: an nn.Module, a ScriptModule or an ExportedProgram.
+    """A live model, and what was learnt while loading it.
+
+    Attributes:
+        module: An nn.Module, a ScriptModule or an ExportedProgram, on the CPU.
+        contents: The checkpoint that it came from, as it was read.
+        notes: Sentences for the report.
+        input_shape: One sample's, with its batch axis, if the model's config gives it.
+    """
+
     module: Any
-    # The checkpoint that it came from, as it was read.
     contents: Contents
     notes: list[str] = field(default_factory=list)
-    input_shape: tuple[int, ...] | None = None
+    input_shape: Shape | None = None
 
     @property
     def format(self) -> str:
@@ -58,6 +61,19 @@ def load_model(source: Path | Contents, options: LoadOptions) -> LoadedModel:
         if contents.checkpoint.format.program:
             return LoadedModel(_load_program(contents.checkpoint, trust=options.trust), contents)
         return _unpickle(contents, options)
+
+
+def check_fit(contents: Contents, options: LoadOptions) -> Mismatch:
+    """Build the model that `options.model` names, load the weights into it, and return what does not fit.
+
+    Raises:
+        UnloadableWeights: The model was built, but the tensors cannot be read or given to it.
+        SbnconvError: The file has no single set of weights, or the model cannot be built.
+    """
+    assert options.model is not None
+    weights = contents.weights
+    model, _ = build_model(options.model, options.model_args)
+    return load_weights(unwrap(model), weights, [])
 
 
 def _build(contents: Contents, options: LoadOptions) -> LoadedModel:

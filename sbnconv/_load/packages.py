@@ -1,12 +1,13 @@
 """Optional packages."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from sbnconv._errors import SbnconvError, describe
 
 
-def require(package: str, purpose: str) -> Any:
+def require(package: str, purpose: str) -> ModuleType:
+    """Import `package`, or say that `purpose` needs it and how to install it."""
     try:
         return importlib.import_module(package)
     except Exception as error:

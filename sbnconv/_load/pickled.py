@@ -1,5 +1,6 @@
 """A model that was pickled whole."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -21,11 +22,18 @@ from sbnconv._load.materialise import materialise
 from sbnconv._load.specs import make_importable
 from sbnconv._load.trust import unreviewed_names
 
+logger = logging.getLogger(__name__)
+
 _USE_MODEL = "--model path/to/file.py:ModelClass, which takes only the tensors from this file"
 
 
 def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[str, torch.nn.Module]]:
-    """The model without its wrappers, ready for one CPU process, and its layers by their paths in `node`."""
+    """The model without its wrappers, ready for one CPU process, and its layers by their paths in `node`.
+
+    Args:
+        node: A model in a checkpoint's tree. It is not changed.
+        trust: Whether it may import and run code that is not on the reviewed list.
+    """
     node = copy_tree(node)
     found = find_modules({"": node})
     layers = layers_among(found)
@@ -49,6 +57,7 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
             f"Pass --trust if you trust the file, or {_USE_MODEL}."
         )
     if names:
+        logger.debug("Trusting %s", ", ".join(names))
         make_importable(Path.cwd())
     try:
         loaded: tuple[torch.nn.Module, dict[str, torch.nn.Module]] = materialise(wanted, substitutes)

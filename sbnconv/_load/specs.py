@@ -5,17 +5,22 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from sbnconv._errors import SbnconvError, describe
+from sbnconv._load.mismatch import Shape
 from sbnconv._load.packages import require
 
-Shape = tuple[int, ...]
+logger = logging.getLogger(__name__)
+
+Builder = Callable[..., object]
 
 
 def build_model(spec: str, arguments: Mapping[str, Any]) -> tuple[torch.nn.Module, Shape | None]:
@@ -26,14 +31,18 @@ def build_model(spec: str, arguments: Mapping[str, Any]) -> tuple[torch.nn.Modul
             f"--model {spec} does not say where the model is. Write torchvision:NAME, timm:NAME, "
             "package.module:callable or path/to/file.py:callable."
         )
-    library = {"torchvision": _torchvision_builder, "timm": timm_builder}.get(source)
-    model = call_builder(
-        library(name) if library else _users_builder(source, name), arguments, f"--model {spec}"
-    )
+    if source == "torchvision":
+        builder = _torchvision_builder(name)
+    elif source == "timm":
+        builder = timm_builder(name)
+    else:
+        builder = _users_builder(source, name)
+    model = call_builder(builder, arguments, f"--model {spec}")
     return model, timm_input_shape(model, arguments)
 
 
-def call_builder(builder: Callable[..., Any], arguments: Mapping[str, Any], what: str) -> torch.nn.Module:
+def call_builder(builder: Builder, arguments: Mapping[str, Any], what: str) -> torch.nn.Module:
+    logger.debug("Building %s with %s", what, dict(arguments) or "no arguments")
     try:
         model = builder(**arguments)
     except (Exception, SystemExit) as error:
@@ -47,7 +56,7 @@ def call_builder(builder: Callable[..., Any], arguments: Mapping[str, Any], what
     return model
 
 
-def timm_builder(name: str) -> Callable[..., Any]:
+def timm_builder(name: str) -> Builder:
     timm = require("timm", "building this model")
     if not timm.is_model(name):
         raise _no_such_model("timm", name, timm.list_models())
@@ -65,7 +74,7 @@ def timm_input_shape(model: torch.nn.Module, arguments: Mapping[str, Any]) -> Sh
     return (1, arguments.get("in_chans") or channels, *size)
 
 
-def _torchvision_builder(name: str) -> Callable[..., Any]:
+def _torchvision_builder(name: str) -> Builder:
     models = require("torchvision", "building this model").models
     if name.lower() not in models.list_models():
         raise _no_such_model("torchvision", name, models.list_models())
@@ -83,7 +92,7 @@ def _no_such_model(library: str, name: str, names: Iterable[str]) -> SbnconvErro
     return SbnconvError(f"{library} has no model called {name}. {advice}")
 
 
-def _users_builder(source: str, name: str) -> Callable[..., Any]:
+def _users_builder(source: str, name: str) -> Builder:
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise SbnconvError(f"--model names the file {source}, which does not exist. Check the path.")
@@ -107,11 +116,13 @@ def make_importable(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
     """Import it under the name that its owner would, since a saved model records that name."""
-    parts, folder = [] if path.stem == "__init__" else [path.stem], path.parent
+    parts = [] if path.stem == "__init__" else [path.stem]
+    folder = path.parent
     while (folder / "__init__.py").is_file():
-        parts, folder = [folder.name, *parts], folder.parent
+        parts.insert(0, folder.name)
+        folder = folder.parent
     make_importable(folder)
     name = ".".join(parts)
     if folder != path.parent:
