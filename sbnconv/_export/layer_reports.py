@@ -1,10 +1,15 @@
-"""Turns the verdicts on a graph's nodes into one verdict for each layer of the model."""
+"""Puts the folding pass's records into words, with one verdict for each layer of the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sbnconv._fold import NOT_IN_GRAPH
+from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Unused
 from sbnconv._report import LayerReport
+from sbnconv._text import count, listing
+
+_NOT_IN_GRAPH = "the outputs do not depend on it, so it is not in the graph"
+_NOT_AFFINE = "it exports as other operators than a fixed scale and shift"
+_SIDES = {"backwards": "before it", "forwards": "after it"}
 
 
 @dataclass(frozen=True)
@@ -16,28 +21,53 @@ class KnownLayer:
 
 
 def layer_reports(
-    uses: Sequence[LayerReport], known: Sequence[KnownLayer], traced: set[str]
+    uses: Sequence[LayerUse], known: Sequence[KnownLayer], traced: set[str]
 ) -> list[LayerReport]:
     """The known layers in their order, then any others. `traced` has the modules that left nodes."""
     homes = {path: layer.report.name for layer in known for path in layer.paths}
     layers = {layer.report.name: layer.report for layer in known}
-    grouped: dict[str, list[LayerReport]] = {name: [] for name in layers}
+    outcomes: dict[str, list[Folded | Kept | Unused]] = {name: [] for name in layers}
     for use in uses:
         name = homes.get(use.name, use.name)
-        layers.setdefault(name, use)
-        grouped.setdefault(name, []).append(use)
+        layers.setdefault(name, LayerReport(name, use.class_name, use.channels, "kept"))
+        outcomes.setdefault(name, []).append(use.outcome)
     ran = {homes[path] for path in traced if path in homes}
-    return [_merged(layers[name], its_uses, name in ran) for name, its_uses in grouped.items()]
+    return [_verdict(layer, outcomes[name], name in ran) for name, layer in layers.items()]
 
 
-def _merged(layer: LayerReport, uses: list[LayerReport], ran: bool) -> LayerReport:
-    if not uses:
-        reason = "it exports as other operators than a fixed scale and shift" if ran else NOT_IN_GRAPH
+def fold_notes(result: FoldResult) -> list[str]:
+    """What else the pass changed that a user would want to know."""
+    notes = []
+    if result.dropped_inputs:
+        notes.append(
+            f"The file listed all its {count(result.dropped_inputs, 'weight tensor')} as inputs, as older "
+            "exporters do. They were taken as constants and are no longer inputs."
+        )
+    if result.merged_convolutions:
+        notes.append(
+            f"Parallel branches were merged into {count(result.merged_convolutions, 'convolution')}."
+        )
+    return notes
+
+
+def _verdict(layer: LayerReport, outcomes: list[Folded | Kept | Unused], ran: bool) -> LayerReport:
+    kept = [outcome for outcome in outcomes if isinstance(outcome, Kept)]
+    folded = [outcome for outcome in outcomes if isinstance(outcome, Folded)]
+    if kept:
+        reason = _why_kept(kept[0])
+        if folded:
+            reason += f" (in {len(kept)} of the {len(kept) + len(folded)} places where it runs)"
         return replace(layer, action="kept", reason=reason)
-    uses = [use for use in uses if use.reason != NOT_IN_GRAPH] or uses[:1]
-    kept = [use for use in uses if use.action == "kept"]
-    if not kept:
-        targets = dict.fromkeys(str(use.reason).removeprefix("into ") for use in uses)
+    if folded:
+        targets = dict.fromkeys(listing(outcome.into) or "a constant" for outcome in folded)
         return replace(layer, action="folded", reason=f"into {', '.join(targets)}")
-    share = f" (in {len(kept)} of the {len(uses)} places where it runs)" if len(kept) < len(uses) else ""
-    return replace(layer, action="kept", reason=f"{kept[0].reason}{share}")
+    return replace(layer, action="kept", reason=_NOT_AFFINE if ran and not outcomes else _NOT_IN_GRAPH)
+
+
+def _why_kept(kept: Kept) -> str:
+    reasons = []
+    for obstacle in kept.obstacles:
+        if obstacle.direction is None:
+            return obstacle.reason
+        reasons.append(f"{_SIDES[obstacle.direction]}, {obstacle.reason}")
+    return "; ".join(reasons) or "folding is turned off"

@@ -10,7 +10,7 @@ from typing import NoReturn
 import onnx_ir as ir
 
 from sbnconv._errors import CannotRun, SbnconvError, describe
-from sbnconv._export.layer_reports import KnownLayer, layer_reports
+from sbnconv._export.layer_reports import KnownLayer, fold_notes, layer_reports
 from sbnconv._export.options import ExportOptions
 from sbnconv._fold import FoldResult, fold_model
 from sbnconv._log import quiet
@@ -77,7 +77,7 @@ def fold_verify_write(
     with task("Folding BatchNorm" if options.fold else "Simplifying"):
         model, result = source.build(None if options.fold else 0)
     layers = layer_reports(result.uses, source.layers, module_paths(source.model))
-    report = replace(report, layers=layers, notes=[*report.notes, *result.notes])
+    report = replace(report, layers=layers, notes=[*report.notes, *fold_notes(result)])
 
     with atomic_output(destination) as scratch, tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
         if needs_external_data(model):
@@ -155,9 +155,9 @@ class _Bench:
 
 def _refuse_original(flaw: Verdict, result: FoldResult, source: UnfoldedGraph, report: Report) -> NoReturn:
     problem = str(flaw.problem)
-    if result.unsound:
+    if result.invalid:
         problem += (
-            f". The statistics or parameters of BatchNorm {listing(result.unsound)} are not finite or have "
+            f". The statistics or parameters of BatchNorm {listing(result.invalid)} are not finite or have "
             "no positive variance; `sbnconv audit` tells more"
         )
     elif tensors := _tensors_with_nan(source.model):

@@ -8,11 +8,11 @@ import numpy as np
 from sbnconv._data import Array
 
 
-class Declined(Exception):
+class CannotFold(Exception):
     """A fold would be wrong, or is not known to be right. The message completes "kept because ..."."""
 
 
-class Unsound(Declined):
+class InvalidStatistics(CannotFold):
     """The layer's own numbers are not finite, or lead to a result that is not."""
 
 
@@ -20,7 +20,7 @@ class Unsound(Declined):
 class Affine:
     """`scale * x + shift`, in float64.
 
-    Both arrays have one shape, of the rank of `x`, with size 1 on the axes that the map does not
+    Both arrays have one shape, with as many axes as `x`, and size 1 on the axes that the map does not
     depend on. A reshape can spread the channels over several axes.
     """
 
@@ -28,13 +28,13 @@ class Affine:
     shift: Array
 
     @classmethod
-    def of(cls, scale: Array | float, shift: Array | float, rank: int) -> "Affine":
-        """From anything that broadcasts against a tensor of that rank."""
-        scale, shift, _ = np.broadcast_arrays(scale, shift, np.empty((1,) * rank))
+    def of(cls, scale: Array | float, shift: Array | float, ndim: int) -> "Affine":
+        """From anything that broadcasts against a tensor with `ndim` axes."""
+        scale, shift, _ = np.broadcast_arrays(scale, shift, np.empty((1,) * ndim))
         return cls(scale, shift)
 
     @property
-    def rank(self) -> int:
+    def ndim(self) -> int:
         return self.scale.ndim
 
     @property
@@ -46,10 +46,10 @@ class Affine:
         return np.asarray(self.scale * x + self.shift)
 
     def then(self, after: "Affine") -> "Affine":
-        return Affine.of(after.scale * self.scale, after(self.shift), self.rank)
+        return Affine.of(after.scale * self.scale, after(self.shift), self.ndim)
 
     def with_shift(self, shift: Array | float) -> "Affine":
-        return Affine.of(self.scale, shift, self.rank)
+        return Affine.of(self.scale, shift, self.ndim)
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Affine":
         return Affine(move(self.scale), move(self.shift))
@@ -59,19 +59,19 @@ class Affine:
         if self.scale.shape[axis] == size:
             return self
         if self.scale.shape[axis] != 1:
-            raise Declined("its number of channels does not fit the layer next to it")
+            raise CannotFold("its number of channels does not fit the layer next to it")
         return self.rearranged(lambda array: array.repeat(size, axis))
 
     def vectors(self, axis: int, size: int) -> tuple[Array, Array]:
         """Scale and shift for each position along `axis`, which must be all that the map depends on."""
-        if self.axes - {axis % self.rank}:
-            raise Declined("its channels are not the features of the layer next to it")
+        if self.axes - {axis % self.ndim}:
+            raise CannotFold("its channels are not the features of the layer next to it")
         full = self.stretched(axis, size)
         return full.scale.ravel(), full.shift.ravel()
 
 
-def along(vector: Array, axis: int, rank: int) -> Array:
-    """`vector`, shaped to broadcast along one axis of a tensor of that rank."""
-    shape = [1] * rank
+def along(vector: Array, axis: int, ndim: int) -> Array:
+    """`vector`, shaped to broadcast along one axis of a tensor with `ndim` axes."""
+    shape = [1] * ndim
     shape[axis] = -1
     return vector.reshape(shape)

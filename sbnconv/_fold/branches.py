@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from sbnconv._data import Array
-from sbnconv._fold.affine import Affine, Declined, along
+from sbnconv._fold.affine import Affine, CannotFold, along
 from sbnconv._fold.maps import affine_of
-from sbnconv._fold.plan import Plan, Weights
+from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
     attribute,
     constant_tensor,
@@ -48,7 +48,7 @@ class _Term:
     steps: tuple[ir.Value, ...]
 
 
-def merge_branches(root: ir.Node, weights: Weights) -> ir.Node | None:
+def merge_branches(root: ir.Node, weights: WeightStore) -> ir.Node | None:
     """Merge what can be merged of the sum that `root` computes. Returns the convolution that is left."""
     result = root.outputs[0]
     if operator(root) not in ("Add", "Sub", "Sum") or result.shape is None or len(result.shape) < 3:
@@ -57,7 +57,7 @@ def merge_branches(root: ir.Node, weights: Weights) -> ir.Node | None:
     identity = Affine.of(1.0, 0.0, len(result.shape))
     branches: dict[ir.Value, dict[int, list[_Term]]] = defaultdict(dict)
     for position, summand in enumerate(summands):
-        terms = _terms(summand, identity, Plan(weights), is_root=summand is result)
+        terms = _terms(summand, identity, Rewrite(weights), is_root=summand is result)
         if len({term.source for term in terms}) == 1:
             branches[terms[0].source][position] = terms
     for parallel in branches.values():
@@ -68,8 +68,8 @@ def merge_branches(root: ir.Node, weights: Weights) -> ir.Node | None:
             if len(terms) < 2 or all(term.conv is not host for term in terms):
                 continue
             try:
-                _write_sum(terms, host, Plan(weights))
-            except Declined:
+                _write_sum(terms, host, Rewrite(weights))
+            except CannotFold:
                 continue
             others = [summand for position, summand in enumerate(summands) if position not in merged]
             replace(result, _sum_before(root, host.outputs[0], others, weights))
@@ -100,7 +100,12 @@ def _is_sum(node: ir.Node) -> bool:
 
 
 def _terms(
-    value: ir.Value, after: Affine, plan: Plan, later: tuple[ir.Value, ...] = (), *, is_root: bool = False
+    value: ir.Value,
+    after: Affine,
+    rewrite: Rewrite,
+    later: tuple[ir.Value, ...] = (),
+    *,
+    is_root: bool = False,
 ) -> list[_Term]:
     """`after(value)` as a sum of terms, looking through nodes whose result nothing else needs."""
     node = value.producer()
@@ -110,22 +115,22 @@ def _terms(
     steps = (*later, value)
     if operator(node) == "Conv":
         fixed = is_constant(node.inputs[1]) and (input_of(node, 2) is None or is_constant(node.inputs[2]))
-        usable = fixed and len(_weight_shape(node)) == after.rank and _windows(node) is not None
+        usable = fixed and len(_weight_shape(node)) == after.ndim and _windows(node) is not None
         return [_Term(operand(node, 0), node, after, steps)] if usable else itself
     if (index := data_index(node)) is not None:
         source = operand(node, index)
         try:
-            step = affine_of(node, after.rank, plan)
+            step = affine_of(node, after.ndim, rewrite)
             combined = step.then(after)
-        except (Declined, ValueError):
+        except (CannotFold, ValueError):
             return itself
-        same_rank = source.shape is not None and len(source.shape) == step.rank == after.rank
-        return _terms(source, combined, plan, steps) if same_rank and step.axes <= {1} else itself
+        same_ndim = source.shape is not None and len(source.shape) == step.ndim == after.ndim
+        return _terms(source, combined, rewrite, steps) if same_ndim and step.axes <= {1} else itself
     if operator(node) in ("Add", "Sub"):
-        second = Affine.of(after.scale if operator(node) == "Add" else -after.scale, 0.0, after.rank)
+        second = Affine.of(after.scale if operator(node) == "Add" else -after.scale, 0.0, after.ndim)
         return [
-            *_terms(operand(node, 0), after, plan, steps),
-            *_terms(operand(node, 1), second, plan, steps),
+            *_terms(operand(node, 0), after, rewrite, steps),
+            *_terms(operand(node, 1), second, rewrite, steps),
         ]
     return itself
 
@@ -138,12 +143,12 @@ def _weight_shape(conv: ir.Node) -> tuple[int, ...]:
 
 def _windows(conv: ir.Node) -> list[_Window] | None:
     kernel = _weight_shape(conv)[2:]
-    rank = len(kernel)
-    strides, dilations = (attribute(conv, name, [1] * rank) for name in ("strides", "dilations"))
+    spatial_dims = len(kernel)
+    strides, dilations = (attribute(conv, name, [1] * spatial_dims) for name in ("strides", "dilations"))
     reaches = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
     padding = attribute(conv, "auto_pad", "NOTSET")
     if not padding.startswith("SAME"):
-        pads = attribute(conv, "pads", [0] * 2 * rank)
+        pads = attribute(conv, "pads", [0] * 2 * spatial_dims)
     elif any(stride > (1 if reach else 2) for stride, reach in zip(strides, reaches, strict=True)):
         return None  # The padding then depends on the input's size, and may be negative.
     else:
@@ -152,7 +157,7 @@ def _windows(conv: ir.Node) -> list[_Window] | None:
     return [
         _Window(range(-before, reach - before + 1, dilation), stride, before + after - reach)
         for before, after, reach, dilation, stride in zip(
-            pads[:rank], pads[rank:], reaches, dilations, strides, strict=True
+            pads[:spatial_dims], pads[spatial_dims:], reaches, dilations, strides, strict=True
         )
     ]
 
@@ -181,7 +186,7 @@ def _fits(term: _Term, host: ir.Node) -> bool:
     )
 
 
-def _write_sum(terms: list[_Term], host: ir.Node, plan: Plan) -> None:
+def _write_sum(terms: list[_Term], host: ir.Node, rewrite: Rewrite) -> None:
     total, total_bias = np.zeros(_weight_shape(host)), np.zeros(_weight_shape(host)[0])
     for term in terms:
         channels, groups, windows = _layout(term, host)
@@ -189,12 +194,12 @@ def _write_sum(terms: list[_Term], host: ir.Node, plan: Plan) -> None:
         if term.conv is None:
             weight, bias = np.ones((channels,) + (1,) * (total.ndim - 1)), np.zeros(())
         else:
-            weight, bias = plan.read(term.conv, 1), plan.read_bias(term.conv, 2)
+            weight, bias = rewrite.read(term.conv, 1), rewrite.read_bias(term.conv, 2)
         _add_kernel(total, weight * along(scale, 0, weight.ndim), groups, windows, host)
         total_bias += bias * scale + shift
-    plan.write(host, 1, total)
-    plan.write(host, 2, total_bias)
-    plan.commit()
+    rewrite.write(host, 1, total)
+    rewrite.write(host, 2, total_bias)
+    rewrite.commit()
 
 
 def _add_kernel(total: Array, weight: Array, groups: int, windows: list[_Window], host: ir.Node) -> None:
@@ -223,7 +228,7 @@ def _take_over_shapes(terms: list[_Term], host: ir.Node) -> None:
         graph.sort()
 
 
-def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights: Weights) -> ir.Value:
+def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights: WeightStore) -> ir.Value:
     result = root.outputs[0]
     for number, other in enumerate(others, 1):
         name = weights.new_name(f"{result.name}_merged")

@@ -1,17 +1,18 @@
 """The folding pass: tries each layer backwards, then the branches, then forwards, until nothing changes."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Collection
 from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._fold.affine import Affine, Declined, Unsound
+from sbnconv._fold.affine import Affine, CannotFold, InvalidStatistics
 from sbnconv._fold.branches import merge_branches
 from sbnconv._fold.maps import affine_of, batchnorm_vectors
-from sbnconv._fold.plan import Plan, Weights
-from sbnconv._fold.propagate import absorb_backwards, absorb_forwards, is_reachable
+from sbnconv._fold.propagate import is_reachable, propagate_backwards, propagate_forwards
+from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Obstacle, Step, Unused
+from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
     Site,
     batchnorm_nodes,
@@ -32,18 +33,8 @@ from sbnconv._onnx import (
     replace,
     same_interface,
 )
-from sbnconv._report import LayerReport
-from sbnconv._text import count, listing
 
-NOT_IN_GRAPH = "the outputs do not depend on it, so it is not in the graph"
-
-
-@dataclass(frozen=True)
-class FoldResult:
-    uses: list[LayerReport]  # a verdict for each place where a layer runs
-    steps: list[str]  # each change, in order
-    unsound: list[str]  # the layers whose own numbers give NaN
-    notes: list[str]
+_logger = logging.getLogger(__name__)
 
 
 def fold_model(
@@ -51,155 +42,150 @@ def fold_model(
 ) -> FoldResult:
     """Fold `model` in place. Its tensors are replaced, never written to, so a clone may share them.
 
-    `layer_paths` names modules known to be BatchNorm, which is how frozen ones are told from other
-    arithmetic. The pass is deterministic: with `most_steps` it stops early, so that a fault can be bisected.
+    Args:
+        model: Any graph from opset 7 on.
+        layer_paths: Modules known to be BatchNorm, which is how frozen ones are told from other arithmetic.
+        most_steps: Stop after this many changes. The pass is deterministic, so a fault can be bisected.
     """
-    notes = []
-    if most_steps != 0 and (dropped := drop_initializers_from_inputs(model)):
-        notes.append(
-            f"The file listed all its {count(dropped, 'weight tensor')} as inputs, as older exporters do. "
-            "They were taken as constants and are no longer inputs."
-        )
+    dropped_inputs = 0 if most_steps == 0 else drop_initializers_from_inputs(model)
     inline_functions(model)
     with same_interface(model), distinct_unknowns(model), np.errstate(all="ignore"):
         folder = _Folder(model, layer_paths, most_steps)
-        unsound = folder.unsound()
+        invalid = folder.invalid_layers()
         folder.run()
-        uses = folder.verdicts()
+        uses = folder.uses()
     remove_leftovers(model)
-    if folder.merges:
-        notes.append(f"Parallel branches were merged into {count(len(folder.merges), 'convolution')}.")
-    return FoldResult(uses, folder.steps, unsound, notes)
-
-
-@dataclass
-class _Outcome:
-    into: list[ir.Node] | None = None
-    objections: dict[str, str] = field(default_factory=dict)
+    return FoldResult(uses, folder.steps, invalid, len(folder.merged), dropped_inputs)
 
 
 class _Folder:
     def __init__(self, model: ir.Model, layer_paths: Collection[str], most_steps: int | None) -> None:
-        self.steps: list[str] = []
-        self.merges: set[ir.Node] = set()
+        self.steps: list[Step] = []
+        self.merged: set[ir.Node] = set()
         self._model = model
         self._most_steps = most_steps
+        self._absorbers: dict[Site, list[ir.Node]] = {}
+        self._successors: dict[ir.Node, list[ir.Node]] = {}
 
         # Names first: computing constants renames the tensors that they are read from.
         self._names = {node: node_name(node) for node in model.graph.all_nodes() if _has_weights(node)}
-        sites = batchnorm_nodes(model)
         needed, computed = needed_nodes(model), nodes_that_follow_inputs(model)
         # Weight standardisation also exports as a BatchNormalization, of the weights. It is no layer.
-        sites = [site for site in sites if site.nodes[0] in computed or _is_layer(site, layer_paths)]
+        sites = [
+            site
+            for site in batchnorm_nodes(model)
+            if site.nodes[0] in computed or _is_layer(site, layer_paths)
+        ]
         compute_constants(model, copy_shared=bool(sites or layer_paths))
-        self._outcomes = {site: _Outcome() for site in sites}
         for site in sites:
-            if site.nodes[0].graph is None and site.nodes[0] in needed and site.nodes[0] not in computed:
-                self._outcomes[site].into = []
-        self._outcomes |= {site: _Outcome() for site in frozen_batchnorms(model, layer_paths)}
-        self._names |= {node: site.name for site in self._outcomes for node in site.nodes}
-        self._weights = Weights(model)
-        self._successors: dict[ir.Node, list[ir.Node]] = {}
+            if _is_gone(site) and site.nodes[0] in needed and site.nodes[0] not in computed:
+                self._absorbers[site] = []
+        self._sites = sites + frozen_batchnorms(model, layer_paths)
+        self._obstacles: dict[Site, dict[Direction | None, str]] = {site: {} for site in self._sites}
+        self._names |= {node: site.name for site in self._sites for node in site.nodes}
+        self._weights = WeightStore(model)
 
     def run(self) -> None:
         done = -1
         while done < len(self.steps):
             done = len(self.steps)
             for site in self._remaining():
-                self._try(site, "before it", self._fold_backwards)
+                self._try_fold(site, "backwards")
             remaining = self._remaining()
             for node in list(self._model.graph.all_nodes()):
                 self._try_merge(node, remaining)
             # A merge can open the way backwards, which is the better one: it needs no rule about padding.
             if done == len(self.steps):
                 for site in self._remaining():
-                    self._try(site, "after it", self._fold_forwards)
+                    self._try_fold(site, "forwards")
 
-    def unsound(self) -> list[str]:
+    def invalid_layers(self) -> list[str]:
         names = []
         for site in self._remaining():
             try:
-                _affine_of_site(site, Plan(self._weights))
-            except Declined as objection:
-                if isinstance(objection, Unsound):
-                    names.append(site.name)
+                _affine_of_site(site, Rewrite(self._weights))
+            except InvalidStatistics:
+                names.append(site.name)
+            except CannotFold:
+                continue
         return list(dict.fromkeys(names))
 
-    def verdicts(self) -> list[LayerReport]:
-        reports = []
-        for site, outcome in self._outcomes.items():
-            if outcome.into is not None:
-                reason = f"into {self._describe(outcome.into)}"
-                reports.append(LayerReport(site.name, site.class_name, site.channels, "folded", reason))
-            else:
-                reason = self._why_kept(site)
-                reports.append(LayerReport(site.name, site.class_name, site.channels, "kept", reason))
-        return reports
+    def uses(self) -> list[LayerUse]:
+        return [
+            LayerUse(site.name, site.class_name, site.channels, self._outcome(site)) for site in self._sites
+        ]
 
-    def _why_kept(self, site: Site) -> str:
-        objections = self._outcomes[site].objections
-        if site.nodes[-1].graph is None:
-            return NOT_IN_GRAPH
-        if not objections:
-            return "folding is turned off"
-        return objections.get("") or "; ".join(f"{side}, {why}" for side, why in objections.items())
+    def _outcome(self, site: Site) -> Folded | Kept | Unused:
+        if site in self._absorbers:
+            return Folded(self._present_names(self._absorbers[site]))
+        if _is_gone(site):
+            return Unused()
+        return Kept(tuple(Obstacle(*item) for item in self._obstacles[site].items()))
 
     def _remaining(self) -> list[Site]:
-        return [site for site in self._outcomes if site.nodes[-1].graph is not None]
+        return [site for site in self._sites if not _is_gone(site)]
 
     def _is_finished(self) -> bool:
         return self._most_steps is not None and len(self.steps) >= self._most_steps
 
-    def _try(self, site: Site, side: str, fold: Callable[[Site, Affine, Plan], None]) -> None:
+    def _try_fold(self, site: Site, direction: Direction) -> None:
         if self._is_finished():
             return
-        outcome, plan = self._outcomes[site], Plan(self._weights)
+        rewrite = Rewrite(self._weights)
         try:
-            affine = _affine_of_site(site, plan)
-        except Declined as objection:
-            outcome.objections[""] = str(objection)
+            affine = _affine_of_site(site, rewrite)
+        except CannotFold as obstacle:
+            self._decline(site, None, obstacle)
             return
+        first, result = site.nodes[0], site.nodes[-1].outputs[0]
         try:
-            fold(site, affine, plan)
-            plan.commit()
-        except Declined as objection:
-            outcome.objections[side] = str(objection)
+            if direction == "backwards":
+                propagate_backwards(first, data_index(first) or 0, affine, rewrite)
+            else:
+                propagate_forwards(result, affine, rewrite)
+            rewrite.commit()
+        except CannotFold as obstacle:
+            self._decline(site, direction, obstacle)
             return
-        replace(site.nodes[-1].outputs[0], _source(site))
-        for node in plan.absorbers:
+        replace(result, _source(site))
+        for node in rewrite.absorbers:
             if _has_weights(node) and not is_reachable(node):
                 self._weights.release(node)
-        if fold is self._fold_forwards and not plan.absorbers:
-            self.steps.append(f"removing {site.name}, of whose result only the shape is used")
+        if direction == "forwards" and not rewrite.absorbers:
+            self._add_step(Step("remove", site.name))
             return
-        self._record(site, plan.absorbers)
-        self.steps.append(f"folding {site.name} into {self._describe(plan.absorbers)}")
-
-    @staticmethod
-    def _fold_backwards(site: Site, affine: Affine, plan: Plan) -> None:
-        absorb_backwards(site.nodes[0], data_index(site.nodes[0]) or 0, affine, plan)
-
-    @staticmethod
-    def _fold_forwards(site: Site, affine: Affine, plan: Plan) -> None:
-        absorb_forwards(site.nodes[-1].outputs[0], affine, plan)
+        self._record(site, rewrite.absorbers)
+        self._add_step(Step("fold", site.name, self._present_names(rewrite.absorbers)))
 
     def _try_merge(self, node: ir.Node, remaining: list[Site]) -> None:
-        if self._is_finished() or node.graph is None or (host := merge_branches(node, self._weights)) is None:
+        if self._is_finished() or node.graph is None:
+            return
+        host = merge_branches(node, self._weights)
+        if host is None:
             return
         for site in remaining:
-            if site.nodes[-1].graph is None and self._outcomes[site].into is None:
+            if _is_gone(site) and site not in self._absorbers:
                 self._record(site, [host])
         for conv in self._names:
             if conv.graph is None and operator(conv) == "Conv":
                 self._successors.setdefault(conv, [host])
-        self.merges = {conv for conv in self.merges if conv.graph is not None} | {host}
-        self.steps.append(f"merging parallel branches into {self._describe([host])}")
+        self.merged = {conv for conv in self.merged if conv.graph is not None} | {host}
+        self._add_step(Step("merge", into=self._present_names([host])))
+
+    def _decline(self, site: Site, direction: Direction | None, obstacle: CannotFold) -> None:
+        if self._obstacles[site].get(direction) != str(obstacle):
+            _logger.debug("Cannot fold %s %s: %s", site.name, direction or "at all", obstacle)
+        self._obstacles[site][direction] = str(obstacle)
+
+    def _add_step(self, step: Step) -> None:
+        self.steps.append(step)
+        _logger.debug("Step %d: %s", len(self.steps), step)
 
     def _record(self, site: Site, absorbers: list[ir.Node]) -> None:
-        self._outcomes[site].into = absorbers
+        self._absorbers[site] = absorbers
         self._successors |= dict.fromkeys(site.nodes, absorbers)
 
-    def _describe(self, absorbers: list[ir.Node]) -> str:
+    def _present_names(self, absorbers: list[ir.Node]) -> tuple[str, ...]:
         """Where the map is now: what absorbed it may since have been folded or merged itself."""
         names, pending = [], absorbers[::-1]
         while pending:
@@ -208,7 +194,11 @@ class _Folder:
                 pending += self._successors[node][::-1]
             else:
                 names.append(self._names.get(node) or node_name(node))
-        return listing(dict.fromkeys(names)) or "a constant"
+        return tuple(dict.fromkeys(names))
+
+
+def _is_gone(site: Site) -> bool:
+    return site.nodes[-1].graph is None
 
 
 def _source(site: Site) -> ir.Value:
@@ -216,18 +206,18 @@ def _source(site: Site) -> ir.Value:
     return operand(first, data_index(first) or 0)
 
 
-def _affine_of_site(site: Site, plan: Plan) -> Affine:
+def _affine_of_site(site: Site, rewrite: Rewrite) -> Affine:
     source, result = _source(site), site.nodes[-1].outputs[0]
     shape = source.shape or result.shape
     if operator(site.nodes[0]) == "BatchNormalization":
-        batchnorm_vectors(site.nodes[0], plan)  # A fault of its own is the better explanation.
+        batchnorm_vectors(site.nodes[0], rewrite)  # A fault of its own is the better explanation.
     if shape is None or len(shape) < 2:
-        raise Declined("the graph does not tell which axes its input has")
-    affine = reduce(Affine.then, (affine_of(node, len(shape), plan) for node in site.nodes))
+        raise CannotFold("the graph does not tell which axes its input has")
+    affine = reduce(Affine.then, (affine_of(node, len(shape), rewrite) for node in site.nodes))
     if operator(site.nodes[0]) != "BatchNormalization" and (
-        affine.rank != len(shape) or any(shape[axis] == 1 for axis in affine.axes)
+        affine.ndim != len(shape) or any(shape[axis] == 1 for axis in affine.axes)
     ):
-        raise Declined("it spreads its input over more channels")
+        raise CannotFold("it spreads its input over more channels")
     return affine
 
 

@@ -2,46 +2,46 @@
 
 import onnx_ir as ir
 
-from sbnconv._fold.affine import Affine, Declined
-from sbnconv._fold.plan import Plan
-from sbnconv._fold.rules.registry import BACKWARD, FORWARD, Arrival
+from sbnconv._fold.affine import Affine, CannotFold
+from sbnconv._fold.rewrite import Rewrite
+from sbnconv._fold.rules.registry import BACKWARD, FORWARD, RuleContext
 from sbnconv._onnx import has_one_reader, is_constant, operand, operator, readers
 
 
-def absorb_backwards(node: ir.Node, index: int, affine: Affine, plan: Plan) -> None:
+def propagate_backwards(node: ir.Node, index: int, affine: Affine, rewrite: Rewrite) -> None:
     """Plan for that input of `node` to arrive with `affine` already applied."""
     pending = [(node, index, affine)]
     while pending:
         reader, index, affine = pending.pop()
         value = operand(reader, index)
         if is_constant(value):
-            plan.write(reader, index, affine(plan.read(reader, index)))
+            rewrite.write(reader, index, affine(rewrite.read(reader, index)))
             continue
         producer = value.producer()
         if producer is None:
-            raise Declined("there are no weights between it and the input")
+            raise CannotFold("there are no weights between it and the input")
         rule = BACKWARD.get(operator(producer))
         if rule is None:
-            raise Declined(f"{operator(producer)} is in the way")
+            raise CannotFold(f"{operator(producer)} is in the way")
         if not has_one_reader(value):
-            raise Declined(f"the result of the {operator(producer)} is also used elsewhere")
-        arrival = Arrival(producer, list(producer.outputs).index(value), affine, plan, backwards=True)
-        pending += [(producer, port, onward) for port, onward in rule(arrival)]
+            raise CannotFold(f"the result of the {operator(producer)} is also used elsewhere")
+        context = RuleContext(producer, list(producer.outputs).index(value), affine, rewrite, backwards=True)
+        pending += [(producer, port, remainder) for port, remainder in rule(context)]
 
 
-def absorb_forwards(value: ir.Value, affine: Affine, plan: Plan) -> None:
+def propagate_forwards(value: ir.Value, affine: Affine, rewrite: Rewrite) -> None:
     """Plan for everything that reads `value` to apply `affine` to it first."""
     pending = [(value, affine)]
     while pending:
         value, affine = pending.pop()
         if value.is_graph_output():
-            raise Declined("there are no weights between it and an output")
+            raise CannotFold("there are no weights between it and an output")
         for reader, index in readers(value):
             rule = FORWARD.get(operator(reader))
             if rule is None:
-                raise Declined(f"{operator(reader)} is in the way")
-            arrival = Arrival(reader, index, affine, plan, backwards=False)
-            pending += [(reader.outputs[port], onward) for port, onward in rule(arrival)]
+                raise CannotFold(f"{operator(reader)} is in the way")
+            context = RuleContext(reader, index, affine, rewrite, backwards=False)
+            pending += [(reader.outputs[port], remainder) for port, remainder in rule(context)]
 
 
 def is_reachable(node: ir.Node) -> bool:

@@ -1,5 +1,6 @@
 """ONNX files, graphs and shapes, and where the BatchNorm layers are. Never imports torch."""
 
+from sbnconv._onnx.dims import Dim, dims_of, product
 from sbnconv._onnx.files import external_data_path, external_files, load_onnx, needs_external_data, save_onnx
 from sbnconv._onnx.graph import (
     attribute,
@@ -32,16 +33,16 @@ from sbnconv._onnx.simplify import (
     set_input_shapes,
 )
 from sbnconv._onnx.sites import Site, batchnorm_nodes, frozen_batchnorms
-from sbnconv._onnx.sizes import Size, product, sizes_of
 
 __all__ = [
+    "Dim",
     "Site",
-    "Size",
     "attribute",
     "batchnorm_nodes",
     "compute_constants",
     "constant_tensor",
     "data_index",
+    "dims_of",
     "distinct_unknowns",
     "drop_debug_metadata",
     "drop_initializers_from_inputs",
@@ -74,7 +75,6 @@ __all__ = [
     "same_interface",
     "save_onnx",
     "set_input_shapes",
-    "sizes_of",
     "slices",
     "static_size",
     "to_float64",

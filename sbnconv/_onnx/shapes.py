@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import onnx
 import onnx_ir as ir
 
+from sbnconv._onnx.dims import UNKNOWN, Dim, dims_of, product
 from sbnconv._onnx.graph import attribute, constant_tensor, integers, operand, operator, slices
-from sbnconv._onnx.sizes import UNKNOWN, Size, product, sizes_of
 
 # Exporters write these for "any size", so two of them need not be equal.
 _NOT_SIZES = ("?", "", "None", "-1")
@@ -56,7 +56,7 @@ def rename_sizes(model: ir.Model, names: Mapping[str, str]) -> None:
 
 
 def forget_inner_shapes(model: ir.Model) -> None:
-    """Drop the declared shapes that can be inferred again, keeping only their rank.
+    """Drop the declared shapes that can be inferred again, keeping only how many axes they have.
 
     Files are often made dynamic by editing their inputs alone. The old sizes left inside would be taken
     for constants, and the result would be right only at those sizes.
@@ -114,7 +114,7 @@ def _is_known(value: ir.Value) -> bool:
 
 def _name_unknowns(value: ir.Value) -> None:
     if value.shape is not None:
-        value.shape = ir.Shape([Size.unknown().to_dim() if _is_blank(dim) else dim for dim in value.shape])
+        value.shape = ir.Shape([Dim.unknown().to_dim() if _is_blank(dim) else dim for dim in value.shape])
 
 
 def _learn(value: ir.Value, shape: ir.Shape | None) -> None:
@@ -137,7 +137,7 @@ def _infer(node: ir.Node, opsets: dict[str, int]) -> None:
             _learn(value, ir.serde.deserialize_type_proto_for_shape(types[value.name]))
             value.type = value.type or ir.serde.deserialize_type_proto_for_type(types[value.name])
     if output.shape is None and operator(node) in ("Conv", "ConvTranspose", "Gemm"):
-        # ONNX gives up when the input has no shape, as in a loop body, but the weights tell the rank.
+        # ONNX gives up when the input has no shape, as in a loop body, but the weights tell how many axes.
         weight = operand(node, 1).shape
         output.shape = None if weight is None else ir.Shape([None] * len(weight))
 
@@ -159,37 +159,37 @@ def _ask_onnx(node: ir.Node, opsets: dict[str, int]) -> dict[str, onnx.TypeProto
 
 
 def _reshaped(node: ir.Node) -> ir.Shape | None:
-    source, target = sizes_of(operand(node, 0)), _contents(operand(node, 1))
+    source, target = dims_of(operand(node, 0)), _contents(operand(node, 1))
     if target is None:
         return None
     if not attribute(node, "allowzero", 0):
         for axis, size in enumerate(target):
             if size.static == 0:
-                target[axis] = source[axis] if source and axis < len(source) else Size.unknown()
-    if Size(-1) in target:
-        axis = target.index(Size(-1))
+                target[axis] = source[axis] if source and axis < len(source) else Dim.unknown()
+    if Dim(-1) in target:
+        axis = target.index(Dim(-1))
         rest = product(target[:axis] + target[axis + 1 :])
-        target[axis] = (source and product(source).over(rest)) or Size.unknown()
+        target[axis] = (source and product(source).over(rest)) or Dim.unknown()
     return ir.Shape([size.to_dim() for size in target])
 
 
-def _contents(value: ir.Value) -> list[Size] | None:
+def _contents(value: ir.Value) -> list[Dim] | None:
     """The sizes that a small integer tensor holds."""
     if (tensor := constant_tensor(value)) is not None:
         small = tensor.dtype.is_integer() and tensor.size <= _LONGEST_SHAPE
-        return [Size(int(item)) for item in tensor.numpy().ravel()] if small else None
+        return [Dim(int(item)) for item in tensor.numpy().ravel()] if small else None
     node = value.producer()
     if node is not None and (computed := _computed_contents(node)) is not None:
         return computed
-    shape = sizes_of(value)
+    shape = dims_of(value)
     length = None if shape is None else product(shape).static
-    return None if length is None or length > _LONGEST_SHAPE else [Size.unknown() for _ in range(length)]
+    return None if length is None or length > _LONGEST_SHAPE else [Dim.unknown() for _ in range(length)]
 
 
-def _computed_contents(node: ir.Node) -> list[Size] | None:
+def _computed_contents(node: ir.Node) -> list[Dim] | None:
     match operator(node):
         case "Shape":
-            shape = sizes_of(operand(node, 0))
+            shape = dims_of(operand(node, 0))
             return shape and shape[attribute(node, "start", 0) : attribute(node, "end")]
         case "Identity" | "Squeeze" | "Unsqueeze" | "Reshape":
             return _contents(operand(node, 0))
@@ -209,7 +209,7 @@ def _computed_contents(node: ir.Node) -> list[Size] | None:
         case "Mul" | "Div" as kind:
             match _contents(operand(node, 0)), _contents(operand(node, 1)):
                 case [left], [right]:
-                    return [left * right if kind == "Mul" else left.over(right) or Size.unknown()]
+                    return [left * right if kind == "Mul" else left.over(right) or Dim.unknown()]
     return None
 
 

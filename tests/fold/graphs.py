@@ -8,6 +8,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from sbnconv._export.layer_reports import fold_notes, layer_reports
 from sbnconv._fold import fold_model
 
 
@@ -130,7 +131,8 @@ class Folded:
 def fold_unchecked(model):
     graph = ir.from_proto(model)
     result = fold_model(graph)
-    return Folded(ir.to_proto(graph), {use.name: use for use in result.uses}, result.notes)
+    verdicts = {layer.name: layer for layer in layer_reports(result.uses, [], set())}
+    return Folded(ir.to_proto(graph), verdicts, fold_notes(result))
 
 
 def fold(model, tolerance=2e-5, **given):

@@ -12,13 +12,14 @@ def total(g, *branches):
     return reduce(lambda left, right: g.op("Add", left, right), branches)
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("spatial_dims", [1, 2, 3])
 @pytest.mark.parametrize("group", [1, 2, 4])
 @pytest.mark.parametrize("identity", ["none", "bare", "batchnorm"])
-def test_repvgg_block(rank, group, identity):
-    g = Graph(4, *[5] * rank)
+def test_repvgg_block(spatial_dims, group, identity):
+    g = Graph(4, *[5] * spatial_dims)
     branches = [
-        g.bn(g.same_conv(g.x, 4, 4, [k] * rank, f"conv{k}", group=group, bias=False), 4) for k in (1, 3)
+        g.bn(g.same_conv(g.x, 4, 4, [k] * spatial_dims, f"conv{k}", group=group, bias=False), 4)
+        for k in (1, 3)
     ]
     branches += {"none": list, "bare": lambda: [g.x], "batchnorm": lambda: [g.bn(g.x, 4)]}[identity]()
     folded = assert_all_folded(g.model(total(g, *branches)))

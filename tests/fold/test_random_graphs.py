@@ -7,7 +7,6 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sbnconv._fold import NOT_IN_GRAPH
 from tests.fold.graphs import Graph, fold
 
 
@@ -59,9 +58,9 @@ class Grower:
     def add_conv(self, x, shape, outputs=None, same=False):
         if not 2 <= len(shape) <= 4:
             return None
-        outputs, rank = outputs or self.pick([1, 2, 4, 4]), len(shape) - 1
+        outputs, spatial_dims = outputs or self.pick([1, 2, 4, 4]), len(shape) - 1
         kernel = [self.pick([1, 3] if same or size >= 3 else [1]) for size in shape[1:]]
-        pads = [size // 2 for size in kernel] if same or self.pick([False, True]) else [0] * rank
+        pads = [size // 2 for size in kernel] if same or self.pick([False, True]) else [0] * spatial_dims
         group = self.group(shape[0], outputs)
         weights = [self.weight(outputs, shape[0] // group, *kernel), self.weight(outputs)][
             : self.pick([1, 2])
@@ -87,11 +86,13 @@ class Grower:
     def add_pool(self, x, shape):
         if len(shape) not in (2, 3) or min(shape[1:]) < 2:
             return None
-        rank, pad = len(shape) - 1, self.pick([0, 1])
+        spatial_dims, pad = len(shape) - 1, self.pick([0, 1])
         kind, counts = self.pick(
             [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]
         )
-        y = self.g.op(kind, x, kernel_shape=[2] * rank, pads=[pad] * rank + [0] * rank, **counts)
+        y = self.g.op(
+            kind, x, kernel_shape=[2] * spatial_dims, pads=[pad] * spatial_dims + [0] * spatial_dims, **counts
+        )
         return y, (shape[0], *(size + pad - 1 for size in shape[1:]))
 
     def add_reduction(self, x, shape):
@@ -164,7 +165,7 @@ class Grower:
 
 def check(seed, opset, steps):
     folded = fold(Grower(seed, opset).grow(steps), tolerance=1e-4)
-    left = [reason for reason in folded.kept.values() if reason != NOT_IN_GRAPH]
+    left = [reason for reason in folded.kept.values() if "not in the graph" not in reason]
     assert (
         folded.count("BatchNormalization")
         <= len(left)

@@ -6,40 +6,49 @@ from onnx import numpy_helper
 
 from tests.fold.graphs import Graph, assert_all_folded, assert_kept, fold, fold_unchecked, run
 
-each_rank = pytest.mark.parametrize("rank", [1, 2, 3])
+each_spatial_dims = pytest.mark.parametrize("spatial_dims", [1, 2, 3])
 each_grouping = pytest.mark.parametrize("group", [1, 2, 4])
 with_and_without_bias = pytest.mark.parametrize("bias", [False, True])
 
 
-@each_rank
+@each_spatial_dims
 @each_grouping
 @with_and_without_bias
-def test_back_into_conv(rank, group, bias):
-    g = Graph(4, *[5] * rank)
-    y = g.bn(g.same_conv(g.x, 4, 8, [3] * rank, "conv", group=group, bias=bias), 8, "bn")
+def test_back_into_conv(spatial_dims, group, bias):
+    g = Graph(4, *[5] * spatial_dims)
+    y = g.bn(g.same_conv(g.x, 4, 8, [3] * spatial_dims, "conv", group=group, bias=bias), 8, "bn")
     folded = assert_all_folded(g.model(y))
     assert (folded.verdicts["bn"].reason, folded.verdicts["bn"].channels) == ("into conv", 8)
     assert [node.op_type for node in folded.model.graph.node] == ["Conv"]
 
 
-@each_rank
+@each_spatial_dims
 @each_grouping
 @with_and_without_bias
-def test_back_into_conv_transpose(rank, group, bias):
-    g = Graph(4, *[3] * rank)
-    weights = [g.weight(4, 3, *[2] * rank), g.weight(3 * group)][: 1 + bias]
+def test_back_into_conv_transpose(spatial_dims, group, bias):
+    g = Graph(4, *[3] * spatial_dims)
+    weights = [g.weight(4, 3, *[2] * spatial_dims), g.weight(3 * group)][: 1 + bias]
     assert_all_folded(
-        g.model(g.bn(g.op("ConvTranspose", g.x, *weights, group=group, strides=[2] * rank), 3 * group))
+        g.model(
+            g.bn(g.op("ConvTranspose", g.x, *weights, group=group, strides=[2] * spatial_dims), 3 * group)
+        )
     )
 
 
-@each_rank
+@each_spatial_dims
 @each_grouping
 @with_and_without_bias
-def test_forward_into_unpadded_conv(rank, group, bias):
-    g = Graph(4, *[6] * rank)
+def test_forward_into_unpadded_conv(spatial_dims, group, bias):
+    g = Graph(4, *[6] * spatial_dims)
     y = g.conv(
-        g.bn(g.x, 4), 4, 8, [2] * rank, group=group, bias=bias, dilations=[2] * rank, strides=[2] * rank
+        g.bn(g.x, 4),
+        4,
+        8,
+        [2] * spatial_dims,
+        group=group,
+        bias=bias,
+        dilations=[2] * spatial_dims,
+        strides=[2] * spatial_dims,
     )
     assert_all_folded(g.model(y))
 

@@ -6,36 +6,38 @@ import numpy as np
 import onnx_ir as ir
 
 from sbnconv._data import Array
-from sbnconv._fold.affine import Affine, Declined
-from sbnconv._fold.rules.registry import Arrival, Onward, backward, carries, forward
-from sbnconv._onnx import Size, attribute, input_of, integers, operand, product, sizes_of, slices, static_size
+from sbnconv._fold.affine import Affine, CannotFold
+from sbnconv._fold.rules.registry import Remainder, RuleContext, backward, carries, forward
+from sbnconv._onnx import Dim, attribute, dims_of, input_of, integers, operand, product, slices, static_size
 
 _LARGEST_MAP = 2**24
 
 
 @carries("Identity", "Dropout")
-def _through_identity(at: Arrival) -> Affine:
-    if input_of(at.node, 2) is not None and integers(at.node, "training_mode", 2) != [0]:
-        raise Declined("a Dropout that may be active is in the way")
-    return at.affine
+def _through_identity(context: RuleContext) -> Affine:
+    if input_of(context.node, 2) is not None and integers(context.node, "training_mode", 2) != [0]:
+        raise CannotFold("a Dropout that may be active is in the way")
+    return context.affine
 
 
 @carries("Transpose")
-def _through_transpose(at: Arrival) -> Affine:
-    order = attribute(at.node, "perm", range(at.affine.rank)[::-1])
-    return at.affine.rearranged(lambda array: array.transpose(np.argsort(order) if at.backwards else order))
+def _through_transpose(context: RuleContext) -> Affine:
+    order = attribute(context.node, "perm", range(context.affine.ndim)[::-1])
+    return context.affine.rearranged(
+        lambda array: array.transpose(np.argsort(order) if context.backwards else order)
+    )
 
 
 @carries("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def _through_reshape(at: Arrival) -> Affine:
-    source, target = map(sizes_of, at.ends)
-    moved = None if source is None or target is None else _reshaped(at.affine, source, target)
+def _through_reshape(context: RuleContext) -> Affine:
+    source, target = map(dims_of, context.ends)
+    moved = None if source is None or target is None else _reshaped(context.affine, source, target)
     if moved is None:
-        raise Declined(f"its channels cannot be followed through the {at.node.op_type}")
+        raise CannotFold(f"its channels cannot be followed through the {context.node.op_type}")
     return moved
 
 
-def _reshaped(affine: Affine, source: list[Size], target: list[Size]) -> Affine | None:
+def _reshaped(affine: Affine, source: list[Dim], target: list[Dim]) -> Affine | None:
     """In flat order the map is a pattern whose entries each last `inner` elements, over and over.
 
     Look for the shortest run of fixed target axes that holds a whole number of those patterns.
@@ -43,14 +45,13 @@ def _reshaped(affine: Affine, source: list[Size], target: list[Size]) -> Affine 
     if not affine.axes:
         return affine.rearranged(lambda array: array.reshape((1,) * len(target)))
     first, end = min(affine.axes), max(affine.axes) + 1
-    if len(source) != affine.rank or product(source[first:end]).symbols:
+    if len(source) != affine.ndim or product(source[first:end]).symbols:
         return None
     pattern = [size.factor for size in source[first:end]]
     for stop in range(len(target) + 1):
         # The two shapes hold equally many elements, so either side of the cut tells the ratio.
-        repeats = product(source[end:]).static_over(product(target[stop:])) or product(
-            target[:stop]
-        ).static_over(product(source[:end]))
+        repeats = product(source[end:]).static_over(product(target[stop:]))
+        repeats = repeats or product(target[:stop]).static_over(product(source[:end]))
         if not repeats:
             continue
         for start in reversed(range(stop)):
@@ -81,86 +82,94 @@ def _compacted(affine: Affine) -> Affine:
 
 
 @carries("DepthToSpace", "SpaceToDepth")
-def _through_pixel_shuffle(at: Arrival) -> Affine:
+def _through_pixel_shuffle(context: RuleContext) -> Affine:
     """Only towards the side with more channels, where each one becomes several."""
-    if at.affine.axes - {1} or at.backwards != (at.node.op_type == "DepthToSpace"):
-        raise Declined(f"the {at.node.op_type} mixes its channels")
-    copies = attribute(at.node, "blocksize") ** 2 if at.affine.axes else 1
-    if attribute(at.node, "mode", "DCR") == "CRD":
-        return at.affine.rearranged(lambda array: array.repeat(copies, axis=1))
-    return at.affine.rearranged(lambda array: np.tile(array, (1, copies, 1, 1)))
+    if context.affine.axes - {1} or context.backwards != (context.node.op_type == "DepthToSpace"):
+        raise CannotFold(f"the {context.node.op_type} mixes its channels")
+    copies = attribute(context.node, "blocksize") ** 2 if context.affine.axes else 1
+    if attribute(context.node, "mode", "DCR") == "CRD":
+        return context.affine.rearranged(lambda array: array.repeat(copies, axis=1))
+    return context.affine.rearranged(lambda array: np.tile(array, (1, copies, 1, 1)))
 
 
 @backward("Concat")
 @forward("Split")
-def _to_each_part(at: Arrival) -> Onward:
-    parts = at.node.inputs if at.backwards else at.node.outputs
-    axis = attribute(at.node, "axis", 0) % at.affine.rank
-    if axis not in at.affine.axes:
-        return [(port, at.affine) for port in range(len(parts))]
-    cuts = np.cumsum(_lengths(at.node, parts, axis))[:-1]
-    pieces = map(Affine, np.split(at.affine.scale, cuts, axis), np.split(at.affine.shift, cuts, axis))
+def _to_each_part(context: RuleContext) -> Remainder:
+    parts = context.node.inputs if context.backwards else context.node.outputs
+    axis = attribute(context.node, "axis", 0) % context.affine.ndim
+    if axis not in context.affine.axes:
+        return [(port, context.affine) for port in range(len(parts))]
+    cuts = np.cumsum(_lengths(context.node, parts, axis))[:-1]
+    pieces = map(
+        Affine, np.split(context.affine.scale, cuts, axis), np.split(context.affine.shift, cuts, axis)
+    )
     return list(enumerate(pieces))
 
 
 @forward("Concat")
 @backward("Split")
-def _to_the_whole(at: Arrival) -> Onward:
+def _to_the_whole(context: RuleContext) -> Remainder:
     """The other parts get the identity. Maps from several parts commute, as they touch different elements."""
-    parts = at.node.outputs if at.backwards else at.node.inputs
-    axis = attribute(at.node, "axis", 0) % at.affine.rank
-    lengths = _lengths(at.node, parts, axis)
-    own = at.affine.stretched(axis, lengths[at.port])
-    margins = [(0, 0)] * own.rank
-    margins[axis] = (sum(lengths[: at.port]), sum(lengths[at.port + 1 :]))
+    parts = context.node.outputs if context.backwards else context.node.inputs
+    axis = attribute(context.node, "axis", 0) % context.affine.ndim
+    lengths = _lengths(context.node, parts, axis)
+    own = context.affine.stretched(axis, lengths[context.port])
+    margins = [(0, 0)] * own.ndim
+    margins[axis] = (sum(lengths[: context.port]), sum(lengths[context.port + 1 :]))
     return [(0, Affine(np.pad(own.scale, margins, constant_values=1), np.pad(own.shift, margins)))]
 
 
 def _lengths(node: ir.Node, parts: Sequence[ir.Value | None], axis: int) -> list[int]:
     lengths = [size for part in filter(None, parts) if (size := static_size(part, axis)) is not None]
     if len(lengths) != len(parts):
-        raise Declined(f"the parts of a {node.op_type} have no fixed size")
+        raise CannotFold(f"the parts of a {node.op_type} have no fixed size")
     return lengths
 
 
 @carries("Slice")
-def _through_slice(at: Arrival) -> Affine:
-    taken, rank = slices(at.node), at.affine.rank
+def _through_slice(context: RuleContext) -> Affine:
+    taken, ndim = slices(context.node), context.affine.ndim
     if taken is None:
-        axes = integers(at.node, "axes", 3)
-        if axes and not at.affine.axes & {axis % rank for axis in axes}:
-            return at.affine
-        raise Declined("a Slice picks its channels at run time")
-    cuts = {axis % rank: cut for axis, cut in taken.items() if axis % rank in at.affine.axes}
-    if cuts and (at.backwards or any(cut.step < 0 for cut in cuts.values())):
-        raise Declined("a Slice of its channels is in the way")
-    return at.affine.rearranged(
-        lambda array: array[tuple(cuts.get(axis, slice(None)) for axis in range(rank))]
+        axes = integers(context.node, "axes", 3)
+        if axes and not context.affine.axes & {axis % ndim for axis in axes}:
+            return context.affine
+        raise CannotFold("a Slice picks its channels at run time")
+    cuts = {axis % ndim: cut for axis, cut in taken.items() if axis % ndim in context.affine.axes}
+    if cuts and (context.backwards or any(cut.step < 0 for cut in cuts.values())):
+        raise CannotFold("a Slice of its channels is in the way")
+    return context.affine.rearranged(
+        lambda array: array[tuple(cuts.get(axis, slice(None)) for axis in range(ndim))]
     )
 
 
 @carries("Gather")
-def _through_gather(at: Arrival) -> Affine:
+def _through_gather(context: RuleContext) -> Affine:
     """Such as taking the class token."""
-    data, indices = (operand(at.node, index).shape for index in (0, 1))
+    data, indices = (operand(context.node, index).shape for index in (0, 1))
     if data is None or indices is None:
-        raise Declined("the shapes at a Gather are not known")
-    axis = attribute(at.node, "axis", 0) % len(data)
-    old, new = (len(indices), 1) if at.backwards else (1, len(indices))
-    if at.affine.axes & set(range(axis, axis + old)):
-        raise Declined("a Gather of its channels is in the way")
-    shape = at.affine.scale.shape
-    return at.affine.rearranged(lambda array: array.reshape(shape[:axis] + (1,) * new + shape[axis + old :]))
+        raise CannotFold("the shapes at a Gather are not known")
+    axis = attribute(context.node, "axis", 0) % len(data)
+    old, new = (len(indices), 1) if context.backwards else (1, len(indices))
+    if context.affine.axes & set(range(axis, axis + old)):
+        raise CannotFold("a Gather of its channels is in the way")
+    shape = context.affine.scale.shape
+    return context.affine.rearranged(
+        lambda array: array.reshape(shape[:axis] + (1,) * new + shape[axis + old :])
+    )
 
 
 @carries("Pad")
-def _through_pad(at: Arrival) -> Affine:
-    pads, axes, rank = integers(at.node, "pads", 1), integers(at.node, "axes", 3), at.affine.rank
+def _through_pad(context: RuleContext) -> Affine:
+    pads, axes, ndim = (
+        integers(context.node, "pads", 1),
+        integers(context.node, "axes", 3),
+        context.affine.ndim,
+    )
     if pads is None or axes is None:
-        raise Declined("the size of a Pad is computed at run time")
-    padded = {axis % rank for axis, pad in zip((axes or list(range(rank))) * 2, pads, strict=True) if pad}
-    if max(pads, default=0) > 0 and attribute(at.node, "mode", "constant") == "constant":
-        raise Declined("padding with a constant would not get the shift")
-    if padded & at.affine.axes:
-        raise Declined("a Pad of its channels is in the way")
-    return at.affine
+        raise CannotFold("the size of a Pad is computed at run time")
+    padded = {axis % ndim for axis, pad in zip((axes or list(range(ndim))) * 2, pads, strict=True) if pad}
+    if max(pads, default=0) > 0 and attribute(context.node, "mode", "constant") == "constant":
+        raise CannotFold("padding with a constant would not get the shift")
+    if padded & context.affine.axes:
+        raise CannotFold("a Pad of its channels is in the way")
+    return context.affine

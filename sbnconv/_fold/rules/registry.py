@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from sbnconv._fold.affine import Affine, Declined
-from sbnconv._fold.plan import Plan
+from sbnconv._fold.affine import Affine, CannotFold
+from sbnconv._fold.rewrite import Rewrite
 from sbnconv._onnx import is_used, operand
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """A map has reached `node`: at output number `port` going backwards, at that input going forwards."""
+class RuleContext:
+    """What a rule is given. A map has reached `node`: at output number `port` going backwards, at that input going forwards."""
 
     node: ir.Node
     port: int
     affine: Affine
-    plan: Plan
+    rewrite: Rewrite
     backwards: bool
 
     @property
@@ -26,26 +26,26 @@ class Arrival:
         source, result = operand(self.node, 0), self.node.outputs[0]
         return (result, source) if self.backwards else (source, result)
 
-    def absorbed(self) -> "Onward":
+    def absorbed(self) -> "Remainder":
         """The rule's answer when it has written the whole map into the node's weights."""
-        self.plan.absorbers.append(self.node)
+        self.rewrite.absorbers.append(self.node)
         return []
 
 
 # What is left of the map, at each port on the far side of the node.
-Onward = list[tuple[int, Affine]]
-Rule = Callable[[Arrival], Onward]
-Carrier = Callable[[Arrival], Affine]
+Remainder = list[tuple[int, Affine]]
+FoldRule = Callable[[RuleContext], Remainder]
+Carrier = Callable[[RuleContext], Affine]
 
-BACKWARD: dict[str, Rule] = {}
-FORWARD: dict[str, Rule] = {}
+BACKWARD: dict[str, FoldRule] = {}
+FORWARD: dict[str, FoldRule] = {}
 
 
-def backward(*operators: str) -> Callable[[Rule], Rule]:
+def backward(*operators: str) -> Callable[[FoldRule], FoldRule]:
     return _register(BACKWARD, operators)
 
 
-def forward(*operators: str) -> Callable[[Rule], Rule]:
+def forward(*operators: str) -> Callable[[FoldRule], FoldRule]:
     return _register(FORWARD, operators)
 
 
@@ -53,10 +53,10 @@ def carries(*operators: str) -> Callable[[Carrier], Carrier]:
     """For an operator that lets a map pass either way, between its first input and its first output."""
 
     def decorate(carrier: Carrier) -> Carrier:
-        def rule(at: Arrival) -> Onward:
-            if at.port != 0 or any(map(is_used, at.node.outputs[1:])):
-                raise Declined(f"{at.node.op_type} does more with it than pass it on")
-            return [(0, carrier(at))]
+        def rule(context: RuleContext) -> Remainder:
+            if context.port != 0 or any(map(is_used, context.node.outputs[1:])):
+                raise CannotFold(f"{context.node.op_type} does more with it than pass it on")
+            return [(0, carrier(context))]
 
         backward(*operators)(forward(*operators)(rule))
         return carrier
@@ -64,8 +64,8 @@ def carries(*operators: str) -> Callable[[Carrier], Carrier]:
     return decorate
 
 
-def _register(table: dict[str, Rule], operators: tuple[str, ...]) -> Callable[[Rule], Rule]:
-    def decorate(rule: Rule) -> Rule:
+def _register(table: dict[str, FoldRule], operators: tuple[str, ...]) -> Callable[[FoldRule], FoldRule]:
+    def decorate(rule: FoldRule) -> FoldRule:
         table.update(dict.fromkeys(operators, rule))
         return rule
 

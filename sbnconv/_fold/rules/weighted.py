@@ -1,51 +1,59 @@
-"""Operators with weights, where a map's journey ends."""
+"""Operators with weights, which absorb a map."""
 
 import numpy as np
 import onnx_ir as ir
 
 from sbnconv._data import Array
-from sbnconv._fold.affine import Declined, along
+from sbnconv._fold.affine import CannotFold, along
 from sbnconv._fold.maps import inverse_deviation_of
-from sbnconv._fold.plan import Plan
-from sbnconv._fold.rules.registry import Arrival, Onward, backward, forward
+from sbnconv._fold.rewrite import Rewrite
+from sbnconv._fold.rules.registry import Remainder, RuleContext, backward, forward
 from sbnconv._onnx import attribute, data_index, has_one_reader, is_constant, operator, readers
 
 
 @backward("Conv")
-def _into_conv_output(at: Arrival) -> Onward:
-    weight = at.plan.read(at.node, 1)  # outputs x inputs per group x kernel
-    scale, shift = at.affine.vectors(1, len(weight))
-    at.plan.write(at.node, 1, weight * along(scale, 0, weight.ndim))
-    at.plan.write(at.node, 2, at.plan.read_bias(at.node, 2) * scale + shift)
-    return at.absorbed()
+def _into_conv_output(context: RuleContext) -> Remainder:
+    weight = context.rewrite.read(context.node, 1)  # outputs x inputs per group x kernel
+    scale, shift = context.affine.vectors(1, len(weight))
+    context.rewrite.write(context.node, 1, weight * along(scale, 0, weight.ndim))
+    context.rewrite.write(context.node, 2, context.rewrite.read_bias(context.node, 2) * scale + shift)
+    return context.absorbed()
 
 
 @backward("ConvTranspose")
-def _into_conv_transpose_output(at: Arrival) -> Onward:
-    weight = at.plan.read(at.node, 1)  # inputs x outputs per group x kernel
-    grouped = _by_group(at.node, weight)
-    scale, shift = at.affine.vectors(1, len(grouped) * weight.shape[1])
-    at.plan.write(at.node, 1, (grouped * scale.reshape(len(grouped), 1, -1, 1)).reshape(weight.shape))
-    at.plan.write(at.node, 2, at.plan.read_bias(at.node, 2) * scale + shift)
-    return at.absorbed()
+def _into_conv_transpose_output(context: RuleContext) -> Remainder:
+    weight = context.rewrite.read(context.node, 1)  # inputs x outputs per group x kernel
+    grouped = _by_group(context.node, weight)
+    scale, shift = context.affine.vectors(1, len(grouped) * weight.shape[1])
+    context.rewrite.write(
+        context.node, 1, (grouped * scale.reshape(len(grouped), 1, -1, 1)).reshape(weight.shape)
+    )
+    context.rewrite.write(context.node, 2, context.rewrite.read_bias(context.node, 2) * scale + shift)
+    return context.absorbed()
 
 
 @forward("Conv")
-def _into_conv_input(at: Arrival) -> Onward:
-    if at.port != 0:
-        raise Declined("its result is used as the weights of a Conv")
-    weight = at.plan.read(at.node, 1)
-    pads_itself = attribute(at.node, "auto_pad", "NOTSET").startswith("SAME") and max(weight.shape[2:]) > 1
-    if pads_itself or any(attribute(at.node, "pads", ())):
-        raise Declined("the Conv pads with zeros, which would not get the shift")
-    grouped = _by_group(at.node, weight)
+def _into_conv_input(context: RuleContext) -> Remainder:
+    if context.port != 0:
+        raise CannotFold("its result is used as the weights of a Conv")
+    weight = context.rewrite.read(context.node, 1)
+    pads_itself = (
+        attribute(context.node, "auto_pad", "NOTSET").startswith("SAME") and max(weight.shape[2:]) > 1
+    )
+    if pads_itself or any(attribute(context.node, "pads", ())):
+        raise CannotFold("the Conv pads with zeros, which would not get the shift")
+    grouped = _by_group(context.node, weight)
     scale, shift = (
         vector.reshape(len(grouped), 1, -1, 1)
-        for vector in at.affine.vectors(1, len(grouped) * weight.shape[1])
+        for vector in context.affine.vectors(1, len(grouped) * weight.shape[1])
     )
-    at.plan.write(at.node, 1, (grouped * scale).reshape(weight.shape))
-    at.plan.write(at.node, 2, at.plan.read_bias(at.node, 2) + (grouped * shift).sum(axis=(2, 3)).ravel())
-    return at.absorbed()
+    context.rewrite.write(context.node, 1, (grouped * scale).reshape(weight.shape))
+    context.rewrite.write(
+        context.node,
+        2,
+        context.rewrite.read_bias(context.node, 2) + (grouped * shift).sum(axis=(2, 3)).ravel(),
+    )
+    return context.absorbed()
 
 
 def _by_group(node: ir.Node, weight: Array) -> Array:
@@ -55,50 +63,50 @@ def _by_group(node: ir.Node, weight: Array) -> Array:
 
 
 @backward("Gemm", "MatMul")
-def _into_product_output(at: Arrival) -> Onward:
-    node, plan = at.node, at.plan
+def _into_product_output(context: RuleContext) -> Remainder:
+    node, rewrite = context.node, context.rewrite
     side = 0 if is_constant(node.inputs[0]) else 1
-    matrix = _read_matrix(node, side, plan)
-    axis = _feature_axis(at, side)
-    scale, shift = at.affine.vectors(axis, matrix.shape[1])
-    _write_matrix(node, side, matrix * scale, plan)
+    matrix = _read_matrix(node, side, rewrite)
+    axis = _feature_axis(context, side)
+    scale, shift = context.affine.vectors(axis, matrix.shape[1])
+    _write_matrix(node, side, matrix * scale, rewrite)
     if operator(node) == "Gemm":
         _write_gemm_bias(
-            node, _read_gemm_bias(node, plan) * _as_bias(scale, axis) + _as_bias(shift, axis), plan
+            node, _read_gemm_bias(node, rewrite) * _as_bias(scale, axis) + _as_bias(shift, axis), rewrite
         )
     else:
-        plan.add_bias_after(node, _as_bias(shift, axis))
-    return at.absorbed()
+        rewrite.add_bias_after(node, _as_bias(shift, axis))
+    return context.absorbed()
 
 
 @forward("Gemm", "MatMul")
-def _into_product_input(at: Arrival) -> Onward:
-    node, plan = at.node, at.plan
-    if at.port == 2:
-        raise Declined("its result is used as the bias of a Gemm")
-    side = 1 - at.port
-    matrix = _read_matrix(node, side, plan)
-    axis = _feature_axis(at, side)
-    affine = at.affine
-    if _is_transposed(node, at.port):  # from opset 29, A may have more than two axes
+def _into_product_input(context: RuleContext) -> Remainder:
+    node, rewrite = context.node, context.rewrite
+    if context.port == 2:
+        raise CannotFold("its result is used as the bias of a Gemm")
+    side = 1 - context.port
+    matrix = _read_matrix(node, side, rewrite)
+    axis = _feature_axis(context, side)
+    affine = context.affine
+    if _is_transposed(node, context.port):  # from opset 29, A may have more than two axes
         affine = affine.rearranged(lambda array: array.swapaxes(-1, -2))
     scale, shift = affine.vectors(axis, len(matrix))
-    _write_matrix(node, side, matrix * scale[:, None], plan)
-    bias = _as_bias(plan.read_attribute(node, "alpha", 1.0) * (shift @ matrix), axis)
+    _write_matrix(node, side, matrix * scale[:, None], rewrite)
+    bias = _as_bias(rewrite.read_attribute(node, "alpha", 1.0) * (shift @ matrix), axis)
     if operator(node) == "Gemm":
-        _write_gemm_bias(node, _read_gemm_bias(node, plan) + bias, plan)
+        _write_gemm_bias(node, _read_gemm_bias(node, rewrite) + bias, rewrite)
     elif existing := _bias_after(node):
-        plan.write(*existing, plan.read(*existing) + bias)
+        rewrite.write(*existing, rewrite.read(*existing) + bias)
     else:
-        plan.add_bias_after(node, bias)
-    return at.absorbed()
+        rewrite.add_bias_after(node, bias)
+    return context.absorbed()
 
 
-def _feature_axis(at: Arrival, side: int) -> int:
+def _feature_axis(context: RuleContext, side: int) -> int:
     """Where the features of the data and of the result are: last for `x @ W`, next to last for `W @ x`."""
-    data = at.node.inputs[1 - side]
-    if at.affine.rank < 2 or (data is not None and data.shape is not None and len(data.shape) < 2):
-        raise Declined(f"the {at.node.op_type} multiplies a single vector")
+    data = context.node.inputs[1 - side]
+    if context.affine.ndim < 2 or (data is not None and data.shape is not None and len(data.shape) < 2):
+        raise CannotFold(f"the {context.node.op_type} multiplies a single vector")
     return -1 if side == 1 else -2
 
 
@@ -110,25 +118,25 @@ def _is_transposed(node: ir.Node, index: int) -> bool:
     return bool(attribute(node, ("transA", "transB")[index], 0))
 
 
-def _read_matrix(node: ir.Node, side: int, plan: Plan) -> Array:
+def _read_matrix(node: ir.Node, side: int, rewrite: Rewrite) -> Array:
     """The weights as inputs x outputs, however they are stored."""
-    matrix = plan.read(node, side)
+    matrix = rewrite.read(node, side)
     if matrix.ndim != 2:
-        raise Declined(f"the weights of the {node.op_type} are not one matrix")
+        raise CannotFold(f"the weights of the {node.op_type} are not one matrix")
     return matrix.T if _is_transposed(node, side) == (side == 1) else matrix
 
 
-def _write_matrix(node: ir.Node, side: int, matrix: Array, plan: Plan) -> None:
-    plan.write(node, side, matrix.T if _is_transposed(node, side) == (side == 1) else matrix)
+def _write_matrix(node: ir.Node, side: int, matrix: Array, rewrite: Rewrite) -> None:
+    rewrite.write(node, side, matrix.T if _is_transposed(node, side) == (side == 1) else matrix)
 
 
-def _read_gemm_bias(node: ir.Node, plan: Plan) -> Array:
-    return plan.read_bias(node, 2) * plan.read_attribute(node, "beta", 1.0)
+def _read_gemm_bias(node: ir.Node, rewrite: Rewrite) -> Array:
+    return rewrite.read_bias(node, 2) * rewrite.read_attribute(node, "beta", 1.0)
 
 
-def _write_gemm_bias(node: ir.Node, bias: Array, plan: Plan) -> None:
-    plan.write(node, 2, bias)
-    plan.write_attribute(node, "beta", 1.0)
+def _write_gemm_bias(node: ir.Node, bias: Array, rewrite: Rewrite) -> None:
+    rewrite.write(node, 2, bias)
+    rewrite.write_attribute(node, "beta", 1.0)
 
 
 def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:
@@ -140,44 +148,48 @@ def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:
 
 
 @backward("BatchNormalization", "InstanceNormalization")
-def _into_channel_norm_output(at: Arrival) -> Onward:
-    if at.port != 0:
-        raise Declined("it normalises the statistics of another BatchNorm")
-    gamma = _per_channel(at.node, at.plan.read(at.node, 1))
-    scale, shift = at.affine.vectors(1, len(gamma))
-    at.plan.write(at.node, 1, gamma * scale)
-    at.plan.write(at.node, 2, at.plan.read(at.node, 2) * scale + shift)
-    return at.absorbed()
+def _into_channel_norm_output(context: RuleContext) -> Remainder:
+    if context.port != 0:
+        raise CannotFold("it normalises the statistics of another BatchNorm")
+    gamma = _per_channel(context.node, context.rewrite.read(context.node, 1))
+    scale, shift = context.affine.vectors(1, len(gamma))
+    context.rewrite.write(context.node, 1, gamma * scale)
+    context.rewrite.write(context.node, 2, context.rewrite.read(context.node, 2) * scale + shift)
+    return context.absorbed()
 
 
 @backward("LayerNormalization")
-def _into_layer_norm_output(at: Arrival) -> Onward:
-    gamma = at.plan.read(at.node, 1)
-    if at.port != 0 or gamma.ndim != 1 or attribute(at.node, "axis", -1) not in (-1, at.affine.rank - 1):
-        raise Declined("LayerNormalization is in the way")
-    scale, shift = at.affine.vectors(-1, len(gamma))
-    at.plan.write(at.node, 1, gamma * scale)
-    at.plan.write(at.node, 2, at.plan.read_bias(at.node, 2) * scale + shift)
-    return at.absorbed()
+def _into_layer_norm_output(context: RuleContext) -> Remainder:
+    gamma = context.rewrite.read(context.node, 1)
+    if (
+        context.port != 0
+        or gamma.ndim != 1
+        or attribute(context.node, "axis", -1) not in (-1, context.affine.ndim - 1)
+    ):
+        raise CannotFold("LayerNormalization is in the way")
+    scale, shift = context.affine.vectors(-1, len(gamma))
+    context.rewrite.write(context.node, 1, gamma * scale)
+    context.rewrite.write(context.node, 2, context.rewrite.read_bias(context.node, 2) * scale + shift)
+    return context.absorbed()
 
 
 @forward("BatchNormalization")
-def _into_batchnorm_input(at: Arrival) -> Onward:
-    node, plan = at.node, at.plan
+def _into_batchnorm_input(context: RuleContext) -> Remainder:
+    node, rewrite = context.node, context.rewrite
     try:
-        inverse_deviation = inverse_deviation_of(node, plan)
-        gamma, beta, mean = (plan.read(node, index) for index in (1, 2, 3))
-    except Declined:
-        raise Declined("a BatchNorm that cannot be folded is in the way") from None
-    scale, shift = at.affine.vectors(1, len(_per_channel(node, gamma)))
+        inverse_deviation = inverse_deviation_of(node, rewrite)
+        gamma, beta, mean = (rewrite.read(node, index) for index in (1, 2, 3))
+    except CannotFold:
+        raise CannotFold("a BatchNorm that cannot be folded is in the way") from None
+    scale, shift = context.affine.vectors(1, len(_per_channel(node, gamma)))
     # The mean moves into the bias, which spares a division by a scale that may be zero.
-    plan.write(node, 1, gamma * scale)
-    plan.write(node, 2, beta + gamma * inverse_deviation * (shift - mean))
-    plan.write(node, 3, np.zeros_like(mean))
-    return at.absorbed()
+    rewrite.write(node, 1, gamma * scale)
+    rewrite.write(node, 2, beta + gamma * inverse_deviation * (shift - mean))
+    rewrite.write(node, 3, np.zeros_like(mean))
+    return context.absorbed()
 
 
 def _per_channel(node: ir.Node, gamma: Array) -> Array:
     if gamma.ndim != 1:  # `spatial=0`, before opset 9
-        raise Declined(f"the {node.op_type} has parameters for each position")
+        raise CannotFold(f"the {node.op_type} has parameters for each position")
     return gamma

@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from sbnconv._data import Array
-from sbnconv._fold.affine import Declined
+from sbnconv._fold.affine import CannotFold
 from sbnconv._onnx import constant_tensor, input_of, remove_if_unused, to_float64
 
 Slot = tuple[ir.Node, int]
 
 
-class Weights:
+class WeightStore:
     """The weights that the folds of one model have written so far."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -58,10 +58,10 @@ class Weights:
 
 
 @dataclass
-class Plan:
+class Rewrite:
     """One fold in the making. Reads see the writes before them; the graph changes only in `commit`."""
 
-    weights: Weights
+    weights: WeightStore
     absorbers: list[ir.Node] = field(default_factory=list)
     _tensors: dict[Slot, Array] = field(default_factory=dict)
     _added_biases: dict[ir.Node, Array] = field(default_factory=dict)
@@ -77,8 +77,8 @@ class Plan:
         if tensor is not None:
             return to_float64(tensor)
         if value is not None and value.is_initializer():
-            raise Declined(f"{value.name} is an input that a caller can override")
-        raise Declined(f"the weights of the {node.op_type} are computed at run time")
+            raise CannotFold(f"{value.name} is an input that a caller can override")
+        raise CannotFold(f"the weights of the {node.op_type} are computed at run time")
 
     def read_bias(self, node: ir.Node, index: int) -> Array:
         """Like `read`, for an input that may be left out."""
@@ -99,7 +99,7 @@ class Plan:
         self._added_biases[node] = self._added_biases.get(node, 0) + bias
 
     def commit(self) -> None:
-        """Apply the plan, or raise `Declined` and change nothing."""
+        """Apply the rewrite, or raise `CannotFold` and change nothing."""
         rounded = {slot: _rounded(array, self._dtype(*slot)) for slot, array in self._tensors.items()}
         biases = {node: _rounded(bias, self._dtype(node, 2)) for node, bias in self._added_biases.items()}
         for slot, array in rounded.items():
@@ -131,10 +131,10 @@ def _rounded(exact: Array, dtype: ir.DataType) -> Array:
     largest = np.maximum(float(rounded.max(initial=0)), -float(rounded.min(initial=0)))
     if not np.isfinite(largest):
         overflowed = np.isfinite(exact).all()
-        raise Declined(
+        raise CannotFold(
             f"the folded weights would overflow {kind.name}" if overflowed else "the weights are not finite"
         )
     # Single dead channels may underflow. When even the largest weight does, all have lost digits.
     if exact.ndim > 1 and largest < float(ml_dtypes.finfo(kind).smallest_normal) and exact.any():
-        raise Declined(f"the folded weights would underflow {kind.name}")
+        raise CannotFold(f"the folded weights would underflow {kind.name}")
     return rounded

@@ -14,17 +14,17 @@ _unknown_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Size:
+class Dim:
     factor: int
     symbols: tuple[str, ...] = ()
 
     @classmethod
-    def unknown(cls) -> "Size":
+    def unknown(cls) -> "Dim":
         """A size that equals no other."""
         return cls(1, (f"{UNKNOWN}{next(_unknown_numbers)}",))
 
     @classmethod
-    def of(cls, dim: int | ir.SymbolicDim) -> "Size":
+    def of(cls, dim: int | ir.SymbolicDim) -> "Dim":
         if isinstance(dim, int):
             return cls(dim)
         if dim.value is None:
@@ -39,17 +39,17 @@ class Size:
     def static(self) -> int | None:
         return None if self.symbols else self.factor
 
-    def __mul__(self, other: "Size") -> "Size":
-        return Size(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
+    def __mul__(self, other: "Dim") -> "Size":
+        return Dim(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
 
-    def over(self, divisor: "Size") -> "Size | None":
+    def over(self, divisor: "Dim") -> "Dim | None":
         """The quotient, if it is whole whatever the symbols stand for."""
         mine, theirs = Counter(self.symbols), Counter(divisor.symbols)
         if divisor.factor <= 0 or self.factor % divisor.factor or theirs - mine:
             return None
-        return Size(self.factor // divisor.factor, tuple(sorted((mine - theirs).elements())))
+        return Dim(self.factor // divisor.factor, tuple(sorted((mine - theirs).elements())))
 
-    def static_over(self, divisor: "Size") -> int | None:
+    def static_over(self, divisor: "Dim") -> int | None:
         quotient = self.over(divisor)
         return None if quotient is None else quotient.static
 
@@ -59,12 +59,12 @@ class Size:
         return "*".join(self.symbols if self.factor == 1 else (str(self.factor), *self.symbols))
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    result = Size(1)
+def product(sizes: Iterable[Dim]) -> Dim:
+    result = Dim(1)
     for size in sizes:
         result *= size
     return result
 
 
-def sizes_of(value: ir.Value) -> list[Size] | None:
-    return None if value.shape is None else [Size.of(dim) for dim in value.shape]
+def dims_of(value: ir.Value) -> list[Dim] | None:
+    return None if value.shape is None else [Dim.of(dim) for dim in value.shape]
