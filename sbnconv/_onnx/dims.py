@@ -39,7 +39,7 @@ class Dim:
     def static(self) -> int | None:
         return None if self.symbols else self.factor
 
-    def __mul__(self, other: "Dim") -> "Size":
+    def __mul__(self, other: "Dim") -> "Dim":
         return Dim(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
 
     def over(self, divisor: "Dim") -> "Dim | None":

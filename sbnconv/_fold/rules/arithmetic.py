@@ -53,12 +53,13 @@ def _before_broadcast(affine: Affine, node: ir.Node, index: int) -> Affine:
 
 @forward("Add", "Sub", "Mul", "Div")
 def _on_through_arithmetic(context: RuleContext) -> Remainder:
-    if data_index(context.node) != context.port:
-        raise CannotFold(f"{context.node.op_type} with another tensor is in the way")
-    step = affine_of(context.node, context.affine.ndim, context.rewrite)
+    node, affine = context.node, context.affine
+    if data_index(node) != context.port:
+        raise CannotFold(f"{node.op_type} with another tensor is in the way")
+    step = affine_of(node, affine.ndim, context.rewrite)
     # step(affine(x)) = scale * step(x) + this
-    shift = step(context.affine.shift) - context.affine.scale * step.shift
-    return [(0, context.affine.with_shift(shift))]
+    shift = step(affine.shift) - affine.scale * step.shift
+    return [(0, affine.with_shift(shift))]
 
 
 @carries("Cast")

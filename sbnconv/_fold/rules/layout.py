@@ -84,25 +84,25 @@ def _compacted(affine: Affine) -> Affine:
 @carries("DepthToSpace", "SpaceToDepth")
 def _through_pixel_shuffle(context: RuleContext) -> Affine:
     """Only towards the side with more channels, where each one becomes several."""
-    if context.affine.axes - {1} or context.backwards != (context.node.op_type == "DepthToSpace"):
-        raise CannotFold(f"the {context.node.op_type} mixes its channels")
-    copies = attribute(context.node, "blocksize") ** 2 if context.affine.axes else 1
-    if attribute(context.node, "mode", "DCR") == "CRD":
-        return context.affine.rearranged(lambda array: array.repeat(copies, axis=1))
-    return context.affine.rearranged(lambda array: np.tile(array, (1, copies, 1, 1)))
+    node, affine = context.node, context.affine
+    if affine.axes - {1} or context.backwards != (node.op_type == "DepthToSpace"):
+        raise CannotFold(f"the {node.op_type} mixes its channels")
+    copies = attribute(node, "blocksize") ** 2 if affine.axes else 1
+    if attribute(node, "mode", "DCR") == "CRD":
+        return affine.rearranged(lambda array: array.repeat(copies, axis=1))
+    return affine.rearranged(lambda array: np.tile(array, (1, copies, 1, 1)))
 
 
 @backward("Concat")
 @forward("Split")
 def _to_each_part(context: RuleContext) -> Remainder:
-    parts = context.node.inputs if context.backwards else context.node.outputs
-    axis = attribute(context.node, "axis", 0) % context.affine.ndim
-    if axis not in context.affine.axes:
-        return [(port, context.affine) for port in range(len(parts))]
-    cuts = np.cumsum(_lengths(context.node, parts, axis))[:-1]
-    pieces = map(
-        Affine, np.split(context.affine.scale, cuts, axis), np.split(context.affine.shift, cuts, axis)
-    )
+    node, affine = context.node, context.affine
+    parts = node.inputs if context.backwards else node.outputs
+    axis = attribute(node, "axis", 0) % affine.ndim
+    if axis not in affine.axes:
+        return [(port, affine) for port in range(len(parts))]
+    cuts = np.cumsum(_lengths(node, parts, axis))[:-1]
+    pieces = map(Affine, np.split(affine.scale, cuts, axis), np.split(affine.shift, cuts, axis))
     return list(enumerate(pieces))
 
 
@@ -110,10 +110,11 @@ def _to_each_part(context: RuleContext) -> Remainder:
 @backward("Split")
 def _to_the_whole(context: RuleContext) -> Remainder:
     """The other parts get the identity. Maps from several parts commute, as they touch different elements."""
-    parts = context.node.outputs if context.backwards else context.node.inputs
-    axis = attribute(context.node, "axis", 0) % context.affine.ndim
-    lengths = _lengths(context.node, parts, axis)
-    own = context.affine.stretched(axis, lengths[context.port])
+    node, affine = context.node, context.affine
+    parts = node.outputs if context.backwards else node.inputs
+    axis = attribute(node, "axis", 0) % affine.ndim
+    lengths = _lengths(node, parts, axis)
+    own = affine.stretched(axis, lengths[context.port])
     margins = [(0, 0)] * own.ndim
     margins[axis] = (sum(lengths[: context.port]), sum(lengths[context.port + 1 :]))
     return [(0, Affine(np.pad(own.scale, margins, constant_values=1), np.pad(own.shift, margins)))]
@@ -128,48 +129,47 @@ def _lengths(node: ir.Node, parts: Sequence[ir.Value | None], axis: int) -> list
 
 @carries("Slice")
 def _through_slice(context: RuleContext) -> Affine:
-    taken, ndim = slices(context.node), context.affine.ndim
+    node, affine = context.node, context.affine
+    taken, ndim = slices(node), affine.ndim
     if taken is None:
-        axes = integers(context.node, "axes", 3)
-        if axes and not context.affine.axes & {axis % ndim for axis in axes}:
-            return context.affine
+        axes = integers(node, "axes", 3)
+        if axes and not affine.axes & {axis % ndim for axis in axes}:
+            return affine
         raise CannotFold("a Slice picks its channels at run time")
-    cuts = {axis % ndim: cut for axis, cut in taken.items() if axis % ndim in context.affine.axes}
+    cuts = {axis % ndim: cut for axis, cut in taken.items() if axis % ndim in affine.axes}
     if cuts and (context.backwards or any(cut.step < 0 for cut in cuts.values())):
         raise CannotFold("a Slice of its channels is in the way")
-    return context.affine.rearranged(
-        lambda array: array[tuple(cuts.get(axis, slice(None)) for axis in range(ndim))]
-    )
+    return affine.rearranged(lambda array: array[tuple(cuts.get(axis, slice(None)) for axis in range(ndim))])
 
 
 @carries("Gather")
 def _through_gather(context: RuleContext) -> Affine:
     """Such as taking the class token."""
-    data, indices = (operand(context.node, index).shape for index in (0, 1))
+    node, affine = context.node, context.affine
+    data, indices = (operand(node, index).shape for index in (0, 1))
     if data is None or indices is None:
         raise CannotFold("the shapes at a Gather are not known")
-    axis = attribute(context.node, "axis", 0) % len(data)
+    axis = attribute(node, "axis", 0) % len(data)
     old, new = (len(indices), 1) if context.backwards else (1, len(indices))
-    if context.affine.axes & set(range(axis, axis + old)):
+    if affine.axes & set(range(axis, axis + old)):
         raise CannotFold("a Gather of its channels is in the way")
-    shape = context.affine.scale.shape
-    return context.affine.rearranged(
-        lambda array: array.reshape(shape[:axis] + (1,) * new + shape[axis + old :])
-    )
+    shape = affine.scale.shape
+    return affine.rearranged(lambda array: array.reshape(shape[:axis] + (1,) * new + shape[axis + old :]))
 
 
 @carries("Pad")
 def _through_pad(context: RuleContext) -> Affine:
+    node, affine = context.node, context.affine
     pads, axes, ndim = (
-        integers(context.node, "pads", 1),
-        integers(context.node, "axes", 3),
-        context.affine.ndim,
+        integers(node, "pads", 1),
+        integers(node, "axes", 3),
+        affine.ndim,
     )
     if pads is None or axes is None:
         raise CannotFold("the size of a Pad is computed at run time")
     padded = {axis % ndim for axis, pad in zip((axes or list(range(ndim))) * 2, pads, strict=True) if pad}
-    if max(pads, default=0) > 0 and attribute(context.node, "mode", "constant") == "constant":
+    if max(pads, default=0) > 0 and attribute(node, "mode", "constant") == "constant":
         raise CannotFold("padding with a constant would not get the shift")
-    if padded & context.affine.axes:
+    if padded & affine.axes:
         raise CannotFold("a Pad of its channels is in the way")
-    return context.affine
+    return affine

@@ -25,13 +25,14 @@ def _through_max_pool(context: RuleContext) -> Affine:
 
 @carries("ReduceMean", "ReduceMax", "ReduceMin")
 def _through_reduction(context: RuleContext) -> Affine:
-    if context.node.op_type != "ReduceMean":
+    node = context.node
+    if node.op_type != "ReduceMean":
         _check_keeps_order(context)
-    axes, shape = integers(context.node, "axes", 1), operand(context.node, 0).shape
+    axes, shape = integers(node, "axes", 1), operand(node, 0).shape
     if not axes or shape is None:
-        raise CannotFold(f"the {context.node.op_type} may mix its channels")
+        raise CannotFold(f"the {node.op_type} may mix its channels")
     reduced = tuple(axis % len(shape) for axis in axes)
-    if attribute(context.node, "keepdims", 1):
+    if attribute(node, "keepdims", 1):
         return _within_channels(context, set(reduced))
     if context.backwards:
         return context.affine.rearranged(lambda array: np.expand_dims(array, reduced))
@@ -41,18 +42,15 @@ def _through_reduction(context: RuleContext) -> Affine:
 @carries("Resize", "Upsample")
 def _through_resize(context: RuleContext) -> Affine:
     """Interpolation weights sum to one, so it is an average too."""
-    if attribute(context.node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+    node, affine = context.node, context.affine
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         raise CannotFold("a Resize may fill in a constant, which would not get the shift")
-    ndim = context.affine.ndim
-    scales = constant_tensor(input_of(context.node, 1 if len(context.node.inputs) == 2 else 2))
+    ndim = affine.ndim
+    scales = constant_tensor(input_of(node, 1 if len(node.inputs) == 2 else 2))
     if scales is not None and scales.size:
-        factors = zip(attribute(context.node, "axes", range(ndim)), scales.numpy(), strict=True)
+        factors = zip(attribute(node, "axes", range(ndim)), scales.numpy(), strict=True)
         return _within_channels(context, {axis % ndim for axis, factor in factors if factor != 1})
-    resized = {
-        axis
-        for axis in context.affine.axes
-        if static_size(context.ends[1], axis) != context.affine.scale.shape[axis]
-    }
+    resized = {axis for axis in affine.axes if static_size(context.ends[1], axis) != affine.scale.shape[axis]}
     return _within_channels(context, resized)
 
 

@@ -12,7 +12,7 @@ from sbnconv._onnx import is_used, operand
 
 @dataclass(frozen=True)
 class RuleContext:
-    """What a rule is given. A map has reached `node`: at output number `port` going backwards, at that input going forwards."""
+    """A map has reached `node`: at output number `port` going backwards, at that input going forwards."""
 
     node: ir.Node
     port: int

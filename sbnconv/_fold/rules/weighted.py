@@ -13,45 +13,44 @@ from sbnconv._onnx import attribute, data_index, has_one_reader, is_constant, op
 
 @backward("Conv")
 def _into_conv_output(context: RuleContext) -> Remainder:
-    weight = context.rewrite.read(context.node, 1)  # outputs x inputs per group x kernel
+    node, rewrite = context.node, context.rewrite
+    weight = rewrite.read(node, 1)  # outputs x inputs per group x kernel
     scale, shift = context.affine.vectors(1, len(weight))
-    context.rewrite.write(context.node, 1, weight * along(scale, 0, weight.ndim))
-    context.rewrite.write(context.node, 2, context.rewrite.read_bias(context.node, 2) * scale + shift)
+    rewrite.write(node, 1, weight * along(scale, 0, weight.ndim))
+    rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
     return context.absorbed()
 
 
 @backward("ConvTranspose")
 def _into_conv_transpose_output(context: RuleContext) -> Remainder:
-    weight = context.rewrite.read(context.node, 1)  # inputs x outputs per group x kernel
-    grouped = _by_group(context.node, weight)
+    node, rewrite = context.node, context.rewrite
+    weight = rewrite.read(node, 1)  # inputs x outputs per group x kernel
+    grouped = _by_group(node, weight)
     scale, shift = context.affine.vectors(1, len(grouped) * weight.shape[1])
-    context.rewrite.write(
-        context.node, 1, (grouped * scale.reshape(len(grouped), 1, -1, 1)).reshape(weight.shape)
-    )
-    context.rewrite.write(context.node, 2, context.rewrite.read_bias(context.node, 2) * scale + shift)
+    rewrite.write(node, 1, (grouped * scale.reshape(len(grouped), 1, -1, 1)).reshape(weight.shape))
+    rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
     return context.absorbed()
 
 
 @forward("Conv")
 def _into_conv_input(context: RuleContext) -> Remainder:
+    node, rewrite = context.node, context.rewrite
     if context.port != 0:
         raise CannotFold("its result is used as the weights of a Conv")
-    weight = context.rewrite.read(context.node, 1)
-    pads_itself = (
-        attribute(context.node, "auto_pad", "NOTSET").startswith("SAME") and max(weight.shape[2:]) > 1
-    )
-    if pads_itself or any(attribute(context.node, "pads", ())):
+    weight = rewrite.read(node, 1)
+    pads_itself = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and max(weight.shape[2:]) > 1
+    if pads_itself or any(attribute(node, "pads", ())):
         raise CannotFold("the Conv pads with zeros, which would not get the shift")
-    grouped = _by_group(context.node, weight)
+    grouped = _by_group(node, weight)
     scale, shift = (
         vector.reshape(len(grouped), 1, -1, 1)
         for vector in context.affine.vectors(1, len(grouped) * weight.shape[1])
     )
-    context.rewrite.write(context.node, 1, (grouped * scale).reshape(weight.shape))
-    context.rewrite.write(
-        context.node,
+    rewrite.write(node, 1, (grouped * scale).reshape(weight.shape))
+    rewrite.write(
+        node,
         2,
-        context.rewrite.read_bias(context.node, 2) + (grouped * shift).sum(axis=(2, 3)).ravel(),
+        rewrite.read_bias(node, 2) + (grouped * shift).sum(axis=(2, 3)).ravel(),
     )
     return context.absorbed()
 
@@ -149,27 +148,25 @@ def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:
 
 @backward("BatchNormalization", "InstanceNormalization")
 def _into_channel_norm_output(context: RuleContext) -> Remainder:
+    node, rewrite = context.node, context.rewrite
     if context.port != 0:
         raise CannotFold("it normalises the statistics of another BatchNorm")
-    gamma = _per_channel(context.node, context.rewrite.read(context.node, 1))
+    gamma = _per_channel(node, rewrite.read(node, 1))
     scale, shift = context.affine.vectors(1, len(gamma))
-    context.rewrite.write(context.node, 1, gamma * scale)
-    context.rewrite.write(context.node, 2, context.rewrite.read(context.node, 2) * scale + shift)
+    rewrite.write(node, 1, gamma * scale)
+    rewrite.write(node, 2, rewrite.read(node, 2) * scale + shift)
     return context.absorbed()
 
 
 @backward("LayerNormalization")
 def _into_layer_norm_output(context: RuleContext) -> Remainder:
-    gamma = context.rewrite.read(context.node, 1)
-    if (
-        context.port != 0
-        or gamma.ndim != 1
-        or attribute(context.node, "axis", -1) not in (-1, context.affine.ndim - 1)
-    ):
+    node, affine, rewrite = context.node, context.affine, context.rewrite
+    gamma = rewrite.read(node, 1)
+    if context.port != 0 or gamma.ndim != 1 or attribute(node, "axis", -1) not in (-1, affine.ndim - 1):
         raise CannotFold("LayerNormalization is in the way")
-    scale, shift = context.affine.vectors(-1, len(gamma))
-    context.rewrite.write(context.node, 1, gamma * scale)
-    context.rewrite.write(context.node, 2, context.rewrite.read_bias(context.node, 2) * scale + shift)
+    scale, shift = affine.vectors(-1, len(gamma))
+    rewrite.write(node, 1, gamma * scale)
+    rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
     return context.absorbed()
 
 
