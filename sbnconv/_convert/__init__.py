@@ -10,6 +10,7 @@ __all__ = ["ConvertOptions", "convert", "convert_file"]
 
 
 def convert_file(options: ConvertOptions) -> Report:
+    """The job behind `sbnconv convert`."""
     check_goal(options.goal)
     if options.load.builds_model(options.path):
         from sbnconv._convert.built import build_and_convert

@@ -19,6 +19,7 @@ from sbnconv._run import example_tensors
 
 
 def build_and_convert(options: ConvertOptions) -> Report:
+    """The output is a pickled model, whatever the input was."""
     keeps_suffix = options.path.suffix in (".pth", ".th", ".tar", ".ckpt") and options.path.is_file()
     path = options.output or default_output(options.path, options.tag, None if keeps_suffix else ".pt")
     destination = Destination(path, TORCH_ZIP, options.force, options.dry_run)

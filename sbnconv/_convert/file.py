@@ -1,24 +1,20 @@
 """Converts a file as a tree, without torch and without running it."""
 
 from functools import partial
+from typing import cast
 
-from sbnconv._checkpoint import (
-    count_devices,
-)
+from sbnconv._checkpoint import Object, count_devices
 from sbnconv._convert.options import ConvertOptions
 from sbnconv._convert.plan import ConversionPlan, make_plan
 from sbnconv._edit import Editor
-from sbnconv._layers import (
-    Contents,
-    Layer,
-    Usage,
-)
+from sbnconv._layers import Contents, Layer, Usage
 from sbnconv._report import FileReport, Report
 
 _NO_CLASS = "Weights do not record a layer's class, so there is none"
 
 
 def rewrite_file(options: ConvertOptions) -> Report:
+    """Convert the layers of the whole models in a file, and write it again with everything else kept."""
     contents = Contents(options.path, options.load.key)
     checkpoint = contents.checkpoint
     report = Report(
@@ -29,13 +25,13 @@ def rewrite_file(options: ConvertOptions) -> Report:
     editor = Editor(contents, report)
     if options.strip_prefix:
         editor.remove_wrappers()
-    modules = [each for each in contents.modules if not editor.is_removed(each.module)]
+    modules = [each for each in contents.modules if not editor.is_removed(cast(Object, each.module))]
     probe = partial(_run_models, contents, options) if options.inputs else None
     plan = make_plan(contents.layers, modules, options.goal, options.patterns, probe)
     report.layers, report.notes = plan.reports(), plan.notes()
     plan.apply()
     if any(layer.module is None for layer in contents.layers):
-        report.notes += _ways_on(plan, is_program=bool(checkpoint.format.program))
+        report.notes += _advice_for_weights(plan, is_program=bool(checkpoint.format.program))
     if options.strip_prefix:
         editor.strip_prefixes()
     editor.replace_foreign_classes(options.goal.to)
@@ -64,7 +60,7 @@ def _run_models(contents: Contents, options: ConvertOptions, layers: list[Layer]
     return usage
 
 
-def _ways_on(plan: ConversionPlan, *, is_program: bool) -> list[str]:
+def _advice_for_weights(plan: ConversionPlan, *, is_program: bool) -> list[str]:
     to = "" if plan.goal.to == "sync" else f', to="{plan.goal.to}"'
     clamp = ', eps_mode="clamp"' if plan.goal.eps_mode == "clamp" else ""
     cause = "A program's layers are compiled, so there is no class" if is_program else _NO_CLASS

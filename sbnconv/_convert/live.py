@@ -1,12 +1,12 @@
 """`sbnconv.convert`, on a model in memory."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from sbnconv._convert.plan import ConversionPlan, check_goal, make_plan
 from sbnconv._errors import SbnconvError
-from sbnconv._inputs import as_call
+from sbnconv._inputs import Call, as_call
 from sbnconv._layers import Goal, Layer, LayerPatterns, Usage, find_modules, is_module, layers_among
 from sbnconv._text import count
 
@@ -75,8 +75,10 @@ def plan_live(
     model: "torch.nn.Module",
     goal: Goal,
     patterns: LayerPatterns,
-    call: tuple[tuple[Any, ...], Mapping[str, Any]] | None,
+    call: Call | None,
 ) -> ConversionPlan:
+    """The plan for a model in memory. `call` holds the arguments to run it on, should that be needed."""
+
     def probe(layers: list[Layer]) -> dict[Layer, Usage]:
         from sbnconv._convert.probe import observe
 

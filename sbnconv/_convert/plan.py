@@ -1,15 +1,12 @@
 """Decides everything about a conversion before anything is changed. Live models and files share it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from sbnconv._caller import option
-from sbnconv._checkpoint import Global
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import (
-    DATA_PARALLEL,
-    SYNC_DATA_PARALLEL,
     Change,
     Family,
     FoundModule,
@@ -19,26 +16,30 @@ from sbnconv._layers import (
     LayerPatterns,
     Usage,
     apply_changes,
-    class_name,
     decide,
     family_of,
-    wrapper_of,
+    follow_layers,
 )
 from sbnconv._report import LayerReport
 from sbnconv._text import count, listing
 
+_logger = logging.getLogger(__name__)
+
+Decision = Change | Kept
 # Runs the model, and says how these layers were called.
 Probe = Callable[[list[Layer]], Mapping[Layer, Usage]]
 
-WEIGHTS_ONLY = "only its weights are in the file, and they load into either kind of layer"
+_WEIGHTS_ONLY = "only its weights are in the file, and they load into either kind of layer"
 _PROGRAM = "it is part of a TorchScript or exported program; convert the model before saving it that way"
 _UNREGISTERED = "it is held in a plain attribute, list or dict, so it is not a submodule of the model"
 
 
 @dataclass(frozen=True)
 class ConversionPlan:
+    """What will happen to every layer, and to the wrappers that must change with them."""
+
     goal: Goal
-    decisions: dict[Layer, Change | Kept]
+    decisions: dict[Layer, Decision]
     wrappers: dict[FoundModule, Change]
 
     @property
@@ -49,23 +50,27 @@ class ConversionPlan:
     @property
     def surprises(self) -> dict[Layer, Kept]:
         """The layers that were asked for and stay as they are."""
-        return {layer: d for layer, d in self.decisions.items() if isinstance(d, Kept) and not d.expected}
+        return {
+            layer: decision
+            for layer, decision in self.decisions.items()
+            if isinstance(decision, Kept) and not decision.expected
+        }
 
     def apply(self) -> None:
         apply_changes(self.changes)
 
     def reports(self) -> list[LayerReport]:
         return [
-            layer.report("kept", d.reason) if isinstance(d, Kept) else layer.report("converted", _describe(d))
-            for layer, d in self.decisions.items()
+            layer.report("kept" if isinstance(decision, Kept) else "converted", _outcome(decision))
+            for layer, decision in self.decisions.items()
         ]
 
     def notes(self) -> list[str]:
         """Where training will differ. Call it before `apply`."""
-        notes = [
-            f"The DataParallel wrapper{f' {found.name}' if found.name else ''} becomes {change.target}."
-            for found, change in self.wrappers.items()
-        ]
+        notes = []
+        for found, change in self.wrappers.items():
+            wrapper = f"wrapper {found.name}" if found.name else "wrapper"
+            notes.append(f"The DataParallel {wrapper} becomes {change.target}.")
         for layer, decision in self.decisions.items():
             if isinstance(decision, Change) and layer.family:
                 notes += self._caveats(layer, layer.family, decision)
@@ -89,6 +94,7 @@ class ConversionPlan:
 
 
 def check_goal(goal: Goal) -> None:
+    """Refuse a goal that is misspelt or contradicts itself."""
     if goal.to not in ("sync", "plain", "torch-sync"):
         raise SbnconvError(f"cannot convert to {goal.to!r}. Choose sync, plain or torch-sync.")
     if goal.eps_mode not in (None, "plus", "clamp"):
@@ -102,29 +108,52 @@ def check_goal(goal: Goal) -> None:
 def make_plan(
     layers: list[Layer], found: list[FoundModule], goal: Goal, patterns: LayerPatterns, probe: Probe | None
 ) -> ConversionPlan:
-    """`found` holds every module of the models that `layers` are in."""
+    """Decide what happens to each layer and wrapper.
+
+    Args:
+        layers: Every layer of the models, whether or not `patterns` select it.
+        found: Every module of those models.
+        goal: What the layers are to become.
+        patterns: Which of them.
+        probe: Runs the models, if there is an example input. It is called only if that would help.
+    """
     if goal.to != "sync":
-        goal = Goal(goal.to, goal.process_group)
+        goal = replace(goal, eps_mode=None)
     left_out = patterns.left_out(layers)
     decisions = {layer: _before_running(layer, goal, left_out.get(layer)) for layer in layers}
     undecided = [layer for layer, decision in decisions.items() if _running_would_help(layer, decision, goal)]
     if undecided and probe:
+        _logger.info("Running the model, to see the input of %s", count(len(undecided), "layer"))
         usage = probe(undecided)
         decisions |= {layer: decide(layer, goal, usage[layer]) for layer in undecided}
-    elif needy := [
-        layer.name or "the model" for layer, d in decisions.items() if isinstance(d, Kept) and d.needs_dims
-    ]:
+    else:
+        _refuse_to_guess(decisions)
+    for layer, decision in decisions.items():
+        _logger.debug("%s (%s): %s", layer.name, layer.class_name, _outcome(decision))
+    return ConversionPlan(goal, decisions, follow_layers(found, _resulting_families(decisions), goal.to))
+
+
+def _refuse_to_guess(decisions: dict[Layer, Decision]) -> None:
+    names = [
+        layer.name or "the model"
+        for layer, decision in decisions.items()
+        if isinstance(decision, Kept) and decision.needs_dims
+    ]
+    if names:
         raise SbnconvError(
-            f"the class of {count(len(needy), 'layer')} ({listing(needy)}) does not say 1d, 2d or 3d, and a "
+            f"the class of {count(len(names), 'layer')} ({listing(names)}) does not say 1d, 2d or 3d, and a "
             "guess could break the model. Give an example of the model's input: "
             f"{option('--input 1x3x224x224', 'example_inputs=torch.randn(1, 3, 224, 224)')}."
         )
-    return ConversionPlan(goal, decisions, _wrapper_changes(found, decisions, goal))
 
 
-def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Change | Kept:
+def _outcome(decision: Decision) -> str:
+    return decision.reason if isinstance(decision, Kept) else f"to {decision.class_name}"
+
+
+def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Decision:
     if layer.module is None:
-        return Kept(_PROGRAM if layer.class_name else WEIGHTS_ONLY)
+        return Kept(_PROGRAM if layer.class_name else _WEIGHTS_ONLY)
     if left_out:
         return Kept(left_out, expected=True)
     decision = decide(layer, goal)
@@ -132,47 +161,16 @@ def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Change | 
     return decision if layer.registered or settled else Kept(_UNREGISTERED)
 
 
-def _running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
+def _running_would_help(layer: Layer, decision: Decision, goal: Goal) -> bool:
     if isinstance(decision, Kept):
         return decision.needs_dims
     return layer.family is not None and layer.family.spatial_dims is None and layer.family.kind != goal.to
 
 
-def _wrapper_changes(
-    found: list[FoundModule], decisions: dict[Layer, Change | Kept], goal: Goal
-) -> dict[FoundModule, Change]:
-    """A DataParallel follows the layers inside it, which synchronise only under their own kind."""
-    known = {each: wrapper_of(class_name(each.module)) for each in found if each.registered}
-    wrappers = {each: wrapper for each, wrapper in known.items() if wrapper and wrapper.replicates}
-    if not wrappers:
-        return {}
-    inside: dict[str, set[Family]] = {each.name: set() for each in wrappers}
+def _resulting_families(decisions: dict[Layer, Decision]) -> dict[Layer, Family]:
+    families = {}
     for layer, decision in decisions.items():
         family = family_of(decision.target or "") if isinstance(decision, Change) else layer.family
         if family and layer.module is not None:
-            for name in inside.keys() & set(_ancestors(layer)):
-                inside[name].add(family)
-    changes = {}
-    for each, wrapper in wrappers.items():
-        families = inside[each.name]
-        if wrapper.package and any(family.package == wrapper.package for family in families):
-            continue
-        synchronised = any(family.kind == "sync" for family in families)
-        target = SYNC_DATA_PARALLEL if synchronised else DATA_PARALLEL
-        if target != class_name(each.module) and (wrapper.package or synchronised == (goal.to == "sync")):
-            changes[each] = Change(each.module, target)
-    return changes
-
-
-def _ancestors(layer: Layer) -> Iterator[str]:
-    for name in map(str, layer.places):
-        while name:
-            name = name.rpartition(".")[0]
-            yield name
-
-
-def _describe(change: Change) -> str:
-    if change.target:
-        return f"to {change.target}"
-    own: Any = change.subclass
-    return f"to {own if isinstance(own, Global) else f'{own.__module__}.{own.__qualname__}'}"
+            families[layer] = family
+    return families

@@ -21,7 +21,7 @@ def observe(
     def record(layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
         seen = usage[layer]
-        usage[layer] = Usage(seen.dimensions | {tensors[0].dim()}, seen.residual or len(tensors) > 1)
+        usage[layer] = Usage(seen.ndims | {tensors[0].dim()}, seen.residual or len(tensors) > 1)
 
     def run() -> None:
         # An in-place first operation must not reach the caller's tensors.
@@ -39,7 +39,7 @@ def observe(
             raise SbnconvError(
                 f"the model does not run on the example input ({describe(error)}). Check its shape and dtype."
             ) from error
-        if not all(seen.dimensions for seen in usage.values()):
+        if not all(seen.ndims for seen in usage.values()):
             # Auxiliary heads run only in training. The norms stay in eval, so that nothing communicates.
             norms = {layer.module for layer in find_layers({"": model})}
             for module in model.modules():

@@ -5,6 +5,7 @@ from sbnconv._layers.contents import Contents
 from sbnconv._layers.families import INPLACE_ABN, Family, Kind, family_of
 from sbnconv._layers.layers import ROLES, Layer, find_layers, layers_among, layers_from_keys
 from sbnconv._layers.modules import (
+    AnyModule,
     FoundModule,
     Place,
     attributes,
@@ -27,6 +28,7 @@ from sbnconv._layers.wrappers import (
     Wrapper,
     clear_device_ids,
     disarm_wrappers,
+    follow_layers,
     has_device_ids,
     home_device,
     removable_wrappers,
@@ -40,6 +42,7 @@ __all__ = [
     "INPLACE_ABN",
     "ROLES",
     "SYNC_DATA_PARALLEL",
+    "AnyModule",
     "Change",
     "Contents",
     "Family",
@@ -63,6 +66,7 @@ __all__ = [
     "family_of",
     "find_layers",
     "find_modules",
+    "follow_layers",
     "has_device_ids",
     "has_forward_hooks",
     "home_device",

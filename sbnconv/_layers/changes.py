@@ -2,33 +2,48 @@
 
 import importlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from sbnconv._checkpoint import Global, Object
 from sbnconv._layers.layers import BLANK_LAYER, own_class
+from sbnconv._layers.modules import AnyModule, class_path
 from sbnconv._subclasses import blend
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """Give `module` the class `target`, or `subclass`, or with both a blend of the two."""
+    """Give `module` the class `target`, or `subclass`, or with both a blend of the two.
 
-    module: Any
+    Args:
+        target: The path of a class.
+        subclass: The user's own class: live for a live module, and a Global for a pickled one.
+        drop: Attributes to delete.
+        assign: Attributes to set, after that.
+    """
+
+    module: AnyModule
     target: str | None
-    subclass: Any = None
+    subclass: type | Global | None = None
     drop: tuple[str, ...] = ()
     assign: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def class_name(self) -> str:
+        """The class that the module is reported to get."""
+        if self.target:
+            return self.target
+        return class_path(self.subclass) if isinstance(self.subclass, type) else str(self.subclass)
 
 
 def apply_changes(changes: list[Change]) -> None:
     """All or none: every class is found before the first module is touched."""
     live = {change: _live_class(change) for change in changes if not isinstance(change.module, Object)}
     for change in changes:
-        if change in live:
+        if isinstance(change.module, Object):
+            _apply_to_pickled(change.module, change)
+        else:
             change.module.__class__ = live[change]
             _edit(vars(change.module), change)
-        else:
-            _apply_to_pickled(change)
 
 
 def _edit(attributes: dict[Any, Any], change: Change) -> dict[Any, Any]:
@@ -38,8 +53,7 @@ def _edit(attributes: dict[Any, Any], change: Change) -> dict[Any, Any]:
     return attributes
 
 
-def _apply_to_pickled(change: Change) -> None:
-    node: Object = change.module
+def _apply_to_pickled(node: Object, change: Change) -> None:
     target = Global.parse(change.target) if change.target else None
     if target and change.subclass:
         node.func, node.args, node.how = BLANK_LAYER, (change.subclass, target), "call"
@@ -50,13 +64,13 @@ def _apply_to_pickled(change: Change) -> None:
 
 
 def _live_class(change: Change) -> type:
-    cls: type = change.subclass
+    cls: Any = change.subclass
     if change.target:
         name = Global.parse(change.target)
         target = getattr(importlib.import_module(name.module), name.name)
         cls = blend(change.subclass, target) if change.subclass else target
     current = type(change.module)
     if own_class(change.module) is current:
-        return cls
+        return cast(type, cls)
     # Parametrizations live in a class of their own, directly above the layer's.
     return type(f"Parametrized{cls.__name__}", (cls,), dict(vars(current)))

@@ -14,6 +14,8 @@ TIMM_SYNC_ACT = "timm.layers.norm_act.SyncBatchNormAct"
 
 @dataclass(frozen=True)
 class Family:
+    """Classes of layer that compute the same, and are converted in the same way."""
+
     # Patterns for the class's full path.
     classes: tuple[str, ...]
     # Which `--to` the class already is. None if converting always has something to do.
@@ -155,5 +157,8 @@ FAMILIES = (
 
 @functools.lru_cache(maxsize=4096)
 def family_of(class_path: str) -> Family | None:
-    matching = (f for f in FAMILIES if any(fnmatchcase(class_path, pattern) for pattern in f.classes))
-    return next(matching, None)
+    """The family of the class with exactly this path. Its bases are not looked at."""
+    for family in FAMILIES:
+        if any(fnmatchcase(class_path, pattern) for pattern in family.classes):
+            return family
+    return None

@@ -8,7 +8,7 @@ from sbnconv import _subclasses
 from sbnconv._checkpoint import Global, Object, Tensor, WeightSet
 from sbnconv._layers import modules
 from sbnconv._layers.families import FROZEN, SCRIPTED, Family, family_of
-from sbnconv._layers.modules import FoundModule, Place
+from sbnconv._layers.modules import AnyModule, FoundModule, Place
 from sbnconv._report import Action, LayerReport
 
 ROLES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -17,20 +17,22 @@ BLANK_LAYER = Global(_subclasses.__name__, _subclasses.blank_layer.__name__)
 
 @dataclass(eq=False)
 class Layer(FoundModule):
-    """A layer inferred from keys has no `module`, and usually no class."""
+    """A BatchNorm layer. One inferred from a state_dict's keys has no `module`, and usually no class."""
 
+    module: Any
     class_name: str | None = None
     # None for a class that only looks like BatchNorm. A subclass has the family of its base.
     family: Family | None = None
     # By role, those that it has: live tensors or stand-ins.
     tensors: dict[str, Any] = field(default_factory=dict)
     # The user's own class, if it is not the family's: a live class, or its Global.
-    subclass: Any = None
+    subclass: type | Global | None = None
     # It has been converted, and is `subclass` and the family's class at once.
     blended: bool = False
 
     @property
     def attributes(self) -> dict[Any, Any]:
+        """The module's `__dict__`. Changing it changes the module."""
         return {} if self.module is None else modules.attributes(self.module)
 
     @property
@@ -49,17 +51,25 @@ class Layer(FoundModule):
         return LayerReport(self.name, self.class_name, self.channels, action, reason)
 
 
-def find_layers(models: Mapping[str, Any]) -> list[Layer]:
+def find_layers(models: Mapping[str, AnyModule]) -> list[Layer]:
     """The layers of whole models, live or pickled, given by their paths: `find_layers({"": model})`."""
     return layers_among(modules.find_modules(models))
 
 
 def layers_among(found: Iterable[FoundModule]) -> list[Layer]:
+    """Those of the modules that are BatchNorm layers, by their class or by their buffers."""
     return [layer for candidate in found if (layer := _as_layer(candidate))]
 
 
 def layers_from_keys(weights: WeightSet, class_names: Mapping[str, str]) -> list[Layer]:
-    """Keys cannot tell BatchNorm from a tracking InstanceNorm, nor show a layer without statistics."""
+    """The layers that a state_dict's keys show.
+
+    Keys cannot tell BatchNorm from a tracking InstanceNorm, nor show a layer without statistics.
+
+    Args:
+        weights: The state_dict.
+        class_names: The class of each module by its path, if the file's format records that.
+    """
     by_path: dict[str, dict[str, Tensor]] = {}
     for key, tensor in weights.tensors.items():
         path, _, role = key.rpartition(".")
@@ -95,16 +105,18 @@ def _identify_pickled(layer: Layer) -> str:
     """Set the family. Returns the names of the class and of whatever bases are known."""
     node = layer.module
     if node.func == BLANK_LAYER and len(node.args) == 2 and all(isinstance(a, Global) for a in node.args):
-        layer.subclass, synchronised = node.args
+        subclass, synchronised = node.args
+        layer.subclass = subclass
         layer.blended = True
         layer.family = family_of(str(synchronised))
-        layer.class_name = f"{layer.subclass.module}.Sync{layer.subclass.name}"
+        layer.class_name = f"{subclass.module}.Sync{subclass.name}"
     else:
         layer.family = family_of(node.class_name)
     return layer.class_name or ""
 
 
 def _identify_live(layer: Layer) -> str:
+    """As `_identify_pickled`, for a live module."""
     cls = own_class(layer.module)
     if blend := vars(cls).get("_sbnconv_blend"):
         layer.subclass, cls = blend
@@ -118,7 +130,7 @@ def _identify_live(layer: Layer) -> str:
     return " ".join(lineage)
 
 
-def own_class(module: Any) -> type:
+def own_class(module: AnyModule) -> type:
     """The class under the one that `torch.nn.utils.parametrize` injects."""
     cls = type(module)
     return cls.__bases__[0] if "parametrizations" in modules.registry(module, "_modules") else cls

@@ -1,12 +1,18 @@
 """One way to look at a module, whether it is live or a stand-in from a file."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from sbnconv._checkpoint import REGISTRIES, Object, entries_of, key_text, limits, module_attributes
 from sbnconv._text import join_path
+
+if TYPE_CHECKING:
+    import torch
+
+# A live module, or the stand-in for a pickled one.
+AnyModule: TypeAlias = "torch.nn.Module | Object"
 
 # Sharing can give a module exponentially many names. Past this many repeat visits, no more are listed.
 _REPEAT_VISITS = 200_000
@@ -26,10 +32,13 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class FoundModule:
-    module: Any
+    """A module and every place that holds it."""
+
+    module: AnyModule
     places: list[Place] = field(default_factory=list)
     # False if it is held only in a plain attribute, list or dict, where `.to()` and `state_dict()` miss it.
     registered: bool = True
+    # False if the model shares modules so heavily that the search stopped listing places.
     all_places_listed: bool = True
 
     @property
@@ -37,7 +46,8 @@ class FoundModule:
         return str(self.places[0])
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
+    """Whether `value` is a module, live or pickled."""
     if isinstance(value, Object):
         return module_attributes(value) is not None
     torch = sys.modules.get("torch")  # whoever has a live module has imported torch
@@ -48,31 +58,38 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def class_name(module: Any) -> str:
+def class_name(module: AnyModule) -> str:
+    """The full path of the module's class."""
     return module.class_name if isinstance(module, Object) else class_path(type(module))
 
 
-def attributes(module: Any) -> dict[Any, Any]:
+def attributes(module: AnyModule) -> dict[Any, Any]:
     """The module's `__dict__`."""
     return (module_attributes(module) or {}) if isinstance(module, Object) else vars(module)
 
 
-def registry(module: Any, name: str) -> dict[str, Any]:
+def registry(module: AnyModule, name: str) -> dict[str, Any]:
     """`_modules`, `_parameters` or `_buffers`. Their values may be None."""
     entries = entries_of(attributes(module)[name]) if isinstance(module, Object) else getattr(module, name)
     return {key_text(key): value for key, value in (entries or {}).items()}
 
 
-def children(module: Any) -> dict[str, Any]:
+def children(module: AnyModule) -> dict[str, AnyModule]:
     return {name: child for name, child in registry(module, "_modules").items() if is_module(child)}
 
 
-def has_forward_hooks(module: Any) -> bool:
+def has_forward_hooks(module: AnyModule) -> bool:
     return any(entries_of(attributes(module).get(name)) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
-def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
-    """Every module of these models once, with all of its names, in the order of `named_modules`."""
+def find_modules(models: Mapping[str, AnyModule]) -> list[FoundModule]:
+    """Every module of these models once, with all of its names, in the order of `named_modules`.
+
+    Modules held in plain attributes follow the registered ones.
+
+    Args:
+        models: Each model by its path in the file. A live model's path is "".
+    """
     search = _Search()
     for root, model in models.items():
         search.visit(model, Place(root, ""), registered=True)
@@ -87,9 +104,10 @@ def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
     return search.order
 
 
-def plain_attributes(module: Any, searched: set[int]) -> Iterator[tuple[str, Any]]:
+def plain_attributes(module: AnyModule, searched: set[int]) -> Iterator[tuple[str, Any]]:
     """What a module holds outside its registries, and inside lists, tuples and dicts not yet `searched`."""
-    pending = [(key_text(k), v) for k, v in reversed(attributes(module).items()) if k not in _NOT_PLAIN]
+    own = reversed(attributes(module).items())
+    pending = [(key_text(name), value) for name, value in own if name not in _NOT_PLAIN]
     while pending:
         path, value = pending.pop()
         entries = None if is_module(value) else entries_of(value)
@@ -107,7 +125,7 @@ class _Search:
         self.order: list[FoundModule] = []
         self.repeats_left = _REPEAT_VISITS
 
-    def visit(self, model: Any, start: Place, *, registered: bool) -> None:
+    def visit(self, model: AnyModule, start: Place, *, registered: bool) -> None:
         ancestors: list[int] = []
         pending = [(model, start.path, 0)]
         while pending:
@@ -129,19 +147,21 @@ class _Search:
             pending.extend((child, join_path(path, name)[:4096], depth + 1) for name, child in below)
 
 
-def state_dict_of(model: Any) -> dict[str, Any]:
+def state_dict_of(model: AnyModule) -> dict[str, Any]:
     """The keys and tensors that `state_dict()` would give, without any hook that it would run."""
     tensors: dict[str, Any] = {}
     for found in find_modules({"": model}):
+        if not found.registered:
+            continue
         skipped = _members(attributes(found.module).get("_non_persistent_buffers_set"))
         own = registry(found.module, "_parameters") | registry(found.module, "_buffers")
-        for place in found.places if found.registered else ():
-            kept = {name: value for name, value in own.items() if value is not None and name not in skipped}
+        kept = {name: value for name, value in own.items() if value is not None and name not in skipped}
+        for place in found.places:
             tensors |= {join_path(place.path, name): value for name, value in kept.items()}
     return tensors
 
 
-def _members(node: Any) -> Any:
+def _members(node: object) -> Collection[object]:
     """A set, which below pickle protocol 4 is the call `set([...])`."""
     node = node.args[0] if isinstance(node, Object) and node.args else node
     return node if isinstance(node, set | list) else ()

@@ -13,15 +13,21 @@ from sbnconv._text import join_path, listing
 
 @dataclass(frozen=True)
 class LayerPatterns:
+    """Globs for the names of layers, or of modules that contain them."""
+
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
     def left_out(self, layers: list[Layer]) -> dict[Layer, str]:
-        """Why each layer that is not to be converted is not. One excluded name is enough."""
+        """The layers that the patterns leave out, each with the reason. One excluded name is enough.
+
+        Raises:
+            SbnconvError: A pattern matches none of `layers`.
+        """
         if not (self.include or self.exclude):
             return {}
         if not all(layer.all_places_listed for layer in layers):
-            raise limits.exceeded("its shared modules have too many names", "Convert it without patterns.")
+            raise limits.exceeded("its shared modules have too many names", "Leave the patterns out.")
         names = {layer: set(_names(layer)) for layer in layers}
         reasons = {}
         if self.include:

@@ -11,9 +11,9 @@ _PARALLEL = f"{PARALLEL_CHILD}."
 
 def without_compiled(key: str) -> str:
     """`_orig_mod` is never a real child's name, and may stand anywhere: any submodule can be compiled."""
-    return (
-        ".".join(part for part in key.split(".") if part != COMPILED_CHILD) if COMPILED_CHILD in key else key
-    )
+    if COMPILED_CHILD not in key:
+        return key
+    return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
 
 
 def prefix_remover(keys: Collection[str]) -> Callable[[str], str]:
@@ -56,8 +56,9 @@ def strip_prefixes(weights: WeightSet) -> int:
     _rename(entries_of(weights.node) or {}, lambda key: changed.get(key, key))
 
     def rename_module(path: str) -> str:
-        inside = path.startswith(weights.prefix)
-        return (weights.prefix + remove(path.removeprefix(weights.prefix))).rstrip(".") if inside else path
+        if not path.startswith(weights.prefix):
+            return path
+        return (weights.prefix + remove(path.removeprefix(weights.prefix))).rstrip(".")
 
     # A wrapper's entry comes before its child's, and so is overwritten by it.
     _rename(weights.metadata or {}, rename_module)

@@ -28,7 +28,7 @@ _CLASS_BOILERPLATE = {
 
 @dataclass(frozen=True)
 class Goal:
-    """With `process_group` or `eps_mode` None, a layer keeps its own."""
+    """What layers are to become. With `process_group` or `eps_mode` None, a layer keeps its own."""
 
     to: Kind
     process_group: Any = None
@@ -39,15 +39,19 @@ class Goal:
 class Usage:
     """How a layer was called when the model ran."""
 
-    dimensions: frozenset[int] = frozenset()
+    ndims: frozenset[int] = frozenset()
+    # It was given a second tensor, to add.
     residual: bool = False
 
 
 @dataclass(frozen=True)
 class Kept:
+    """A layer stays as it is."""
+
     reason: str
     # Nobody needs warning: the layer is as it was asked to be.
     expected: bool = False
+    # Running the model would tell whether it is 1d, 2d or 3d.
     needs_dims: bool = False
 
 
@@ -62,7 +66,7 @@ def target_class(family: Family, to: Kind, spatial_dims: int | None) -> str | No
     return f"torch.nn.modules.batchnorm.BatchNorm{spatial_dims}d" if spatial_dims else None
 
 
-def replace_foreign_classes(root: Any, to: Kind, substitutes: dict[Any, Any]) -> list[str]:
+def replace_foreign_classes(root: object, to: Kind, substitutes: dict[Any, Any]) -> list[str]:
     """Add to `substitutes` the third-party classes that a tree names only as values, such as `norm_layer`.
 
     Returns the packages that the tree needs even so.
@@ -88,7 +92,13 @@ def replace_foreign_classes(root: Any, to: Kind, substitutes: dict[Any, Any]) ->
 
 
 def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kept:
-    """`usage` is None if the model has not been run."""
+    """What to do with one layer. Changes nothing.
+
+    Args:
+        layer: A layer that has a module, live or pickled.
+        goal: What it should become.
+        usage: How it was called, if the model has been run.
+    """
     family = layer.family
     if family is None:
         return Kept(_unknown_class(layer))
@@ -136,7 +146,8 @@ def _obstacle(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> 
     attributes = layer.attributes
     if "forward" in attributes:
         return "its forward has been replaced on the instance"
-    if layer.subclass and not layer.blended and (obstacle := _subclass_obstacle(layer.subclass, family)):
+    own_class = None if layer.blended else layer.subclass
+    if isinstance(own_class, type) and (obstacle := _subclass_obstacle(own_class, family)):
         return obstacle
     children = modules.children(layer.module)
     if family.activation and ("act" not in children or (goal.to == "plain" and "drop" not in children)):
@@ -179,13 +190,13 @@ def _spatial_dims(layer: Layer, family: Family, usage: Usage | None) -> int | No
     recorded = family.spatial_dims or attributes.get("_sbnconv_rank")
     if recorded in (1, 2, 3):
         return int(recorded)
-    observed = {_SPATIAL_DIMS_BY_NDIM.get(dimensions) for dimensions in usage.dimensions} if usage else set()
+    observed = {_SPATIAL_DIMS_BY_NDIM.get(ndim) for ndim in usage.ndims} if usage else set()
     return observed.pop() if len(observed) == 1 else None
 
 
 def _unknown_dims(usage: Usage | None) -> str:
-    if usage and usage.dimensions:
-        seen = " and ".join(map(str, sorted(usage.dimensions)))
+    if usage and usage.ndims:
+        seen = " and ".join(map(str, sorted(usage.ndims)))
         return f"it takes input with {seen} dimensions, which no one plain BatchNorm class does"
     return "its class does not say 1d, 2d or 3d, and the example input never reached it"
 

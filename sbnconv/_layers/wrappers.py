@@ -1,7 +1,7 @@
 """DataParallel, DDP and `torch.compile`: the table of wrappers, and what is done to them."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,7 +9,17 @@ from typing import Any
 from sbnconv._checkpoint import COMPILED, COMPILED_CHILD, REGISTRIES, Global, Object, limits
 from sbnconv._errors import SbnconvError
 from sbnconv._layers.changes import Change, apply_changes
-from sbnconv._layers.modules import FoundModule, attributes, children, class_name, has_forward_hooks, registry
+from sbnconv._layers.families import Family, Kind
+from sbnconv._layers.layers import Layer
+from sbnconv._layers.modules import (
+    AnyModule,
+    FoundModule,
+    attributes,
+    children,
+    class_name,
+    has_forward_hooks,
+    registry,
+)
 
 DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
 SYNC_DATA_PARALLEL = "sbnconv.nn.DataParallel"
@@ -56,12 +66,52 @@ def unwrap(module: Any) -> Any:
     raise limits.too_deep()
 
 
-def wrapped_child(module: Any) -> Any | None:
+def wrapped_child(module: AnyModule) -> "AnyModule | None":
+    """The module that a wrapper runs. None for anything but a wrapper."""
     wrapper = wrapper_of(class_name(module))
     return children(module).get(wrapper.child) if wrapper else None
 
 
-def removable_wrappers(models: Iterable[Any], found: list[FoundModule]) -> dict[Any, Any]:
+def follow_layers(
+    found: list[FoundModule], families: Mapping[Layer, Family], to: Kind
+) -> dict[FoundModule, Change]:
+    """Changes each DataParallel to suit the layers inside it, which synchronise only under their own kind.
+
+    Args:
+        found: Every module of the models.
+        families: The family that each layer will have once it is converted.
+        to: What the layers were asked to become.
+    """
+    wrappers = {}
+    for each in found:
+        wrapper = wrapper_of(class_name(each.module))
+        if each.registered and wrapper and wrapper.replicates:
+            wrappers[each] = wrapper
+    if not wrappers:
+        return {}
+    inside: dict[str, set[Family]] = {each.name: set() for each in wrappers}
+    for layer, family in families.items():
+        for name in inside.keys() & set(_ancestors(layer)):
+            inside[name].add(family)
+    changes = {}
+    for each, wrapper in wrappers.items():
+        if wrapper.package and any(family.package == wrapper.package for family in inside[each.name]):
+            continue
+        synchronised = any(family.kind == "sync" for family in inside[each.name])
+        target = SYNC_DATA_PARALLEL if synchronised else DATA_PARALLEL
+        if target != class_name(each.module) and (wrapper.package or synchronised == (to == "sync")):
+            changes[each] = Change(each.module, target)
+    return changes
+
+
+def _ancestors(layer: Layer) -> Iterator[str]:
+    for name in map(str, layer.places):
+        while name:
+            name = name.rpartition(".")[0]
+            yield name
+
+
+def removable_wrappers(models: Iterable[AnyModule], found: list[FoundModule]) -> dict[Any, Any]:
     """In a whole model a prefix is a wrapper. Gives the child that takes each one's place."""
     inside = {}
     for module in models:
@@ -79,7 +129,7 @@ def removable_wrappers(models: Iterable[Any], found: list[FoundModule]) -> dict[
     return inside
 
 
-def _adds_to_its_child(wrapper: Object) -> bool:
+def _adds_to_its_child(wrapper: AnyModule) -> bool:
     return has_forward_hooks(wrapper) or sum(len(registry(wrapper, name)) for name in REGISTRIES) > 1
 
 
@@ -93,7 +143,7 @@ def disarm_wrappers(found: list[FoundModule], module_fields: Collection[str]) ->
         node = each.module
         if (inner := wrapped_child(node)) is None:
             continue
-        if node.class_name != COMPILED:
+        if class_name(node) != COMPILED:
             settings = tuple(name for name in attributes(node) if name not in module_fields)
             apply_changes([Change(node, DATA_PARALLEL, drop=settings, assign={"device_ids": []})])
         elif not has_forward_hooks(node):
@@ -101,7 +151,7 @@ def disarm_wrappers(found: list[FoundModule], module_fields: Collection[str]) ->
     return substitutes
 
 
-def home_device(module: Any) -> str | None:
+def home_device(module: AnyModule) -> str | None:
     """The device on which a parallel wrapper, live or pickled, demands its model. None for other modules.
 
     It goes by attributes, since subclasses of DataParallel are common and a file does not record bases.
@@ -120,9 +170,9 @@ def home_device(module: Any) -> str | None:
 
 def has_device_ids(node: object) -> bool:
     """Whether `node` is a pickled wrapper that is tied to accelerators."""
-    return isinstance(node, Object) and bool(
-        wrapper_of(node.class_name) and node.attributes.get("device_ids")
-    )
+    if not isinstance(node, Object) or wrapper_of(node.class_name) is None:
+        return False
+    return bool(node.attributes.get("device_ids"))
 
 
 def clear_device_ids(node: Object) -> None:

@@ -11,9 +11,10 @@ from torch.nn.utils import prune
 
 import sbnconv
 from sbnconv import nn as sync
+from sbnconv._caller import from_command_line
 from sbnconv._checkpoint import count_devices, read_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
-from sbnconv._layers.targets import Goal
+from sbnconv._layers import Goal
 from tests.checkpoint.files import saved_as
 from tests.convert import foreign
 from tests.convert.test_live import Tweaked, classes, sample
@@ -62,6 +63,7 @@ def parents(children):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     model=st.recursive(layers(), parents, max_leaves=5),
@@ -74,7 +76,7 @@ def test_converting_a_file_equals_converting_what_it_loads(tmp_path_factory, mod
     request = ConvertOptions(path, Goal(to), folder / "out.pt", force=True)
     expected = load(path)
     if to == "plain" and nn.SyncBatchNorm in classes(model):
-        with pytest.raises(sbnconv.SbnconvError, match="--input"):
+        with from_command_line(), pytest.raises(sbnconv.SbnconvError, match="--input"):
             convert_file(request)
         return
     with warnings.catch_warnings(action="ignore"):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import warnings
@@ -213,6 +214,29 @@ def test_the_example_finds_ranks_and_disturbs_nothing():
     assert_same(before, (model.state_dict(), images, torch.get_rng_state()))
     assert [m.training for m in model.modules()] == [True, False, True, True, True]
     assert not any(m._forward_pre_hooks for m in model.modules())
+
+
+class RemembersItsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.mask, self.shapes = nn.SyncBatchNorm(3), None, {}
+
+    def forward(self, images):
+        if self.mask is None:
+            self.mask = torch.rand(images.shape[2:])
+        self.shapes[images.shape] = self.last_size = images.shape[-1]
+        return self.bn(images) * self.mask
+
+
+@pytest.mark.parametrize("channels", [3, 5], ids=["runs", "fails"])
+def test_the_example_leaves_no_cached_attribute_and_draws_no_random_number(channels):
+    model, example = RemembersItsInput(), torch.randn(2, channels, 4, 4)
+    random_state = torch.get_rng_state()
+    with contextlib.nullcontext() if channels == 3 else pytest.raises(SbnconvError):
+        sbnconv.convert(model, "plain", example_inputs=example)
+    assert (model.mask, model.shapes, hasattr(model, "last_size")) == (None, {}, False)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert model(torch.randn(2, 3, 9, 9)).shape == (2, 3, 9, 9)
 
 
 class Residual(nn.Module):
