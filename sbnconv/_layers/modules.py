@@ -82,7 +82,7 @@ def has_forward_hooks(module: AnyModule) -> bool:
     return any(entries_of(attributes(module).get(name)) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
-def find_modules(models: Mapping[str, AnyModule]) -> list[FoundModule]:
+def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
     """Every module of these models once, with all of its names, in the order of `named_modules`.
 
     Modules held in plain attributes follow the registered ones.

@@ -1,5 +1,6 @@
 import copy
 import shutil
+import sys
 import warnings
 
 import pytest
@@ -142,7 +143,7 @@ def test_a_subclass_is_kept_in_a_file_but_one_converted_live_converts_back(tmp_p
 
 @pytest.mark.parametrize("to", ["sync", "plain"])
 @pytest.mark.parametrize("family", foreign.LAYERS)
-def test_foreign_files_load_without_their_packages(tmp_path, family, to):
+def test_foreign_files_load_without_their_packages(tmp_path, monkeypatch, family, to):
     images = torch.randn(4, 3, 6, 6)
     with foreign.installed() as define:
         model = nn.Sequential(nn.Conv2d(3, 4, 1), foreign.LAYERS[family](define, 4))
@@ -150,6 +151,7 @@ def test_foreign_files_load_without_their_packages(tmp_path, family, to):
         model(images)
         expected = model.eval()(images)
         path = save(model, tmp_path / "in.pt")
+    monkeypatch.setitem(sys.modules, type(model[1]).__module__, None)  # in case it is installed
     with pytest.raises(ModuleNotFoundError):
         load(path)
     cli_json("convert", path, "--to", to, "--input", "1,3,6,6")
