@@ -48,7 +48,7 @@ def parse_input(text: str) -> InputSpec:
     return InputSpec(shape, match["name"], dtype)
 
 
-def as_call(example_inputs: Any) -> Call:
+def as_call(example_inputs: object) -> Call:
     """The arguments of a call, from one input, a tuple or list of inputs, or a dict of keyword inputs."""
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)

@@ -3,7 +3,9 @@
 The registries of a Module (`_modules`, `_parameters`, `_buffers`) are not here: pickles fix those.
 """
 
+import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,3 +34,36 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.st
 
 def validate_loaded_sparse_tensors() -> None:
     private(torch, "_utils._validate_loaded_sparse_tensors")()
+
+
+def input_guards(program: "torch.export.ExportedProgram") -> Callable[..., None] | None:
+    """A function of a program's flat inputs that raises where the code behind it would take another path.
+
+    Ranges that the program's author declared are left out. None means that torch withholds the function,
+    so nothing is known: it does for a program without example inputs, and under some callers' file names.
+    """
+    private(program, "_range_constraints")
+    unbounded = copy.copy(program)
+    unbounded._range_constraints = {}
+    module = unbounded.module()
+    if not program.example_inputs or not private(torch.export, "_unlift._ok_to_generate_guards_fn")():
+        return None
+    guards: Callable[..., None] = private(module, "_guards_fn")
+    return guards
+
+
+def size_conditions(size: torch.SymInt) -> set[Any]:
+    """As sympy expressions, every test of a size that torch.export recorded while it traced with `size`."""
+    guards = private(size, "node.shape_env.guards")
+    deferred = private(size, "node.shape_env.deferred_runtime_asserts").values()
+    return {condition.expr for group in (guards, *deferred) for condition in group}
+
+
+def argument_names(operator: object) -> list[str]:
+    """Of an ATen operator, such as the target of a node in an exported program."""
+    return [argument.name for argument in private(operator, "_schema").arguments]
+
+
+def functional_batch_norm() -> object:
+    """The operator that a BatchNorm in training mode becomes on its way to ONNX."""
+    return private(torch.ops.aten, "_native_batch_norm_legit_functional.default")

@@ -5,6 +5,7 @@ torch.export records each test of a size, such as `batch % 8 == 0`. The ONNX exp
 
 import copy
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 
 from sbnconv._data import Examples
 from sbnconv._run import Arguments
-from sbnconv._torch_compat import pytree
+from sbnconv._torch_compat import input_guards, pytree, size_conditions
 
 # Every size up to this is tried against each condition. Larger ones only if the condition names them.
 _SMALL_BATCH = 16
@@ -40,16 +41,20 @@ def batch_limit(program: ExportedProgram, batched: Sequence[bool]) -> int | None
     return min((int(limit) for limit in limits if limit < _AMPLE_BATCH), default=None)
 
 
-def refused_batch_size(program: ExportedProgram, arguments: Arguments, examples: Examples) -> int | None:
-    """The least size from 2 at which the code behind a saved program would have taken another path.
+def obstacle_in_program(program: ExportedProgram, arguments: Arguments, examples: Examples) -> str | None:
+    """Why a saved program's batch must be fixed, if it must. The program has run on `examples`.
 
-    Saving keeps the conditions only as code, which the program runs on its inputs before anything else.
+    A program refuses the sizes at which its code would have taken another path, but an ONNX file would
+    answer. Saving keeps those conditions only as a function, which is tried here at each size.
     """
-    unbounded = copy.copy(program)
-    unbounded._range_constraints = {}  # A range that its author declared is no test in the code.
-    check = getattr(unbounded.module(), "_guards_fn", None)
-    if check is None or not any(examples.batched):
+    if not any(examples.batched):
         return None
+    if not program.example_inputs:  # torch needs them to build the function.
+        program = copy.copy(program)
+        program.example_inputs = arguments.call_with(examples.arrays)
+    check = input_guards(program)
+    if check is None:
+        return "torch does not tell at which other sizes the program is right"
     for size in range(2, _AMPLE_BATCH):
         hollow = (
             torch.empty((size, *array.shape[1:]) if batched else array.shape, device="meta")
@@ -58,7 +63,7 @@ def refused_batch_size(program: ExportedProgram, arguments: Arguments, examples:
         try:
             check(*pytree.tree_leaves(arguments.call_with_tensors(hollow)))
         except (AssertionError, ArithmeticError):
-            return size
+            return f"the program holds only one path through code that takes another at batch size {size}"
     return None
 
 
@@ -74,22 +79,19 @@ def _batch_symbols(program: ExportedProgram, batched: Sequence[bool]) -> set[str
 
 def _excluded_batch_sizes(program: ExportedProgram, symbols: Collection[str]) -> list[int]:
     """For each condition on the batch, which `symbols` stand for, the least size from 2 that breaks it."""
-    sizes: list[Any] = [size for tensor in _inputs(program) for size in tensor.shape]
-    environment: Any = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-    if environment is None:
-        return []
-    deferred = (each for group in environment.deferred_runtime_asserts.values() for each in group)
+    sizes = [size for tensor in _inputs(program) for size in tensor.shape if isinstance(size, torch.SymInt)]
     found = set()
-    for condition in {each.expr for each in (*environment.guards, *deferred)}:
-        if not condition.free_symbols or any(str(each) not in symbols for each in condition.free_symbols):
-            continue
-        named = {int(atom) for atom in condition.atoms() if atom.is_Integer and atom > _SMALL_BATCH}
-        for size in (*range(2, _SMALL_BATCH + 1), *sorted(named)):
-            try:
-                holds = bool(condition.subs(dict.fromkeys(condition.free_symbols, size)))
-            except (ArithmeticError, AssertionError, TypeError):  # It has no value at this size.
-                continue
-            if not holds:
-                found.add(size)
-                break
+    for condition in size_conditions(sizes[0]) if sizes else ():
+        mentioned = {str(symbol) for symbol in condition.free_symbols}
+        if mentioned and mentioned <= set(symbols) and (size := _least_excluded(condition)) is not None:
+            found.add(size)
     return sorted(found)
+
+
+def _least_excluded(condition: Any) -> int | None:
+    named = {int(atom) for atom in condition.atoms() if atom.is_Integer and atom > _SMALL_BATCH}
+    for size in (*range(2, _SMALL_BATCH + 1), *sorted(named)):
+        with suppress(ArithmeticError, AssertionError, TypeError):  # It has no value at this size.
+            if not condition.subs(dict.fromkeys(condition.free_symbols, size)):
+                return size
+    return None

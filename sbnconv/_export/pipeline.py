@@ -1,4 +1,4 @@
-"""Folds a graph, writes it, and lets the file appear only if it passes the output_check."""
+"""Folds a graph, writes it, and lets the file appear only if it passes the check."""
 
 import bisect
 import tempfile
@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
+from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError, describe
 from sbnconv._export.layer_reports import KnownLayer, fold_notes, layer_reports
 from sbnconv._export.options import ExportOptions
@@ -73,7 +74,15 @@ def fold_verify_write(
     options: ExportOptions,
     report: Report,
 ) -> Report:
-    """Returns `report` completed, or raises `VerificationFailed`."""
+    """Returns a completed copy of `report`, or raises `VerificationFailed`.
+
+    Args:
+        source: The graph, which is left as it is.
+        output_check: Holds the original model's answers, which the written file must give too.
+        destination: Where the file appears if it does.
+        options: Whether to fold, and whether files may be replaced.
+        report: What is known so far.
+    """
     with task("Folding BatchNorm" if options.fold else "Simplifying"):
         model, result = source.build(None if options.fold else 0)
     layers = layer_reports(result.uses, source.layers, module_paths(source.model))
@@ -91,11 +100,11 @@ def fold_verify_write(
                 _refuse_original(flaw, result, source, report)
             save_onnx(model, scratch)
             del model
-            bench = _Bench(source, output_check, Path(folder))
-            verdict = bench.check_file(scratch)
+            versions = _Versions(source, output_check, Path(folder))
+            verdict = versions.check_file(scratch)
         if verdict.problem:
             with task("Finding the cause of a mismatch"):
-                bench.blame(verdict, result, report)
+                versions.raise_with_cause(verdict, result, report)
     return replace(
         report,
         output=FileReport(str(destination), "onnx"),
@@ -104,24 +113,24 @@ def fold_verify_write(
     )
 
 
-class _Bench:
-    """Puts versions of one graph to the output_check."""
+class _Versions:
+    """Checks the written graph, and earlier versions of it to find which step broke it."""
 
     def __init__(self, source: UnfoldedGraph, output_check: OutputCheck, folder: Path) -> None:
         self._source = source
-        self._proof = output_check
+        self._check = output_check
         self._folder = folder
 
     def check_file(self, path: Path) -> Verdict:
         graph = OnnxRunner(path, self._source.input_names)
         try:
-            return self._proof.check(graph, self._unfolded if self._source.is_traced else None)
+            return self._check.check(graph, self._unfolded if self._source.is_traced else None)
         except CannotRun as error:
-            return self._proof.failure(f"onnxruntime cannot run the graph: {error}")
+            return self._check.failure(f"onnxruntime cannot run the graph: {error}")
         finally:
             graph.close()
 
-    def blame(self, verdict: Verdict, result: FoldResult, report: Report) -> NoReturn:
+    def raise_with_cause(self, verdict: Verdict, result: FoldResult, report: Report) -> NoReturn:
         source = self._source
         if result.steps and self._passes(source.build(0)[0]):
             # `steps[n]` is the change that turns the graph after n steps into the one after n + 1.
@@ -129,8 +138,8 @@ class _Bench:
                 range(1, len(result.steps)), False, key=lambda done: not self._passes(source.build(done)[0])
             )
             cause = (
-                f"The cause is {result.steps[culprit]}. Pass --no-fold to export without folding, "
-                "and please report this"
+                f"The cause is {result.steps[culprit]}. Pass {option('--no-fold', 'fold=False')} to export "
+                "without folding, and please report this"
             )
             raise VerificationFailed(_failed(report, verdict.verification, f"{verdict.problem}. {cause}"))
         if not source.is_traced or self._passes(source.model):

@@ -11,9 +11,12 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 import torch
 
+from sbnconv._caller import option
 from sbnconv._data import Examples
 from sbnconv._errors import SbnconvError
 from sbnconv._export.guards import batch_sizes_to_test
+from sbnconv._export.layer_reports import KnownLayer
+from sbnconv._export.pipeline import UnfoldedGraph
 from sbnconv._export.training import translations
 from sbnconv._inputs import Call
 from sbnconv._log import quiet, without_native_stdout
@@ -45,7 +48,17 @@ class Traced:
     doubtful_batch_sizes: Sequence[int] = ()
     notes: Sequence[str] = ()
 
-    def finish(self, model: ir.Model) -> None:
+    def unfolded(self, layers: Sequence[KnownLayer]) -> UnfoldedGraph:
+        return UnfoldedGraph(
+            self.model,
+            self.input_names,
+            self._finish,
+            "onnxscript's optimiser",
+            is_traced=True,
+            layers=layers,
+        )
+
+    def _finish(self, model: ir.Model) -> None:
         """Makes a copy of the graph ready to ship."""
         graph = model.graph
         input_names = [str(value.name) for value in graph.inputs]
@@ -60,11 +73,15 @@ class Traced:
         drop_debug_metadata(model)
 
 
+def cannot_export(cause: str) -> SbnconvError:
+    other = option(", or try another --opset", "")
+    return SbnconvError(f"torch cannot export the model: {cause}. Rewrite that step{other}.")
+
+
 def check_opset(opset: int | None) -> None:
     if opset is not None and opset < _OLDEST_OPSET:
-        raise SbnconvError(
-            f"opset {opset} is too old. Pass --opset {_OLDEST_OPSET} or later, or leave it out."
-        )
+        oldest = option(f"--opset {_OLDEST_OPSET}", f"opset={_OLDEST_OPSET}")
+        raise SbnconvError(f"opset {opset} is too old. Pass {oldest} or later, or leave it out.")
 
 
 def trace_module(original: TorchRunner, examples: Examples, batch_size: int, opset: int | None) -> Traced:
@@ -226,8 +243,9 @@ def _tracing(*, remember_lines: bool = True) -> Iterator[None]:
 
 def _check_reached(model: ir.Model, opset: int | None) -> None:
     # When it cannot convert, torch logs a warning and carries on.
-    if opset is not None and model.opset_imports.get("") != opset:
+    reached = model.opset_imports.get("")
+    if opset is not None and reached != opset:
         raise SbnconvError(
             f"torch cannot write this model in opset {opset}. "
-            f"Leave --opset out, or pass --opset {model.opset_imports.get('')}."
+            f"Pass {option(f'--opset {reached}', f'opset={reached}')}, or leave the opset out."
         )

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
+from sbnconv._torch_compat import argument_names, functional_batch_norm
+
 
 def layers_in_training(program: torch.export.ExportedProgram) -> list[str]:
     """The modules in which the program updates running statistics."""
-    stacks = (node.meta.get("nn_module_stack") for node in program.graph.nodes if _updates_statistics(node))
-    paths = (list(stack.values())[-1][0] if stack else "" for stack in stacks)
+    paths = (_innermost_module(node) for node in program.graph.nodes if _updates_statistics(node))
     return list(dict.fromkeys(path or "the model itself" for path in paths))
 
 
-def translations() -> dict[Any, Callable[..., Any]]:
+def translations() -> dict[Any, Callable[..., object]]:
     """For `torch.onnx.export`. In training mode the result does not depend on the running statistics."""
     from onnxscript import opset18
     from onnxscript.function_libs.torch_lib.ops.core import aten_native_batch_norm
@@ -33,11 +34,16 @@ def translations() -> dict[Any, Callable[..., Any]]:
         # The exporter renames each result, which it must not do to an initializer.
         return *results, opset18.Identity(running_mean), opset18.Identity(running_var)
 
-    return {torch.ops.aten._native_batch_norm_legit_functional.default: batch_norm}
+    return {functional_batch_norm(): batch_norm}
 
 
 def _updates_statistics(node: torch.fx.Node) -> bool:
-    if "batch_norm" not in str(node.target) or not hasattr(node.target, "_schema"):
+    if node.op != "call_function" or "batch_norm" not in str(node.target):
         return False
-    given = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
+    given = dict(zip(argument_names(node.target), node.args, strict=False))
     return bool(given.get("training")) and given.get("running_mean") is not None
+
+
+def _innermost_module(node: torch.fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack")
+    return str(list(stack.values())[-1][0]) if stack else ""

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from sbnconv import export_onnx
+from sbnconv import SbnconvError, export_onnx
 from tests.export.models import Custom, assert_matches, images, interface
 from tests.helpers import cli_json, save
 
@@ -96,3 +96,31 @@ def test_a_programs_declared_range_is_passed_on(out):
     [note] = as_a_saved_program(model, torch.export.Dim("size", max=32), out)
     assert "for batch sizes up to 32" in note
     assert_matches(out, model, images(32))
+
+
+def test_a_program_without_example_inputs_is_held_to_its_conditions_too(out):
+    program = torch.export.export(
+        Custom(DoublesFullBatches()), (images(2),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+    )
+    program.example_inputs = None
+    [note] = export_onnx(program, images(2), out).notes
+    assert "another at batch size 8" in note
+    assert program.example_inputs is None
+
+
+def test_conditions_that_torch_withholds_are_not_taken_to_hold(out, monkeypatch):
+    monkeypatch.setattr(torch.export._unlift, "_ok_to_generate_guards_fn", lambda: False)
+    [note] = as_a_saved_program(Custom(DoublesFullBatches()), torch.export.Dim.AUTO, out)
+    assert "fixed at 2, as torch does not tell" in note
+    assert interface(out)[0] == {"x": [2, 3, 8, 8]}
+
+
+def test_conditions_that_torch_has_renamed_fail_the_export(out, monkeypatch):
+    program = torch.export.export(
+        Custom(DoublesFullBatches()), (images(2),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+    )
+    unlift = torch.export.ExportedProgram.module
+    monkeypatch.setattr(torch.export.ExportedProgram, "module", lambda self: unlift(self, check_guards=False))
+    with pytest.raises(SbnconvError, match="has no _guards_fn"):
+        export_onnx(program, images(2), out)
+    assert not out.exists()
