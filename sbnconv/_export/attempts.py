@@ -7,11 +7,11 @@ from pathlib import Path
 
 from sbnconv._data import Examples
 from sbnconv._errors import CannotRun, SbnconvError
-from sbnconv._export.layer_reports import KnownLayer
 from sbnconv._export.model_inputs import does_not_run
 from sbnconv._export.options import ExportOptions
 from sbnconv._export.pipeline import TracedWrongly, fold_verify_write
 from sbnconv._export.trace import CannotTrace, cannot_export, trace_module
+from sbnconv._layers import Layer
 from sbnconv._progress import task
 from sbnconv._report import Report
 from sbnconv._run import TorchRunner
@@ -29,7 +29,7 @@ class _Failure:
 
 def export_first_that_works(
     original: TorchRunner,
-    layers: Sequence[KnownLayer],
+    layers: Sequence[Layer],
     destination: Path,
     options: ExportOptions,
     report: Report,
@@ -67,7 +67,7 @@ def _attempts(original: TorchRunner, options: ExportOptions) -> list[Examples]:
 def _attempt(
     original: TorchRunner,
     examples: Examples,
-    layers: Sequence[KnownLayer],
+    layers: Sequence[Layer],
     destination: Path,
     options: ExportOptions,
     report: Report,

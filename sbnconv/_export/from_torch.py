@@ -7,7 +7,6 @@ import torch
 from sbnconv._errors import SbnconvError
 from sbnconv._export.attempts import export_first_that_works
 from sbnconv._export.from_program import export_program
-from sbnconv._export.layer_reports import KnownLayer
 from sbnconv._export.model_inputs import guess_input, runner_for_call, runner_for_specs
 from sbnconv._export.options import ExportOptions
 from sbnconv._export.trace import check_opset
@@ -79,9 +78,8 @@ def _prepare(module: torch.nn.Module, report: Report) -> set[torch.dtype]:
 def _export_module(
     original: TorchRunner, destination: Path, options: ExportOptions, report: Report
 ) -> Report:
-    found = find_layers({"": original.module})
-    layers = [KnownLayer(layer.report(), tuple(map(str, layer.places))) for layer in found]
-    if training := [layer.name for layer in found if getattr(layer.module, "training", False)]:
+    layers = find_layers({"": original.module})
+    if training := [layer.name for layer in layers if getattr(layer.module, "training", False)]:
         report.notes.append(
             f"A train() method of the model keeps {listing(training)} in training mode, even after eval(). "
             "The graph does the same."

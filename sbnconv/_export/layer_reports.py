@@ -1,9 +1,10 @@
 """Puts the folding pass's records into words, with one verdict for each layer of the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Unused
+from sbnconv._layers import Layer
 from sbnconv._report import LayerReport
 from sbnconv._text import count, listing
 
@@ -12,20 +13,10 @@ _NOT_AFFINE = "it exports as other operators than a fixed scale and shift"
 _SIDES = {"backwards": "before it", "forwards": "after it"}
 
 
-@dataclass(frozen=True)
-class KnownLayer:
-    """A layer of the torch model. `paths` has every name that it goes by."""
-
-    report: LayerReport
-    paths: tuple[str, ...]
-
-
-def layer_reports(
-    uses: Sequence[LayerUse], known: Sequence[KnownLayer], traced: set[str]
-) -> list[LayerReport]:
+def layer_reports(uses: Sequence[LayerUse], known: Sequence[Layer], traced: set[str]) -> list[LayerReport]:
     """The known layers in their order, then any others. `traced` has the modules that left nodes."""
-    homes = {path: layer.report.name for layer in known for path in layer.paths}
-    layers = {layer.report.name: layer.report for layer in known}
+    homes = {str(place): layer.name for layer in known for place in layer.places}
+    layers = {layer.name: layer.report() for layer in known}
     outcomes: dict[str, list[Folded | Kept | Unused]] = {name: [] for name in layers}
     for use in uses:
         name = homes.get(use.name, use.name)

@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError, describe
-from sbnconv._export.layer_reports import KnownLayer, fold_notes, layer_reports
+from sbnconv._export.layer_reports import fold_notes, layer_reports
 from sbnconv._export.options import ExportOptions
 from sbnconv._fold import FoldResult, fold_model
+from sbnconv._layers import Layer
 from sbnconv._log import quiet
 from sbnconv._onnx import external_data_path, module_paths, needs_external_data, save_onnx
 from sbnconv._output import atomic_output, check_destination
@@ -47,14 +48,14 @@ class UnfoldedGraph:
     finish: Callable[[ir.Model], None]
     finish_name: str
     is_traced: bool
-    layers: Sequence[KnownLayer] = ()
+    layers: Sequence[Layer] = ()
 
     def build(self, most_steps: int | None) -> tuple[ir.Model, FoldResult]:
         try:
             with quiet():
                 model = self.model.clone()
                 result = fold_model(
-                    model, {path for layer in self.layers for path in layer.paths}, most_steps
+                    model, {str(place) for layer in self.layers for place in layer.places}, most_steps
                 )
                 self.finish(model)
         except SbnconvError:

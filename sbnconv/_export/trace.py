@@ -15,10 +15,10 @@ from sbnconv._caller import option
 from sbnconv._data import Examples
 from sbnconv._errors import SbnconvError
 from sbnconv._export.guards import batch_sizes_to_test
-from sbnconv._export.layer_reports import KnownLayer
 from sbnconv._export.pipeline import UnfoldedGraph
 from sbnconv._export.training import translations
 from sbnconv._inputs import Call
+from sbnconv._layers import Layer
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._run import TorchRunner, explain, tensors_of, without_fused_attention
@@ -48,7 +48,7 @@ class Traced:
     doubtful_batch_sizes: Sequence[int] = ()
     notes: Sequence[str] = ()
 
-    def unfolded(self, layers: Sequence[KnownLayer]) -> UnfoldedGraph:
+    def unfolded(self, layers: Sequence[Layer]) -> UnfoldedGraph:
         return UnfoldedGraph(
             self.model,
             self.input_names,
