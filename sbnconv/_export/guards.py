@@ -79,7 +79,8 @@ def _batch_symbols(program: ExportedProgram, batched: Sequence[bool]) -> set[str
 
 def _excluded_batch_sizes(program: ExportedProgram, symbols: Collection[str]) -> list[int]:
     """For each condition on the batch, which `symbols` stand for, the least size from 2 that breaks it."""
-    sizes = [size for tensor in _inputs(program) for size in tensor.shape if isinstance(size, torch.SymInt)]
+    every: list[object] = [size for tensor in _inputs(program) for size in tensor.shape]
+    sizes = [size for size in every if isinstance(size, torch.SymInt)]
     found = set()
     for condition in size_conditions(sizes[0]) if sizes else ():
         mentioned = {str(symbol) for symbol in condition.free_symbols}
