@@ -5,7 +5,8 @@ The registries of a Module (`_modules`, `_parameters`, `_buffers`) are not here:
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -67,3 +68,62 @@ def argument_names(operator: object) -> list[str]:
 def functional_batch_norm() -> object:
     """The operator that a BatchNorm in training mode becomes on its way to ONNX."""
     return private(torch.ops.aten, "_native_batch_norm_legit_functional.default")
+
+
+def bound(owner: object, name: str) -> Callable[..., Any]:
+    """The function `name` of `owner`, looked up once. If it has gone, calling it raises."""
+    try:
+        function: Callable[..., Any] = private(owner, name)
+    except SbnconvError:
+        return lambda *_, **__: private(owner, name)
+    return function
+
+
+# What the layers call in every training step.
+current_graph_task_id: Callable[[], int] = bound(torch, "_C._current_graph_task_id")
+profiler_enabled: Callable[[], bool] = bound(torch, "autograd._profiler_enabled")
+verify_batch_size: Callable[[torch.Size], None] = bound(torch, "nn.functional._verify_batch_size")
+
+
+def disable_dispatch_modes() -> AbstractContextManager[object]:
+    context: AbstractContextManager[object] = private(
+        torch, "utils._python_dispatch._disable_current_modes"
+    )()
+    return context
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs any hook, of its own or of all modules."""
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
+def is_replica(module: object) -> bool:
+    """Whether DataParallel made `module`. Only its copies have the flag."""
+    return "_is_replica" in module.__dict__
+
+
+def process_group_ranks() -> Mapping[object, Iterable[int]]:
+    """The global ranks in each of this process's groups. There is no public list of them."""
+    ranks: Mapping[object, Iterable[int]] = private(
+        torch, "distributed.distributed_c10d._world.pg_group_ranks"
+    )
+    return ranks
+
+
+def traceable_all_gather(tensor: torch.Tensor, size: int, group_name: str) -> torch.Tensor:
+    """An all-gather that torch.compile can hold in its graph."""
+    collectives = torch.ops._c10d_functional
+    result: torch.Tensor = collectives.wait_tensor(
+        collectives.all_gather_into_tensor(tensor, size, group_name)
+    )
+    return result

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sbnconv._sync import groups, training
-from sbnconv._sync.local import check_input, check_rank, local_batch_norm
-from sbnconv._sync.replicas import seat_together
+from sbnconv import _sync
+from sbnconv._sync import check_input, check_ndim, ends_in_plain_relu, eval_batch_norm, training_forward
 
 __all__ = [
     "DataParallel",
@@ -29,23 +28,24 @@ __all__ = [
 
 # These branch on shapes, so torch.fx has to record them as single calls.
 torch.fx.wrap("check_input")
-torch.fx.wrap("check_rank")
-torch.fx.wrap("local_batch_norm")
+torch.fx.wrap("check_ndim")
+torch.fx.wrap("eval_batch_norm")
 
 
 class _SyncBatchNormBase(_BatchNorm):
     """What the layers share. Not a `torch.nn.SyncBatchNorm`, which DDP refuses on the CPU."""
 
-    __constants__ = [*_BatchNorm.__constants__, "channel_last", "fuse_relu", "_input_dims"]  # noqa: RUF012
+    __constants__ = [*_BatchNorm.__constants__, "channel_last", "fuse_relu", "_ndim_bounds"]  # noqa: RUF012
 
     # Conversion changes a layer's class without running __init__, so every attribute has a default.
+    # TorchScript reads these annotations, and knows no type for a group or an absent path but Any.
     process_group: Any = None
     eps_mode = "plus"
     channel_last = False
     fuse_relu = False
     _sbnconv_path: Any = None
     track_running_stats = True  # the oldest pickles predate it
-    _input_dims = (2, 64)  # the fewest and the most
+    _ndim_bounds = (2, 64)  # the fewest and the most dimensions of an input
 
     def __init__(
         self,
@@ -54,32 +54,31 @@ class _SyncBatchNormBase(_BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
+        process_group: object = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
         eps_mode: str = "plus",
         **kwargs: Any,
     ) -> None:
-        training.check_eps_mode(eps_mode)
-        groups.check_group(process_group)
+        _sync.check_eps_mode(eps_mode)
+        group = _sync.check_group(process_group)
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **kwargs)
-        self.process_group = process_group
+        self.process_group = group
         self.eps_mode = eps_mode
 
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input, None)
 
     def _normalize(self, input: Tensor, z: Tensor | None) -> Tensor:
-        self._check_input_dim(input)
-        name = self._describe()
-        vectors: list[Tensor | None] = [self.weight, self.bias, self.running_mean, self.running_var]
-        check_input(input, z, name, self.num_features, vectors, self.channel_last)
         if self.training:
             if torch.jit.is_scripting():
                 raise RuntimeError("TorchScript cannot synchronise BatchNorm: call eval() on the model")
-            return training.forward(self, input, z, name)
-        return local_batch_norm(
+            return training_forward(self, input, z, self.fuse_relu)
+        self._check_input_dim(input)
+        vectors: list[Tensor | None] = [self.weight, self.bias, self.running_mean, self.running_var]
+        check_input(input, z, self._describe(), self.num_features, vectors, self.channel_last)
+        return eval_batch_norm(
             input,
             z,
             self.running_mean,
@@ -92,13 +91,13 @@ class _SyncBatchNormBase(_BatchNorm):
         )
 
     def _check_input_dim(self, input: Tensor) -> None:
-        check_rank(input, self._describe(), self._input_dims)
+        check_ndim(input, self._describe(), self._ndim_bounds)
 
     def _describe(self) -> str:
         if torch.jit.is_scripting():
             return "SyncBatchNorm"
         else:  # noqa: RET505 (TorchScript skips only a whole branch)
-            return training.describe_layer(self)
+            return _sync.describe_layer(self)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Be a leaf to torch.fx, as torch's layers are, so that a traced model still obeys train() and eval().
@@ -116,10 +115,11 @@ class _SyncBatchNormBase(_BatchNorm):
         return ", ".join([super().extra_repr(), *options])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "process_group": groups.to_ranks(self.process_group)}
+        return {**super().__getstate__(), "process_group": _sync.group_to_ranks(self.process_group)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "process_group": groups.from_ranks(state.get("process_group"))})
+        group = _sync.group_from_ranks(state.get("process_group"))
+        super().__setstate__({**state, "process_group": group})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # A process group cannot be copied, so the copy shares it.
@@ -132,19 +132,19 @@ class _SyncBatchNormBase(_BatchNorm):
 class SyncBatchNorm1d(_SyncBatchNormBase, torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` over the batches of all ranks. See `SyncBatchNorm` for the arguments."""
 
-    _input_dims = (2, 3)
+    _ndim_bounds = (2, 3)
 
 
 class SyncBatchNorm2d(_SyncBatchNormBase, torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` over the batches of all ranks. See `SyncBatchNorm` for the arguments."""
 
-    _input_dims = (4, 4)
+    _ndim_bounds = (4, 4)
 
 
 class SyncBatchNorm3d(_SyncBatchNormBase, torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` over the batches of all ranks. See `SyncBatchNorm` for the arguments."""
 
-    _input_dims = (5, 5)
+    _ndim_bounds = (5, 5)
 
 
 class SyncBatchNormAct2d(SyncBatchNorm2d):
@@ -160,8 +160,8 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
+        process_group: object = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
         eps_mode: str = "plus",
@@ -181,6 +181,9 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
             self.act = act_layer(**{**defaults, **(act_kwargs or {})})
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole branch)
+            if self.training and ends_in_plain_relu(self):
+                return training_forward(self, input, None, relu=True)
         output = self._normalize(input, None)
         if hasattr(self, "drop"):  # timm's own synchronised layer allows either child to be absent
             output = self.drop(output)
@@ -210,8 +213,8 @@ class SyncBatchNorm(_SyncBatchNormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
+        process_group: object = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
         eps_mode: str = "plus",
@@ -233,9 +236,9 @@ class DataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]
     """`torch.nn.DataParallel` whose replicas share the batch statistics of this module's layers."""
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        return super().parallel_apply(seat_together(replicas), inputs, kwargs)
+        return super().parallel_apply(_sync.synchronise_replicas(replicas), inputs, kwargs)
 
 
 def make_process_group(group_size: int) -> "torch.distributed.ProcessGroup":
     """This rank's group of `group_size` consecutive ranks. Every rank must call it, with the same size."""
-    return groups.consecutive(group_size)
+    return _sync.consecutive_group(group_size)

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sbnconv._sync import roll_call, settings
+from sbnconv._sync import rank_check, settings
+from sbnconv._torch_compat import traceable_all_gather
 
 
 class Exchange(NamedTuple):
@@ -22,10 +23,7 @@ class Exchange(NamedTuple):
             return packet.unsqueeze(0)
         size = dist.get_world_size(self.group)
         if torch.compiler.is_compiling():
-            collectives = torch.ops._c10d_functional
-            pending = collectives.all_gather_into_tensor(packet, size, self.group.group_name)
-            packets: Tensor = collectives.wait_tensor(pending)
-            return packets.view(size, -1)
+            return traceable_all_gather(packet, size, self.group.group_name).view(size, -1)
         packets = packet.new_empty(size * packet.numel())
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before 2.14
         self.run(phase, all_gather, packets, packet)
@@ -35,7 +33,7 @@ class Exchange(NamedTuple):
         """Runs a collective so that whatever goes wrong with it names the layer."""
         assert self.group is not None
         if seconds := settings.check_ranks_seconds():
-            roll_call.confirm(self.group, f"the {phase} of {self.layer}", seconds)
+            rank_check.confirm(self.group, f"the {phase} of {self.layer}", seconds)
         try:
             collective(*tensors, group=self.group)
         except RuntimeError as error:

@@ -10,6 +10,7 @@ from sbnconv._sync import differentiable
 from sbnconv._sync.backend import Backend, Epsilon, Running
 from sbnconv._sync.exchange import Exchange
 from sbnconv._sync.layout import laid_out_like
+from sbnconv._torch_compat import profiler_enabled
 
 _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
@@ -92,6 +93,6 @@ def _differentiable_backward(ctx: Any, dy: Tensor) -> _Gradients:
 
 def _phase(name: str) -> contextlib.AbstractContextManager[Any]:
     """A profiler range, skipped while no profiler runs because it costs as much as a small kernel."""
-    if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
+    if torch.compiler.is_compiling() or not profiler_enabled():
         return contextlib.nullcontext()
     return torch.profiler.record_function(f"sbnconv::{name}")

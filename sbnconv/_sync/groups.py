@@ -1,16 +1,21 @@
 """Process groups: making them, finding a layer's, and carrying them through a pickle as a tuple of ranks."""
 
 import warnings
-from typing import Any
+from typing import TypeAlias
 
 import torch.distributed as dist
+
+from sbnconv._torch_compat import process_group_ranks
+
+# What a layer holds: a group, the ranks of one that a pickle could not restore, or None for all ranks.
+SavedGroup: TypeAlias = "dist.ProcessGroup | tuple[int, ...] | None"
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def consecutive(group_size: int) -> "dist.ProcessGroup":
+def consecutive_group(group_size: int) -> "dist.ProcessGroup":
     if not is_distributed():
         raise RuntimeError("make_process_group needs torch.distributed.init_process_group() first")
     world_size = dist.get_world_size()
@@ -20,15 +25,16 @@ def consecutive(group_size: int) -> "dist.ProcessGroup":
     return group
 
 
-def check_group(group: object) -> None:
+def check_group(group: object) -> "dist.ProcessGroup | None":
+    """What a layer should hold, given a user's `process_group` argument. Raises if that is no group."""
     if group is None or (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        return
+        return group
     if dist.is_available() and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not a member of the process_group that it was given")
     raise TypeError(f"process_group must be a torch.distributed.ProcessGroup or None, not {group!r}")
 
 
-def peers(group: Any, name: str) -> "dist.ProcessGroup | None":
+def peers(group: SavedGroup, name: str) -> "dist.ProcessGroup | None":
     """The group that the layer `name` synchronises over, or None if this process is alone in it."""
     if isinstance(group, tuple):
         lost = f"{name} was saved with a process group of ranks {list(group)}, which could not be restored"
@@ -48,7 +54,7 @@ def peers(group: Any, name: str) -> "dist.ProcessGroup | None":
     return group if dist.get_world_size(group) > 1 else None
 
 
-def to_ranks(group: Any) -> tuple[int, ...] | None:
+def group_to_ranks(group: SavedGroup) -> tuple[int, ...] | None:
     """`group` as plain data. None stands for all ranks, and () for a group whose ranks are not known."""
     if group is None or isinstance(group, tuple):
         return group
@@ -57,16 +63,19 @@ def to_ranks(group: Any) -> tuple[int, ...] | None:
     return _live_groups().get(group, ())
 
 
-def from_ranks(saved: Any) -> Any:
+def group_from_ranks(saved: SavedGroup) -> SavedGroup:
     """This rank's group of exactly the saved ranks. Without one they are kept, for `peers` to report."""
     if not isinstance(saved, tuple):
         return saved
-    return next((group for group, ranks in _live_groups().items() if ranks == saved), saved)
+    for group, ranks in _live_groups().items():
+        if ranks == saved:
+            return group
+    return saved
 
 
 def _live_groups() -> "dict[dist.ProcessGroup, tuple[int, ...]]":
     """This rank's groups, oldest first, so that ranks which search them agree."""
     if not is_distributed():
         return {}
-    known = dist.distributed_c10d._world.pg_group_ranks  # there is no public list
+    known = process_group_ranks()
     return {group: tuple(ranks) for group, ranks in known.items() if isinstance(group, dist.ProcessGroup)}

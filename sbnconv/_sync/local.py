@@ -1,4 +1,4 @@
-"""Input checks, and torch's own BatchNorm for when there is nothing to synchronise.
+"""torch's own BatchNorm for when there is nothing to synchronise.
 
 TorchScript compiles this file, so it keeps to its subset of Python.
 """
@@ -8,42 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def check_rank(x: Tensor, name: str, dims: tuple[int, int]) -> None:
-    fewest, most = dims
-    if x.dim() < fewest or x.dim() > most:
-        wanted = f"{fewest}D"
-        if most > fewest:
-            wanted = f"{fewest}D or {most}D" if most == fewest + 1 else f"at least {fewest}D"
-        raise ValueError(f"{name}: expected {wanted} input (got {x.dim()}D input)")
-
-
-def check_input(
-    x: Tensor,
-    z: Tensor | None,
-    name: str,
-    num_features: int,
-    vectors: list[Tensor | None],
-    channel_last: bool,
-) -> None:
-    """`vectors` are the layer's parameters and running statistics."""
-    if torch.jit.is_tracing():
-        return
-    axis = x.dim() - 1 if channel_last else 1
-    # The layer's tensors count for more than `num_features`, which pruning tools leave out of date.
-    lengths: list[int] = []
-    for vector in vectors:
-        if vector is not None:
-            lengths.append(vector.size(0))
-    for channels in lengths if len(lengths) > 0 else [num_features]:
-        if x.size(axis) != channels:
-            raise ValueError(f"{name}: expected {channels} channels on axis {axis}, got {list(x.shape)}")
-    if not x.is_floating_point():
-        raise ValueError(f"{name}: expected floating-point input, got {x.dtype}")
-    if z is not None and z.shape != x.shape:
-        raise ValueError(f"{name}: z must have the input's shape {list(x.shape)}, got {list(z.shape)}")
-
-
-def local_batch_norm(
+def eval_batch_norm(
     x: Tensor,
     z: Tensor | None,
     running_mean: Tensor | None,

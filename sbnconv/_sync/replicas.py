@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from sbnconv._sync import settings
-from sbnconv._sync.roll_call import whereabouts
+from sbnconv._sync.rank_check import whereabouts
 
 _DEFAULT_PATIENCE = 600.0  # seconds
 _END = "the end of the model"
@@ -71,19 +71,19 @@ class _Rendezvous:
             self._changed.notify_all()
 
 
-class Seat:
-    """One replica's place at the rendezvous. Calling it runs the replica."""
+class ReplicaContext:
+    """One replica's part in a forward pass. Calling it runs the replica, with `current_replica` set."""
 
     def __init__(self, rendezvous: _Rendezvous, index: int, replica: Module) -> None:
         self.index = index
         self.is_alone = rendezvous.size == 1
         self._rendezvous = rendezvous
         self._replica = replica
-        self._paths = {module: path for path, module in replica.named_modules()}
+        self._paths: dict[object, str] = {module: path for path, module in replica.named_modules()}
         self._calls = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer, _thread.seat = current_seat(), self
+        outer, _thread.replica = current_replica(), self
         failed = True
         try:
             output = self._replica(*args, **kwargs)
@@ -92,11 +92,11 @@ class Seat:
             # torch raises the first error by replica number, which must be the real one.
             output = None
         finally:
-            _thread.seat = outer
+            _thread.replica = outer
             self._rendezvous.leave(self.index, failed)
         return output
 
-    def gather_at(self, layer: Module, name: str) -> Callable[[Tensor], Tensor]:
+    def gather_at(self, layer: object, name: str) -> Callable[[Tensor], Tensor]:
         path = self._paths.get(layer)
         return functools.partial(self._gather, f"layer {path!r}" if path else name)
 
@@ -111,11 +111,11 @@ class Seat:
         return torch.stack(rows)
 
 
-def seat_together(replicas: Sequence[Module]) -> list[Seat]:
+def synchronise_replicas(replicas: Sequence[Module]) -> list[ReplicaContext]:
     """Callables to run in place of `replicas`, on one thread each, for one forward pass."""
     rendezvous = _Rendezvous(len(replicas))
-    return [Seat(rendezvous, index, replica) for index, replica in enumerate(replicas)]
+    return [ReplicaContext(rendezvous, index, replica) for index, replica in enumerate(replicas)]
 
 
-def current_seat() -> Seat | None:
-    return getattr(_thread, "seat", None)
+def current_replica() -> ReplicaContext | None:
+    return getattr(_thread, "replica", None)

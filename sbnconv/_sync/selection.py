@@ -2,12 +2,12 @@
 
 import functools
 import importlib
+import logging
 import warnings
 from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from sbnconv._errors import describe
 from sbnconv._sync.backend import Backend, Epsilon, Running
@@ -15,6 +15,9 @@ from sbnconv._sync.cuda import self_check
 from sbnconv._sync.cuda.self_check import Variant
 from sbnconv._sync.cuda.tiling import Tiling
 from sbnconv._sync.portable import Portable
+from sbnconv._torch_compat import disable_dispatch_modes
+
+logger = logging.getLogger(__name__)
 
 _AUTO_DEVICE = "cuda"
 _PORTABLE = Portable()
@@ -77,13 +80,14 @@ def _launcher() -> ModuleType | str:
     try:
         return importlib.import_module("sbnconv._sync.cuda.launcher")
     except Exception as error:  # a broken or too old Triton raises all sorts
+        logger.debug("Triton cannot be imported", exc_info=True)
         return describe(error)
 
 
 def _passes(kernels: Backend, variant: Variant) -> bool:
     try:
         # Dispatch modes that record operators, as selective checkpointing does, must not see a one-off.
-        with torch.no_grad(), _disable_current_modes():
+        with torch.no_grad(), disable_dispatch_modes():
             self_check.compare(kernels, variant)
     except Exception as error:
         warnings.warn(
@@ -94,4 +98,5 @@ def _passes(kernels: Backend, variant: Variant) -> bool:
             stacklevel=2,
         )
         return False
+    logger.debug("The kernels passed their self-check for %s", variant)
     return True

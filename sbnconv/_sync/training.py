@@ -1,7 +1,6 @@
 """A layer's forward pass in training: finds out who it synchronises with, and takes the route for that."""
 
 import warnings
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,60 +8,60 @@ from torch.nn import functional
 
 from sbnconv._sync import differentiable, groups, moments, replicas, selection, settings
 from sbnconv._sync.backend import Epsilon, Running
+from sbnconv._sync.checks import check_eps_mode, check_input
 from sbnconv._sync.exchange import Exchange
 from sbnconv._sync.function import Step, SyncBatchNormFunction
+from sbnconv._sync.layer import SyncLayer, describe_layer
 from sbnconv._sync.layout import dense, laid_out_like
 from sbnconv._sync.local import add_and_relu
-
-if TYPE_CHECKING:
-    from sbnconv.nn import _SyncBatchNormBase as Layer
+from sbnconv._torch_compat import current_graph_task_id, is_replica, verify_batch_size
 
 
-def describe_layer(layer: "Layer") -> str:
-    """How messages name a layer. The ranks also compare this, to confirm that they are in step."""
-    kind = f"{type(layer).__name__}({layer.num_features})"
-    if torch.compiler.is_dynamo_compiling() and not settings.check_ranks_seconds():
-        return kind  # reading the path would make each of a model's repeated blocks compile anew
-    return f"{kind} {layer._sbnconv_path!r}" if layer._sbnconv_path else kind
+def training_forward(layer: SyncLayer, x: Tensor, z: Tensor | None, relu: bool) -> Tensor:
+    """The whole of a call that uses the batch's statistics, from the checks of its input on.
 
-
-def check_eps_mode(eps_mode: str) -> None:
-    if eps_mode not in ("plus", "clamp"):
-        raise ValueError(f"eps_mode must be 'plus' or 'clamp', not {eps_mode!r}")
-
-
-def forward(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
+    Args:
+        layer: Its running statistics are updated in place.
+        x: This rank's batch.
+        z: A residual of the same shape, which is added to the normalized batch.
+        relu: Apply ReLU last.
+    """
+    name = describe_layer(layer)
     if isinstance(x, torch.fx.Proxy):
         raise RuntimeError(f"{name}: to trace it in training mode, make it a child of another module")
+    layer._check_input_dim(x)
+    vectors = [layer.weight, layer.bias, layer.running_mean, layer.running_var]
+    check_input(x, z, name, layer.num_features, vectors, layer.channel_last)
     if torch.compiler.is_compiling() and (
         settings.check_ranks_seconds() or settings.backend_name() == "triton"
     ):
         # The ranks' check and the kernels' launcher run in Python, which a compiled graph would leave out.
-        y: Tensor = torch.compiler.disable(_forward)(layer, x, z, name)
+        y: Tensor = torch.compiler.disable(_forward)(layer, x, z, relu, name)
         return y
-    return _forward(layer, x, z, name)
+    return _forward(layer, x, z, relu, name)
 
 
-def _forward(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
+def _forward(layer: SyncLayer, x: Tensor, z: Tensor | None, relu: bool, name: str) -> Tensor:
     if not layer.channel_last:
-        return _route(layer, x, z, name)
-    return _route(layer, x.movedim(-1, 1), None if z is None else z.movedim(-1, 1), name).movedim(1, -1)
+        return _route(layer, x, z, relu, name)
+    z = None if z is None else z.movedim(-1, 1)
+    return _route(layer, x.movedim(-1, 1), z, relu, name).movedim(1, -1)
 
 
-def _route(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
+def _route(layer: SyncLayer, x: Tensor, z: Tensor | None, relu: bool, name: str) -> Tensor:
     check_eps_mode(layer.eps_mode)
     eps = Epsilon(layer.eps, layer.eps_mode == "clamp")
     running = Running(None, None, None, None)
     if layer.track_running_stats:
         batches = getattr(layer, "num_batches_tracked", None)  # pickles from torch 0.4.0 have none
         running = Running(layer.running_mean, layer.running_var, batches, layer.momentum)
-    weight, bias, relu = layer.weight, layer.bias, layer.fuse_relu
+    weight, bias = layer.weight, layer.bias
     group = groups.peers(layer.process_group, name)
     backend_name = settings.backend_name()
 
-    if seat := _seat_among_replicas(layer, name, has_peers=group is not None):
-        y, batch = differentiable.batch_norm(x, weight, bias, eps, seat.gather_at(layer, name))
-        if seat.index == 0:  # the one whose buffers outlive this forward pass
+    if replica := _replica_context(layer, name, has_peers=group is not None):
+        y, batch = differentiable.batch_norm(x, weight, bias, eps, replica.gather_at(layer, name))
+        if replica.index == 0:  # the one whose buffers outlive this forward pass
             with torch.no_grad():
                 moments.count_batch(running)
                 moments.update_running(running, batch)
@@ -71,7 +70,7 @@ def _route(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
     if group is None:
         if backend_name == "auto" and not eps.clamp:
             return add_and_relu(_torch_batch_norm(x, weight, bias, running, eps.value), z, relu)
-        functional._verify_batch_size(x.shape)  # type: ignore[attr-defined]
+        verify_batch_size(x.shape)
 
     _check_devices(name, x, z, weight, bias, running.mean, running.var, running.batches)
     x = dense(x)
@@ -84,20 +83,20 @@ def _route(layer: "Layer", x: Tensor, z: Tensor | None, name: str) -> Tensor:
     return y if fusable else add_and_relu(y, z, relu)
 
 
-def _seat_among_replicas(layer: "Layer", name: str, has_peers: bool) -> replicas.Seat | None:
-    """This thread's seat, if `layer` is one of several DataParallel replicas that synchronise."""
-    if not getattr(layer, "_is_replica", False) and torch.compiler.is_compiling():
+def _replica_context(layer: SyncLayer, name: str, has_peers: bool) -> replicas.ReplicaContext | None:
+    """This thread's context, if `layer` is one of several DataParallel replicas that synchronise."""
+    if not is_replica(layer) and torch.compiler.is_compiling():
         return None
-    seat = replicas.current_seat()
-    if seat is not None:
-        if has_peers and not seat.is_alone:
+    replica = replicas.current_replica()
+    if replica is not None:
+        if has_peers and not replica.is_alone:
             raise RuntimeError(
                 f"{name} cannot synchronise over DataParallel replicas and over processes at once. "
                 "Use DistributedDataParallel with one device per process."
             )
-        return None if seat.is_alone else seat
-    if getattr(layer, "_is_replica", False):
-        if torch._C._current_graph_task_id() != -1:
+        return None if replica.is_alone else replica
+    if is_replica(layer):
+        if current_graph_task_id() != -1:
             raise RuntimeError(
                 f"{name} cannot be recomputed by activation checkpointing under DataParallel, "
                 "because replicas cannot meet in a backward pass. Use DistributedDataParallel."

@@ -45,11 +45,12 @@ def whereabouts(noun: str, places: Mapping[int, str | None], seconds: float) -> 
     members = defaultdict(list)
     for member, place in places.items():
         members[place].append(str(member))
-    return "; ".join(
-        f"{noun}{'s' if len(names) > 1 else ''} {', '.join(names)} "
-        + (f"did not arrive within {seconds:g} s" if place is None else f"reached {place}")
-        for place, names in members.items()
-    )
+    clauses = []
+    for place, names in members.items():
+        who = f"{noun} {names[0]}" if len(names) == 1 else f"{noun}s {', '.join(names)}"
+        what = f"did not arrive within {seconds:g} s" if place is None else f"reached {place}"
+        clauses.append(f"{who} {what}")
+    return "; ".join(clauses)
 
 
 def _key(number: int, owner: int | str) -> str:
