@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sbnconv._audit.facts import Entry, Norm, Subject, Weights
-from sbnconv._audit.job import examine, judge
-from sbnconv._audit.request import Request
+from sbnconv._audit.facts import Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.gather import gather_facts
+from sbnconv._audit.job import AuditResult, run_rules
+from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules import choose_rules, rule_named, rules_by_severity
 from sbnconv._audit.rules.registry import RULES, SEVERITIES
+from sbnconv._audit.rules.remedies import Remedy
 from sbnconv._audit.scan import Spread
 from sbnconv._errors import SbnconvError, naming
 from sbnconv._layers import is_module
@@ -20,18 +22,20 @@ if TYPE_CHECKING:
 __all__ = [
     "RULES",
     "SEVERITIES",
+    "AuditOptions",
+    "AuditResult",
     "Entry",
-    "Norm",
-    "Request",
+    "Facts",
+    "LayerFacts",
+    "Remedy",
     "Spread",
-    "Subject",
-    "Weights",
+    "WeightFacts",
     "audit",
     "choose_rules",
-    "examine",
-    "judge",
+    "gather_facts",
     "rule_named",
     "rules_by_severity",
+    "run_rules",
 ]
 
 
@@ -40,13 +44,14 @@ def audit(model_or_path: "torch.nn.Module | str | os.PathLike[str]") -> Report:
 
     `report.ok` is False if any finding is an error. Raises SbnconvError if the input cannot be read.
     """
+    options = AuditOptions()
     if isinstance(model_or_path, str | os.PathLike):
         path = Path(model_or_path)
         with naming(path):
-            return judge(examine(path), Request())
+            return run_rules(gather_facts(path, options), options).report
     if not is_module(model_or_path):
         raise SbnconvError(
             f"audit takes a torch.nn.Module or a path, not a {type(model_or_path).__name__}. "
             "Pass the model itself, or save the weights and pass the file."
         )
-    return judge(examine(model_or_path), Request())
+    return run_rules(gather_facts(model_or_path, options), options).report

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from sbnconv._audit import conventions
 from sbnconv._audit.scan import Scan, Spread
-from sbnconv._checkpoint import Storage, Tensor
-from sbnconv._layers import Family, prefix_remover
+from sbnconv._checkpoint import Format, Storage, Tensor
+from sbnconv._layers import Contents, Family, Layer, prefix_remover
 
 STATISTICS = ("running_mean", "running_var")
 VECTORS = ("weight", "bias", *STATISTICS)
@@ -40,12 +40,10 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Norm:
-    """A BatchNorm layer."""
+class LayerFacts:
+    """A BatchNorm layer, and what the rules need to know about it."""
 
-    name: str
-    class_name: str | None
-    family: Family | None
+    layer: Layer
     channels: int | None
     # By role, the tensors that it has.
     entries: dict[str, Entry]
@@ -64,6 +62,18 @@ class Norm:
     # By role, for the vectors whose values could be read.
     spreads: dict[str, Spread] = field(default_factory=dict)
 
+    @cached_property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def class_name(self) -> str | None:
+        return self.layer.class_name
+
+    @property
+    def family(self) -> Family | None:
+        return self.layer.family
+
     @property
     def has_statistics(self) -> bool:
         return all(role in self.entries for role in STATISTICS)
@@ -73,7 +83,7 @@ class Norm:
         return self.family is not None and self.family.frozen
 
 
-class Group(NamedTuple):
+class TensorGroup(NamedTuple):
     """Tensors that run together, and so must agree on device and precision."""
 
     entries: list[Entry]
@@ -82,13 +92,13 @@ class Group(NamedTuple):
 
 
 @dataclass(eq=False)
-class Weights:
+class WeightFacts:
     """One set of weights. Each is judged on its own."""
 
     name: str
     kind: Literal["model", "state_dict", "graph", "tensors"]
     entries: list[Entry] = field(default_factory=list)
-    layers: list[Norm] = field(default_factory=list)
+    layers: list[LayerFacts] = field(default_factory=list)
     # Its name says that it is an averaged copy, and the file has other weights too.
     is_copy: bool = False
     # The path and class of each DataParallel, DDP and `torch.compile` wrapper.
@@ -109,7 +119,7 @@ class Weights:
         return name[len(self.name) + 1 :] if self.name else name
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[TensorGroup]:
         """The entries without bookkeeping, and with any averaged copy held as a child set apart."""
         entries = [entry for entry in self.entries if entry.is_placed and not self._is_bookkeeping(entry)]
         unwrapped = prefix_remover([self.key(entry.name) for entry in entries])
@@ -121,8 +131,8 @@ class Weights:
         shapes = {entry.tensor.shape for entry in own}
         # The name is not enough: EMA is also an attention block.
         if sum(entry.tensor.shape in shapes for entry in averaged) > 0.75 * len(averaged):
-            return [Group(own, self.is_copy), Group(averaged, True)]
-        return [Group(entries, self.is_copy)]
+            return [TensorGroup(own, self.is_copy), TensorGroup(averaged, True)]
+        return [TensorGroup(entries, self.is_copy)]
 
     def _is_bookkeeping(self, entry: Entry) -> bool:
         # A step or a metric that a script has put in beside the layers.
@@ -131,7 +141,7 @@ class Weights:
 
 
 @dataclass(eq=False)
-class Optimizer:
+class OptimizerFacts:
     name: str
     # For each parameter its state, and its device if the file ties the two together.
     states: list[tuple[list[Entry], str | None]]
@@ -142,15 +152,15 @@ class Optimizer:
 
 
 @dataclass(eq=False)
-class Subject:
-    """A live model has no path and no format."""
+class Facts:
+    """All that the rules see. A live model has no path and no format."""
 
     path: Path | None
-    format: str | None
-    weights: list[Weights]
+    format: Format | None
+    weights: list[WeightFacts]
     # Every tensor once, in the file's order, whatever `--key` chose.
     tensors: list[Entry]
-    optimizers: list[Optimizer] = field(default_factory=list)
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
     # Tensors that belong to no weights and no optimizer: metrics, random state, data.
     others: list[Entry] = field(default_factory=list)
     # Where the numpy arrays are, if they may be weights. Nothing in them is checked.
@@ -159,11 +169,25 @@ class Subject:
     imports: dict[str, str] = field(default_factory=dict)
     # Where each storage is first met. Some hold no tensor's own values, such as sparse indices.
     storages: dict[Storage, str] = field(default_factory=dict)
-    records_devices: bool = True
-    rewritable: bool = False
+    # The open checkpoint. None for a live model and for an ONNX file.
+    contents: Contents | None = None
+    # Another rank's file, to compare with.
+    reference: "Facts | None" = None
     scan: Scan = field(default_factory=Scan)
     notes: list[str] = field(default_factory=list)
 
     @property
-    def layers(self) -> Iterator[Norm]:
+    def is_graph(self) -> bool:
+        return self.format is not None and self.format.is_graph
+
+    @property
+    def records_devices(self) -> bool:
+        return self.format is None or self.format.records_devices
+
+    @property
+    def rewritable(self) -> bool:
+        return self.contents is not None and self.contents.checkpoint.unwritable is None
+
+    @property
+    def layers(self) -> Iterator[LayerFacts]:
         return (layer for weights in self.weights for layer in weights.layers)

@@ -1,11 +1,9 @@
 """Facts from a checkpoint file or folder."""
 
 from collections import Counter
-from pathlib import Path
-from typing import Any
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Norm, Optimizer, Subject, Weights
+from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, OptimizerFacts, WeightFacts
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
     Checkpoint,
@@ -16,55 +14,59 @@ from sbnconv._checkpoint import (
     WeightSet,
     candidates,
     entries_of,
-    find_weight_sets,
     key_text,
-    read_checkpoint,
-    select,
     tensors_in,
     walk,
 )
-from sbnconv._layers import layers_from_keys
+from sbnconv._layers import Contents, layers_from_keys
 from sbnconv._text import join_path
 
 _ARRAY_BUILDERS = ("_reconstruct", "_frombuffer")
 
 
-def gather_file(path: Path, key: str | None) -> Subject:
-    checkpoint = read_checkpoint(path)
-    sets = select(find_weight_sets(checkpoint.root), key)
-    models = {found.name: found.node for found in sets if found.kind == "model"}
-    by_name = {weights.name: weights for weights in gather_models(models, _stand_in)}
+def gather_file(contents: Contents) -> Facts:
+    checkpoint = contents.checkpoint
     seen_states: set[int] = set()
-    subject = Subject(
-        path,
-        checkpoint.format.name,
-        [
-            by_name[found.name] if found.kind == "model" else _from_keys(found, checkpoint)
-            for found in candidates(sets)
-            if found.kind == "state_dict" or models.get(found.name) is found.node
-        ],
+    facts = Facts(
+        contents.path,
+        checkpoint.format,
+        _sets_of_weights(contents),
         [Entry(name, tensor) for name, tensor in tensors_in(checkpoint.root)],
-        [_optimizer(found, seen_states) for found in sets if found.kind == "optimizer"],
-        records_devices=checkpoint.format.records_devices,
-        rewritable=checkpoint.unwritable is None,
+        [_optimizer(found, seen_states) for found in contents.sets if found.kind == "optimizer"],
+        contents=contents,
     )
-    _place_remaining_tensors(subject, key)
-    if not all(conventions.names_average(weights.name) for weights in subject.weights):
-        for weights in subject.weights:
+    _place_remaining_tensors(facts, contents.key)
+    if not all(conventions.names_average(weights.name) for weights in facts.weights):
+        for weights in facts.weights:
             weights.is_copy = conventions.names_average(weights.name)
+    _note_imports_and_arrays(facts, contents)
+    return facts
+
+
+def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
+    models = {each.name: each for each in gather_models(contents.models, contents.modules, _stand_in)}
+    sets = []
+    for found in candidates(contents.sets):
+        if found.kind == "state_dict":
+            sets.append(_from_keys(found, contents.checkpoint))
+        elif contents.models.get(found.name) is found.node:
+            sets.append(models[found.name])
+    return sets
+
+
+def _note_imports_and_arrays(facts: Facts, contents: Contents) -> None:
     arrays = []
-    for where, node in walk(checkpoint.root):
+    for where, node in walk(contents.checkpoint.root):
         if isinstance(node, Global):
-            subject.imports.setdefault(str(node), where)
+            facts.imports.setdefault(str(node), where)
         elif isinstance(node, Storage):
-            subject.storages[node] = where
-        elif type(node) is Object and _is_array(node) and _is_chosen(where, key):
+            facts.storages[node] = where
+        elif type(node) is Object and _is_array(node) and _is_chosen(where, contents.key):
             arrays.append(where)
     # Beside torch's weights, arrays are random state and metrics, unless they are named like weights.
-    has_weights = any(weights.kind != "tensors" for weights in subject.weights)
+    has_weights = any(weights.kind != "tensors" for weights in facts.weights)
     if not has_weights or any(where.rpartition(".")[2] in VECTORS for where in arrays):
-        subject.arrays = arrays
-    return subject
+        facts.arrays = arrays
 
 
 def _is_array(node: Object) -> bool:
@@ -76,12 +78,12 @@ def _is_chosen(path: str, key: str | None) -> bool:
     return key is None or f"{path}.".startswith(f"{key.rstrip('.')}.")
 
 
-def _stand_in(value: Any) -> Tensor | None:
+def _stand_in(value: object) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> Weights:
-    weights = Weights(found.name, "state_dict")
+def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
+    weights = WeightFacts(found.name, "state_dict")
     weights.entries = [
         Entry(join_path(found.name, key), tensor, tensor.is_parameter or None)
         for key, tensor in found.tensors.items()
@@ -89,17 +91,17 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> Weights:
     members = Counter(entry.owner for entry in weights.entries)
     for layer in layers_from_keys(found, checkpoint.class_names):
         entries = {role: Entry(join_path(layer.name, role), each) for role, each in layer.tensors.items()}
-        norm = Norm(layer.name, layer.class_name, layer.family, layer.channels, entries)
-        norm.doubtful = layer.family is None and members[layer.name] > len(entries)
+        known = LayerFacts(layer, layer.channels, entries)
+        known.doubtful = layer.family is None and members[layer.name] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
-            norm.waived, norm.untracked = frozenset(STATISTICS), True
+            known.waived, known.untracked = frozenset(STATISTICS), True
         record = (found.metadata or {}).get((found.prefix + layer.places[0].path).rstrip("."))
-        norm.counter_promised = (entries_of(record) or {}).get("version") == 2
-        weights.layers.append(norm)
+        known.counter_promised = (entries_of(record) or {}).get("version") == 2
+        weights.layers.append(known)
     return weights
 
 
-def _optimizer(found: WeightSet, seen: set[int]) -> Optimizer:
+def _optimizer(found: WeightSet, seen: set[int]) -> OptimizerFacts:
     """A state_dict numbers the parameters. A pickled optimizer has the parameters themselves as keys."""
     fields = entries_of(found.node)
     if fields is None and isinstance(found.node, Object):
@@ -120,20 +122,20 @@ def _optimizer(found: WeightSet, seen: set[int]) -> Optimizer:
             if isinstance(value, Tensor)
         ]
         states.append((entries, parameter.device if tied else None))
-    return Optimizer(found.name, states)
+    return OptimizerFacts(found.name, states)
 
 
-def _place_remaining_tensors(subject: Subject, key: str | None) -> None:
+def _place_remaining_tensors(facts: Facts, key: str | None) -> None:
     """Tensors outside any model or state_dict are weights too, if they are all there is or say so."""
-    claimed = {entry.tensor for optimizer in subject.optimizers for entry in optimizer.entries}
-    claimed |= {entry.tensor for weights in subject.weights for entry in weights.all_entries}
+    claimed = {entry.tensor for optimizer in facts.optimizers for entry in optimizer.entries}
+    claimed |= {entry.tensor for weights in facts.weights for entry in weights.all_entries}
     loose: dict[str, list[Entry]] = {}
-    for entry in subject.tensors:
+    for entry in facts.tensors:
         if entry.tensor in claimed or not _is_chosen(entry.name, key):
             continue
         says_so = entry.tensor.is_parameter or conventions.names_loose_weights(entry.owner)
-        if entry.tensor.shape and (says_so or not subject.weights):
-            loose.setdefault(entry.owner if subject.weights else "", []).append(entry)
+        if entry.tensor.shape and (says_so or not facts.weights):
+            loose.setdefault(entry.owner if facts.weights else "", []).append(entry)
         else:
-            subject.others.append(entry)
-    subject.weights += [Weights(name, "tensors", entries) for name, entries in loose.items()]
+            facts.others.append(entry)
+    facts.weights += [WeightFacts(name, "tensors", entries) for name, entries in loose.items()]

@@ -1,21 +1,21 @@
 """Facts from a live model. Its tensors get the stand-ins that a file's have, so the rules see one thing."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from sbnconv._audit.facts import Subject
+from sbnconv._audit.facts import Facts
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import CHUNK, Data, Form, Tensor, dense_tensor, dtypes
-from sbnconv._layers import class_path
+from sbnconv._layers import class_path, find_modules
+from sbnconv._torch_compat import private
 
 
-def gather_live(model: torch.nn.Module) -> Subject:
+def gather_live(model: torch.nn.Module) -> Facts:
     # Each tensor is held beside its stand-in, so that its id cannot be given to another.
     known: dict[int, tuple[torch.Tensor, Tensor]] = {}
 
-    def stand_in(value: Any) -> Tensor | None:
+    def stand_in(value: object) -> Tensor | None:
         if not isinstance(value, torch.Tensor):
             return None
         if id(value) not in known:
@@ -23,24 +23,24 @@ def gather_live(model: torch.nn.Module) -> Subject:
             known[id(value)][1].is_parameter = isinstance(value, torch.nn.Parameter)
         return known[id(value)][1]
 
-    (weights,) = gather_models({"": model}, stand_in)
+    (weights,) = gather_models([""], find_modules({"": model}), stand_in)
     once = {entry.tensor: entry for entry in weights.all_entries}
-    subject = Subject(None, None, [weights], list(once.values()))
+    facts = Facts(None, None, [weights], list(once.values()))
     packed = [
         name
         for name, module in model.named_modules()
         if isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
     ]
     if packed:
-        subject.notes.append(f"Weights that are quantized and packed were not checked: {', '.join(packed)}")
-    return subject
+        facts.notes.append(f"Weights that are quantized and packed were not checked: {', '.join(packed)}")
+    return facts
 
 
 def _describe(value: torch.Tensor) -> Tensor:
     dtype, device = str(value.dtype).removeprefix("torch."), str(value.device)
     readable = dtype in dtypes.BY_NAME
 
-    def without_values(form: Form, shape: Any) -> Tensor:
+    def without_values(form: Form, shape: Iterable[int]) -> Tensor:
         plain = type(value) in (torch.Tensor, torch.nn.Parameter)
         return Tensor(
             None,
@@ -61,7 +61,7 @@ def _describe(value: torch.Tensor) -> Tensor:
     if not readable or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return without_values("opaque", value.shape)
     try:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private(torch, "_C.DisableTorchFunctionSubclass")():
             return _with_values(value.detach(), dtype, device)
     except (RuntimeError, NotImplementedError):
         return without_values("opaque", value.shape)
@@ -69,7 +69,7 @@ def _describe(value: torch.Tensor) -> Tensor:
 
 def _with_values(value: torch.Tensor, dtype: str, device: str) -> Tensor:
     sparse = value.layout != torch.strided
-    stored = (value._values() if value.is_sparse else value.values()) if sparse else value
+    stored = _stored_values(value)
     offset, size = int(stored.storage_offset()), stored.element_size()
     span = 1 + sum((length - 1) * step for length, step in zip(stored.shape, stored.stride(), strict=True))
     span = span if stored.numel() else 0
@@ -80,6 +80,13 @@ def _with_values(value: torch.Tensor, dtype: str, device: str) -> Tensor:
     tensor.form, tensor.shape = "sparse" if sparse else "dense", tuple(value.shape)
     tensor.negated, tensor.conjugated = stored.is_neg(), stored.is_conj()
     return tensor
+
+
+def _stored_values(value: torch.Tensor) -> torch.Tensor:
+    if value.is_sparse:  # `values()` refuses one that is not coalesced
+        values: torch.Tensor = private(value, "_values")()
+        return values
+    return value if value.layout == torch.strided else value.values()
 
 
 class _Resident(Data):

@@ -1,11 +1,11 @@
 """Facts from whole models. The same code serves live ones and pickled ones."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import STATISTICS, Entry, Norm, Weights
+from sbnconv._audit.facts import STATISTICS, Entry, LayerFacts, WeightFacts
 from sbnconv._checkpoint import Tensor, limits
 from sbnconv._layers import (
     ROLES,
@@ -13,7 +13,6 @@ from sbnconv._layers import (
     Layer,
     children,
     class_name,
-    find_modules,
     home_device,
     layers_among,
     plain_attributes,
@@ -23,17 +22,23 @@ from sbnconv._layers import (
 from sbnconv._text import join_path
 
 # Gives the stand-in for a tensor, and None for any other value.
-StandIn = Callable[[Any], Tensor | None]
+StandIn = Callable[[object], Tensor | None]
 
 # Sharing lets a small file name its tensors any number of times.
 _MOST_ENTRIES = 1_000_000
 _SEQUENTIAL = "torch.nn.modules.container.Sequential"
-_CONVOLUTIONS = frozenset(f"torch.nn.modules.conv.Conv{rank}d" for rank in (1, 2, 3))
+_CONVOLUTIONS = frozenset(f"torch.nn.modules.conv.Conv{dims}d" for dims in (1, 2, 3))
 
 
-def gather_models(models: Mapping[str, Any], stand_in: StandIn) -> list[Weights]:
-    found = find_modules(models)
-    sets = {name: Weights(name, "model") for name in models}
+def gather_models(models: Iterable[str], found: list[FoundModule], stand_in: StandIn) -> list[WeightFacts]:
+    """One set of weights for each model.
+
+    Args:
+        models: The models' paths in the file. A live model's is empty.
+        found: All their modules, as `find_modules` gives them.
+        stand_in: Describes their tensors.
+    """
+    sets = {name: WeightFacts(name, "model") for name in models}
     listed = 0
     for each in found:
         # A module that several models share belongs to each, under its first name there.
@@ -48,10 +53,10 @@ def gather_models(models: Mapping[str, Any], stand_in: StandIn) -> list[Weights]
     _note_unregistered_modules(found, sets)
     incoming = dict(pair for each in found for pair in _fed_by_convolutions(each.module, stand_in))
     for layer in layers_among(found):
-        norm = _norm(layer, stand_in)
+        known = _layer_facts(layer, stand_in)
         if layer.family and not layer.subclass and layer.attributes.get("channel_last") is not True:
-            norm.incoming = incoming.get(id(layer.module))
-        sets[layer.places[0].root].layers.append(norm)
+            known.incoming = incoming.get(id(layer.module))
+        sets[layer.places[0].root].layers.append(known)
     return list(sets.values())
 
 
@@ -64,16 +69,14 @@ def _own_entries(module: Any, path: str, stand_in: StandIn) -> list[Entry]:
     ]
 
 
-def _norm(layer: Layer, stand_in: StandIn) -> Norm:
+def _layer_facts(layer: Layer, stand_in: StandIn) -> LayerFacts:
     settings = layer.attributes
     members = settings | registry(layer.module, "_buffers")
     eps, training = settings.get("eps"), settings.get("training")
     unset = frozenset(role for role in ROLES if members.get(role, ...) is None)
     untracked = unset.issuperset(STATISTICS)
-    return Norm(
-        layer.name,
-        layer.class_name,
-        layer.family,
+    return LayerFacts(
+        layer,
         layer.channels,
         {
             role: Entry(join_path(layer.name, role), tensor)
@@ -96,7 +99,7 @@ def _fed_by_convolutions(module: Any, stand_in: StandIn) -> Iterator[tuple[int, 
             yield id(after), weight.shape[0]
 
 
-def _note_wrapper(found: FoundModule, weights: Weights) -> None:
+def _note_wrapper(found: FoundModule, weights: WeightFacts) -> None:
     name = class_name(found.module)
     if wrapper_of(name):
         weights.wrappers[found.name] = name
@@ -104,7 +107,9 @@ def _note_wrapper(found: FoundModule, weights: Weights) -> None:
         weights.home_devices[found.name] = home
 
 
-def _note_unregistered_tensors(found: list[FoundModule], sets: dict[str, Weights], stand_in: StandIn) -> None:
+def _note_unregistered_tensors(
+    found: list[FoundModule], sets: dict[str, WeightFacts], stand_in: StandIn
+) -> None:
     # A second name for a parameter, as in an RNN's `_flat_weights`, moves with it.
     known = {entry.tensor for weights in sets.values() for entry in weights.all_entries}
     searched: set[int] = set()
@@ -120,7 +125,7 @@ def _note_unregistered_tensors(found: list[FoundModule], sets: dict[str, Weights
                 sets[each.places[0].root].unregistered_tensors.append(entry)
 
 
-def _note_unregistered_modules(found: list[FoundModule], sets: dict[str, Weights]) -> None:
+def _note_unregistered_modules(found: list[FoundModule], sets: dict[str, WeightFacts]) -> None:
     """Only those with tensors somewhere inside: a list of activations loses nothing."""
     hidden = [each for each in found if not each.registered]
     outermost: dict[int, FoundModule] = {}

@@ -1,13 +1,14 @@
 """Facts from an ONNX file."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
-from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Norm, Subject, Weights
-from sbnconv._checkpoint import Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
+from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._checkpoint import ONNX, Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
+from sbnconv._layers import Layer, Place
+from sbnconv._log import quiet
 from sbnconv._onnx import Site, batchnorm_nodes, load_onnx, node_name, operator
 from sbnconv._text import count
 
@@ -20,33 +21,23 @@ _DEFAULT_EPS = 1e-5
 _STEPS_TO_A_VARIANCE = 8
 
 
-def gather_onnx(path: Path) -> Subject:
-    model = _load_quietly(path)
+def gather_onnx(path: Path) -> Facts:
+    with quiet():  # The parser logs the file's names as they are.
+        model = load_onnx(path)
     with parsing("its graph"):
         entries = {
             value: Entry(str(value.name or ""), _stand_in(tensor), _is_learnt(value) or None)
             for value, tensor in _constants(model)
         }
-        layers = [_norm(site, entries) for site in _layer_sites(model)]
-    weights = Weights("", "graph", list(entries.values()), layers)
-    subject = Subject(path, "onnx", [weights], weights.entries, records_devices=False)
+        layers = [_layer_facts(site, entries) for site in _layer_sites(model)]
+    weights = WeightFacts("", "graph", list(entries.values()), layers)
+    facts = Facts(path, ONNX, [weights], weights.entries)
     if computed := [layer.name for layer in layers if layer.waived]:
-        subject.notes.append(
+        facts.notes.append(
             f"Some inputs of {count(len(computed), 'layer')} are known only as the graph runs, and were not "
             f"checked: {', '.join(computed)}"
         )
-    return subject
-
-
-def _load_quietly(path: Path) -> ir.Model:
-    """The parser logs the file's names as they are, and by default a log goes to the terminal."""
-    logger = logging.getLogger(ir.__name__)
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        return load_onnx(path)
-    finally:
-        logger.setLevel(level)
+    return facts
 
 
 def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
@@ -91,7 +82,7 @@ def _stand_in(tensor: ir.TensorProtocol) -> Tensor:
     return dense_tensor(_Inline(tensor), dtype, shape)
 
 
-def _norm(site: Site, entries: dict[ir.Value, Entry]) -> Norm:
+def _layer_facts(site: Site, entries: dict[ir.Value, Entry]) -> LayerFacts:
     node = site.nodes[0]
     sources = {role: _source(value) for role, value in zip(VECTORS, node.inputs[1:], strict=False) if value}
     found = {role: entries[value] for role, value in sources.items() if value in entries}
@@ -102,10 +93,8 @@ def _norm(site: Site, entries: dict[ir.Value, Entry]) -> Norm:
     }
     # Before opset 14 the extra outputs are the only sign of training.
     outputs = sum(bool(output.name) for output in node.outputs)
-    return Norm(
-        site.name,
-        site.class_name,
-        None,
+    return LayerFacts(
+        Layer(None, [Place("", site.name)], class_name=site.class_name),
         site.channels,
         found,
         waived=frozenset(late),

@@ -1,90 +1,60 @@
-"""Gathers the facts, and applies the rules to them."""
+"""Applies the rules to the facts."""
 
+import logging
 from collections import Counter
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from sbnconv._audit.facts import VECTORS, Subject
-from sbnconv._audit.from_file import gather_file
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import RULES, SEVERITIES, Hit
-from sbnconv._checkpoint import is_onnx_file
-from sbnconv._errors import SbnconvError
+from sbnconv import _progress
+from sbnconv._audit.facts import Facts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import RULES, SEVERITIES, Violation
+from sbnconv._audit.rules.remedies import Remedy
 from sbnconv._report import FileReport, Finding, LayerReport, Report
-from sbnconv._text import count, listing
+
+_logger = logging.getLogger(__name__)
 
 
-def examine(source: Any, key: str | None = None) -> Subject:
-    """The facts about a path or a live model, its values included."""
-    subject = _gather(source, key)
-    judged = (entry for weights in subject.weights for entry in weights.all_entries)
-    in_layers = (entry for layer in subject.layers for entry in layer.entries.values())
-    tensors = dict.fromkeys(entry.tensor for entry in (*subject.tensors, *judged, *in_layers))
-    subject.scan.run(tensors, subject.storages)
-    for layer in subject.layers:
-        for role in VECTORS:
-            if role in layer.entries and (spread := subject.scan.spread(layer.entries[role].tensor)):
-                layer.spreads[role] = spread
-    return subject
+@dataclass(frozen=True)
+class AuditResult:
+    """The report, with what the terminal and the page show beyond it."""
+
+    report: Report
+    facts: Facts
+    # The report's findings, each with its remedy as a record.
+    findings: list[tuple[Finding, Remedy]]
 
 
-def judge(subject: Subject, request: Request) -> Report:
+def run_rules(facts: Facts, options: AuditOptions) -> AuditResult:
+    """Apply the rules that `options` chooses. The findings come worst first."""
+    report = _describe(facts)
+    findings = []
+    with _progress.task("Applying the rules"):
+        for rule in RULES.values():
+            if not options.applies(rule.name):
+                _logger.debug("Left out the rule %s", rule.name)
+                continue
+            for result in rule.check(facts, options):
+                if isinstance(result, Violation):
+                    severity = result.severity or rule.severity
+                    finding = Finding(rule.name, severity, result.where, result.message, result.remedy.text)
+                    findings.append((finding, result.remedy))
+                else:
+                    report.notes.append(result)
+    findings.sort(key=lambda pair: SEVERITIES.index(pair[0].severity))
+    report.findings = [finding for finding, _ in findings]
+    failing = ("error", "warning") if options.strict else ("error",)
+    report.ok = not any(finding.severity in failing for finding in report.findings)
+    return AuditResult(report, facts, findings)
+
+
+def _describe(facts: Facts) -> Report:
+    path = None if facts.path is None else str(facts.path)
     report = Report(
         command="audit",
-        input=FileReport(None if subject.path is None else str(subject.path), subject.format),
-        layers=[LayerReport(layer.name, layer.class_name, layer.channels) for layer in subject.layers],
-        notes=[*subject.notes, *_limits_of_knowledge(subject)],
+        input=FileReport(path, facts.format.name if facts.format else None),
+        layers=[LayerReport(layer.name, layer.class_name, layer.channels) for layer in facts.layers],
+        notes=list(facts.notes),
     )
-    if subject.format != "onnx":
-        report.devices = dict(Counter(entry.tensor.device for entry in subject.tensors))
-    for rule in RULES.values():
-        if not request.applies(rule.name):
-            continue
-        for result in rule.check(subject, request):
-            if isinstance(result, Hit):
-                severity = result.severity or rule.severity
-                report.findings.append(
-                    Finding(rule.name, severity, result.where, result.message, result.remedy)
-                )
-            else:
-                report.notes.append(result)
-    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    failing = ("error", "warning") if request.strict else ("error",)
-    report.ok = not any(finding.severity in failing for finding in report.findings)
+    if not facts.is_graph:
+        report.devices = dict(Counter(entry.tensor.device for entry in facts.tensors))
     return report
-
-
-def _gather(source: Any, key: str | None) -> Subject:
-    if not isinstance(source, Path):
-        from sbnconv._audit.from_live import gather_live
-
-        return gather_live(source)
-    if not is_onnx_file(source):
-        return gather_file(source, key)
-    if key is not None:
-        raise SbnconvError("an ONNX file has one set of weights. Leave --key out.")
-    from sbnconv._audit.from_onnx import gather_onnx
-
-    return gather_onnx(source)
-
-
-def _limits_of_knowledge(subject: Subject) -> list[str]:
-    notes = []
-    if arrays := subject.arrays:
-        notes.append(
-            f"Nothing in {count(len(arrays), 'numpy array')} was checked. If they are weights, save them as "
-            f"torch tensors and audit that file: {', '.join(where or '(top level)' for where in arrays)}"
-        )
-    elif not subject.tensors:
-        notes.append("It holds no tensors, so there were no weights to check.")
-    if any(w.kind == "state_dict" and any(not each.class_name for each in w.layers) for w in subject.weights):
-        notes.append("Layers are inferred from keys, which record no class, eps or mode.")
-    unchecked: dict[str, dict[str, None]] = {}
-    in_layers = (entry for layer in subject.layers for entry in layer.entries.values())
-    for entry in (*subject.tensors, *in_layers):
-        if reason := subject.scan.unchecked.get(entry.tensor):
-            unchecked.setdefault(reason, {})[entry.name] = None
-    for reason, names in unchecked.items():
-        everything = listing(names, most=len(names))
-        notes.append(f"The values of {count(len(names), 'tensor')} were not checked ({reason}): {everything}")
-    return notes

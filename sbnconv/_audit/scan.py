@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,14 +137,14 @@ class Scan:
         seen: dict[object, Nonfinite | None] = {}
         for tensor in tensors:
             if tensor.view not in seen:
-                found = self._examine(tensor)
+                found = self._count_nonfinite(tensor)
                 if tensor in self.unchecked:
                     continue
                 seen[tensor.view] = found
             if found := seen[tensor.view]:
                 self.nonfinite[tensor] = found
 
-    def _examine(self, tensor: Tensor) -> Nonfinite | None:
+    def _count_nonfinite(self, tensor: Tensor) -> Nonfinite | None:
         nans = infinities = 0
         extremes: set[complex] = set()
         cost = min(_tensor_extent(tensor), CHUNK)
@@ -176,7 +176,7 @@ class Scan:
         if row > _WHOLE_BYTES or size > _CHANNELS_UP_TO_BYTES or not self._afford(size):
             return None
 
-        def bad_rows(start: int) -> NDArray[Any]:
+        def bad_rows(start: int) -> NDArray[np.bool_]:
             shape = (min(rows, view.shape[0] - start), *view.shape[1:])
             block = read_view(replace(view, offset=view.offset + start * view.stride[0], shape=shape), dtype)
             with np.errstate(all="ignore"):

@@ -15,18 +15,19 @@ def command(
     verbose: options.Verbose = False,
 ) -> None:
     """List the rules of audit, or explain one."""
+    from rich.table import Column
+
     from sbnconv._audit import rule_named, rules_by_severity
     from sbnconv._cli.audit.terminal import STYLES
-    from sbnconv._cli.terminal import Terminal
+    from sbnconv._cli.terminal import Span, Terminal
 
     terminal = Terminal(wrap_when_piped=True)
     if name is None:
-        rules = rules_by_severity()
-        width = max(len(rule.name) for rule in rules)
-        for rule in rules:
-            terminal.paragraph(
-                rule.summary, f"{rule.name:<{width}}  {rule.severity:<9}", STYLES[rule.severity]
-            )
+        rows: list[list[Span]] = []
+        for rule in rules_by_severity():
+            style = STYLES[rule.severity]
+            rows.append([(rule.name, style), (rule.severity, style), rule.summary])
+        terminal.table([Column(no_wrap=True), Column(no_wrap=True), Column()], rows)
         terminal.line()
         terminal.line("`sbnconv rules RULE` explains one.")
         return

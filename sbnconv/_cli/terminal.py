@@ -3,8 +3,11 @@
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
 from rich.text import Text
 
 from sbnconv._report import LayerReport, Report
@@ -22,10 +25,22 @@ class Terminal:
 
     def line(self, *spans: Span) -> None:
         """One line, never broken, so that it can be pasted. A span is text, or (text, style)."""
-        parts = [(span, "") if isinstance(span, str) else span for span in spans]
-        self.console.print(
-            Text.assemble(*((self._safe(text), style) for text, style in parts)), soft_wrap=True
-        )
+        self.console.print(self._text(spans), soft_wrap=True)
+
+    def table(
+        self, columns: Sequence[Column], rows: Iterable[Sequence[Span | list[Span]]], indent: int = 0
+    ) -> None:
+        """Aligned columns without borders, under their headers if they have any. A cell is a span or several."""
+        for column in columns:
+            column.overflow = "fold"
+        has_headers = any(column.header for column in columns)
+        table = Table(*columns, box=None, pad_edge=False, show_header=has_headers)
+        for row in rows:
+            table.add_row(*(self._text(cell if isinstance(cell, list) else [cell]) for cell in row))
+        for segments in self.console.render_lines(Padding.indent(table, indent), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self.console.print(line, soft_wrap=True)
 
     def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
         """Prose after `lead`, with a hanging indent. By default it is wrapped only for a terminal."""
@@ -33,6 +48,10 @@ class Terminal:
         lines = textwrap.wrap(printable(text), max(width, 20), break_long_words=False, break_on_hyphens=False)
         for number, line in enumerate(lines):
             self.line((" " * len(lead) if number else lead, style), line)
+
+    def _text(self, spans: Iterable[Span]) -> Text:
+        parts = [(span, "") if isinstance(span, str) else span for span in spans]
+        return Text.assemble(*((self._safe(text), style) for text, style in parts))
 
     def _safe(self, text: str) -> str:
         encoding = self.console.encoding

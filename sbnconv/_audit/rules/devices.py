@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from sbnconv._audit.facts import Entry, Group, Optimizer, Subject, Weights
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import Hit, Results, rule
-from sbnconv._audit.rules.wording import by_device, names, rewrite_command, verb, within
+from sbnconv._audit.facts import Entry, Facts, OptimizerFacts, TensorGroup, WeightFacts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.remedies import Remedy, rewrite_command
+from sbnconv._audit.rules.wording import by_device, names, verb, within
 from sbnconv._checkpoint import parse_device
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import ROLES
@@ -17,7 +18,7 @@ _COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script 
 
 
 @rule("error")
-def mixed_devices(subject: Subject, _: Request) -> Results:
+def mixed_devices(facts: Facts, _: AuditOptions) -> Results:
     """One set of weights on both the CPU and an accelerator, or one layer split.
 
     Forward fails with "Expected all tensors to be on the same device", and DataParallel with "found one of
@@ -28,7 +29,7 @@ def mixed_devices(subject: Subject, _: Request) -> Results:
     Each set of weights is judged on its own. An EMA copy, random state and optimizer state on the CPU are
     no fault here.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         # Nothing says that a bare collection of tensors is ever used together.
         together = weights.kind != "tensors" or all(entry.tensor.is_parameter for entry in weights.entries)
         for group in weights.groups if together else ():
@@ -45,17 +46,17 @@ def mixed_devices(subject: Subject, _: Request) -> Results:
                 if whole_layers
                 else "The model fails in forward, and under DataParallel or DDP."
             )
-            yield Hit(
+            yield Violation(
                 names(strays),
                 f"The weights{within(weights)} are split: {by_device(strays)}, against {by_device(rest)}. "
                 + (consequence if weights.kind == "model" else f"{consequence} {_COPIED_ON_LOAD}"),
-                *_move(subject, group, home),
+                _move(facts, group, home),
                 severity="warning" if whole_layers else None,
             )
 
 
 @rule("error")
-def unexpected_device(subject: Subject, request: Request) -> Results:
+def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
     """Weights that are not on `--expect-device`, or not on their DataParallel's first device.
 
     DataParallel refuses to run unless every parameter and buffer is on `device_ids[0]`.
@@ -64,10 +65,10 @@ def unexpected_device(subject: Subject, request: Request) -> Results:
 
     An EMA copy on the CPU is let off, unless `--key` picks it. safetensors and ONNX files record no device.
     """
-    expected = request.expected_device
-    if expected and not subject.records_devices:
+    expected = options.expected_device
+    if expected and not facts.records_devices:
         yield "The format records no device, so --expect-device had nothing to check."
-    for weights in subject.weights if subject.records_devices else ():
+    for weights in facts.weights if facts.records_devices else ():
         strays = [
             entry
             for group in (weights.groups if expected else ())
@@ -76,75 +77,75 @@ def unexpected_device(subject: Subject, request: Request) -> Results:
             and not (group.is_copy and _device(entry) == "cpu")
         ]
         if strays:
-            yield Hit(
+            yield Violation(
                 names(strays),
                 f"The weights{within(weights)} should be on {expected}, but have {by_device(strays)}.",
-                "Move the model before saving it:",
-                f"model.to({expected!r})",
+                Remedy("Move the model before saving it:", f"model.to({expected!r})"),
             )
         reported = set(strays)
-        if weights.home_devices and request.applies("mixed-devices"):
+        if weights.home_devices and options.applies("mixed-devices"):
             reported.update(entry for group in weights.groups for entry in _split_apart(group))
         for home, strays in _away_from_their_wrappers(weights).items():
             if reported.issuperset(strays):
                 continue
-            yield Hit(
+            yield Violation(
                 names(strays),
                 f"DataParallel needs its module on {home}, but it has {by_device(strays)}. Forward fails "
                 f'with "found one of them on device: {_device(strays[0])}".',
-                "Move the model to the wrapper's first device:",
-                f"model.to({home!r})",
+                Remedy("Move the model to the wrapper's first device:", f"model.to({home!r})"),
             )
 
 
 @rule("error")
-def meta_tensor(subject: Subject, _: Request) -> Results:
+def meta_tensor(facts: Facts, _: AuditOptions) -> Results:
     """Weights that have a shape but no data.
 
     The model was built on the meta device, or part of it was offloaded, and these tensors were never
     filled. `load_state_dict` and `.to()` fail with "Cannot copy out of meta tensor". The values are not in
     the file, so they must come from elsewhere.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         if empty := [entry for entry in weights.entries if _device(entry) == "meta"]:
-            yield Hit(
+            yield Violation(
                 names(empty),
                 f"{count(len(empty), 'tensor')}{within(weights)} {verb(empty, 'is', 'are')} on the meta "
                 'device, with no data. Loading or moving them fails with "Cannot copy out of meta tensor".',
-                "Give the model real weights before saving it. Without assign, loading leaves them empty:",
-                "model.load_state_dict(real_weights, assign=True)",
+                Remedy(
+                    "Give the model real weights before saving it. Without assign, loading leaves them empty:",
+                    "model.load_state_dict(real_weights, assign=True)",
+                ),
             )
 
 
 @rule("info")
-def saved_on_accelerator(subject: Subject, _: Request) -> Results:
+def saved_on_accelerator(facts: Facts, _: AuditOptions) -> Results:
     """A file that needs `map_location` on a machine without that device.
 
     `torch.load` puts each tensor back on the device that it was saved from. Without that device it fails,
     and with it every rank of a job fills the same GPU. This is normal, and no fault of the file.
     """
-    entries = [entry for entry in subject.tensors if entry.is_placed and _device(entry) != "cpu"]
-    if subject.path is None or not entries:
+    entries = [entry for entry in facts.tensors if entry.is_placed and _device(entry) != "cpu"]
+    if facts.format is None or not entries:
         return
-    path, kind = str(subject.path), subject.format or ""
-    command = rewrite_command(subject, ".cpu", "--device cpu")
-    if kind == "torchscript":
-        advice, paste = "Load it onto the CPU:", f"torch.jit.load({path!r}, map_location='cpu')"
-    elif command:
-        # Plain pickle.load has no such argument.
-        other_way = "" if kind.endswith("pickle") else ", or pass map_location='cpu' to torch.load"
-        advice, paste = f"Save a copy that loads anywhere{other_way}:", command
-    elif kind.endswith(("pt2", "pickle")):
-        advice, paste = "Move the model to the CPU, and save it again.", None
+    loader = facts.format.loader
+    takes_map_location = loader not in ("pickle.load", "torch.export.load")
+    if loader == "torch.jit.load" and facts.format.is_gzipped:
+        remedy = Remedy("Pass map_location='cpu' to torch.jit.load.")
+    elif loader == "torch.jit.load":
+        remedy = Remedy("Load it onto the CPU:", f"torch.jit.load({str(facts.path)!r}, map_location='cpu')")
+    elif command := rewrite_command(facts, ".cpu", "--device cpu"):
+        other_way = ", or pass map_location='cpu' to torch.load" if takes_map_location else ""
+        remedy = Remedy(f"Save a copy that loads anywhere{other_way}:", command)
+    elif takes_map_location:
+        remedy = Remedy("Pass map_location='cpu' to torch.load.")
     else:
-        advice, paste = "Pass map_location='cpu' to torch.load.", None
-    cure = "cannot be loaded" if kind.endswith(("pt2", "pickle")) else "needs map_location"
-    message = f"With {by_device(entries)}, it {cure} on a CPU-only machine."
-    yield Hit(names(entries), message, advice, paste)
+        remedy = Remedy("Move the model to the CPU, and save it again.")
+    need = "needs map_location" if takes_map_location else "cannot be loaded"
+    yield Violation(names(entries), f"With {by_device(entries)}, it {need} on a CPU-only machine.", remedy)
 
 
 @rule("warning")
-def optimizer_placement(subject: Subject, _: Request) -> Results:
+def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
     """Optimizer state that is apart from its parameters, or split between devices.
 
     `optimizer.step()` fails when they are apart. It happens when the model is moved after the optimizer
@@ -155,32 +156,35 @@ def optimizer_placement(subject: Subject, _: Request) -> Results:
     for, so they are matched by shape. A run that offloads its optimizer on purpose can ignore this rule.
     """
     homes: dict[tuple[int, ...] | None, set[str]] = {}
-    for weights in subject.weights:
+    for weights in facts.weights:
         for entry in (entry for group in weights.groups if not group.is_copy for entry in group.entries):
             for shape in (entry.tensor.shape, None):
                 homes.setdefault(shape, set()).add(_device(entry))
-    for optimizer in subject.optimizers:
+    for optimizer in facts.optimizers:
         if strays := _misplaced_state(optimizer, homes):
-            yield Hit(
+            yield Violation(
                 names(strays),
                 f"{optimizer.name or 'The optimizer'} has {by_device(strays)}, apart from the parameters or "
                 "the rest of the state. Used like that, step() fails.",
-                "Move the model first. Loading the state then puts it beside the parameters:",
-                "optimizer.load_state_dict(optimizer.state_dict())",
+                Remedy(
+                    "Move the model first. Loading the state then puts it beside the parameters:",
+                    "optimizer.load_state_dict(optimizer.state_dict())",
+                ),
             )
 
 
-def _move(subject: Subject, group: Group, device: str) -> tuple[str, str]:
-    """The advice, and what to paste. `convert` moves a whole file, and random state must not go along."""
+def _move(facts: Facts, group: TensorGroup, device: str) -> Remedy:
+    """`convert` moves a whole file, and random state must not go along."""
     call = f"model.to({device!r})"
-    if len({entry.tensor for entry in group.entries}) == len(subject.tensors):
+    if len({entry.tensor for entry in group.entries}) == len(facts.tensors):
         with suppress(SbnconvError):
-            if command := rewrite_command(subject, ".moved", f"--device {parse_device(device)}"):
-                return f"Call {call} after the last layer is added or replaced. To repair this file:", command
-    return "Move the model after its last layer is added or replaced:", call
+            if command := rewrite_command(facts, ".moved", f"--device {parse_device(device)}"):
+                advice = f"Call {call} after the last layer is added or replaced. To repair this file:"
+                return Remedy(advice, command)
+    return Remedy("Move the model after its last layer is added or replaced:", call)
 
 
-def _misplaced_state(optimizer: Optimizer, homes: dict[tuple[int, ...] | None, set[str]]) -> list[Entry]:
+def _misplaced_state(optimizer: OptimizerFacts, homes: dict[tuple[int, ...] | None, set[str]]) -> list[Entry]:
     strays: list[Entry] = []
     unmatched: list[Entry] = []
     for state, parameter_device in optimizer.states:
@@ -213,7 +217,7 @@ def _minority(entries: list[Entry], place_of: Callable[[Entry], str]) -> list[En
     return [entry for entry in entries if place_of(entry) != home]
 
 
-def _split_apart(group: Group) -> list[Entry]:
+def _split_apart(group: TensorGroup) -> list[Entry]:
     """Those that no forward could be meant for: on another type of device, or away from their own layer."""
     return _minority(group.entries, _device_type) or _split_from_their_layers(group.entries)
 
@@ -226,7 +230,7 @@ def _split_from_their_layers(entries: list[Entry]) -> list[Entry]:
     return [stray for members in layers.values() for stray in _minority(members, _device)]
 
 
-def _away_from_their_wrappers(weights: Weights) -> dict[str, list[Entry]]:
+def _away_from_their_wrappers(weights: WeightFacts) -> dict[str, list[Entry]]:
     strays: dict[str, list[Entry]] = {}
     for entry in weights.entries if weights.home_devices else ():
         # The innermost wrapper, which calls what it holds `module`.

@@ -1,10 +1,11 @@
 """What stands between the file and a loaded model."""
 
-from sbnconv._audit.facts import Subject
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import Hit, Results, rule
-from sbnconv._audit.rules.wording import names, rewrite_command
-from sbnconv._checkpoint import REBUILDER_NAMES, dtypes, find_weight_sets, read_checkpoint, select_one
+from sbnconv._audit.facts import Facts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.remedies import Remedy, rewrite_command
+from sbnconv._audit.rules.wording import names
+from sbnconv._checkpoint import REBUILDER_NAMES, dtypes
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import prefix_remover
 from sbnconv._text import count, join_path
@@ -31,11 +32,10 @@ _DATA_NAMES = frozenset(
         *("torch.per_channel_affine_float_qparams", "torch.serialization._get_layout"),
     }
 )
-_PROGRAMS = ("torchscript", "pt2")
 
 
 @rule("error")
-def model_mismatch(subject: Subject, request: Request) -> Results:
+def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
     """With `--model`: missing, unexpected and misshapen keys.
 
     The model is built and the weights are really loaded into it, so its own migrations of old keys apply.
@@ -43,41 +43,42 @@ def model_mismatch(subject: Subject, request: Request) -> Results:
     a prefix would make the keys fit, the remedy names it. Wrapper prefixes are set aside: `wrapper-prefix`
     reports those.
     """
-    spec = request.load.model
-    if spec is None or subject.path is None:
+    spec = options.load.model
+    if spec is None or facts.path is None:
         return
-    if subject.format == "onnx":
+    if facts.contents is None:
         raise SbnconvError("an ONNX file holds its own graph. Leave --model out.")
-    # A tree of its own, since loading alters it.
-    weights = select_one(find_weight_sets(read_checkpoint(subject.path).root), request.load.key)
+    weights = facts.contents.weights
 
     from sbnconv._layers import unwrap
     from sbnconv._load import build_model, load_weights
 
-    model, _ = build_model(spec, request.load.model_args)
+    model, _ = build_model(spec, options.load.model_args)
     try:
         mismatch = load_weights(unwrap(model), weights, [])
     except SbnconvError as error:
-        explained = subject.scan.damaged or any(entry.tensor.device == "meta" for entry in subject.tensors)
+        explained = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
         if not explained:
             raise
-        yield Hit(
-            [weights.name], f"The weights cannot be loaded into {spec}: {error}", "Repair the file first."
+        yield Violation(
+            [weights.name],
+            f"The weights cannot be loaded into {spec}: {error}",
+            Remedy("Repair the file first."),
         )
         return
     if mismatch:
         keys = (*mismatch.missing, *mismatch.unexpected, *mismatch.misshapen)
-        yield Hit(
+        yield Violation(
             [join_path(weights.name, key) for key in keys],
             f"The weights do not fit {spec}, so a strict load fails: {mismatch.summary}.",
-            mismatch.remedy,
+            Remedy(mismatch.remedy),
         )
     else:
         yield f"The weights fit {spec}."
 
 
 @rule("info")
-def wrapper_prefix(subject: Subject, _: Request) -> Results:
+def wrapper_prefix(facts: Facts, _: AuditOptions) -> Results:
     """Keys that start with `module.` or hold `_orig_mod.`.
 
     The model was saved inside DataParallel, DDP or `torch.compile`. A strict load into the bare model fails,
@@ -85,23 +86,24 @@ def wrapper_prefix(subject: Subject, _: Request) -> Results:
 
     `module.` counts only if every key has it. Otherwise it is a real child.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         keys = {entry: weights.key(entry.name) for entry in weights.entries}
         unwrapped = prefix_remover(keys.values())
         wrapped = [entry for entry, key in keys.items() if unwrapped(key) != key]
         if not wrapped or not (weights.kind == "state_dict" or weights.wrappers):
             continue
-        command = rewrite_command(subject, ".bare", "--strip-prefix")
-        yield Hit(
+        command = rewrite_command(facts, ".bare", "--strip-prefix")
+        yield Violation(
             names(wrapped),
             f"With a wrapper's prefix, {count(len(wrapped), 'key')} will not load into the bare model.",
-            "Take it off:" if command else "Save the state_dict of the model inside the wrapper.",
-            command,
+            Remedy(
+                "Take it off:" if command else "Save the state_dict of the model inside the wrapper.", command
+            ),
         )
 
 
 @rule("info")
-def needs_trust(subject: Subject, _: Request) -> Results:
+def needs_trust(facts: Facts, _: AuditOptions) -> Results:
     """The names that loading the file would import.
 
     Unpickling can run any code, so `torch.load` refuses these names unless it has `weights_only=False` or
@@ -110,19 +112,24 @@ def needs_trust(subject: Subject, _: Request) -> Results:
 
     The list is for you to read. A short one does not prove that a file is safe.
     """
-    kind = (subject.format or "").removeprefix("gzip+")
-    if kind in _PROGRAMS:
+    if facts.format is None:
+        return
+    if facts.format.program:
         message = "It is a program, and loading it runs the code inside."
-        yield Hit(
-            [""], message, "Load it only if you trust its source. `sbnconv export` needs --trust for it."
+        yield Violation(
+            [""],
+            message,
+            Remedy("Load it only if you trust its source. `sbnconv export` needs --trust for it."),
         )
-    imports = {name: where for name, where in subject.imports.items() if name not in _DATA_NAMES}
-    if imports and kind not in _PROGRAMS:
+        return
+    imports = {name: where for name, where in facts.imports.items() if name not in _DATA_NAMES}
+    if imports:
         # The least familiar first, since a terminal shows only the start.
         ordered = sorted(imports, key=lambda name: (name.startswith("torch.nn."), name))
-        loader = "pickle.load" if kind == "pickle" else "torch.load with weights_only=False"
-        yield Hit(
+        is_plain_pickle = facts.format.loader == "pickle.load"
+        loader = "pickle.load" if is_plain_pickle else "torch.load with weights_only=False"
+        yield Violation(
             list(dict.fromkeys(imports[name] for name in ordered)),
             f"Loading it imports {count(len(ordered), 'name')} beyond plain data: {', '.join(ordered)}.",
-            f"Only if you trust its source, use {loader}.",
+            Remedy(f"Only if you trust its source, use {loader}."),
         )

@@ -4,38 +4,32 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from sbnconv._audit.facts import Subject
-from sbnconv._audit.request import Request
+from sbnconv._audit.facts import Facts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.remedies import Remedy
 from sbnconv._report import Severity
-from sbnconv._text import printable
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
 
 @dataclass(frozen=True)
-class Hit:
-    """One cause. `paste` is code or a command, in which every name from the file is quoted."""
+class Violation:
+    """One cause of trouble, with every dotted path that it touches."""
 
     where: list[str]
     message: str
-    advice: str
-    paste: str | None = None
+    remedy: Remedy
     # Where it is not the rule's own.
     severity: Severity | None = None
 
-    @property
-    def remedy(self) -> str:
-        """One line of advice, then any lines to paste. No name from a file can add a line."""
-        return printable(self.advice) + (f"\n{self.paste}" if self.paste else "")
-
 
 # A string is a note: something that the rule could not judge, or chose not to.
-Results = Iterator[Hit | str]
-Check = Callable[[Subject, Request], Iterable[Hit | str]]
+Results = Iterator[Violation | str]
+Check = Callable[[Facts, AuditOptions], Iterable[Violation | str]]
 
 
 @dataclass(frozen=True)
-class Rule:
+class AuditRule:
     name: str
     severity: Severity
     summary: str
@@ -43,7 +37,7 @@ class Rule:
     check: Check
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AuditRule] = {}
 
 
 def rule(severity: Severity) -> Callable[[Check], Check]:
@@ -54,7 +48,7 @@ def rule(severity: Severity) -> Callable[[Check], Check]:
         summary, *paragraphs = (
             " ".join(part.split()) for part in (inspect.getdoc(check) or "").split("\n\n")
         )
-        RULES[name] = Rule(name, severity, summary, paragraphs, check)
+        RULES[name] = AuditRule(name, severity, summary, paragraphs, check)
         return check
 
     return register

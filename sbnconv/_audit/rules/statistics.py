@@ -5,77 +5,78 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Norm, Subject
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Facts, LayerFacts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.remedies import UPDATE_STATISTICS, Remedy, recalibration
 from sbnconv._audit.rules.wording import (
-    UPDATE_STATISTICS,
     channel_list,
     first_few,
     names,
-    recalibration,
     some_layers,
     verb,
     within,
 )
-from sbnconv._audit.scan import Channels, vector
+from sbnconv._audit.scan import Channels, Spread, vector
 from sbnconv._text import count, join_path, listing
 
 _USUAL_EPS = 1e-5
 # The least number that float16 rounds to infinity. Its largest is 65,504.
 _HALF_OVERFLOW = 65520.0
+_ALL_ZEROS = Spread(low=0, median=0, high=0, all_finite=True)
+_ALL_ONES = Spread(low=1, median=1, high=1, all_finite=True)
 
 
 @rule("error")
-def negative_variance(subject: Subject, _: Request) -> Results:
+def negative_variance(facts: Facts, _: AuditOptions) -> Results:
     """A running variance below zero.
 
     Eval takes the square root of `variance + eps`, so the channel becomes NaN, or is scaled far too much.
     Training hides it. It comes from computing the variance as E[x²] - E[x]², or from extrapolating,
     subtracting or perturbing checkpoints as if statistics were weights.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         layers = [layer for layer in weights.layers if _lowest_variance(layer) < 0]
         if layers:
             message = f"{first_few(layers, _below_zero)}. Below -eps, eval gives NaN."
-            yield Hit(
+            yield Violation(
                 names(layer.entries["running_var"] for layer in layers),
                 message,
-                *recalibration(weights, layers),
+                recalibration(weights, layers),
             )
 
 
 @rule("error")
-def shape_mismatch(subject: Subject, _: Request) -> Results:
+def shape_mismatch(facts: Facts, _: AuditOptions) -> Results:
     """A layer whose weight, bias, mean and variance differ in length.
 
     Forward fails, and so does loading the weights into any BatchNorm. It is usually left by channel pruning
     that cut the parameters and forgot the buffers. In a whole model, a layer in an `nn.Sequential` is also
     checked against the convolution just before it.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         lengths = {layer: _lengths(layer) for layer in weights.layers}
         if layers := [layer for layer, found in lengths.items() if len(set(found.values())) > 1]:
             detail = ", ".join(f"{role} {size:,}" for role, size in lengths[layers[0]].items())
-            yield Hit(
+            yield Violation(
                 names(layer.entries[role] for layer in layers for role in _odd_ones(lengths[layer])),
                 f"{some_layers(layers, weights, 'has', 'have')} tensors of different lengths, and cannot "
                 f"run or be loaded. {layers[0].name or 'The layer'} has {detail}.",
-                "Keep the same channels in weight, bias, running_mean and running_var.",
+                Remedy("Keep the same channels in weight, bias, running_mean and running_var."),
             )
         own = {layer: sizes for layer, found in lengths.items() if len(sizes := set(found.values())) == 1}
         if layers := [layer for layer, sizes in own.items() if layer.incoming not in (None, *sizes)]:
-            yield Hit(
+            yield Violation(
                 names(layers),
                 f"{some_layers(layers, weights, 'does', 'do')} not fit the convolution before, so forward "
                 f"fails. {layers[0].name} has {min(own[layers[0]]):,} channels and gets "
                 f"{layers[0].incoming:,}.",
-                "Keep the same channels in the convolution and in its BatchNorm.",
+                Remedy("Keep the same channels in the convolution and in its BatchNorm."),
             )
 
 
 @rule("error")
-def missing_statistics(subject: Subject, _: Request) -> Results:
+def missing_statistics(facts: Facts, _: AuditOptions) -> Results:
     """A layer that has lost its running mean or variance.
 
     A strict load fails. With `strict=False` the layer keeps its initial statistics, and eval is wrong
@@ -84,29 +85,31 @@ def missing_statistics(subject: Subject, _: Request) -> Results:
     A file of parameters alone, without any buffer, shows no trace of its BatchNorm layers. `--model` finds
     that.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         complete = {frozenset(layer.entries) for layer in weights.layers if layer.has_statistics}
         missing = {layer: roles for layer in weights.layers if (roles := _lost(layer, complete))}
         if missing:
             what = " or ".join(role for role in STATISTICS if any(role in lost for lost in missing.values()))
             outcome = "A strict load fails." if weights.kind == "state_dict" else "Forward fails."
-            yield Hit(
+            yield Violation(
                 [join_path(layer.name, role) for layer, lost in missing.items() for role in lost],
                 f"{some_layers(list(missing), weights, 'has', 'have')} no {what}. {outcome}",
-                "Save the whole state_dict() again. Or load the rest into a new model with strict=False, "
-                "then estimate the statistics from training data:",
-                UPDATE_STATISTICS,
+                Remedy(
+                    "Save the whole state_dict() again. Or load the rest into a new model with strict=False, "
+                    "then estimate the statistics from training data:",
+                    UPDATE_STATISTICS,
+                ),
             )
 
 
 @rule("warning")
-def half_overflow(subject: Subject, _: Request) -> Results:
+def half_overflow(facts: Facts, _: AuditOptions) -> Results:
     """Statistics that are too large for float16.
 
     The file is right as it is. But `model.half()`, or a float16 export, turns anything above 65,504 into
     infinity, and that channel then ignores its input or becomes NaN.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         peaks = {
             layer.entries[role]: peak
             for layer in weights.layers
@@ -115,17 +118,19 @@ def half_overflow(subject: Subject, _: Request) -> Results:
         }
         if peaks:
             worst = max(peaks, key=lambda entry: peaks[entry])
-            yield Hit(
+            yield Violation(
                 names(peaks),
                 f"{worst.name} reaches {peaks[worst]:.3g}, past float16's 65,504. After .half() it is "
                 "infinite, and the outputs are wrong.",
-                "Keep these layers in float32, as torch.autocast does, or use bfloat16:",
-                "model.to(torch.bfloat16)",
+                Remedy(
+                    "Keep these layers in float32, as torch.autocast does, or use bfloat16:",
+                    "model.to(torch.bfloat16)",
+                ),
             )
 
 
 @rule("warning")
-def default_statistics(subject: Subject, _: Request) -> Results:
+def default_statistics(facts: Facts, _: AuditOptions) -> Results:
     """Statistics that were never updated: mean 0 and variance 1 throughout.
 
     In eval such a layer does not normalise, though it does in training. The usual causes are an EMA or SWA
@@ -134,26 +139,27 @@ def default_statistics(subject: Subject, _: Request) -> Results:
 
     Frozen layers are let off, since their statistics may have been absorbed into the weight and bias.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         if layers := [layer for layer in weights.layers if _is_initial(layer) and not layer.is_frozen]:
-            yield Hit(
+            cause = " An average must cover the buffers too." if weights.is_copy else ""
+            yield Violation(
                 names(layers),
                 f"{len(layers):,} of {count(len(weights.layers), 'layer')}{within(weights)} still "
                 f"{verb(layers, 'has', 'have')} mean 0 and variance 1, so eval will not match "
-                f"training.{' An average must cover the buffers too.' * weights.is_copy}",
-                *recalibration(weights, layers),
+                f"training.{cause}",
+                recalibration(weights, layers),
             )
 
 
 @rule("info")
-def tiny_variance(subject: Subject, _: Request) -> Results:
+def tiny_variance(facts: Facts, _: AuditOptions) -> Results:
     """Channels whose variance is below eps.
 
     There eps decides the scale, so another eps, or `max(var, eps)` in place of `var + eps`, changes the
     result. Dead and pruned channels look like this, and most trained models have some. Where the file does
     not record eps, 1e-5 is assumed.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         tiny = {
             layer: number
             for layer in weights.layers
@@ -162,40 +168,42 @@ def tiny_variance(subject: Subject, _: Request) -> Results:
         if tiny:
             total = sum(layer.channels or 0 for layer in weights.layers)
             eps = listing(sorted({f"{_eps(layer):.3g}" for layer in tiny}))
-            assumed = ", assumed" * any(layer.eps is None for layer in tiny)
-            yield Hit(
+            assumed = ", assumed" if any(layer.eps is None for layer in tiny) else ""
+            yield Violation(
                 names(layer.entries["running_var"] for layer in tiny),
                 f"In {sum(tiny.values()):,} of {count(total, 'channel')} the variance is below eps "
                 f"({eps}{assumed}), so eps decides their scale.",
-                "Keep the eps and the --eps-mode (plus or clamp) that it trained with.",
+                Remedy("Keep the eps and the --eps-mode (plus or clamp) that it trained with."),
             )
 
 
 @rule("info")
-def untracked_statistics(subject: Subject, _: Request) -> Results:
+def untracked_statistics(facts: Facts, _: AuditOptions) -> Results:
     """Layers without running statistics, as with `track_running_stats=False`.
 
     They use the batch's own statistics in eval too, so a sample's output depends on the rest of its batch,
     and export cannot fold them. A state_dict shows no trace of such layers.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         if layers := [layer for layer in weights.layers if layer.untracked]:
-            yield Hit(
+            yield Violation(
                 names(layers),
                 f"{some_layers(layers, weights, 'has', 'have')} no running statistics. In eval the output "
                 "depends on the rest of the batch, and export cannot fold it.",
-                "If that is not meant, build the layers with track_running_stats=True and train again.",
+                Remedy(
+                    "If that is not meant, build the layers with track_running_stats=True and train again."
+                ),
             )
 
 
 @rule("info")
-def missing_counter(subject: Subject, _: Request) -> Results:
+def missing_counter(facts: Facts, _: AuditOptions) -> Results:
     """Layers without `num_batches_tracked`.
 
     This is normal for frozen layers and for files from before torch 0.4.1. Only `momentum=None` uses the
     counter. A strict load accepts its absence, unless the state_dict's `_metadata` says that it is there.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         layers = [
             layer
             for layer in weights.layers
@@ -207,63 +215,61 @@ def missing_counter(subject: Subject, _: Request) -> Results:
         lack = f"{some_layers(layers, weights, 'has', 'have')} no {COUNTER}."
         if weights.kind == "model":
             advice = "Load its state_dict into a newly built model."
-            yield Hit(names(layers), f"{lack} Eval works, but training fails.", advice)
+            yield Violation(names(layers), f"{lack} Eval works, but training fails.", Remedy(advice))
         elif any(layer.counter_promised for layer in layers):
-            yield Hit(
+            yield Violation(
                 names(layers),
                 f"{lack} Its _metadata promises one, so a strict load fails.",
-                "A plain dict has no _metadata, and loads:",
-                "model.load_state_dict(dict(state_dict))",
+                Remedy(
+                    "A plain dict has no _metadata, and loads:", "model.load_state_dict(dict(state_dict))"
+                ),
             )
         else:
             advice = "Nothing to do, unless you resume training with momentum=None."
-            yield Hit(names(layers), f"{lack} It loads anyway.", advice)
+            yield Violation(names(layers), f"{lack} It loads anyway.", Remedy(advice))
 
 
-def _lowest_variance(layer: Norm) -> float:
+def _lowest_variance(layer: LayerFacts) -> float:
     spread = layer.spreads.get("running_var")
     return spread.low if spread else math.inf
 
 
-def _variances(layer: Norm) -> NDArray[np.float64]:
+def _variances(layer: LayerFacts) -> NDArray[np.float64]:
     """For a layer whose spread is known, which means that they can be read."""
     values = vector(layer.entries["running_var"].tensor)
     assert values is not None
     return values
 
 
-def _below_zero(layer: Norm) -> str:
+def _below_zero(layer: LayerFacts) -> str:
     channels = channel_list(Channels.where([_variances(layer) < 0]))
     return f"{layer.entries['running_var'].name} is down to {_lowest_variance(layer):.3g} ({channels})"
 
 
-def _eps(layer: Norm) -> float:
+def _eps(layer: LayerFacts) -> float:
     return _USUAL_EPS if layer.eps is None else layer.eps
 
 
-def _count_tiny(layer: Norm) -> int:
+def _count_tiny(layer: LayerFacts) -> int:
     values = _variances(layer)
     return int(np.count_nonzero((values >= 0) & (values < _eps(layer))))
 
 
-def _is_initial(layer: Norm) -> bool:
-    return layer.spreads.get("running_mean") == (0, 0, 0, True) and layer.spreads.get("running_var") == (
-        1,
-        1,
-        1,
-        True,
-    )
+def _is_initial(layer: LayerFacts) -> bool:
+    return layer.spreads.get("running_mean") == _ALL_ZEROS and layer.spreads.get("running_var") == _ALL_ONES
 
 
-def _lengths(layer: Norm) -> dict[str, int]:
-    tensors = {role: layer.entries[role].tensor for role in VECTORS if role in layer.entries}
-    # A matrix beside the statistics belongs to some other kind of layer, such as a conditional one.
-    return {
-        role: math.prod(tensor.shape)
-        for role, tensor in tensors.items()
-        if tensor.form != "uninitialised" and (len(tensor.shape) == 1 or layer.family or role in STATISTICS)
-        if role in STATISTICS or not layer.doubtful
-    }
+def _lengths(layer: LayerFacts) -> dict[str, int]:
+    lengths = {}
+    for role in VECTORS:
+        entry = layer.entries.get(role)
+        if entry is None or entry.tensor.form == "uninitialised":
+            continue
+        # A matrix beside the statistics belongs to some other kind of layer, such as a conditional one.
+        is_per_channel = not layer.doubtful and (len(entry.tensor.shape) == 1 or layer.family is not None)
+        if role in STATISTICS or is_per_channel:
+            lengths[role] = math.prod(entry.tensor.shape)
+    return lengths
 
 
 def _odd_ones(lengths: dict[str, int]) -> list[str]:
@@ -272,7 +278,7 @@ def _odd_ones(lengths: dict[str, int]) -> list[str]:
     return [role for role, size in lengths.items() if 2 * sizes.count(size) <= len(sizes)]
 
 
-def _lost(layer: Norm, complete: set[frozenset[str]]) -> list[str]:
+def _lost(layer: LayerFacts, complete: set[frozenset[str]]) -> list[str]:
     """`complete` has the roles of the layers beside it that have their statistics."""
     absent = [role for role in STATISTICS if role not in {*layer.entries, *layer.waived}]
     # A lone `running_mean` is some other running mean, unless layers here have nothing but statistics.

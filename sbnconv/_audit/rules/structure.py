@@ -1,14 +1,15 @@
 """How a whole model is put together."""
 
-from sbnconv._audit.facts import Subject
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import Hit, Results, rule
+from sbnconv._audit.facts import Facts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.remedies import Remedy
 from sbnconv._audit.rules.wording import by_device, names, some_layers, verb
 from sbnconv._text import count
 
 
 @rule("warning")
-def unregistered_tensor(subject: Subject, _: Request) -> Results:
+def unregistered_tensor(facts: Facts, _: AuditOptions) -> Results:
     """A tensor held in a plain attribute, list or dict.
 
     `.to()`, `.half()` and `state_dict()` miss it, and so does the optimizer. It stays on the CPU when the
@@ -17,20 +18,22 @@ def unregistered_tensor(subject: Subject, _: Request) -> Results:
     Second names for registered tensors are let off, as are caches, the strides and anchors that YOLO models
     move themselves, and the `weight` that pruning, `weight_norm` and `spectral_norm` compute afresh.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         if entries := weights.unregistered_tensors:
             leaf = next((entry.leaf for entry in entries if entry.leaf.isidentifier()), "name")
-            yield Hit(
+            yield Violation(
                 names(entries),
                 f"The model holds {by_device(entries)} outside its parameters and buffers. "
                 f".to() and state_dict() miss {verb(entries, 'it', 'them')}.",
-                "Use nn.Parameter or nn.ParameterList for what is learnt. For the rest, in __init__:",
-                f"self.register_buffer({leaf!r}, tensor)",
+                Remedy(
+                    "Use nn.Parameter or nn.ParameterList for what is learnt. For the rest, in __init__:",
+                    f"self.register_buffer({leaf!r}, tensor)",
+                ),
             )
 
 
 @rule("warning")
-def unregistered_module(subject: Subject, _: Request) -> Results:
+def unregistered_module(facts: Facts, _: AuditOptions) -> Results:
     """A module with weights, held in a plain list or dict.
 
     `.to()`, `.eval()`, `parameters()` and `state_dict()` all miss it, so it is neither moved, trained nor
@@ -38,36 +41,37 @@ def unregistered_module(subject: Subject, _: Request) -> Results:
 
     Modules without tensors are let off, and so is a list of modules that are registered elsewhere.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         if modules := weights.unregistered_modules:
-            yield Hit(
+            yield Violation(
                 list(modules),
                 f"The model holds {count(len(modules), 'module')} outside its children, "
                 f"with {by_device(weights.in_unregistered_modules)}. .to(), parameters() and state_dict() "
                 f"miss {verb(modules, 'it', 'them')}.",
-                "Hold them in nn.ModuleList or nn.ModuleDict, in __init__:",
-                "self.blocks = torch.nn.ModuleList(blocks)",
+                Remedy(
+                    "Hold them in nn.ModuleList or nn.ModuleDict, in __init__:",
+                    "self.blocks = torch.nn.ModuleList(blocks)",
+                ),
             )
 
 
 @rule("info")
-def train_mode(subject: Subject, _: Request) -> Results:
+def train_mode(facts: Facts, _: AuditOptions) -> Results:
     """Layers that are in training mode.
 
     A pickled model comes back in the mode that it was saved in. In training mode BatchNorm uses each
     batch's own statistics and overwrites the running ones, even under `torch.no_grad()`. `sbnconv export`
     switches to eval by itself. An ONNX graph keeps the mode for good, and such a node cannot be folded.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         layers = [
             each for each in weights.layers if each.training and each.has_statistics and not each.is_frozen
         ]
         if layers:
             step = "exporting it again" if weights.kind == "graph" else "inference"
-            yield Hit(
+            yield Violation(
                 names(layers),
                 f"{some_layers(layers, weights, 'is', 'are')} in training mode, where each batch is "
                 "normalised by its own statistics and changes the running ones.",
-                f"Before {step}:",
-                "model.eval()",
+                Remedy(f"Before {step}:", "model.eval()"),
             )

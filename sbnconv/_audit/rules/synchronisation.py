@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from sbnconv._audit.facts import STATISTICS, Norm, Subject
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import Hit, Results, rule
-from sbnconv._audit.rules.wording import convert_command, names, some_layers
+from sbnconv._audit.facts import STATISTICS, Facts, LayerFacts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.remedies import Remedy, convert_command
+from sbnconv._audit.rules.wording import names, some_layers
 from sbnconv._audit.scan import vector
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import INPLACE_ABN, prefix_remover, wrapper_of
@@ -16,29 +17,28 @@ _AGREEMENT = 1e-5
 
 
 @rule("warning")
-def mixed_sync(subject: Subject, _: Request) -> Results:
+def mixed_sync(facts: Facts, _: AuditOptions) -> Results:
     """A model in which only some layers are synchronised.
 
     The others normalise by each rank's own share of the batch. It happens when a head is added after the
     model was converted. Frozen layers do not count. A state_dict does not record the classes, so it cannot
     show this.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         known = {each: each.family for each in weights.layers if each.family and not each.family.keep}
         local = [layer for layer, family in known.items() if not family.synchronised]
         if local and len(local) < len(known):
-            yield Hit(
+            yield Violation(
                 names(local),
                 f"{some_layers(local, weights, 'is', 'are')} not synchronised, beside "
                 f"{len(known) - len(local):,} that {'is' if len(known) - len(local) == 1 else 'are'}. "
                 "Each rank normalises there by its own share of the batch.",
-                "Convert the model once it is complete:",
-                _conversion(subject),
+                Remedy("Convert the model once it is complete:", _conversion(facts)),
             )
 
 
 @rule("warning")
-def foreign_syncbn(subject: Subject, _: Request) -> Results:
+def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
     """Layers whose class needs a third-party package.
 
     A pickled model loads only where its classes can be imported under the same path, and some are gone:
@@ -46,40 +46,41 @@ def foreign_syncbn(subject: Subject, _: Request) -> Results:
     except for inplace_abn's, which compute something else.
     """
     users: dict[str, list[str]] = {}
-    for weights in (weights for weights in subject.weights if weights.kind == "model"):
+    for weights in (weights for weights in facts.weights if weights.kind == "model"):
         parts = [(layer.name, layer.family) for layer in weights.layers]
         for name, known in (*parts, *((path, wrapper_of(cls)) for path, cls in weights.wrappers.items())):
             if known and known.package:
                 users.setdefault(known.package, []).append(name)
     for package, where in users.items():
-        yield Hit(
+        yield Violation(
             where,
             f"The model has {count(len(where), 'module')} from {package}. Pickled, it loads only where that "
             "is installed under the same path.",
-            "Replace them with the bundled layers:",
-            _conversion(subject),
+            Remedy("Replace them with the bundled layers:", _conversion(facts)),
         )
-    if layers := [layer for layer in subject.layers if layer.family is INPLACE_ABN]:
-        yield Hit(
+    if layers := [layer for layer in facts.layers if layer.family is INPLACE_ABN]:
+        yield Violation(
             names(layers),
             f"The model has {count(len(layers), 'layer')} from inplace_abn, and runs only where that is "
             "installed.",
-            "Keep that package. These layers compute something else than BatchNorm, so convert keeps them.",
+            Remedy(
+                "Keep that package. These layers compute something else than BatchNorm, so convert keeps them."
+            ),
         )
 
 
 @rule("warning")
-def rank_drift(subject: Subject, request: Request) -> Results:
+def rank_drift(facts: Facts, _: AuditOptions) -> Results:
     """With `--compare`: running statistics that differ between ranks' files.
 
     Synchronised layers end every step with the same statistics on all ranks. If files from one step differ,
     synchronisation was off, or covered only a group of ranks. Each file is compared with the first, and
     wrapper prefixes are set aside.
     """
-    reference = request.reference
+    reference = facts.reference
     if reference is None:
         return
-    ours, theirs = _by_bare_name(subject), _by_bare_name(reference)
+    ours, theirs = _by_bare_name(facts), _by_bare_name(reference)
     pairs = [(layer, theirs[name]) for name, layer in ours.items() if name in theirs]
     if not pairs:
         raise SbnconvError(
@@ -104,25 +105,27 @@ def rank_drift(subject: Subject, request: Request) -> Results:
             if learnt_apart
             else "Synchronisation was off for them."
         )
-        yield Hit(
+        yield Violation(
             names(gaps),
             f"The statistics of {len(drifted):,} of {count(len(pairs), 'layer')} differ from those in "
             f"{reference.path}, by up to {100 * max(gaps.values()):.2g}% of their range. {cause}",
-            "Convert the model before wrapping it in DistributedDataParallel:",
-            "model = sbnconv.convert(model)",
+            Remedy(
+                "Convert the model before wrapping it in DistributedDataParallel:",
+                "model = sbnconv.convert(model)",
+            ),
         )
     else:
         yield f"The statistics of {count(len(pairs), 'layer')} match those in {reference.path}."
 
 
-def _conversion(subject: Subject) -> str:
-    return convert_command(subject, ".sync") or "model = sbnconv.convert(model)"
+def _conversion(facts: Facts) -> str:
+    return convert_command(facts, ".sync") or "model = sbnconv.convert(model)"
 
 
-def _by_bare_name(subject: Subject) -> dict[str, Norm]:
+def _by_bare_name(facts: Facts) -> dict[str, LayerFacts]:
     """The layers whose statistics can be read."""
     layers = {}
-    for weights in subject.weights:
+    for weights in facts.weights:
         unwrapped = prefix_remover([weights.key(entry.name) for entry in weights.entries])
         for layer in weights.layers:
             if layer.spreads.keys() >= set(STATISTICS):
@@ -130,7 +133,7 @@ def _by_bare_name(subject: Subject) -> dict[str, Norm]:
     return layers
 
 
-def _difference(first: Norm, second: Norm, role: str) -> float:
+def _difference(first: LayerFacts, second: LayerFacts, role: str) -> float:
     """The largest difference, as a share of the largest magnitude. Unlike shapes differ wholly."""
     if role not in first.spreads or role not in second.spreads:
         return 0.0

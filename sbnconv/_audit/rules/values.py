@@ -3,10 +3,11 @@
 from collections import Counter
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Subject, Weights
-from sbnconv._audit.request import Request
-from sbnconv._audit.rules.registry import Hit, Results, rule
-from sbnconv._audit.rules.wording import channel_list, first_few, names, recalibration, verb, within
+from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, WeightFacts
+from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.remedies import Remedy, recalibration
+from sbnconv._audit.rules.wording import channel_list, first_few, names, verb, within
 from sbnconv._audit.scan import Nonfinite
 from sbnconv._text import count, listing
 
@@ -15,32 +16,30 @@ _PRECISIONS = (*_HALVES, "float32", "float64")
 
 
 @rule("error")
-def checksum_mismatch(subject: Subject, _: Request) -> Results:
+def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
     """Tensor bytes that were damaged after the file was written.
 
     A zip checkpoint records a CRC-32 for each storage, but `torch.load` never looks at it, so a flipped bit
     loads in silence. The legacy format, safetensors and ONNX record no checksum, and neither does a file
     saved with torch's checksums turned off.
     """
-    damaged = subject.scan.damaged
+    damaged = facts.scan.damaged
     if not damaged:
         return
-    judged = (entry for weights in subject.weights for entry in weights.all_entries)
-    owners = [
-        e for e in (*subject.tensors, *judged) if e.tensor.view and e.tensor.view.storage.data in damaged
-    ]
+    judged = (entry for weights in facts.weights for entry in weights.all_entries)
+    owners = [e for e in (*facts.tensors, *judged) if e.tensor.view and e.tensor.view.storage.data in damaged]
     unowned = damaged - {entry.tensor.view.storage.data for entry in owners if entry.tensor.view}
-    where = names(owners) + [path for each, path in subject.storages.items() if each.data in unowned]
-    yield Hit(
+    where = names(owners) + [path for each, path in facts.storages.items() if each.data in unowned]
+    yield Violation(
         where,
         f"The bytes of {count(len(where), 'tensor')} do not match their checksum. torch loads them without "
         "a word, with wrong values.",
-        "Download or copy the file again. Saving it again would only hide the damage.",
+        Remedy("Download or copy the file again. Saving it again would only hide the damage."),
     )
 
 
 @rule("error")
-def nonfinite_values(subject: Subject, _: Request) -> Results:
+def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
     """NaN or Inf in parameters, statistics or optimizer state.
 
     One bad value spreads to every output. Training uses each batch's own statistics, so a bad running mean
@@ -50,9 +49,9 @@ def nonfinite_values(subject: Subject, _: Request) -> Results:
     from parameters, so there they are told apart by name and by pattern. What is let off is named in a note,
     and so is any tensor whose values could not be read.
     """
-    found = subject.scan.nonfinite
-    excused = [entry for entry in subject.others if entry.tensor in found]
-    for weights in subject.weights:
+    found = facts.scan.nonfinite
+    excused = [entry for entry in facts.others if entry.tensor in found]
+    for weights in facts.weights:
         statistics = {
             entry.tensor: layer
             for layer in weights.layers
@@ -66,19 +65,21 @@ def nonfinite_values(subject: Subject, _: Request) -> Results:
         if faults and all(entry.tensor in statistics for entry in faults):
             overflowed = any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults)
             remedy = recalibration(weights, (statistics[e.tensor] for e in faults), overflowed=overflowed)
-            yield _nonfinite(subject, faults, "Training can hide it, but eval gives wrong outputs.", *remedy)
+            yield _nonfinite(facts, faults, "Training can hide it, but eval gives wrong outputs.", remedy)
         elif faults:
             advice = "Go back to a checkpoint from before training diverged."
-            yield _nonfinite(subject, faults, "It spreads to every output that depends on it.", advice)
-    for optimizer in subject.optimizers:
+            yield _nonfinite(facts, faults, "It spreads to every output that depends on it.", Remedy(advice))
+    for optimizer in facts.optimizers:
         if faults := [entry for entry in optimizer.entries if entry.tensor in found and entry.tensor.shape]:
             advice = "Resume with a new optimizer, or from an earlier checkpoint."
-            yield _nonfinite(subject, faults, "Resuming from it ruins or freezes those parameters.", advice)
+            yield _nonfinite(
+                facts, faults, "Resuming from it ruins or freezes those parameters.", Remedy(advice)
+            )
     if excused:
         yield f"NaN or Inf was taken as intended, as in a mask or a metric, in: {', '.join(names(excused))}"
 
 
-def _is_fault(entry: Entry, weights: Weights, found: Nonfinite) -> bool:
+def _is_fault(entry: Entry, weights: WeightFacts, found: Nonfinite) -> bool:
     if entry.is_parameter:
         return True
     key = weights.key(entry.name)
@@ -91,7 +92,7 @@ def _is_fault(entry: Entry, weights: Weights, found: Nonfinite) -> bool:
     return entry.is_parameter is None and not is_mask and not conventions.may_be_infinite(key)
 
 
-def _is_learnt_scalar(key: str, weights: Weights) -> bool:
+def _is_learnt_scalar(key: str, weights: WeightFacts) -> bool:
     """As against a metric kept beside the layers, or a literal in a graph."""
     if weights.kind == "graph":
         # An exporter names a literal after its scope: `/layer1.0/Constant_output_0`.
@@ -100,21 +101,19 @@ def _is_learnt_scalar(key: str, weights: Weights) -> bool:
     return "." in key or (weights.kind == "state_dict" and not conventions.names_metric(key))
 
 
-def _nonfinite(
-    subject: Subject, faults: list[Entry], consequence: str, advice: str, paste: str | None = None
-) -> Hit:
+def _nonfinite(facts: Facts, faults: list[Entry], consequence: str, remedy: Remedy) -> Violation:
     def detail(entry: Entry) -> str:
-        found = subject.scan.nonfinite[entry.tensor]
+        found = facts.scan.nonfinite[entry.tensor]
         counts = {"NaN": found.nans, "Inf": found.infinities}
         kinds = " and ".join(f"{number:,} {kind}" for kind, number in counts.items() if number)
         channels = "" if found.channels is None else f" ({channel_list(found.channels)})"
         return f"{entry.name or 'The tensor'} has {kinds}{channels}"
 
-    return Hit(names(faults), f"{first_few(faults, detail)}. {consequence}", advice, paste)
+    return Violation(names(faults), f"{first_few(faults, detail)}. {consequence}", remedy)
 
 
 @rule("warning")
-def mixed_dtypes(subject: Subject, _: Request) -> Results:
+def mixed_dtypes(facts: Facts, _: AuditOptions) -> Results:
     """A stray precision that fails in forward.
 
     A convolution, linear, recurrent or attention layer refuses an input of another dtype than its weights,
@@ -124,19 +123,20 @@ def mixed_dtypes(subject: Subject, _: Request) -> Results:
     A float32 normalisation layer in a half model works and is normal. So are other buffers, integer and
     8-bit weights, and LoRA adapters. A model that casts in its own forward can ignore this rule.
     """
-    for weights in subject.weights:
+    for weights in facts.weights:
         for group in weights.groups if weights.kind in ("model", "state_dict") else ():
             usual, strays = _stray_precisions(group.entries)
             if not strays:
                 continue
             found = listing(dict.fromkeys(entry.tensor.dtype for entry in strays))
             cast = " load_state_dict hides this by casting, unless it has assign=True."
-            yield Hit(
+            yield Violation(
                 names(strays),
                 f"{count(len(strays), 'tensor')}{within(weights)} {verb(strays, 'is', 'are')} {found} among "
                 f"{usual} weights, so forward fails.{cast if weights.kind == 'state_dict' else ''}",
-                "Cast the model after its last layer is added or replaced:",
-                f"model.to(torch.{usual})",
+                Remedy(
+                    "Cast the model after its last layer is added or replaced:", f"model.to(torch.{usual})"
+                ),
             )
 
 

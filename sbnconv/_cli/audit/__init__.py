@@ -63,9 +63,9 @@ def command(
 
     It needs no GPU and runs nothing from the file. `sbnconv rules` lists what it looks for.
     """
-    from sbnconv._cli.audit.session import Call, run_audits
+    from sbnconv._cli.audit.session import AuditFlags, run_audits
 
-    call = Call(
+    flags = AuditFlags(
         paths=paths,
         layers=layers,
         html=html,
@@ -79,4 +79,4 @@ def command(
         key=key,
         as_json=as_json,
     )
-    raise typer.Exit(run_audits(call))
+    raise typer.Exit(run_audits(flags))

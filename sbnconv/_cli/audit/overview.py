@@ -3,84 +3,81 @@
 from collections import Counter
 from typing import NamedTuple
 
-from sbnconv._audit import SEVERITIES, Subject
+from sbnconv._audit import SEVERITIES, Facts
 from sbnconv._report import Finding, Report
 from sbnconv._text import count, listing
 
 _KINDS = {"model": "whole model", "state_dict": "state_dict", "graph": "graph", "tensors": "tensors"}
 
 
-class Size(NamedTuple):
+class TensorTotal(NamedTuple):
+    """The tensors of one device and dtype."""
+
     device: str
     dtype: str
     tensors: int
     nbytes: int
 
 
-def format_text(subject: Subject) -> str:
-    if subject.scan.damaged:
-        return f"{subject.format}, damaged"
-    return f"{subject.format}, {'checksums match' if subject.scan.checksums else 'no checksums'}"
+def format_text(facts: Facts) -> str:
+    name = facts.format.name if facts.format else "a live model"
+    if facts.scan.damaged:
+        return f"{name}, damaged"
+    return f"{name}, {'checksums match' if facts.scan.checksums else 'no checksums'}"
 
 
-def contents_text(subject: Subject) -> str:
+def contents_text(facts: Facts) -> str:
     """`state_dict under 'model', optimizer`."""
-    parts = [(weights.name, _KINDS[weights.kind]) for weights in subject.weights]
-    parts += [(optimizer.name, "optimizer") for optimizer in subject.optimizers]
+    parts = [(weights.name, _KINDS[weights.kind]) for weights in facts.weights]
+    parts += [(optimizer.name, "optimizer") for optimizer in facts.optimizers]
     texts = [
         kind if not name or name == kind == "optimizer" else f"{kind} under {name!r}" for name, kind in parts
     ]
-    if subject.others:
-        texts.append(count(len(subject.others), "other tensor"))
-    if subject.arrays:
-        texts.append(count(len(subject.arrays), "numpy array"))
+    if facts.others:
+        texts.append(count(len(facts.others), "other tensor"))
+    if facts.arrays:
+        texts.append(count(len(facts.arrays), "numpy array"))
     return listing(texts, 6) or "no weights"
 
 
-def sizes(subject: Subject) -> list[Size]:
+def sizes(facts: Facts) -> list[TensorTotal]:
     """By device and dtype, largest first. Tied weights count once."""
     tensors: Counter[tuple[str, str]] = Counter()
     nbytes: Counter[tuple[str, str]] = Counter()
     views = set()
-    for tensor in (entry.tensor for entry in subject.tensors):
-        kind = (tensor.device if subject.records_devices else "", tensor.dtype)
+    for tensor in (entry.tensor for entry in facts.tensors):
+        kind = (tensor.device if facts.records_devices else "", tensor.dtype)
         tensors[kind] += 1
         nbytes[kind] += 0 if tensor.view and tensor.view in views else tensor.nbytes
         views.add(tensor.view)
-    return [Size(*kind, tensors[kind], total) for kind, total in nbytes.most_common()]
+    return [TensorTotal(*kind, tensors[kind], total) for kind, total in nbytes.most_common()]
 
 
-def layers_text(subject: Subject) -> str:
-    layers = list(subject.layers)
+def layers_text(facts: Facts) -> str:
+    layers = list(facts.layers)
     if not layers:
         return "no BatchNorm"
     return f"{len(layers):,} BatchNorm, {count(sum(layer.channels or 0 for layer in layers), 'channel')}"
 
 
-def layer_kinds(subject: Subject) -> list[tuple[str, int]]:
+def layer_kinds(facts: Facts) -> list[tuple[str, int]]:
     """Empty if no class is recorded at all."""
-    kinds = Counter(layer.class_name for layer in subject.layers).most_common()
+    kinds = Counter(layer.class_name for layer in facts.layers).most_common()
     named = [(name or "of a class that is not recorded", layers) for name, layers in kinds]
     return named if any(name for name, _ in kinds) else []
 
 
-def verdict(report: Report, subject: Subject) -> tuple[str, str]:
+def verdict(report: Report, facts: Facts) -> tuple[str, str]:
     """`2 errors, 1 warning`, and its tone: error, warning or ok."""
     found = Counter(finding.severity for finding in report.findings)
     if levels := [level for level in SEVERITIES[:2] if found[level]]:
         return ", ".join(count(found[level], level) for level in levels), levels[0]
-    if not subject.tensors:
+    if not facts.tensors:
         return "No weights were checked", "warning"
-    if subject.arrays:
+    if facts.arrays:
         return "No errors or warnings, but its numpy arrays were not checked", "warning"
     return "No errors or warnings", "ok"
 
 
 def places(finding: Finding) -> list[str]:
     return [path or "(top level)" for path in finding.where]
-
-
-def remedy_parts(finding: Finding) -> tuple[str, list[str]]:
-    """The advice, and the lines to paste."""
-    advice, *lines = finding.remedy.split("\n")
-    return advice, lines
