@@ -91,13 +91,13 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
     members = Counter(entry.owner for entry in weights.entries)
     for layer in layers_from_keys(found, checkpoint.class_names):
         entries = {role: Entry(join_path(layer.name, role), each) for role, each in layer.tensors.items()}
-        known = LayerFacts(layer, layer.channels, entries)
-        known.doubtful = layer.family is None and members[layer.name] > len(entries)
+        inferred = LayerFacts(layer, layer.channels, entries)
+        inferred.doubtful = layer.family is None and members[layer.name] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
-            known.waived, known.untracked = frozenset(STATISTICS), True
+            inferred.waived, inferred.untracked = frozenset(STATISTICS), True
         record = (found.metadata or {}).get((found.prefix + layer.places[0].path).rstrip("."))
-        known.counter_promised = (entries_of(record) or {}).get("version") == 2
-        weights.layers.append(known)
+        inferred.counter_promised = (entries_of(record) or {}).get("version") == 2
+        weights.layers.append(inferred)
     return weights
 
 

@@ -30,7 +30,7 @@ class Terminal:
     def table(
         self, columns: Sequence[Column], rows: Iterable[Sequence[Span | list[Span]]], indent: int = 0
     ) -> None:
-        """Aligned columns without borders, under their headers if they have any. A cell is a span or several."""
+        """Aligned columns without borders, under any headers. A cell is one span, or a list of them."""
         for column in columns:
             column.overflow = "fold"
         has_headers = any(column.header for column in columns)

@@ -111,7 +111,8 @@ def meta_tensor(facts: Facts, _: AuditOptions) -> Results:
                 f"{count(len(empty), 'tensor')}{within(weights)} {verb(empty, 'is', 'are')} on the meta "
                 'device, with no data. Loading or moving them fails with "Cannot copy out of meta tensor".',
                 Remedy(
-                    "Give the model real weights before saving it. Without assign, loading leaves them empty:",
+                    "Give the model real weights before saving it. "
+                    "Without assign, loading leaves them empty:",
                     "model.load_state_dict(real_weights, assign=True)",
                 ),
             )

@@ -8,7 +8,7 @@ from sbnconv._audit.rules.wording import names
 from sbnconv._checkpoint import REBUILDER_NAMES, dtypes
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import prefix_remover
-from sbnconv._text import count, join_path
+from sbnconv._text import count
 
 _NOT_IN_TORCHS_LIST = (
     "torch.tensor.",
@@ -50,29 +50,20 @@ def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
         raise SbnconvError("an ONNX file holds its own graph. Leave --model out.")
     weights = facts.contents.weights
 
-    from sbnconv._layers import unwrap
-    from sbnconv._load import build_model, load_weights
+    from sbnconv._load import UnloadableWeights, check_fit
 
-    model, _ = build_model(spec, options.load.model_args)
     try:
-        mismatch = load_weights(unwrap(model), weights, [])
-    except SbnconvError as error:
-        explained = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
-        if not explained:
+        mismatch = check_fit(facts.contents, options.load)
+    except UnloadableWeights as error:
+        is_explained = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
+        if not is_explained:
             raise
-        yield Violation(
-            [weights.name],
-            f"The weights cannot be loaded into {spec}: {error}",
-            Remedy("Repair the file first."),
-        )
+        message = f"The weights cannot be loaded into {spec}: {error}"
+        yield Violation([weights.name], message, Remedy("Repair the file first."))
         return
     if mismatch:
-        keys = (*mismatch.missing, *mismatch.unexpected, *mismatch.misshapen)
-        yield Violation(
-            [join_path(weights.name, key) for key in keys],
-            f"The weights do not fit {spec}, so a strict load fails: {mismatch.summary}.",
-            Remedy(mismatch.remedy),
-        )
+        message = f"The weights do not fit {spec}, so a strict load fails: {mismatch.summary}."
+        yield Violation(list(mismatch.keys), message, Remedy(mismatch.remedy))
     else:
         yield f"The weights fit {spec}."
 

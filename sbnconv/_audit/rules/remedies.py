@@ -41,7 +41,7 @@ def path_word(path: Path) -> str:
 
 
 def convert_command(facts: Facts, tag: str, *flags: str) -> str | None:
-    """None where `convert` cannot rewrite the facts."""
+    """None where `convert` cannot rewrite the input."""
     if facts.path is None or not facts.rewritable or facts.path.is_dir():
         return None
     output = default_output(facts.path, tag)

@@ -64,7 +64,8 @@ def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
             f"The model has {count(len(layers), 'layer')} from inplace_abn, and runs only where that is "
             "installed.",
             Remedy(
-                "Keep that package. These layers compute something else than BatchNorm, so convert keeps them."
+                "Keep that package. These layers compute something else than BatchNorm, so convert "
+                "keeps them."
             ),
         )
 
