@@ -1,5 +1,6 @@
 """Inputs for a model as numpy arrays, made up or read from files. Never imports torch."""
 
-from sbnconv._data.examples import Array, Arrays, Examples
+from sbnconv._data.examples import BATCH, Array, Arrays, Examples, Sizes, batch_size_of
+from sbnconv._data.made_up import DRAWS, placeholder
 
-__all__ = ["Array", "Arrays", "Examples"]
+__all__ = ["BATCH", "DRAWS", "Array", "Arrays", "Examples", "Sizes", "batch_size_of", "placeholder"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sbnconv._data import Examples
+from sbnconv._data import BATCH, Examples
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._export.model_inputs import does_not_run
 from sbnconv._export.options import ExportOptions
@@ -16,7 +16,7 @@ from sbnconv._progress import task
 from sbnconv._report import Report
 from sbnconv._run import TorchRunner
 from sbnconv._text import listing
-from sbnconv._verify import OutputCheck, make_cases, with_batch_sizes
+from sbnconv._verify import OutputCheck, make_cases, with_sizes
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +54,13 @@ def export_first_that_works(
 def _attempts(original: TorchRunner, options: ExportOptions) -> list[Examples]:
     """The batch in every input that starts with its size; in the first alone, in case of chance; fixed."""
     arrays = original.arguments.arrays
-    fixed = Examples(arrays, [False] * len(arrays))
+    fixed = Examples(arrays)
     alike = [array.ndim > 0 and len(array) == fixed.batch_size > 0 for array in arrays]
     if options.static or not any(alike):
         return [fixed]
-    attempts = [Examples(arrays, alike)]
+    attempts = [fixed.with_batch(alike)]
     if sum(alike) > 1:
-        attempts.append(Examples(arrays, [index == alike.index(True) for index in range(len(alike))]))
+        attempts.append(fixed.with_batch([index == alike.index(True) for index in range(len(alike))]))
     return [*attempts, fixed]
 
 
@@ -77,7 +77,8 @@ def _attempt(
             cases = make_cases(original, examples)
         with task("Tracing the model"):
             traced = trace_module(original, examples, cases[0].batch_size, options.opset)
-        cases = with_batch_sizes(cases, traced.doubtful_batch_sizes, original, examples)
+        doubtful = [{BATCH: size} for size in traced.doubtful_batch_sizes]
+        cases = with_sizes(cases, doubtful, original, examples)
         report.notes += traced.notes
         if original.other_outputs:
             report.notes.append(

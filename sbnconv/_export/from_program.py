@@ -43,7 +43,7 @@ def export_program(
         if len(names) != len(original.arguments.names):
             raise SbnconvError(f"the program takes {listing(names, 8)}. Pass one tensor for each.")
         dynamic = [bool(value.shape and value.shape.is_dynamic(0)) for value in model.graph.inputs]
-        examples = Examples(original.arguments.arrays, dynamic)
+        examples = Examples(original.arguments.arrays).with_batch(dynamic)
         with task("Running the model"):
             original.run([examples.arrays])
             examples = examples.fixed() if options.static else _within(program, original, examples, report)

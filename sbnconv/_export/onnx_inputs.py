@@ -1,9 +1,8 @@
 """Example inputs for an ONNX file, from what it declares and what the user says."""
 
-import numpy as np
 import onnx_ir as ir
 
-from sbnconv._data import Array, Examples
+from sbnconv._data import Examples, placeholder
 from sbnconv._errors import SbnconvError
 from sbnconv._export.options import ExportOptions
 from sbnconv._inputs import InputSpec
@@ -26,11 +25,11 @@ def examples_for(inputs: list[ir.Value], options: ExportOptions, report: Report)
         if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING):
             raise SbnconvError(f"its input {value.name} is not a tensor of numbers, so it cannot be tested.")
         shape = _checked(given[value], value) if value in given else _guess_shape(value, sizes, report)
-        arrays.append(_example(shape, value.type.dtype))
+        arrays.append(placeholder(shape, value.type.dtype.numpy()))
         batched.append(
             bool(shape) and not options.static and (value.shape is None or _is_free(value.shape[0]))
         )
-    return Examples(arrays, batched)
+    return Examples(arrays).with_batch(batched)
 
 
 def _assign(specs: tuple[InputSpec, ...], inputs: list[ir.Value]) -> dict[ir.Value, InputSpec]:
@@ -93,11 +92,3 @@ def _usual_size(shape: ir.Shape, axis: int) -> int:
 
 def _is_free(dim: int | ir.SymbolicDim) -> bool:
     return not isinstance(dim, int) or dim < 0
-
-
-def _example(shape: tuple[int, ...], dtype: ir.DataType) -> Array:
-    if dtype.is_floating_point():
-        return np.zeros(shape, dtype.numpy())
-    # Bytes are pixels. Other integers may be indices, and every table has rows 0 and 1.
-    count_of_values = 256 if dtype == ir.DataType.UINT8 else 2
-    return (np.arange(1, 1 + int(np.prod(shape))) % count_of_values).reshape(shape).astype(dtype.numpy())

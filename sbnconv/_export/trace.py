@@ -12,7 +12,7 @@ import onnx_ir.passes.common as passes
 import torch
 
 from sbnconv._caller import option
-from sbnconv._data import Examples
+from sbnconv._data import BATCH, Examples
 from sbnconv._errors import SbnconvError
 from sbnconv._export.guards import batch_sizes_to_test
 from sbnconv._export.pipeline import UnfoldedGraph
@@ -90,7 +90,7 @@ def trace_module(original: TorchRunner, examples: Examples, batch_size: int, ops
     `batch_size` is the smallest at which the model is known to run.
     """
     module, arguments = original.module, original.arguments
-    arrays = examples.at(max(batch_size, _SMALLEST_TRACED_BATCH))
+    arrays = examples.at({BATCH: max(batch_size, _SMALLEST_TRACED_BATCH)})
     args, kwargs = arguments.call_with(arrays)
     is_script = isinstance(module, torch.jit.ScriptModule)
     is_modern = not is_script and (opset or _OLDEST_MODERN_OPSET) >= _OLDEST_MODERN_OPSET

@@ -15,7 +15,8 @@ from sbnconv._data import Array, Arrays
 from sbnconv._errors import CannotRun
 from sbnconv._report import Verification
 from sbnconv._text import count
-from sbnconv._verify.cases import Case, Perturbation, Runner, has_nan
+from sbnconv._verify.cases import Case, has_nan
+from sbnconv._verify.runner import Perturbation, Runner
 
 _MARGIN = 8
 _EXTRA_SAMPLES = 4
@@ -183,7 +184,7 @@ class OutputCheck:
                     f"the graph has {count(len(arrays), 'output')} instead of {len(self._outputs)}"
                 )
             for output, array in zip(self._outputs, arrays, strict=True):
-                where = f"{output.name} at batch size {case.batch_size}"
+                where = f"{output.name} {case}"
                 if array.shape != output.expected[index].shape:
                     return self.failure(
                         f"{where} has shape {array.shape} instead of {output.expected[index].shape}"
@@ -226,7 +227,9 @@ class OutputCheck:
 
 def _nearness_to_failing(comparison: tuple[float, float, str]) -> tuple[float, float]:
     error, tolerance, _ = comparison
-    return (error / tolerance if tolerance else float("inf") if error else 0.0), tolerance
+    if tolerance:
+        return error / tolerance, tolerance
+    return (float("inf") if error else 0.0), tolerance
 
 
 def _distance(expected: Array, actual: Array) -> Array:

@@ -5,18 +5,18 @@ import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from sbnconv._data import Arrays
+from sbnconv._data import Array, Arrays
 from sbnconv._errors import CannotRun
+from sbnconv._log import is_verbose
 from sbnconv._onnx import load_onnx, save_onnx
-from sbnconv._verify.cases import Perturbation
+from sbnconv._verify.runner import Perturbation
 
-_ONLY_FATAL = 4
+_WARNINGS, _ONLY_FATAL = 2, 4  # onnxruntime's log levels
 # Other operators take numbers that must stay exact, such as the scales of a Resize or an exponent.
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "LSTM", "GRU", "Gather")
 
@@ -45,11 +45,11 @@ class OnnxRunner:
         vars(self).pop("_session", None)
 
     @cached_property
-    def _session(self) -> Any:
+    def _session(self) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         # Its optimiser folds BatchNorm too, and would be checking its own work.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _ONLY_FATAL
+        options.log_severity_level = _log_level()
         options.add_session_config_entry("session.load_model_format", "ONNX")
         # Idle threads would spin, and take the cores from torch.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -64,7 +64,7 @@ class OnnxRunner:
         wanted = {each.name for each in self._session.get_inputs()}
         feed = {name: array for name, array in zip(self._input_names, inputs, strict=True) if name in wanted}
         options = onnxruntime.RunOptions()
-        options.log_severity_level = _ONLY_FATAL
+        options.log_severity_level = _log_level()
         try:
             return [_as_array(output) for output in self._session.run(None, feed, options)]
         except Exception as error:
@@ -76,7 +76,11 @@ class OnnxRunner:
         return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)[:400].rstrip(". ")
 
 
-def _as_array(output: Any) -> np.ndarray[Any, Any]:
+def _log_level() -> int:
+    return _WARNINGS if is_verbose() else _ONLY_FATAL
+
+
+def _as_array(output: object) -> Array:
     """A sequence or a map is compared as all its numbers in a row."""
     if isinstance(output, list | dict):
         parts = output.values() if isinstance(output, dict) else output

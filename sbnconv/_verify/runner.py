@@ -1,0 +1,46 @@
+"""What the check asks of a model, whichever library runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from sbnconv._data import Array, Arrays
+
+_SIGN_PERIOD = 8191  # A prime, so that the pattern never lines up with a tensor's rows.
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """Moves each number by `steps` units in its last place, up or down at random."""
+
+    seed: int
+    steps: int = 1
+    least_unit: float = 0.0  # as a share of the number
+
+    def __call__(self, array: Array) -> Array:
+        if array.dtype.kind != "f":
+            return array
+        # Rounding moves a number by less than a unit. In half precision that matters, so few numbers move.
+        choices = [-1, 1] + [0] * (14 if array.dtype == np.float16 else 0)
+        signs = np.random.default_rng([self.seed, array.size]).choice(choices, min(array.size, _SIGN_PERIOD))
+        unit = max(float(np.finfo(array.dtype).eps), self.least_unit)
+        factors = (1 + signs * self.steps * unit).astype(array.dtype)
+        moved = np.resize(factors, array.shape)
+        moved *= array
+        return moved
+
+    def inputs(self, arrays: Arrays) -> Arrays:
+        """Whole numbers stay, since they may be masks or indices."""
+        return [np.where(a == np.round(a), a, self(a)) if a.dtype.kind == "f" else a for a in arrays]
+
+
+class Runner(Protocol):
+    """A model under comparison. Inputs and outputs are flat lists."""
+
+    @property
+    def output_names(self) -> list[str]: ...
+
+    def run(self, batches: Sequence[Arrays], perturbation: Perturbation | None = None) -> list[Arrays]:
+        """The outputs for each batch, with the weights perturbed if asked. Raises `CannotRun`."""
