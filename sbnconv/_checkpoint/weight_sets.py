@@ -112,9 +112,7 @@ def select_one(sets: list[WeightSet], key: str | None) -> WeightSet:
         raise SbnconvError(f"there is no model and there are no weights {where}. Run `sbnconv audit` on it.")
     if len(chosen) > 1:
         names = listing((found.name or "'' (the top of the file)" for found in chosen), 20)
-        raise SbnconvError(
-            f"it holds several sets of weights. Choose one with {option('--key', 'key=')}: {names}."
-        )
+        raise SbnconvError(f"it holds several sets of weights. Choose one with --key: {names}.")
     return chosen[0]
 
 

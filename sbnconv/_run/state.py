@@ -22,10 +22,7 @@ def preserved_state(module: torch.nn.Module, device: torch.device | str | None =
     """
     tensors = tensors_of(module)
     if any(torch.nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise SbnconvError(
-            "the model has lazy modules, whose tensors are without values until it has run. "
-            "Run it once first."
-        )
+        raise SbnconvError("the model has lazy modules, and so tensors without values. Run it once first.")
     if device is not None and any(tensor.is_meta for tensor in tensors):
         raise SbnconvError("the model has tensors without values. Load its weights first.")
     modes = [(child, child.training) for child in module.modules() if hasattr(child, "training")]
