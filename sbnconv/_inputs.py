@@ -1,8 +1,8 @@
-"""The `--input` option: `[NAME=]1x3x224x224[:dtype]`."""
+"""The `--input` option, `[NAME=]SHAPE[:dtype]`, and the example inputs of a Python caller."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sbnconv._errors import SbnconvError
@@ -10,46 +10,149 @@ from sbnconv._errors import SbnconvError
 # Positional and keyword arguments.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_DTYPES = (
-    *("float16", "bfloat16", "float32", "float64"),
-    *("int8", "int16", "int32", "int64", "uint8", "bool"),
-)
-_TORCH_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "int": "int32", "long": "int64"}
-_SYNTAX = re.compile(r"(?:(?P<name>.+)=)?(?P<shape>[0-9]+(?:[x,][0-9]+)*)(?::(?P<dtype>[\w.]+))?")
+_DTYPES = {
+    "float16": ("half", "fp16", "f16"),
+    "bfloat16": ("bf16",),
+    "float32": ("float", "fp32", "f32", "single"),
+    "float64": ("double", "fp64", "f64"),
+    "int8": ("i8",),
+    "int16": ("short", "i16"),
+    "int32": ("int", "i32"),
+    "int64": ("long", "i64"),
+    "uint8": ("byte", "u8"),
+    "bool": ("boolean",),
+}
+_BRACKETED = re.compile(r"(?:torch\.size\s*)?[\[(](.*)[\])]", re.IGNORECASE)
+# As in 1x3, 1 * 3 and, pasted from a paper, with a multiplication sign.
+_TIMES = r"\s*[xX*\u00d7]\s*"
+_NUMBERS = re.compile(rf"-?\d+(?:{_TIMES}-?\d+)*", re.ASCII)
+_AXIS_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_ANY_SIZE = ("-1", "?", "none")
+_BATCH_NAMES = ("batch", "n", "b", "bs", "batch_size")
+# By the number of axes. These suit most images, volumes and signals.
+_USUAL_SIZES = {4: 224, 5: 32}
+_USUAL_LENGTH = 128
+_COLOURS = 3
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input of a model. Without a dtype it takes the model's own."""
+    """One input of a model. A name in its shape is an open axis. Without a dtype it takes the model's own."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]
     name: str | None = None
     dtype: str | None = None
 
     def __str__(self) -> str:
-        shape = "x".join(map(str, self.shape))
-        return f"{self.name + '=' if self.name else ''}{shape}{':' + self.dtype if self.dtype else ''}"
+        text = "x".join(map(str, self.shape)) or "[]"
+        if any("x" in name.lower() for name in self.open_axes.values()):
+            text = ",".join(map(str, self.shape))
+        if self.name:
+            text = f"{self.name}={text}"
+        return f"{text}:{self.dtype}" if self.dtype else text
+
+    @property
+    def open_axes(self) -> dict[int, str]:
+        return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, str)}
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """The shape, given the size of each open axis by its name."""
+        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+
+    def at(self, sizes: Mapping[str, int]) -> "InputSpec":
+        return replace(self, shape=self.shape_at(sizes))
 
 
-def parse_input(text: str) -> InputSpec:
-    match = _SYNTAX.fullmatch(text.replace(" ", ""))
-    if not match:
-        raise SbnconvError(
-            f"--input {text!r} is not a shape. Write it as [NAME=]SHAPE[:dtype], "
-            "such as 1x3x224x224 or ids=1x128:int64."
-        )
-    shape = tuple(int(size) for size in re.split("[x,]", match["shape"]))
+def parse_inputs(texts: Iterable[str] | None) -> tuple[InputSpec, ...]:
+    """Every `--input` of one command."""
+    return tuple(parse_input(text, position) for position, text in enumerate(texts or ()))
+
+
+def parse_input(text: str, position: int = 0) -> InputSpec:
+    """`position` counts the inputs before this one, so that each `-1` gets a name of its own."""
+    name, _, rest = text.rpartition("=")
+    written, colon, suffix = rest.partition(":")
+    if not name and colon and len(_sizes(suffix)) > 1:  # images:1x3x640x640, as trtexec has it
+        name, (written, colon, suffix) = written, suffix.partition(":")
+    dtype = dtype_named(suffix)
+    if colon and dtype is None:
+        raise SbnconvError(f"--input {text!r} has an unknown dtype. Use one of {', '.join(_DTYPES)}.")
+    name = name.strip()
+    shape: list[int | str] = []
+    for axis, size in enumerate(_sizes(written)):
+        if size.lower() in _ANY_SIZE:
+            shape.append(default_axis_name(name or f"input{position or ''}", axis))
+        elif size.isascii() and size.isdigit():
+            shape.append(int(size))
+        elif _AXIS_NAME.fullmatch(size):
+            shape.append(size)
+        else:
+            raise SbnconvError(
+                f"--input {text!r} is not a shape. Write it as [NAME=]SHAPE[:dtype], such as 1x3x224x224, "
+                "Nx3xHxW, ids=1x128:int64 or, where a name has an x in it, 1,max_length."
+            )
     if 0 in shape:
         raise SbnconvError(f"--input {text!r} is empty. Make every size at least 1.")
-    dtype = match["dtype"] and match["dtype"].removeprefix("torch.")
-    dtype = _TORCH_ALIASES.get(dtype, dtype)
-    if dtype and dtype not in _DTYPES:
-        raise SbnconvError(f"--input {text!r} has an unknown dtype. Use one of {', '.join(_DTYPES)}.")
-    return InputSpec(shape, match["name"], dtype)
+    return InputSpec(tuple(shape), name or None, dtype)
+
+
+def _sizes(text: str) -> list[str]:
+    """The words of a shape. With commas, or with spaces alone, an x may be part of a name."""
+    text = text.strip()
+    while match := _BRACKETED.fullmatch(text):
+        text = match[1].strip().removesuffix(",")
+        if not text:
+            return []
+    if "," in text:
+        words = [word.strip() for word in text.split(",")]
+    elif " " in text and not re.search(rf"[\d ]{_TIMES}[\d ]|\*", text):
+        words = text.split()
+    else:
+        return re.split(r"\s*\*\s*" if "*" in text else _TIMES, text)
+    return [
+        size for word in words for size in (re.split(_TIMES, word) if _NUMBERS.fullmatch(word) else [word])
+    ]
+
+
+def dtype_named(text: str) -> str | None:
+    """`float16` for `half`, `FP16` or `torch.float16`."""
+    text = text.strip().lower().rpartition(".")[2]
+    return next((dtype for dtype, aliases in _DTYPES.items() if text in (dtype, *aliases)), None)
+
+
+def default_axis_name(input_name: str, axis: int) -> str:
+    """For an axis that is to stay open, but was given no name."""
+    stem = re.sub(r"\W+", "_", input_name)
+    return "batch" if axis == 0 else f"{stem}_dim{axis}"
+
+
+def batch_axis_name(specs: Iterable[InputSpec]) -> str | None:
+    """Which open axis is the batch: a first axis that is called so, or else that of an image or a volume."""
+    leading = [(spec.open_axes[0], len(spec.shape)) for spec in specs if 0 in spec.open_axes]
+    for usual in _BATCH_NAMES:
+        for name, _ in leading:
+            if name.lower() == usual:
+                return name
+    return next((name for name, ndim in leading if ndim in _USUAL_SIZES), None)
+
+
+def usual_sizes(specs: Iterable[InputSpec]) -> dict[str, int]:
+    """A size for each open axis, for when nothing tells a better one."""
+    specs = list(specs)
+    batch = batch_axis_name(specs)
+    sizes = {batch: 1} if batch else {}
+    for spec in specs:
+        ndim = len(spec.shape)
+        for axis, name in spec.open_axes.items():
+            is_channels = axis == 1 and ndim in _USUAL_SIZES and ndim - 1 in spec.open_axes
+            sizes.setdefault(name, _COLOURS if is_channels else _USUAL_SIZES.get(ndim, _USUAL_LENGTH))
+    return sizes
 
 
 def as_call(example_inputs: object) -> Call:
     """The arguments of a call, from one input, a tuple or list of inputs, or a dict of keyword inputs."""
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
-    return (tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    return (example_inputs,), {}

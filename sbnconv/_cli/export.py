@@ -52,10 +52,10 @@ def command(
 
     def job() -> Report:
         from sbnconv._export import ExportOptions, VerificationFailed, export_file
-        from sbnconv._inputs import parse_input
+        from sbnconv._inputs import parse_inputs
 
         choices = ExportOptions(
-            inputs=tuple(parse_input(text) for text in inputs or ()),
+            inputs=parse_inputs(inputs),
             static=static,
             opset=opset,
             fold=not no_fold,

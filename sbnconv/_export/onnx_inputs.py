@@ -5,7 +5,7 @@ import onnx_ir as ir
 from sbnconv._data import Examples, placeholder
 from sbnconv._errors import SbnconvError
 from sbnconv._export.options import ExportOptions
-from sbnconv._inputs import InputSpec
+from sbnconv._inputs import InputSpec, usual_sizes
 from sbnconv._report import Report
 from sbnconv._text import count, listing
 
@@ -17,7 +17,7 @@ def examples_for(inputs: list[ir.Value], options: ExportOptions, report: Report)
     sizes = {
         dim.value: size
         for value, spec in given.items()
-        for dim, size in zip(value.shape or (), spec.shape, strict=False)
+        for dim, size in zip(value.shape or (), spec.shape_at(usual_sizes([spec])), strict=False)
         if not isinstance(dim, int) and dim.value and dim.value.isidentifier()
     }
     arrays, batched = [], []
@@ -58,7 +58,7 @@ def _checked(spec: InputSpec, value: ir.Value) -> tuple[int, ...]:
             f"--input {spec} does not fit the graph's input {value.name}, which is {declared}:{dtype}. "
             "Only its dynamic sizes can be chosen."
         )
-    return spec.shape
+    return spec.shape_at(usual_sizes([spec]))
 
 
 def _guess_shape(value: ir.Value, sizes: dict[str, int], report: Report) -> tuple[int, ...]:

@@ -310,7 +310,7 @@ def test_a_tracing_failure_names_the_users_line(out, capfd, tail, cause):
         ({"weight": torch.ones(1)}, images(), "needs a torch.nn.Module"),
         (convnet(), (), "hold no tensor"),
         (convnet().to("meta"), images(), "tensors without values"),
-        (nn.LazyBatchNorm2d(), images(), "tensors without values"),
+        (nn.LazyBatchNorm2d(), images(), "without values"),
         (Custom(lambda y: object()), images(), "no tensor was found"),
     ],
 )

@@ -184,7 +184,7 @@ def test_model_arguments_are_literals_or_strings():
 def test_input_syntax():
     assert parse_input("1x3x8") == parse_input("1, 3,8") == InputSpec((1, 3, 8))
     assert parse_input("ids=2x5:long") == InputSpec((2, 5), "ids", "int64")
-    for text in ("", "1x", "1x0", "3:float7", "-1x3", "Nx3"):
+    for text in ("", "1x", "1x0", "3:float7", "-2x3"):
         with pytest.raises(SbnconvError, match="--input"):
             parse_input(text)
 
