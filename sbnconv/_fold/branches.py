@@ -231,7 +231,7 @@ def _take_over_shapes(terms: list[_Term], host: ir.Node) -> None:
 def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights: WeightStore) -> ir.Value:
     result = root.outputs[0]
     for number, other in enumerate(others, 1):
-        name = weights.new_name(f"{result.name}_merged")
+        name = weights.names.new(f"{result.name}_merged")
         is_full = number == len(others) or total.shape == result.shape  # A later term may broadcast it.
         output = ir.Value(name=name, type=result.type, shape=result.shape if is_full else None)
         root.prepend(

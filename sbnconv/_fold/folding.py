@@ -14,6 +14,7 @@ from sbnconv._fold.propagate import is_reachable, propagate_backwards, propagate
 from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Obstacle, Step, Unused
 from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
+    WEIGHTED,
     Site,
     batchnorm_nodes,
     compute_constants,
@@ -222,7 +223,7 @@ def _affine_of_site(site: Site, rewrite: Rewrite) -> Affine:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    return operator(node) in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+    return operator(node) in WEIGHTED
 
 
 def _is_layer(site: Site, layer_paths: Collection[str]) -> bool:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from sbnconv._data import Array
 from sbnconv._fold.affine import CannotFold
-from sbnconv._onnx import constant_tensor, input_of, remove_if_unused, to_float64
+from sbnconv._onnx import UniqueNames, constant_tensor, input_of, remove_if_unused, to_float64
 
 Slot = tuple[ir.Node, int]
 
@@ -19,15 +19,7 @@ class WeightStore:
     def __init__(self, model: ir.Model) -> None:
         # A later fold into the same weights starts from these, so that they are rounded only once.
         self.unrounded: dict[ir.Value, Array] = {}
-        self._names = set(ir.convenience.create_value_mapping(model.graph))
-
-    def new_name(self, wanted: str) -> str:
-        name, number = wanted, 0
-        while name in self._names:
-            number += 1
-            name = f"{wanted}_{number}"
-        self._names.add(name)
-        return name
+        self.names = UniqueNames(model)
 
     def release(self, node: ir.Node) -> None:
         """For a node that no later fold can reach. Its float64 copies are twice the size of its weights."""
@@ -44,9 +36,9 @@ class WeightStore:
         remove_if_unused([old])
         if old is None:
             stem = node.inputs[1].name if index > 1 and node.inputs[1] is not None else node.outputs[0].name
-            name = self.new_name(f"{str(stem).removesuffix('.weight')}.bias")
+            name = self.names.new(f"{str(stem).removesuffix('.weight')}.bias")
         elif old.uses() or old.is_graph_output():
-            name = self.new_name(f"{old.name}_folded")
+            name = self.names.new(f"{old.name}_folded")
         else:
             name = str(old.name)
             self.unrounded.pop(old, None)
@@ -119,7 +111,7 @@ class Rewrite:
         product = node.outputs[0]
         total = ir.Value(name=product.name, shape=product.shape, type=product.type)
         product.replace_all_uses_with(total, replace_graph_outputs=True)
-        product.name = self.weights.new_name(f"{product.name}_unbiased")
+        product.name = self.weights.names.new(f"{product.name}_unbiased")
         add = ir.node("Add", [product, None], outputs=[total], metadata_props=dict(node.metadata_props))
         node.append(add)
         return add

@@ -3,6 +3,7 @@
 from sbnconv._onnx.dims import Dim, dims_of, product
 from sbnconv._onnx.files import external_data_path, external_files, load_onnx, needs_external_data, save_onnx
 from sbnconv._onnx.graph import (
+    WEIGHTED,
     attribute,
     constant_tensor,
     data_index,
@@ -22,7 +23,9 @@ from sbnconv._onnx.graph import (
     static_size,
     to_float64,
 )
-from sbnconv._onnx.names import drop_debug_metadata, module_path, module_paths, node_name
+from sbnconv._onnx.names import UniqueNames, drop_debug_metadata, module_path, module_paths, node_name
+from sbnconv._onnx.outputs import select_outputs
+from sbnconv._onnx.precision import convert_precision, float_type
 from sbnconv._onnx.shapes import distinct_unknowns, forget_inner_shapes, rename_sizes, same_interface
 from sbnconv._onnx.simplify import (
     compute_constants,
@@ -35,12 +38,15 @@ from sbnconv._onnx.simplify import (
 from sbnconv._onnx.sites import Site, batchnorm_nodes, frozen_batchnorms
 
 __all__ = [
+    "WEIGHTED",
     "Dim",
     "Site",
+    "UniqueNames",
     "attribute",
     "batchnorm_nodes",
     "compute_constants",
     "constant_tensor",
+    "convert_precision",
     "data_index",
     "dims_of",
     "distinct_unknowns",
@@ -48,6 +54,7 @@ __all__ = [
     "drop_initializers_from_inputs",
     "external_data_path",
     "external_files",
+    "float_type",
     "forget_inner_shapes",
     "frozen_batchnorms",
     "has_one_reader",
@@ -74,6 +81,7 @@ __all__ = [
     "replace",
     "same_interface",
     "save_onnx",
+    "select_outputs",
     "set_input_shapes",
     "slices",
     "static_size",

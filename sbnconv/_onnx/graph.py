@@ -1,17 +1,33 @@
 """Small questions about an ONNX graph, and small changes to it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from sbnconv._data import Array
+
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def operator(node: ir.Node) -> str:
     """The operator's name. One from another domain never equals a standard one."""
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    """The operator's definition in these opsets, if ONNX has one."""
+    try:
+        return onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or Scan."""
+    return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
 
 
 def input_of(node: ir.Node, index: int) -> ir.Value | None:

@@ -13,6 +13,21 @@ _CLASSES = "pkg.torch.onnx.class_hierarchy"
 _TORCHSCRIPT_NODE_NAME = re.compile(r"/(?:(.+)/)?[A-Za-z]+(?:_\d+)?")
 
 
+class UniqueNames:
+    """Hands out names that no value of the model has yet."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._taken = set(ir.convenience.create_value_mapping(model.graph))
+
+    def new(self, wanted: str) -> str:
+        name, number = wanted, 0
+        while name in self._taken:
+            number += 1
+            name = f"{wanted}_{number}"
+        self._taken.add(name)
+        return name
+
+
 def module_path(node: ir.Node) -> str | None:
     """The innermost module that was running when the node was traced. The model itself is ''."""
     if scopes := _metadata_list(node, _SCOPES):

@@ -11,7 +11,16 @@ import onnx
 import onnx_ir as ir
 
 from sbnconv._onnx.dims import UNKNOWN, Dim, dims_of, product
-from sbnconv._onnx.graph import attribute, constant_tensor, integers, operand, operator, slices
+from sbnconv._onnx.graph import (
+    attribute,
+    constant_tensor,
+    integers,
+    operand,
+    operator,
+    schema_of,
+    slices,
+    subgraphs,
+)
 
 # Exporters write these for "any size", so two of them need not be equal.
 _NOT_SIZES = ("?", "", "None", "-1")
@@ -88,6 +97,32 @@ def complete_shapes(model: ir.Model) -> bool:
     return changed
 
 
+def infer_types(model: ir.Model) -> None:
+    """Fill in the element types that are missing, and leave shapes as they are."""
+
+    def visit(graph: ir.Graph) -> None:
+        for node in graph:
+            for body in subgraphs(node):
+                visit(body)
+            if all(value.type is not None for value in node.outputs):
+                continue
+            types = _ask_onnx(node, model.opset_imports)
+            for value, result in zip(node.outputs, _results_of_subgraph(node), strict=False):
+                value.type = value.type or result.type
+            for value in node.outputs:
+                if value.type is None and value.name in types:
+                    value.type = ir.serde.deserialize_type_proto_for_type(types[value.name])
+
+    visit(model.graph)
+
+
+def _results_of_subgraph(node: ir.Node) -> list[ir.Value]:
+    """What becomes each output of an If, Loop or Scan. A loop's condition does not."""
+    bodies = subgraphs(node)
+    first = 1 if operator(node) == "Loop" else 0
+    return list(bodies[0].outputs)[first:] if bodies else []
+
+
 def _values(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.inputs
@@ -143,6 +178,9 @@ def _infer(node: ir.Node, opsets: dict[str, int]) -> None:
 
 
 def _ask_onnx(node: ir.Node, opsets: dict[str, int]) -> dict[str, onnx.TypeProto]:
+    schema = schema_of(node, opsets)
+    if schema is None or subgraphs(node):  # A subgraph's shapes would be believed as they are declared.
+        return {}
     types, data = {}, {}
     for value in filter(None, node.inputs):
         if value.type is None or value.name is None:
@@ -152,9 +190,8 @@ def _ask_onnx(node: ir.Node, opsets: dict[str, int]) -> dict[str, onnx.TypeProto
         if tensor is not None and tensor.size <= _LONGEST_SHAPE:
             data[value.name] = ir.serde.serialize_tensor(tensor)
     try:
-        schema = onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
         return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
-    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return {}
 
 
