@@ -33,7 +33,7 @@ def natural(shape: Sequence[int], random: np.random.Generator) -> Array:
         return values
     for sample in range(samples):
         texture = _mixed(_pink_noise(channels, sizes, random))
-        values[sample] = _patches(channels, sizes, random) + random.uniform(0.4, 0.8) * texture
+        values[sample] = _patches(channels, sizes, random) + random.uniform(0.2, 0.5) * texture
     return _standardised(values)
 
 

@@ -16,9 +16,9 @@ def test_any_layout_is_standardised_and_seeded(shape):
 
 
 def test_images_are_smooth_with_sharp_edges_and_related_colours():
-    images = natural((4, 3, 96, 96), np.random.default_rng(0))
+    images = natural((4, 3, 224, 224), np.random.default_rng(0))
     steps = np.diff(images, axis=-1)
-    assert steps.std() < 0.5  # White noise has 1.41.
+    assert steps.std() < 0.4  # Photographs of this size have about 0.25, and white noise 1.41.
     assert (steps**4).mean() / steps.var() ** 2 > 5  # Gaussian noise of any colour has 3.
     assert 0.7 < np.corrcoef(images[:, 0].ravel(), images[:, 1].ravel())[0, 1] < 0.98
 
