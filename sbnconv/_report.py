@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
-Action = Literal["converted", "folded", "kept"]
+Action = Literal["converted", "folded", "recalibrated", "kept"]
 
 SCHEMA = 1
 
@@ -47,11 +47,25 @@ class Verification:
     max_error: float
     tolerance: float
     batch_sizes: list[int]
+    # The outputs that the comparison could say nothing about.
+    unchecked: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The model that a file's weights were taken to belong to."""
+
+    # As `--model` takes it, such as `torchvision:resnet18`.
+    model: str
+    # Only those that differ from the defaults.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    # Other models with the same keys and shapes.
+    alternatives: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
 class Report:
-    """The result of `audit`, `convert` or `export`."""
+    """The result of `audit`, `convert`, `export` or `recalibrate`."""
 
     command: str
     input: FileReport
@@ -63,6 +77,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     verification: Verification | None = None
     notes: list[str] = field(default_factory=list)
+    architecture: Architecture | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. It holds only what strict JSON can."""
@@ -87,6 +102,7 @@ class Report:
             "findings": [asdict(finding) for finding in self.findings],
             "verification": self.verification and _without_nonfinite(asdict(self.verification)),
             "notes": list(self.notes),
+            "architecture": self.architecture and asdict(self.architecture),
         }
 
 

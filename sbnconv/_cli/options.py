@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sbnconv._load_options import LoadOptions
 
 _LOADING = "Finding the model"
+_DATA = "Real inputs"
 
 
 def _start_logging(context: typer.Context, wanted: bool) -> None:
@@ -70,6 +71,26 @@ Inputs = Annotated[
         metavar="SHAPE",
         help="An input of the model, such as 1x3x224x224 or ids=1x128:int64. Repeatable.",
         rich_help_panel=_LOADING,
+    ),
+]
+Data = Annotated[
+    str | None,
+    typer.Option(
+        "--data",
+        metavar="DATA",
+        help="Real inputs: a folder of images, a .npy, .npz, .pt or .safetensors file, or file.py:callable "
+        "that returns batches.",
+        rich_help_panel=_DATA,
+    ),
+]
+Normalize = Annotated[
+    str | None,
+    typer.Option(
+        "--normalize",
+        metavar="HOW",
+        help="How images become numbers: imagenet, 0..1, -1..1, 0..255 or MEAN/STD. Default: the model's "
+        "config, else what fits its first BatchNorm.",
+        rich_help_panel=_DATA,
     ),
 ]
 Trust = Annotated[

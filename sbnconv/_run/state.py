@@ -1,9 +1,11 @@
 """Lets a model be run, cast or traced, and then puts everything back."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from sbnconv._errors import SbnconvError
@@ -13,7 +15,7 @@ from sbnconv._errors import SbnconvError
 def preserved_state(module: torch.nn.Module, device: torch.device | str | None = None) -> Iterator[None]:
     """Give the module copies of its tensors, and afterwards undo whatever was done to it.
 
-    Values, gradients, modes, hooks, attributes that a forward cached, and torch's random state all return.
+    Values, gradients, modes, hooks, attributes that a forward cached, and the random state all return.
     A deep copy would fail on process groups and weight norm, and leave hooks bound to the old model.
 
     Args:
@@ -92,6 +94,8 @@ def _has_same_items(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
 @contextmanager
 def _forked_random_state(devices: set[torch.device]) -> Iterator[None]:
     with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.random.fork_rng([]))
         for device in devices:
             if device.type not in ("cpu", "meta"):
