@@ -1,15 +1,19 @@
-"""A user's BatchNorm subclass, synchronised without losing its own methods.
+"""Classes that are made as the program runs, so that a converted layer is still an instance of what it was.
 
 Pickles record the path of `blank_layer` and its arguments, so neither may ever change.
 """
 
 import functools
+import importlib
+import logging
 from typing import Any
+
+_logger = logging.getLogger(__name__)
 
 
 @functools.cache
 def blend(subclass: type, synchronised: Any) -> type:
-    """A class that is both, with the synchronised `forward`."""
+    """A class that is both a user's BatchNorm subclass and `synchronised`, with the latter's `forward`."""
 
     def reduce(self: Any, _protocol: int) -> tuple[Any, ...]:
         return blank_layer, (subclass, synchronised), self.__getstate__()
@@ -26,3 +30,20 @@ def blend(subclass: type, synchronised: Any) -> type:
 def blank_layer(subclass: type, synchronised: type) -> Any:
     """What unpickling calls: a blended class has no importable name."""
     return object.__new__(blend(subclass, synchronised))
+
+
+@functools.cache
+def derive_from_timm(cls: type) -> None:
+    """Add timm's `BatchNormAct2d` to the bases of `cls`, if timm is installed.
+
+    timm's helpers keep a layer's activation only if `isinstance` says that it is that class. The base cannot
+    be declared, since timm is optional and takes seconds to import. Nor can it wait for timm to be imported,
+    which may happen after a file is loaded. So call this whenever a layer of `cls` comes into being.
+    """
+    try:
+        base = importlib.import_module("timm.layers").BatchNormAct2d
+    except Exception as error:  # A timm that cannot be imported has no helpers to mislead.
+        _logger.debug("%s does not derive from timm's class: %r", cls.__name__, error)
+        return
+    if not issubclass(cls, base):
+        cls.__bases__ = (*cls.__bases__, base)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sbnconv import _sync
+from sbnconv._subclasses import derive_from_timm
 from sbnconv._sync import check_input, check_ndim, ends_in_plain_relu, eval_batch_norm, training_forward
 
 __all__ = [
@@ -35,7 +36,11 @@ torch.fx.wrap("eval_batch_norm")
 class _SyncBatchNormBase(_BatchNorm):
     """What the layers share. Not a `torch.nn.SyncBatchNorm`, which DDP refuses on the CPU."""
 
-    __constants__ = [*_BatchNorm.__constants__, "channel_last", "fuse_relu", "_ndim_bounds"]  # noqa: RUF012
+    __constants__ = [  # noqa: RUF012
+        *_BatchNorm.__constants__,
+        *("channel_last", "fuse_relu", "frozen"),
+        *("_ndim_bounds", "_sbnconv_any_ndim", "_sbnconv_fuse_2d_only"),
+    ]
 
     # Conversion changes a layer's class without running __init__, so every attribute has a default.
     # TorchScript reads these annotations, and knows no type for a group or an absent path but Any.
@@ -43,7 +48,10 @@ class _SyncBatchNormBase(_BatchNorm):
     eps_mode = "plus"
     channel_last = False
     fuse_relu = False
+    frozen = False
     _sbnconv_path: Any = None
+    _sbnconv_any_ndim = False  # the original took any number of dimensions, whatever its name said
+    _sbnconv_fuse_2d_only = False  # the original ignored `z` and `fuse_relu` on other input, as apex's does
     track_running_stats = True  # the oldest pickles predate it
     _ndim_bounds = (2, 64)  # the fewest and the most dimensions of an input
 
@@ -59,22 +67,33 @@ class _SyncBatchNormBase(_BatchNorm):
         dtype: torch.dtype | None = None,
         *,
         eps_mode: str = "plus",
+        frozen: bool = False,
         **kwargs: Any,
     ) -> None:
         _sync.check_eps_mode(eps_mode)
         group = _sync.check_group(process_group)
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **kwargs)
+        if frozen and not track_running_stats:
+            raise ValueError(
+                "a frozen layer uses its running statistics, so it needs track_running_stats=True"
+            )
+        # Not through super(), where timm's class may come next, with other arguments.
+        _BatchNorm.__init__(
+            self, num_features, eps, momentum, affine, track_running_stats, device, dtype, **kwargs
+        )
         self.process_group = group
         self.eps_mode = eps_mode
+        self.frozen = bool(frozen)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._normalize(input, None)
+        return self._normalize(input, None, self.fuse_relu)
 
-    def _normalize(self, input: Tensor, z: Tensor | None) -> Tensor:
-        if self.training:
+    def _normalize(self, input: Tensor, z: Tensor | None, relu: bool) -> Tensor:
+        if self.training and not self.frozen:
             if torch.jit.is_scripting():
                 raise RuntimeError("TorchScript cannot synchronise BatchNorm: call eval() on the model")
-            return training_forward(self, input, z, self.fuse_relu)
+            return training_forward(self, input, z, relu)
+        if self.frozen and self.running_mean is None:
+            raise RuntimeError(f"{self._describe()} is frozen, but has no running statistics to use")
         self._check_input_dim(input)
         vectors: list[Tensor | None] = [self.weight, self.bias, self.running_mean, self.running_var]
         check_input(input, z, self._describe(), self.num_features, vectors, self.channel_last)
@@ -87,11 +106,21 @@ class _SyncBatchNormBase(_BatchNorm):
             self.bias,
             self.eps,
             self.channel_last,
-            self.fuse_relu,
+            relu,
         )
 
     def _check_input_dim(self, input: Tensor) -> None:
-        check_ndim(input, self._describe(), self._ndim_bounds)
+        check_ndim(input, self._describe(), (2, 64) if self._sbnconv_any_ndim else self._ndim_bounds)
+
+    def reset_running_stats(self) -> None:
+        # Tools such as torch's `update_bn` reset every layer, and count on training to refill it.
+        if not self.frozen:
+            super().reset_running_stats()
+
+    def reset_parameters(self) -> None:
+        # This starts afresh, as after `to_empty`, so a frozen layer's statistics go too.
+        super().reset_parameters()
+        _BatchNorm.reset_running_stats(self)
 
     def _describe(self) -> str:
         if torch.jit.is_scripting():
@@ -109,7 +138,7 @@ class _SyncBatchNormBase(_BatchNorm):
     def extra_repr(self) -> str:
         options = [
             f"{option}={getattr(self, option)!r}"
-            for option in ("eps_mode", "channel_last", "fuse_relu")
+            for option in ("eps_mode", "channel_last", "fuse_relu", "frozen")
             if getattr(self, option) != getattr(_SyncBatchNormBase, option)
         ]
         return ", ".join([super().extra_repr(), *options])
@@ -151,6 +180,7 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
     """`SyncBatchNorm2d`, then the children `drop` and `act`: the counterpart of timm's `BatchNormAct2d`.
 
     `act_layer` and `drop_layer` build those children. `inplace` goes to an activation that takes it.
+    Where timm is installed the layer is an instance of that class, so timm's helpers keep its activation.
     """
 
     def __init__(
@@ -170,10 +200,12 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
         act_kwargs: dict[str, Any] | None = None,
         inplace: bool = True,
         drop_layer: Callable[[], torch.nn.Module] | None = None,
+        frozen: bool = False,
         **kwargs: Any,
     ) -> None:
         arguments = (num_features, eps, momentum, affine, track_running_stats, process_group, device, dtype)
-        super().__init__(*arguments, eps_mode=eps_mode, **kwargs)
+        super().__init__(*arguments, eps_mode=eps_mode, frozen=frozen, **kwargs)
+        derive_from_timm(SyncBatchNormAct2d)
         self.drop = torch.nn.Identity() if drop_layer is None else drop_layer()
         self.act: torch.nn.Module = torch.nn.Identity()
         if apply_act and act_layer is not None:
@@ -182,14 +214,18 @@ class SyncBatchNormAct2d(SyncBatchNorm2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole branch)
-            if self.training and ends_in_plain_relu(self):
+            if self.training and not self.frozen and ends_in_plain_relu(self):
                 return training_forward(self, input, None, relu=True)
-        output = self._normalize(input, None)
+        output = self._normalize(input, None, self.fuse_relu)
         if hasattr(self, "drop"):  # timm's own synchronised layer allows either child to be absent
             output = self.drop(output)
         if hasattr(self, "act"):
             output = self.act(output)
         return output
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        derive_from_timm(SyncBatchNormAct2d)
+        super().__setstate__(state)
 
 
 class SyncBatchNorm(_SyncBatchNormBase):
@@ -204,6 +240,7 @@ class SyncBatchNorm(_SyncBatchNormBase):
         eps_mode: In training, "plus" divides by `sqrt(var + eps)` and "clamp" by `sqrt(max(var, eps))`.
         channel_last: Channels are the last axis of the shape. `torch.channels_last` memory needs no flag.
         fuse_relu: Apply ReLU to the result.
+        frozen: Use the running statistics, and never update them, whatever `train()` says.
     """
 
     def __init__(
@@ -220,16 +257,35 @@ class SyncBatchNorm(_SyncBatchNormBase):
         eps_mode: str = "plus",
         channel_last: bool = False,
         fuse_relu: bool = False,
+        frozen: bool = False,
         **kwargs: Any,
     ) -> None:
         arguments = (num_features, eps, momentum, affine, track_running_stats, process_group, device, dtype)
-        super().__init__(*arguments, eps_mode=eps_mode, **kwargs)
+        super().__init__(*arguments, eps_mode=eps_mode, frozen=frozen, **kwargs)
         self.channel_last = channel_last
         self.fuse_relu = fuse_relu
 
     def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
         """`bn(input) + z`, then ReLU if `fuse_relu`."""
-        return self._normalize(input, z)
+        if self._sbnconv_fuse_2d_only and input.dim() != 2:
+            return self._normalize(input, None, False)
+        return self._normalize(input, z, self.fuse_relu)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Release 0.1.0 did not record what a converted layer had been. Unless fused, it was likely torch's.
+        likely = self._sbnconv_path is not None and not (self.channel_last or self.fuse_relu)
+        if type(self) is SyncBatchNorm and state.get("_sbnconv_from_torch", likely):
+            self.__class__ = SyncBatchNormNd
+
+
+class SyncBatchNormNd(SyncBatchNorm, torch.nn.BatchNorm2d):
+    """What `convert` makes of `torch.nn.SyncBatchNorm`: a `SyncBatchNorm` that other libraries still find.
+
+    They look for `BatchNorm2d` or torch's `SyncBatchNorm`, and treat the two alike. DDP refuses the second
+    on the CPU, so this is the first. `SyncBatchNorm` itself is neither, because those libraries would replace
+    a fused or channel-last layer with one that is not.
+    """
 
 
 class DataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]

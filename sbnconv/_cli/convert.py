@@ -11,7 +11,8 @@ from sbnconv._report import Report
 EXAMPLES = options.examples(
     "sbnconv convert model.pt",
     "sbnconv convert model.sync.pt --to plain -o model.plain.pt",
-    "sbnconv convert old.pth --device cpu --strip-prefix -o rescued.pth",
+    "sbnconv convert model.pt --freeze 'backbone.*'",
+    "sbnconv convert old.pth --to same --device cpu --strip-prefix -o rescued.pth",
     "sbnconv convert weights.pth --model torchvision:resnet50",
 )
 
@@ -22,11 +23,12 @@ def command(
     ],
     output: options.Output = None,
     to: Annotated[
-        Literal["sync", "plain", "torch-sync"],
+        str,
         typer.Option(
             metavar="KIND",
             help="sync: the bundled layers. plain: torch.nn.BatchNorm1d/2d/3d. "
-            "torch-sync: torch.nn.SyncBatchNorm.",
+            "torch-sync: torch.nn.SyncBatchNorm. same: change no class, for --device, --strip-prefix or "
+            "--freeze alone.",
         ),
     ] = "sync",
     include: Annotated[
@@ -36,10 +38,19 @@ def command(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers or modules as they are.")
     ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GLOB",
+            help="Make these layers, or those inside these modules, use their running statistics in "
+            "training too, and never update them.",
+        ),
+    ] = None,
     eps_mode: Annotated[
         Literal["plus", "clamp"] | None,
         typer.Option(
             metavar="MODE",
+            case_sensitive=False,
             help="plus: var + eps, as in torch. clamp: max(var, eps), as "
             "Synchronized-BatchNorm-PyTorch trained.",
         ),
@@ -64,20 +75,23 @@ def command(
 ) -> None:
     """Turn every BatchNorm layer into the bundled SyncBatchNorm, or back.
 
-    Everything else in the file is kept. It needs no GPU and none of the model's code.
+    A whole model is rewritten with everything else in its file, and needs no GPU and none of its code.
+
+    Weights alone have no class to change. With --model, that code is run to build the model, and the output
+    is the whole converted model and nothing else from the input.
     """
 
     def job() -> Report:
         from sbnconv._checkpoint import parse_device
         from sbnconv._convert import ConvertOptions, convert_file
         from sbnconv._inputs import parse_input
-        from sbnconv._layers import Goal, LayerPatterns
+        from sbnconv._layers import Goal, LayerPatterns, parse_target
 
         request = ConvertOptions(
             path,
-            Goal(to, eps_mode=eps_mode),
+            Goal(parse_target(to), eps_mode=eps_mode),
             output=output,
-            patterns=LayerPatterns(include or (), exclude or ()),
+            patterns=LayerPatterns(include or (), exclude or (), freeze or ()),
             load=options.load_options(model, model_args, key, trust),
             inputs=[parse_input(text) for text in inputs or ()],
             strip_prefix=strip_prefix,

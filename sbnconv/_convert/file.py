@@ -7,8 +7,9 @@ from sbnconv._checkpoint import Object, count_devices
 from sbnconv._convert.options import ConvertOptions
 from sbnconv._convert.plan import ConversionPlan, make_plan
 from sbnconv._edit import Editor
-from sbnconv._layers import Contents, Layer, Usage
+from sbnconv._layers import Contents, Layer, Usage, add_missing_defaults
 from sbnconv._report import FileReport, Report
+from sbnconv._text import count
 
 _NO_CLASS = "Weights do not record a layer's class, so there is none"
 
@@ -30,14 +31,20 @@ def rewrite_file(options: ConvertOptions) -> Report:
     plan = make_plan(contents.layers, modules, options.goal, options.patterns, probe)
     report.layers, report.notes = plan.reports(), plan.notes()
     plan.apply()
-    if any(layer.module is None for layer in contents.layers):
+    if outdated := add_missing_defaults(contents.modules):
+        report.notes.append(
+            f"An old torch saved this model, so {count(outdated, 'module')} lacked settings that today's "
+            "torch reads. They have been added, and the model computes what it did."
+        )
+    if options.goal.to != "same" and any(layer.module is None for layer in contents.layers):
         report.notes += _advice_for_weights(plan, is_program=bool(checkpoint.format.program))
     if options.strip_prefix:
         editor.strip_prefixes()
-    editor.replace_foreign_classes(options.goal.to)
+    if options.goal.to != "same":
+        editor.replace_foreign_classes(options.goal.to)
     if options.device:
         editor.move_to(options.device)
-    if plan.changes or options.output or options.strip_prefix or options.device:
+    if plan.changes or outdated or options.output or options.strip_prefix or options.device:
         editor.write(
             editor.destination(options.output, options.tag, force=options.force, dry_run=options.dry_run)
         )

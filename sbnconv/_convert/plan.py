@@ -19,6 +19,9 @@ from sbnconv._layers import (
     decide,
     family_of,
     follow_layers,
+    losses,
+    running_would_help,
+    training_notes,
 )
 from sbnconv._report import LayerReport
 from sbnconv._text import count, listing
@@ -41,6 +44,8 @@ class ConversionPlan:
     goal: Goal
     decisions: dict[Layer, Decision]
     wrappers: dict[FoundModule, Change]
+    # Layers that lose something, or that cannot be frozen as asked, under a clause that says what.
+    shortfalls: dict[str, list[Layer]]
 
     @property
     def changes(self) -> list[Change]:
@@ -48,13 +53,13 @@ class ConversionPlan:
         return [*layers, *self.wrappers.values()]
 
     @property
-    def surprises(self) -> dict[Layer, Kept]:
-        """The layers that were asked for and stay as they are."""
-        return {
-            layer: decision
-            for layer, decision in self.decisions.items()
-            if isinstance(decision, Kept) and not decision.expected
-        }
+    def surprises(self) -> dict[str, list[Layer]]:
+        """The layers that were asked for and stay as they are, by the reason."""
+        layers: dict[str, list[Layer]] = {}
+        for layer, decision in self.decisions.items():
+            if isinstance(decision, Kept) and not decision.expected:
+                layers.setdefault(decision.reason, []).append(layer)
+        return layers
 
     def apply(self) -> None:
         apply_changes(self.changes)
@@ -67,42 +72,14 @@ class ConversionPlan:
 
     def notes(self) -> list[str]:
         """Where training will differ. Call it before `apply`."""
-        notes = []
+        notes = [f"{listing(names_of(layers))}: {clause}." for clause, layers in self.shortfalls.items()]
         for found, change in self.wrappers.items():
             wrapper = f"wrapper {found.name}" if found.name else "wrapper"
             notes.append(f"The DataParallel {wrapper} becomes {change.target}.")
         for layer, decision in self.decisions.items():
-            if isinstance(decision, Change) and layer.family:
-                notes += self._caveats(layer, layer.family, decision)
+            if isinstance(decision, Change):
+                notes += training_notes(layer, decision, self.goal)
         return list(dict.fromkeys(notes))
-
-    def _caveats(self, layer: Layer, family: Family, change: Change) -> list[str]:
-        notes = [family.caveat] if family.caveat and self.goal.to != "plain" else []
-        if family.clamps and self.goal.to == "sync" and self.goal.eps_mode is None:
-            notes.append(
-                f"In parallel training {family.package} divided by sqrt(max(var, eps)); these layers use "
-                "sqrt(var + eps). Pass --eps-mode clamp to train as before. Eval is unchanged."
-            )
-        if (family.clamps or layer.attributes.get("eps_mode") == "clamp") and self.goal.to != "sync":
-            notes.append(
-                "Training will divide by sqrt(var + eps), not sqrt(max(var, eps)): only the bundled layers "
-                "have --eps-mode clamp. Eval is unchanged."
-            )
-        if (change.target or "").startswith("timm."):
-            notes.append("Layers with an activation become timm's classes, so loading them needs timm.")
-        return notes
-
-
-def check_goal(goal: Goal) -> None:
-    """Refuse a goal that is misspelt or contradicts itself."""
-    if goal.to not in ("sync", "plain", "torch-sync"):
-        raise SbnconvError(f"cannot convert to {goal.to!r}. Choose sync, plain or torch-sync.")
-    if goal.eps_mode not in (None, "plus", "clamp"):
-        raise SbnconvError(f"{goal.eps_mode!r} is not an eps mode. Choose plus or clamp.")
-    if goal.eps_mode == "clamp" and goal.to != "sync":
-        raise SbnconvError(f"only the bundled layers have the eps mode clamp. Leave it out for {goal.to}.")
-    if goal.process_group is not None and goal.to == "plain":
-        raise SbnconvError("plain layers have no process group. Leave process_group out.")
 
 
 def make_plan(
@@ -114,23 +91,49 @@ def make_plan(
         layers: Every layer of the models, whether or not `patterns` select it.
         found: Every module of those models.
         goal: What the layers are to become.
-        patterns: Which of them.
+        patterns: Which of them, and which are to be frozen.
         probe: Runs the models, if there is an example input. It is called only if that would help.
     """
     if goal.to != "sync":
         goal = replace(goal, eps_mode=None)
-    left_out = patterns.left_out(layers)
-    decisions = {layer: _before_running(layer, goal, left_out.get(layer)) for layer in layers}
-    undecided = [layer for layer, decision in decisions.items() if _running_would_help(layer, decision, goal)]
+    left_out, frozen = patterns.left_out(layers), patterns.frozen(layers)
+    goals = dict.fromkeys(layers, goal)
+    for layer, wanted in frozen.items():
+        if _has_statistics(layer) or not wanted:
+            goals[layer] = replace(goal, frozen=wanted)
+    decisions = {layer: _before_running(layer, goals[layer], left_out.get(layer)) for layer in layers}
+    undecided = [
+        layer for layer in layers if layer.registered and running_would_help(layer, decisions[layer], goal)
+    ]
+    usage: Mapping[Layer, Usage] = {}
     if undecided and probe:
         _logger.info("Running the model, to see the input of %s", count(len(undecided), "layer"))
         usage = probe(undecided)
-        decisions |= {layer: decide(layer, goal, usage[layer]) for layer in undecided}
+        decisions |= {layer: decide(layer, goals[layer], usage[layer]) for layer in undecided}
     else:
         _refuse_to_guess(decisions)
+    shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions)
     for layer, decision in decisions.items():
         _logger.debug("%s (%s): %s", layer.name, layer.class_name, _outcome(decision))
-    return ConversionPlan(goal, decisions, follow_layers(found, _resulting_families(decisions), goal.to))
+        if isinstance(decision, Change):
+            for clause in losses(layer, decision, goals[layer], usage.get(layer)):
+                shortfalls.setdefault(clause, []).append(layer)
+    wrappers = {} if goal.to == "same" else follow_layers(found, _resulting_families(decisions), goal.to)
+    return ConversionPlan(goal, decisions, wrappers, shortfalls)
+
+
+def names_of(layers: list[Layer]) -> list[str]:
+    return [layer.name or "the model itself" for layer in layers]
+
+
+def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Decision:
+    if layer.module is None:
+        return Kept(_PROGRAM if layer.class_name else _WEIGHTS_ONLY)
+    if left_out:
+        return Kept(left_out, expected=True)
+    decision = decide(layer, goal)
+    settled = isinstance(decision, Kept) and not decision.needs_dims
+    return decision if layer.registered or settled else Kept(_UNREGISTERED)
 
 
 def _refuse_to_guess(decisions: dict[Layer, Decision]) -> None:
@@ -147,30 +150,53 @@ def _refuse_to_guess(decisions: dict[Layer, Decision]) -> None:
         )
 
 
-def _outcome(decision: Decision) -> str:
-    return decision.reason if isinstance(decision, Kept) else f"to {decision.class_name}"
+def _not_frozen(wanted: list[Layer], decisions: dict[Layer, Decision]) -> dict[str, list[Layer]]:
+    """Those of `wanted` that will not be frozen, by the reason. It is an error if that is all of them."""
+    failed: dict[str, list[Layer]] = {}
+    for layer in wanted:
+        if reason := _why_not_frozen(layer, decisions[layer]):
+            failed.setdefault(f"it cannot be frozen, because {reason}", []).append(layer)
+    if wanted and sum(map(len, failed.values())) == len(wanted):
+        reasons = (f"{listing(names_of(layers))}: {clause}." for clause, layers in failed.items())
+        raise SbnconvError(" ".join([f"{option('--freeze', 'freeze')} would freeze nothing.", *reasons]))
+    return failed
 
 
-def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Decision:
+def _why_not_frozen(layer: Layer, decision: Decision) -> str | None:
     if layer.module is None:
-        return Kept(_PROGRAM if layer.class_name else _WEIGHTS_ONLY)
-    if left_out:
-        return Kept(left_out, expected=True)
-    decision = decide(layer, goal)
-    settled = isinstance(decision, Kept) and not decision.needs_dims
-    return decision if layer.registered or settled else Kept(_UNREGISTERED)
+        if layer.class_name:
+            return _PROGRAM
+        return "weights do not record that; pass --model, or freeze= to sbnconv.convert in your script"
+    if not _has_statistics(layer):
+        return "it has no running statistics to use"
+    if layer.family and layer.family.frozen:
+        return None
+    if isinstance(decision, Change):
+        is_frozen = decision.assign.get("frozen", layer.attributes.get("frozen"))
+        return None if is_frozen else "only the bundled layers can be"
+    if layer.family and layer.family.kind == "sync":
+        return None if layer.attributes.get("frozen") else decision.reason
+    return f"only the bundled layers can be, and it keeps its class ({decision.reason})"
 
 
-def _running_would_help(layer: Layer, decision: Decision, goal: Goal) -> bool:
+def _has_statistics(layer: Layer) -> bool:
+    return {"running_mean", "running_var"} <= layer.tensors.keys()
+
+
+def _outcome(decision: Decision) -> str:
     if isinstance(decision, Kept):
-        return decision.needs_dims
-    return layer.family is not None and layer.family.spatial_dims is None and layer.family.kind != goal.to
+        return decision.reason
+    if "frozen" in decision.assign:
+        return f"to {decision.class_name}, {'frozen' if decision.assign['frozen'] else 'not frozen'}"
+    return f"to {decision.class_name}"
 
 
 def _resulting_families(decisions: dict[Layer, Decision]) -> dict[Layer, Family]:
     families = {}
     for layer, decision in decisions.items():
-        family = family_of(decision.target or "") if isinstance(decision, Change) else layer.family
+        family = layer.family
+        if isinstance(decision, Change) and not decision.keeps_class:
+            family = family_of(decision.target or "")
         if family and layer.module is not None:
             families[layer] = family
     return families

@@ -1,8 +1,10 @@
 """What BatchNorm layers there are, where they are in a model, and how one changes class. No torch."""
 
-from sbnconv._layers.changes import Change, apply_changes
+from sbnconv._layers.caveats import losses, training_notes
+from sbnconv._layers.changes import Change, apply_changes, reversal
 from sbnconv._layers.contents import Contents
 from sbnconv._layers.families import INPLACE_ABN, Family, Kind, family_of
+from sbnconv._layers.goal import Goal, Target, check_goal, parse_target
 from sbnconv._layers.layers import ROLES, Layer, find_layers, layers_among, layers_from_keys
 from sbnconv._layers.modules import (
     AnyModule,
@@ -19,9 +21,11 @@ from sbnconv._layers.modules import (
     registry,
     state_dict_of,
 )
+from sbnconv._layers.obstacles import Usage
+from sbnconv._layers.old_models import add_missing_defaults
 from sbnconv._layers.patterns import LayerPatterns
 from sbnconv._layers.prefixes import prefix_remover, renamed_keys, strip_prefixes
-from sbnconv._layers.targets import Goal, Kept, Usage, decide, replace_foreign_classes
+from sbnconv._layers.targets import Kept, decide, replace_foreign_classes, running_would_help
 from sbnconv._layers.wrappers import (
     DATA_PARALLEL,
     SYNC_DATA_PARALLEL,
@@ -53,10 +57,13 @@ __all__ = [
     "Layer",
     "LayerPatterns",
     "Place",
+    "Target",
     "Usage",
     "Wrapper",
+    "add_missing_defaults",
     "apply_changes",
     "attributes",
+    "check_goal",
     "children",
     "class_name",
     "class_path",
@@ -73,14 +80,19 @@ __all__ = [
     "is_module",
     "layers_among",
     "layers_from_keys",
+    "losses",
+    "parse_target",
     "plain_attributes",
     "prefix_remover",
     "registry",
     "removable_wrappers",
     "renamed_keys",
     "replace_foreign_classes",
+    "reversal",
+    "running_would_help",
     "state_dict_of",
     "strip_prefixes",
+    "training_notes",
     "unwrap",
     "wrapped_child",
     "wrapper_of",

@@ -5,14 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from sbnconv._checkpoint import Global, Object
+from sbnconv._layers.families import BUNDLED_ACT
 from sbnconv._layers.layers import BLANK_LAYER, own_class
-from sbnconv._layers.modules import AnyModule, class_path
-from sbnconv._subclasses import blend
+from sbnconv._layers.modules import AnyModule, class_name, class_path
+from sbnconv._subclasses import blend, derive_from_timm
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
     """Give `module` the class `target`, or `subclass`, or with both a blend of the two.
+
+    With neither, it keeps its class.
 
     Args:
         target: The path of a class.
@@ -28,8 +31,14 @@ class Change:
     assign: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def keeps_class(self) -> bool:
+        return self.target is None and self.subclass is None
+
+    @property
     def class_name(self) -> str:
         """The class that the module is reported to get."""
+        if self.keeps_class:
+            return class_name(self.module)
         if self.target:
             return self.target
         return class_path(self.subclass) if isinstance(self.subclass, type) else str(self.subclass)
@@ -46,6 +55,13 @@ def apply_changes(changes: list[Change]) -> None:
             _edit(vars(change.module), change)
 
 
+def reversal(change: Change) -> Change:
+    """The change that will undo `change` on a live module. Ask for it before applying `change`."""
+    before = vars(change.module)
+    kept = {name: before[name] for name in (*change.drop, *change.assign) if name in before}
+    return Change(change.module, None, own_class(change.module), tuple(change.assign), kept)
+
+
 def _edit(attributes: dict[Any, Any], change: Change) -> dict[Any, Any]:
     for name in change.drop:
         attributes.pop(name, None)
@@ -57,17 +73,21 @@ def _apply_to_pickled(node: Object, change: Change) -> None:
     target = Global.parse(change.target) if change.target else None
     if target and change.subclass:
         node.func, node.args, node.how = BLANK_LAYER, (change.subclass, target), "call"
-    else:
+    elif not change.keeps_class:
         node.func, node.args, node.how = target or change.subclass, (), "new"
     edited = _edit(dict(node.attributes), change)  # a copy, in case the file shares the dict
     node.state = (edited, node.state[1]) if isinstance(node.state, tuple) else edited
 
 
 def _live_class(change: Change) -> type:
+    if change.keeps_class:
+        return type(change.module)
     cls: Any = change.subclass
     if change.target:
         name = Global.parse(change.target)
         target = getattr(importlib.import_module(name.module), name.name)
+        if change.target == BUNDLED_ACT:
+            derive_from_timm(target)
         cls = blend(change.subclass, target) if change.subclass else target
     current = type(change.module)
     if own_class(change.module) is current:

@@ -8,8 +8,18 @@ from typing import Literal
 Kind = Literal["plain", "sync", "torch-sync"]
 
 TORCH_SYNC = "torch.nn.modules.batchnorm.SyncBatchNorm"
+BUNDLED = "sbnconv.nn.SyncBatchNorm"
+BUNDLED_FROM_TORCH = "sbnconv.nn.SyncBatchNormNd"
+BUNDLED_ACT = "sbnconv.nn.SyncBatchNormAct2d"
 TIMM_ACT = "timm.layers.norm_act.BatchNormAct2d"
 TIMM_SYNC_ACT = "timm.layers.norm_act.SyncBatchNormAct"
+
+# What a converted layer remembers of its original. Pickles record these names, and `sbnconv.nn` reads them.
+PATH = "_sbnconv_path"
+SPATIAL_DIMS = "_sbnconv_rank"
+ANY_NDIM = "_sbnconv_any_ndim"
+FROM_TORCH = "_sbnconv_from_torch"
+FUSE_2D_ONLY = "_sbnconv_fuse_2d_only"
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,12 @@ class Family:
     synchronised: bool = False
     # The N of BatchNormNd. None if the class takes any input.
     spatial_dims: int | None = None
+    # Whatever its name says, it does not check how many dimensions its input has.
+    unchecked_ndim: bool = False
+    # It is an instance of torch's SyncBatchNorm, which is how other libraries find it.
+    is_torch_sync: bool = False
+    # It ignores `fuse_relu` and a residual unless channels are last, as they are in 2-D input.
+    fuses_channel_last_only: bool = False
     # It runs the children `drop` and `act` after normalising.
     activation: bool = False
     # The third-party package that a converted file no longer needs.
@@ -39,8 +55,15 @@ class Family:
     frozen: bool = False
 
 
-_OURS = ("process_group", "eps_mode", "channel_last", "fuse_relu", "_sbnconv_path", "_sbnconv_rank")
-_TORCH_SYNC = ("process_group", "ddp_gpu_size", "_sbnconv_rank")
+_OURS = (
+    *("process_group", "eps_mode", "channel_last", "fuse_relu", "frozen"),
+    *(PATH, SPATIAL_DIMS, ANY_NDIM, FROM_TORCH, FUSE_2D_ONLY),
+)
+_TORCH_SYNC = ("process_group", "ddp_gpu_size", SPATIAL_DIMS, ANY_NDIM)
+_NAIVE = (
+    "{} weighted ranks equally and tracked the biased variance. Training now weights every value equally "
+    "and tracks the unbiased variance. Eval is unchanged."
+)
 _SPATIAL_DIMS = (1, 2, 3)
 
 FROZEN = Family(
@@ -58,20 +81,13 @@ INPLACE_ABN = Family(
 FAMILIES = (
     *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", spatial_dims=n) for n in _SPATIAL_DIMS),
     Family(("torch.nn.modules.batchnorm._BatchNorm",), "plain"),
-    Family((TORCH_SYNC,), "torch-sync", synchronised=True, machinery=_TORCH_SYNC),
+    Family((TORCH_SYNC,), "torch-sync", synchronised=True, is_torch_sync=True, machinery=_TORCH_SYNC),
     *(
         Family((f"sbnconv.nn.SyncBatchNorm{n}d",), "sync", synchronised=True, spatial_dims=n, machinery=_OURS)
         for n in _SPATIAL_DIMS
     ),
-    Family(("sbnconv.nn.SyncBatchNorm",), "sync", synchronised=True, machinery=_OURS),
-    Family(
-        ("sbnconv.nn.SyncBatchNormAct2d",),
-        "sync",
-        synchronised=True,
-        spatial_dims=2,
-        activation=True,
-        machinery=_OURS,
-    ),
+    Family((BUNDLED, BUNDLED_FROM_TORCH), "sync", synchronised=True, machinery=_OURS),
+    Family((BUNDLED_ACT,), "sync", synchronised=True, spatial_dims=2, activation=True, machinery=_OURS),
     Family((TIMM_ACT,), "plain", spatial_dims=2, activation=True),
     Family(
         (TIMM_SYNC_ACT,),
@@ -97,6 +113,7 @@ FAMILIES = (
             (f"*.SynchronizedBatchNorm{n}d",),
             synchronised=True,
             spatial_dims=n,
+            unchecked_ndim=True,
             package="Synchronized-BatchNorm-PyTorch",
             machinery=("_sync_master", "_is_parallel", "_parallel_id", "_slave_pipe"),
             clamps=True,
@@ -109,6 +126,7 @@ FAMILIES = (
             "apex.parallel.sync_batchnorm.SyncBatchNorm",
         ),
         synchronised=True,
+        fuses_channel_last_only=True,
         package="apex",
         machinery=("process_group", "channel_last", "fuse_relu"),
     ),
@@ -125,6 +143,7 @@ FAMILIES = (
         ("fairscale.experimental.nn.sync_batchnorm.SyncBatchNorm",),
         synchronised=True,
         spatial_dims=2,
+        unchecked_ndim=True,
         package="fairscale",
         machinery=("_process_group", "saved_for_2nd_fwd", "disable_patch_batchnorm"),
         group_attribute="_process_group",
@@ -136,6 +155,68 @@ FAMILIES = (
         synchronised=True,
         package="horovod",
         caveat="The layers no longer synchronise through horovod: training needs torch.distributed for that.",
+    ),
+    *(
+        Family(
+            (f"{module}.parrots_wrapper.SyncBatchNorm",),
+            synchronised=True,
+            is_torch_sync=True,
+            package=package,
+            machinery=_TORCH_SYNC,
+        )
+        for package, module in (("mmengine", "mmengine.utils.dl_utils"), ("mmcv", "mmcv.utils"))
+    ),
+    Family(
+        ("mmcv.ops.sync_bn.SyncBatchNorm",),
+        synchronised=True,
+        package="mmcv",
+        machinery=("group", "group_size", "stats_mode"),
+        group_attribute="group",
+        caveat="mmcv weighted ranks equally or by images. Training now weights every value equally. A layer "
+        "without running statistics no longer synchronises in eval; otherwise eval is unchanged.",
+    ),
+    *(
+        Family(
+            (
+                f"mmdet3d.models.layers.norm.NaiveSyncBatchNorm{n}d",
+                f"mmdet3d.ops.norm.NaiveSyncBatchNorm{n}d",
+            ),
+            synchronised=True,
+            spatial_dims=n,
+            package="mmdet3d",
+            machinery=("fp16_enabled",),
+            caveat=_NAIVE.format("mmdet3d"),
+        )
+        for n in (1, 2)
+    ),
+    *(
+        Family(
+            (f"pytorchvideo.layers.batch_norm.NaiveSyncBatchNorm{n}d",),
+            synchronised=True,
+            spatial_dims=n,
+            package="pytorchvideo",
+            machinery=("global_sync", "num_sync_devices", "num_groups"),
+            caveat=_NAIVE.format("pytorchvideo"),
+        )
+        for n in _SPATIAL_DIMS
+    ),
+    Family(
+        # Its BatchNorm1d, 2d and 3d are other names for the one class.
+        ("encoding.nn.syncbn.SyncBatchNorm", "encoding.nn.syncbn.BatchNorm[123]d"),
+        synchronised=True,
+        package="PyTorch-Encoding",
+        machinery=(
+            *("activation", "inplace", "slope", "sync"),
+            *("devices", "worker_ids", "master_queue", "worker_queues"),
+        ),
+        caveat=_NAIVE.format("PyTorch-Encoding"),
+    ),
+    Family(
+        ("encoding.nn.syncbn.DistSyncBatchNorm",),
+        synchronised=True,
+        package="PyTorch-Encoding",
+        machinery=("process_group",),
+        caveat=_NAIVE.format("PyTorch-Encoding"),
     ),
     Family(("mmengine.model.utils._BatchNormXd",), package="mmengine"),
     Family(

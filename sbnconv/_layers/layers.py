@@ -7,7 +7,7 @@ from typing import Any
 from sbnconv import _subclasses
 from sbnconv._checkpoint import Global, Object, Tensor, WeightSet
 from sbnconv._layers import modules
-from sbnconv._layers.families import FROZEN, SCRIPTED, Family, family_of
+from sbnconv._layers.families import ANY_NDIM, FROZEN, SCRIPTED, SPATIAL_DIMS, Family, family_of
 from sbnconv._layers.modules import AnyModule, FoundModule, Place
 from sbnconv._report import Action, LayerReport
 
@@ -46,6 +46,53 @@ class Layer(FoundModule):
             if tensor is not None and not lazy and len(tensor.shape) == 1:
                 return int(tensor.shape[0]) or None
         return None
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether training leaves its running statistics alone, whatever `train()` says.
+
+        That is so for a bundled layer with `frozen` set, for the `FrozenBatchNorm` classes of other packages,
+        and for a layer that has statistics but is told not to track them, which is how Lightning freezes one.
+        """
+        if self.family and self.family.frozen:
+            return True
+        if self.module is None or "running_mean" not in self.tensors:
+            return False
+        is_bundled = self.family is SCRIPTED or (self.family is not None and self.family.kind == "sync")
+        if is_bundled and self._setting("frozen", False):
+            return True
+        return not self._setting("track_running_stats", True)
+
+    @property
+    def has_own_forward(self) -> bool:
+        """Whether a subclass or the instance replaces the `forward` of its family."""
+        if "forward" in self.attributes:
+            return True
+        subclass = self.subclass
+        if self.blended or not isinstance(subclass, type):
+            return False
+        return getattr(subclass, "forward", None) is not getattr(known_base(subclass), "forward", None)
+
+    @property
+    def synchronised(self) -> bool | None:
+        """Whether its class shares statistics between devices. None if that is not known."""
+        if self.family is None or self.family is SCRIPTED or self.has_own_forward:
+            return None
+        return self.family.synchronised
+
+    @property
+    def takes_any_ndim(self) -> bool:
+        """Whether it, and the original that it was converted from, take input of any number of dimensions."""
+        if self.attributes.get(ANY_NDIM):
+            return True
+        if self.family is None or SPATIAL_DIMS in self.attributes:
+            return False
+        return self.family.unchecked_ndim or self.family.spatial_dims is None
+
+    def _setting(self, name: str, default: bool) -> bool:
+        if isinstance(self.module, Object):
+            return bool(self.attributes.get(name, default))
+        return bool(getattr(self.module, name, default))
 
     def report(self, action: Action | None = None, reason: str | None = None) -> LayerReport:
         return LayerReport(self.name, self.class_name, self.channels, action, reason)
@@ -128,6 +175,11 @@ def _identify_live(layer: Layer) -> str:
     if layer.family and family_of(lineage[0]) is None:
         layer.subclass = cls
     return " ".join(lineage)
+
+
+def known_base(subclass: type) -> type:
+    """The nearest base of a user's class that is in the table of families."""
+    return next(cls for cls in subclass.__mro__ if family_of(modules.class_path(cls)))
 
 
 def own_class(module: AnyModule) -> type:

@@ -1,4 +1,4 @@
-"""`--include` and `--exclude`."""
+"""`--include`, `--exclude` and `--freeze`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ class LayerPatterns:
 
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    # True stands for every layer that is not left out, and False unfreezes those.
+    freeze: Sequence[str] | bool = ()
 
     def left_out(self, layers: list[Layer]) -> dict[Layer, str]:
         """The layers that the patterns leave out, each with the reason. One excluded name is enough.
@@ -26,9 +28,7 @@ class LayerPatterns:
         """
         if not (self.include or self.exclude):
             return {}
-        if not all(layer.all_places_listed for layer in layers):
-            raise limits.exceeded("its shared modules have too many names", "Leave the patterns out.")
-        names = {layer: set(_names(layer)) for layer in layers}
+        names = _names_by_layer(layers)
         reasons = {}
         if self.include:
             included = {layer for pattern in self.include for layer in _matching("include", pattern, names)}
@@ -36,6 +36,22 @@ class LayerPatterns:
         for pattern in self.exclude:
             reasons |= dict.fromkeys(_matching("exclude", pattern, names), f"excluded by {pattern}")
         return reasons
+
+    def frozen(self, layers: list[Layer]) -> dict[Layer, bool]:
+        """The layers that are to be frozen (True) or unfrozen (False). It raises as `left_out` does."""
+        if isinstance(self.freeze, bool):
+            left_out = self.left_out(layers)
+            return {layer: self.freeze for layer in layers if layer not in left_out}
+        if not self.freeze:
+            return {}
+        names = _names_by_layer(layers)
+        return {layer: True for pattern in self.freeze for layer in _matching("freeze", pattern, names)}
+
+
+def _names_by_layer(layers: list[Layer]) -> dict[Layer, set[str]]:
+    if not all(layer.all_places_listed for layer in layers):
+        raise limits.exceeded("its shared modules have too many names", "Leave the patterns out.")
+    return {layer: set(_names(layer)) for layer in layers}
 
 
 def _names(layer: Layer) -> Iterator[str]:

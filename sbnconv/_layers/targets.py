@@ -5,43 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from sbnconv._checkpoint import Global, Object, walk
-from sbnconv._layers import modules
+from sbnconv._layers import families
 from sbnconv._layers.changes import Change
-from sbnconv._layers.families import TIMM_ACT, TIMM_SYNC_ACT, TORCH_SYNC, Family, Kind, family_of
+from sbnconv._layers.families import Family, Kind, family_of
+from sbnconv._layers.goal import Goal
 from sbnconv._layers.layers import Layer
+from sbnconv._layers.obstacles import Usage, find_obstacle, fuses_2d_only, own_forward
 from sbnconv._layers.wrappers import DATA_PARALLEL, wrapper_of
 
 _SPATIAL_DIMS_BY_NDIM = {2: 1, 3: 1, 4: 2, 5: 3}
-_FUSIONS = {
-    "fuse_relu": "it applies a ReLU itself, which torch's layers would leave out",
-    "channel_last": "its channels are the last axis, and torch's layers would normalise another",
+_FUSIONS = ("fuse_relu", "channel_last")
+_WITH_ACTIVATION = {
+    "sync": families.BUNDLED_ACT,
+    "plain": families.TIMM_ACT,
+    "torch-sync": families.TIMM_SYNC_ACT,
 }
-_CLASS_BOILERPLATE = {
-    "__module__",
-    "__doc__",
-    "__init__",
-    "__annotations__",
-    "__firstlineno__",
-    "__static_attributes__",
-}
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What layers are to become. With `process_group` or `eps_mode` None, a layer keeps its own."""
-
-    to: Kind
-    process_group: Any = None
-    eps_mode: str | None = None
-
-
-@dataclass(frozen=True)
-class Usage:
-    """How a layer was called when the model ran."""
-
-    ndims: frozenset[int] = frozenset()
-    # It was given a second tensor, to add.
-    residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,11 +36,11 @@ class Kept:
 def target_class(family: Family, to: Kind, spatial_dims: int | None) -> str | None:
     """None if the class depends on `spatial_dims`, and that is not known."""
     if family.activation:
-        return {"sync": "sbnconv.nn.SyncBatchNormAct2d", "plain": TIMM_ACT, "torch-sync": TIMM_SYNC_ACT}[to]
+        return _WITH_ACTIVATION[to]
     if to == "torch-sync":
-        return TORCH_SYNC
+        return families.TORCH_SYNC
     if to == "sync":
-        return f"sbnconv.nn.SyncBatchNorm{spatial_dims}d" if spatial_dims else "sbnconv.nn.SyncBatchNorm"
+        return f"{families.BUNDLED}{spatial_dims}d" if spatial_dims else families.BUNDLED
     return f"torch.nn.modules.batchnorm.BatchNorm{spatial_dims}d" if spatial_dims else None
 
 
@@ -85,7 +63,8 @@ def replace_foreign_classes(root: object, to: Kind, substitutes: dict[Any, Any])
         if str(name) in instantiated:
             packages.add(known.package)
         elif isinstance(known, Family):
-            substitutes[name] = Global.parse(target_class(known, to, known.spatial_dims) or TORCH_SYNC)
+            target = target_class(known, to, known.spatial_dims)
+            substitutes[name] = Global.parse(target or families.TORCH_SYNC)
         else:
             substitutes[name] = Global.parse(DATA_PARALLEL)
     return sorted(packages)
@@ -100,30 +79,44 @@ def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kep
         usage: How it was called, if the model has been run.
     """
     family = layer.family
+    if goal.to == "same":
+        return _change_settings(layer, goal, "no class was to change")
     if family is None:
         return Kept(_unknown_class(layer))
     if family.keep:
-        return Kept(family.keep)
+        return Kept(family.keep, expected=family.frozen and goal.frozen is True)
     if family.kind == goal.to:
-        return _same_class(layer, family, goal)
-    if obstacle := _obstacle(layer, family, goal, usage):
+        if goal.to == "plain" and (reason := own_forward(layer)):
+            return Kept(f"{reason}, so it may or may not synchronise")
+        return _change_settings(layer, goal, f"it is {goal.to} already")
+    if obstacle := find_obstacle(layer, family, goal, usage):
         return Kept(obstacle)
     subclass = layer.subclass if layer.blended or not (family.synchronised or family.package) else None
     if subclass and goal.to == "plain":
         return Change(layer.module, None, subclass, family.machinery)
-    spatial_dims = _spatial_dims(layer, family, usage)
+    spatial_dims = _spatial_dims(layer, family, goal, usage)
     target = target_class(family, goal.to, spatial_dims)
     if target is None:
         return Kept(_unknown_dims(usage), needs_dims=usage is None)
-    if (
-        target.startswith("timm.")
-        and not isinstance(layer.module, Object)
-        and not importlib.util.find_spec("timm")
-    ):
+    is_live = not isinstance(layer.module, Object)
+    if is_live and target.startswith("timm.") and not importlib.util.find_spec("timm"):
         return Kept("its counterpart with an activation is timm's; run `pip install timm`")
-    return Change(
-        layer.module, target, subclass, family.machinery, _settings(layer, family, goal, spatial_dims)
-    )
+    settings = _settings(layer, family, goal, spatial_dims)
+    if is_live and settings.get(families.FROM_TORCH):
+        target = families.BUNDLED_FROM_TORCH  # A pickled one takes this class as it is loaded.
+    return Change(layer.module, target, subclass, family.machinery, settings)
+
+
+def running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
+    """Whether seeing the layer's input could change `decision`, which was made without that."""
+    family = layer.family
+    if isinstance(decision, Kept):
+        if family and goal.to != "sync" and layer.module is not None and not decision.expected:
+            return decision.needs_dims or fuses_2d_only(layer, family)
+        return decision.needs_dims
+    if family is None or decision.keeps_class:
+        return False
+    return family.spatial_dims is None or (goal.to == "plain" and layer.takes_any_ndim)
 
 
 def _unknown_class(layer: Layer) -> str:
@@ -132,66 +125,32 @@ def _unknown_class(layer: Layer) -> str:
     return "it has running statistics, but is not a subclass of any BatchNorm"
 
 
-def _same_class(layer: Layer, family: Family, goal: Goal) -> Change | Kept:
-    current = {"eps_mode": "plus"} | layer.attributes
-    wanted = {"process_group": goal.process_group, "eps_mode": goal.eps_mode}
-    assign = {name: value for name, value in wanted.items() if value not in (None, current.get(name))}
-    if not assign:
-        return Kept(f"it is {goal.to} already", expected=True)
-    own = layer.subclass and not layer.blended
-    return Change(layer.module, None if own else family.classes[0], layer.subclass, assign=assign)
+def _change_settings(layer: Layer, goal: Goal, otherwise: str) -> Change | Kept:
+    """For a layer that keeps its class. `otherwise` is the reason to give if no setting changes either."""
+    machinery = layer.family.machinery if layer.family and layer.family.kind else ()
+    current = {"eps_mode": "plus", "frozen": False} | layer.attributes
+    wanted = {"process_group": goal.process_group, "eps_mode": goal.eps_mode, "frozen": goal.frozen}
+    assign = {
+        name: value
+        for name, value in wanted.items()
+        if name in machinery and value not in (None, current.get(name))
+    }
+    return Change(layer.module, None, assign=assign) if assign else Kept(otherwise, expected=True)
 
 
-def _obstacle(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> str | None:
+def _spatial_dims(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> int | None:
+    """The N of the BatchNormNd that the layer is to be. None if it is not known, or no one class fits."""
     attributes = layer.attributes
-    if "forward" in attributes:
-        return "its forward has been replaced on the instance"
-    own_class = None if layer.blended else layer.subclass
-    if isinstance(own_class, type) and (obstacle := _subclass_obstacle(own_class, family)):
-        return obstacle
-    children = modules.children(layer.module)
-    if family.activation and ("act" not in children or (goal.to == "plain" and "drop" not in children)):
-        return "it lacks the `drop` and `act` children that today's timm gives this class"
-    if goal.to == "sync":
-        taken = [name for name in (*_FUSIONS, "eps_mode", "process_group") if name not in family.machinery]
-        clash = next((name for name in taken if attributes.get(name) is not None), None)
-        return clash and f"its own attribute `{clash}` would change what the bundled layer computes"
-    for name, reason in _FUSIONS.items():
-        if name in family.machinery and attributes.get(name):
-            return reason
-    if usage and usage.residual:
-        return "the model passes it a residual to add, which torch's layers do not take"
-    if (
-        goal.to == "torch-sync"
-        and goal.process_group is None
-        and isinstance(attributes.get("process_group"), tuple)
-    ):
-        return "it belongs to a process group, which torch's layer cannot carry in a file"
-    return None
-
-
-def _subclass_obstacle(subclass: Any, family: Family) -> str | None:
-    base: Any = next(cls for cls in subclass.__mro__ if family_of(modules.class_path(cls)))
-    if subclass.forward is not base.forward:
-        return f"{subclass.__name__} has a forward of its own"
-    # A blend would still be an instance of the class that is being converted away from.
-    additions = {name for cls in subclass.__mro__ if cls not in base.__mro__ for name in vars(cls)}
-    if (family.synchronised or family.package) and additions - _CLASS_BOILERPLATE:
-        return f"{subclass.__name__} adds members to {base.__name__}, which another class would lose"
-    return None
-
-
-def _spatial_dims(layer: Layer, family: Family, usage: Usage | None) -> int | None:
-    attributes = layer.attributes
-    if any(attributes.get(name) for name in _FUSIONS) or (usage and usage.residual):
+    fused = any(attributes.get(name) for name in _FUSIONS) or (usage and usage.residual)
+    if fused and goal.to == "sync":
         return None
     if isinstance(layer.subclass, type) and "_check_input_dim" in vars(layer.subclass):
         return None
-    recorded = family.spatial_dims or attributes.get("_sbnconv_rank")
-    if recorded in (1, 2, 3):
-        return int(recorded)
-    observed = {_SPATIAL_DIMS_BY_NDIM.get(ndim) for ndim in usage.ndims} if usage else set()
-    return observed.pop() if len(observed) == 1 else None
+    if usage and usage.ndims and layer.takes_any_ndim:
+        observed = {_SPATIAL_DIMS_BY_NDIM.get(ndim) for ndim in usage.ndims}
+        return observed.pop() if len(observed) == 1 else None
+    recorded = family.spatial_dims or attributes.get(families.SPATIAL_DIMS)
+    return int(recorded) if recorded in (1, 2, 3) else None
 
 
 def _unknown_dims(usage: Usage | None) -> str:
@@ -202,12 +161,24 @@ def _unknown_dims(usage: Usage | None) -> str:
 
 
 def _settings(layer: Layer, family: Family, goal: Goal, spatial_dims: int | None) -> dict[str, Any]:
+    """The attributes that the new class needs, to do what the old one did."""
     if goal.to == "plain":
         return {}
     attributes = layer.attributes
     group = attributes.get(family.group_attribute) if goal.process_group is None else goal.process_group
     settings: dict[str, Any] = {"process_group": group}
+    if spatial_dims and layer.takes_any_ndim:
+        settings[families.ANY_NDIM] = True
     if goal.to == "torch-sync":
-        return settings | ({"_sbnconv_rank": spatial_dims} if spatial_dims else {})
+        if spatial_dims:
+            settings[families.SPATIAL_DIMS] = spatial_dims
+        return settings
     settings |= {name: True for name in _FUSIONS if attributes.get(name)}
-    return settings | {"eps_mode": goal.eps_mode or "plus", "_sbnconv_path": layer.places[0].path}
+    settings |= {"eps_mode": goal.eps_mode or "plus", families.PATH: layer.places[0].path}
+    if goal.frozen or getattr(layer.subclass, "frozen", False) or attributes.get("frozen"):
+        settings["frozen"] = bool(goal.frozen)
+    if spatial_dims is None:
+        settings[families.FROM_TORCH] = family.is_torch_sync
+        if fuses_2d_only(layer, family):
+            settings[families.FUSE_2D_ONLY] = True
+    return settings

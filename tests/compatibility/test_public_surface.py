@@ -19,20 +19,20 @@ LAYER = (
 SIGNATURES = {
     "audit": "model_or_path",
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
-    "example_inputs=None",
+    "example_inputs=None, *, freeze=None",
     "export_onnx": "model, example_inputs, path, fold=True",
-    **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, **kwargs" for rank in (1, 2, 3)},
-    "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, **kwargs",
+    **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, frozen=False, **kwargs" for rank in (1, 2, 3)},
+    "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, frozen=False, **kwargs",
     "nn.SyncBatchNorm.forward": "self, input, z=None",
     "nn.SyncBatchNormAct2d": f"{LAYER}, apply_act=True, act_layer={torch.nn.ReLU}, act_kwargs=None, "
-    "inplace=True, drop_layer=None, **kwargs",
+    "inplace=True, drop_layer=None, frozen=False, **kwargs",
     "nn.make_process_group": "group_size",
 }
 MODEL = "--model --model-arg --key --json -v --verbose"
 WRITING = f"{MODEL} -o --output --input --trust --force"
 FLAGS = {
     "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare",
-    "convert": f"{WRITING} --to --include --exclude --eps-mode --strip-prefix --device --dry-run",
+    "convert": f"{WRITING} --to --include --exclude --freeze --eps-mode --strip-prefix --device --dry-run",
     "export": f"{WRITING} --onnx --static --opset --no-fold",
     "rules": "-v --verbose",
 }
@@ -50,7 +50,8 @@ def test_names():
     assert sbnconv.__all__ == ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx"]
     layers = {f"SyncBatchNorm{suffix}" for suffix in ("", "1d", "2d", "3d", "Act2d")}
     assert set(sbnconv.nn.__all__) == {*layers, "DataParallel", "make_process_group"}
-    assert [m.name for m in pkgutil.iter_modules(sbnconv.__path__) if not m.name.startswith("_")] == ["nn"]
+    public = [module.name for module in pkgutil.iter_modules(sbnconv.__path__) if module.name[0] != "_"]
+    assert public == ["lightning", "nn"]
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -48,7 +48,7 @@ def layers(draw):
         lambda: layer.register_forward_hook(double),
         lambda: layer.register_buffer("mask", torch.ones(2), persistent=False),
         lambda: setattr(layer, "norm_layer", type(layer)),
-        lambda: setattr(layer, "callback", layer.reset_parameters),
+        lambda: setattr(layer, "callback", layer.zero_grad),
         lambda: layer.affine and prune.identity(layer, "weight"),
     ]
     for index in sorted(draw(st.sets(st.integers(0, len(extras) - 1)))):

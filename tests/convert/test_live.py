@@ -132,7 +132,7 @@ def test_a_subclass_with_the_stock_forward_converts_and_keeps_its_methods():
 def test_subclasses_of_other_shapes():
     assert sbnconv.convert(AcceptsAnything(3))(torch.randn(4, 3)).shape == (4, 3)
     layer = sbnconv.convert(PresetSync(3))
-    assert (type(layer), layer.eps) == (sync.SyncBatchNorm, 1e-3)
+    assert (type(layer), layer.eps) == (sync.SyncBatchNormNd, 1e-3)
 
 
 def test_a_parametrization_survives_and_can_still_be_removed():
