@@ -84,7 +84,7 @@ def command(
     def job() -> Report:
         from sbnconv._checkpoint import parse_device
         from sbnconv._convert import ConvertOptions, convert_file
-        from sbnconv._inputs import parse_input
+        from sbnconv._inputs import parse_inputs
         from sbnconv._layers import Goal, LayerPatterns, parse_target
 
         request = ConvertOptions(
@@ -93,7 +93,7 @@ def command(
             output=output,
             patterns=LayerPatterns(include or (), exclude or (), freeze or ()),
             load=options.load_options(model, model_args, key, trust),
-            inputs=[parse_input(text) for text in inputs or ()],
+            inputs=parse_inputs(inputs or ()),
             strip_prefix=strip_prefix,
             device=None if device is None else parse_device(device),
             dry_run=dry_run,

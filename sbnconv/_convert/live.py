@@ -81,10 +81,10 @@ def convert(
 
         process_group = check_group(process_group)
     goal = Goal(parse_target(to), process_group, None if eps_mode is _PLUS else eps_mode)
-    frozen = freeze if isinstance(freeze, bool) else _as_tuple(freeze)
-    check_goal(goal, freezes=bool(frozen))
+    patterns = LayerPatterns.of(include, exclude, freeze)
+    check_goal(goal, freezes=bool(patterns.freeze))
     call = None if example_inputs is None else as_call(example_inputs)
-    plan = plan_live(model, goal, LayerPatterns(_as_tuple(include), _as_tuple(exclude), frozen), call)
+    plan = plan_live(model, goal, patterns, call)
     # Before applying, so that under `-W error` the model is left whole.
     if warning := _warning(plan):
         warnings.warn(warning, stacklevel=2)
@@ -119,10 +119,6 @@ def plan_live(
 
     found = find_modules({"": model})
     return make_plan(layers_among(found), found, goal, patterns, probe if call else None)
-
-
-def _as_tuple(patterns: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
 
 
 def _warning(plan: ConversionPlan) -> str | None:

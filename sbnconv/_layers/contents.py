@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from sbnconv._checkpoint import (
     Object,
@@ -30,6 +31,13 @@ class Contents:
         self.path = path
         self.key = key
         self.checkpoint = read_checkpoint(path)
+
+    def part(self, key: str | None) -> Self:
+        """The same open checkpoint, looked at under another key."""
+        part = object.__new__(type(self))
+        part.path, part.key, part.checkpoint = self.path, key, self.checkpoint
+        part.all_sets = self.all_sets
+        return part
 
     @cached_property
     def all_sets(self) -> list[WeightSet]:

@@ -1,14 +1,17 @@
 """`--include`, `--exclude` and `--freeze`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Self
 
 from sbnconv._checkpoint import limits
 from sbnconv._errors import SbnconvError
 from sbnconv._layers.layers import Layer
 from sbnconv._layers.prefixes import prefix_remover
 from sbnconv._text import join_path, listing
+
+Globs = str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,13 @@ class LayerPatterns:
     exclude: Sequence[str] = ()
     # True stands for every layer that is not left out, and False unfreezes those.
     freeze: Sequence[str] | bool = ()
+
+    @classmethod
+    def of(cls, include: Globs = None, exclude: Globs = None, freeze: Globs | bool = None) -> Self:
+        """From a Python caller's arguments, where each may be one glob, several or None."""
+        return cls(
+            _as_tuple(include), _as_tuple(exclude), freeze if isinstance(freeze, bool) else _as_tuple(freeze)
+        )
 
     def left_out(self, layers: list[Layer]) -> dict[Layer, str]:
         """The layers that the patterns leave out, each with the reason. One excluded name is enough.
@@ -46,6 +56,18 @@ class LayerPatterns:
             return {}
         names = _names_by_layer(layers)
         return {layer: True for pattern in self.freeze for layer in _matching("freeze", pattern, names)}
+
+
+def _as_tuple(globs: Globs) -> tuple[str, ...]:
+    if globs is None:
+        return ()
+    if isinstance(globs, str):
+        return (globs,)
+    if isinstance(globs, Iterable):
+        several = tuple(globs)
+        if all(isinstance(glob, str) for glob in several):
+            return several
+    raise SbnconvError("layers are chosen by name. Pass a glob such as 'backbone.*', or a list of them.")
 
 
 def _names_by_layer(layers: list[Layer]) -> dict[Layer, set[str]]:

@@ -276,6 +276,8 @@ def test_patterns_match_layers_their_parents_and_every_alias():
     [
         ({"include": ["stem", "stme"]}, "'stme' matches no BatchNorm layer"),
         ({"exclude": "stem.conv"}, "matches no BatchNorm layer"),
+        ({"freeze": nn.ReLU()}, "chosen by name"),
+        ({"include": nn.Sequential(nn.ReLU())}, "chosen by name"),
         ({"to": "synch"}, "Choose sync, plain or torch-sync"),
         ({"eps_mode": "max"}, "Choose plus or clamp"),
         ({"to": "torch-sync", "eps_mode": "clamp"}, "only the bundled layers"),
