@@ -5,6 +5,7 @@ The registries of a Module (`_modules`, `_parameters`, `_buffers`) are not here:
 
 import copy
 import functools
+import gc
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -81,6 +82,7 @@ def bound(owner: object, name: str) -> Callable[..., Any]:
 
 # What the layers call in every training step.
 current_graph_task_id: Callable[[], int] = bound(torch, "_C._current_graph_task_id")
+in_func_transform: Callable[[], bool] = bound(torch, "_C._are_functorch_transforms_active")
 profiler_enabled: Callable[[], bool] = bound(torch, "autograd._profiler_enabled")
 verify_batch_size: Callable[[torch.Size], None] = bound(torch, "nn.functional._verify_batch_size")
 
@@ -127,3 +129,51 @@ def traceable_all_gather(tensor: torch.Tensor, size: int, group_name: str) -> to
         collectives.all_gather_into_tensor(tensor, size, group_name)
     )
     return result
+
+
+def traceable_all_reduce(tensor: torch.Tensor, group_name: str) -> torch.Tensor:
+    """A sum over ranks that torch.compile can hold in its graph."""
+    collectives = torch.ops._c10d_functional
+    result: torch.Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group_name))
+    return result
+
+
+def all_gather(group: "torch.distributed.ProcessGroup", output: torch.Tensor, tensor: torch.Tensor) -> None:
+    """What torch.distributed's function does after its checks, which take as long as the call itself."""
+    gather = getattr(group, "all_gather_single", None) or private(group, "_allgather_base")  # before 2.14
+    work = gather(output, tensor, _blocking_options("AllgatherOptions"))
+    if work is not None:
+        work.wait()
+
+
+def all_reduce(group: "torch.distributed.ProcessGroup", tensor: torch.Tensor) -> None:
+    """As `all_gather`, for a sum in place."""
+    work = group.allreduce([tensor], _blocking_options("AllreduceOptions"))
+    if work is not None:
+        work.wait()
+
+
+@functools.cache
+def _blocking_options(kind: str) -> Any:
+    """With these NCCL works on the current stream, and the host does not wait for it."""
+    options = private(torch, f"_C._distributed_c10d.{kind}")()
+    options.asyncOp = False
+    return options
+
+
+def running_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
+    """The DDP wrapper whose forward pass is under way."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def silent_join_settings(ddp: torch.nn.parallel.DistributedDataParallel) -> object | None:
+    """The settings of the latest `join()` over `ddp`, if they let a rank finish early without an error."""
+    settings = ddp._join_config
+    return settings if settings.enable and not settings.throw_on_early_termination else None
+
+
+def has_live_join(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether a `join()` over `ddp` still exists. `ddp` does not point to it, so this is a slow search."""
+    join_class = private(torch, "distributed.algorithms.join.Join")
+    joins = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), join_class)]
+    return any(joinable is ddp for join in joins for joinable in private(join, "_joinables"))
