@@ -1,6 +1,7 @@
 """What every command returns. The terminal, JSON and HTML are views of it."""
 
 import math
+import reprlib
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -61,6 +62,11 @@ class Architecture:
     arguments: dict[str, Any] = field(default_factory=dict)
     # Other models with the same keys and shapes.
     alternatives: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        """`timm:resnet18(num_classes=10)`."""
+        arguments = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in self.arguments.items())
+        return f"{self.model}({arguments})" if arguments else self.model
 
 
 @dataclass(kw_only=True)

@@ -1,12 +1,13 @@
 """Finds the sets of weights in a file: `model`, `ema`, `state_dict`, the optimizer."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sbnconv._caller import option
 from sbnconv._checkpoint.pickled_modules import module_attributes
-from sbnconv._checkpoint.traversal import key_text, walk
+from sbnconv._checkpoint.traversal import key_text, tensors_in, walk
 from sbnconv._checkpoint.tree import Object, Tensor, entries_of
 from sbnconv._errors import SbnconvError
 from sbnconv._text import join_path, listing
@@ -14,6 +15,10 @@ from sbnconv._text import join_path, listing
 SetKind = Literal["model", "state_dict", "optimizer", "loose"]
 
 _WEIGHT_NAMES = ("weight", "bias", "running_mean", "running_var")
+_ACCESSORY_CLASSES = ("torch.nn.modules.loss.", "torchmetrics.")
+_LOSS_NAME = re.compile(
+    r"(?!best|min|low)(\w+_)?(loss|criterion)(_?(fn|func|function|state|state_dict))?", re.I
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +86,23 @@ def find_weight_sets(root: Any) -> list[WeightSet]:
 
 
 def candidates(sets: list[WeightSet]) -> list[WeightSet]:
-    """The sets that could be a model's weights."""
+    """The sets that could be a model's weights. A loss or a transform counts only if there is no other."""
     models = [found for found in sets if found.kind in ("model", "state_dict")]
+    if len(models) > 1:
+        return [found for found in models if not _is_accessory(found)] or models
     return models or [found for found in sets if found.kind == "loose"]
+
+
+def _is_accessory(found: WeightSet) -> bool:
+    """Whether it is a loss or a metric, or a module without tensors."""
+    is_module = found.kind == "model"
+    if is_module and found.node.class_name.startswith(_ACCESSORY_CLASSES):
+        return True
+    keys = (path for path, _ in tensors_in(found.node)) if is_module else iter(found.tensors)
+    if _LOSS_NAME.fullmatch(found.path.rpartition(".")[2]):
+        # With BatchNorm it may be a model that is kept under a name like `val_loss`.
+        return not any(key.endswith("running_mean") for key in keys)
+    return next(keys, None) is None
 
 
 def select(sets: list[WeightSet], key: str | None) -> list[WeightSet]:

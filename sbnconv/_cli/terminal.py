@@ -66,7 +66,8 @@ def short_class(text: str) -> str:
 def show_result(report: Report) -> None:
     """The summary that `convert` and `export` end with."""
     terminal = Terminal()
-    terminal.line((report.input.path or "", "bold"), f"  {report.input.format}")
+    assumed = f"  {report.architecture}" if report.architecture else ""
+    terminal.line((report.input.path or "", "bold"), f"  {report.input.format}", (assumed, "cyan"))
     verb = "converted" if report.command == "convert" else "folded"
     done = [layer for layer in report.layers if layer.action == verb]
     if done:

@@ -1,0 +1,75 @@
+"""The keys and shapes of every torchvision and timm model, for the index and for its benchmark."""
+
+import json
+import shelve
+import warnings
+from contextlib import contextmanager
+
+import timm
+import torch
+import torchvision
+
+from sbnconv._load import torchvision_models
+from sbnconv._load.blank import BlankParameters
+
+VERSIONS = {"timm": timm.__version__, "torchvision": torchvision.__version__}
+
+
+def specs():
+    """Every model, as `--model` names it. torchvision's quantizable ones repeat its plain ones."""
+    ours = [name for name in torchvision_models.names() if torchvision_models.task_of(name) != "quantization"]
+    return [f"torchvision:{name}" for name in ours] + [f"timm:{name}" for name in timm.list_models()]
+
+
+def build(spec, arguments, device="cpu"):
+    library, name = spec.split(":")
+    create = torchvision_models.build if library == "torchvision" else timm.create_model
+    with warnings.catch_warnings(action="ignore"), torch.device(device), BlankParameters():
+        return create(name, **arguments)
+
+
+class Survey:
+    """Builds each model once, and remembers what it saw in `store`, a dict or a shelf."""
+
+    def __init__(self, store):
+        self._store = store
+
+    def remembered(self, question, answer):
+        key = json.dumps([VERSIONS, question], sort_keys=True)
+        if key not in self._store:
+            self._store[key] = answer()
+        return self._store[key]
+
+    def look(self, spec, arguments):
+        """`shapes` by key, and the names of the `children` in order. None if the arguments are refused."""
+        return self.remembered([spec, arguments], lambda: _look(spec, arguments))
+
+    def with_batchnorm(self):
+        return [
+            s for s in specs() if any(key.endswith(".running_mean") for key in self.look(s, {})["shapes"])
+        ]
+
+
+@contextmanager
+def surveying(cache):
+    """A Survey that is kept in the file `cache`, or only in memory if that is None."""
+    if cache is None:
+        yield Survey({})
+    else:
+        with shelve.open(str(cache)) as store:
+            yield Survey(store)
+
+
+def _look(spec, arguments):
+    for device in ("meta", "cpu"):  # a few constructors compute with tensors
+        try:
+            model = build(spec, arguments, device)
+        except Exception:
+            if device == "cpu" and not arguments:
+                raise
+            continue
+        return {
+            "shapes": {key: tuple(value.shape) for key, value in model.state_dict().items()},
+            "children": [name for name, _ in model.named_children()],
+        }
+    return None
