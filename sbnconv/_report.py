@@ -50,6 +50,10 @@ class Verification:
     batch_sizes: list[int]
     # The outputs that the comparison could say nothing about.
     unchecked: list[str] = field(default_factory=list)
+    # The sizes compared of each open axis but the batch.
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    # How many samples of real data were among the inputs.
+    real_samples: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 from sbnconv._errors import SbnconvError
 
 pytree = _pytree
+DispatchMode = _python_dispatch.TorchDispatchMode
 
 
 def private(owner: object, name: str) -> Any:
