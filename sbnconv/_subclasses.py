@@ -6,9 +6,13 @@ Pickles record the path of `blank_layer` and its arguments, so neither may ever 
 import functools
 import importlib
 import logging
+import sys
+from types import ModuleType
 from typing import Any
 
 _logger = logging.getLogger(__name__)
+
+_TIMM_LAYERS = "timm.layers"
 
 
 @functools.cache
@@ -32,7 +36,6 @@ def blank_layer(subclass: type, synchronised: type) -> Any:
     return object.__new__(blend(subclass, synchronised))
 
 
-@functools.cache
 def derive_from_timm(cls: type) -> None:
     """Add timm's `BatchNormAct2d` to the bases of `cls`, if timm is installed.
 
@@ -40,10 +43,15 @@ def derive_from_timm(cls: type) -> None:
     be declared, since timm is optional and takes seconds to import. Nor can it wait for timm to be imported,
     which may happen after a file is loaded. So call this whenever a layer of `cls` comes into being.
     """
-    try:
-        base = importlib.import_module("timm.layers").BatchNormAct2d
-    except Exception as error:  # A timm that cannot be imported has no helpers to mislead.
-        _logger.debug("%s does not derive from timm's class: %r", cls.__name__, error)
-        return
-    if not issubclass(cls, base):
+    base = getattr(sys.modules.get(_TIMM_LAYERS) or _import_timm(), "BatchNormAct2d", None)
+    if base and not issubclass(cls, base):
         cls.__bases__ = (*cls.__bases__, base)
+
+
+@functools.cache
+def _import_timm() -> ModuleType | None:
+    try:
+        return importlib.import_module(_TIMM_LAYERS)
+    except Exception as error:  # A timm that cannot be imported has no helpers to mislead.
+        _logger.debug("timm is not available: %r", error)
+        return None

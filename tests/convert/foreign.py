@@ -1,9 +1,14 @@
 """Stand-ins for other packages' layers: their class paths and attributes, importable only for a while."""
 
 import contextlib
+import importlib
+import importlib.util
 import sys
 import types
+from pathlib import Path
+from unittest import mock
 
+import pytest
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -31,6 +36,40 @@ def installed():
     finally:
         for name in added:
             del sys.modules[name]
+
+
+@contextlib.contextmanager
+def real(path):
+    """The real class at `path`, if its package is installed, even with `--no-deps`.
+
+    Only its own file runs. The packages above it, their registries and their compiled parts are left out.
+    """
+    module, _, name = path.rpartition(".")
+    top, *below = module.split(".")
+    spec = importlib.util.find_spec(top) or pytest.skip(f"{top} is not installed")
+    folder, shells = Path(spec.submodule_search_locations[0]), {}
+    for depth in range(len(below)):
+        shell = types.ModuleType(".".join([top, *below[:depth]]))
+        shell.__path__ = [str(folder.joinpath(*below[:depth]))]
+        shells[shell.__name__] = shell
+    registry = mock.Mock(MODELS=mock.Mock(register_module=lambda *_, **__: lambda cls: cls))
+    stubs = {
+        "mmengine.registry": registry,
+        "mmcv.utils": mock.Mock(),
+        "encoding.functions": types.ModuleType("encoding.functions"),
+        "encoding.utils.misc": mock.Mock(EncodingDeprecationWarning=DeprecationWarning),
+        "fairscale.internal": mock.Mock(torch_version=lambda: (1, 6)),  # which scripts nothing
+        "fairscale.nn.checkpoint": mock.Mock(is_checkpointing=bool, is_recomputing=bool),
+    }
+    before = {key: sys.modules.pop(key, None) for key in (*stubs, *shells, module)}
+    sys.modules.update(stubs | shells)
+    try:
+        yield getattr(importlib.import_module(module), name)
+    finally:
+        for key, value in before.items():
+            sys.modules.pop(key, None)
+            if value is not None:
+                sys.modules[key] = value
 
 
 class AnyRank(_BatchNorm):
@@ -79,6 +118,14 @@ LAYERS = {
         disable_patch_batchnorm=True,
     ),
     "horovod": _simple("horovod.torch.sync_batch_norm.SyncBatchNorm"),
+    "openmmlab": _simple("mmengine.utils.dl_utils.parrots_wrapper.SyncBatchNorm", nn.SyncBatchNorm),
+    "mmcv": _simple("mmcv.ops.sync_bn.SyncBatchNorm", group=None, group_size=1, stats_mode="default"),
+    "mmdet3d": _simple("mmdet3d.models.layers.norm.NaiveSyncBatchNorm2d", nn.BatchNorm2d),
+    "pytorchvideo": _simple(
+        "pytorchvideo.layers.batch_norm.NaiveSyncBatchNorm2d", nn.BatchNorm2d, global_sync=True
+    ),
+    "encoding": _simple("encoding.nn.syncbn.SyncBatchNorm", activation="none", sync=True, devices=[0, 1]),
+    "encoding-distributed": _simple("encoding.nn.syncbn.DistSyncBatchNorm", process_group=None),
     "mmengine": _simple("mmengine.model.utils._BatchNormXd"),
     "lightning": _simple("lightning.pytorch.plugins.layer_sync._BatchNormXd"),
 }

@@ -343,3 +343,44 @@ def test_models_under_keys_that_read_alike_are_all_converted(tmp_path):
     path = save({("fold", 0): small(), ("fold", 1): small()}, tmp_path / "in.pt")
     result = load(cli_json("convert", path)["output"]["path"])
     assert [type(model[1]) for model in result.values()] == [sync.SyncBatchNorm2d] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "to"),
+    [
+        ("SYNC", "sync"),
+        ("SyncBN", "sync"),
+        ("SyncBatchNorm", "sync"),
+        ("BatchNorm2d", "plain"),
+        ("bn", "plain"),
+        ("torch_sync", "torch-sync"),
+        ("torch.nn.SyncBatchNorm", "torch-sync"),
+        ("Same", "same"),
+    ],
+)
+def test_to_goes_by_its_usual_names(tmp_path, name, to):
+    report = cli_json("convert", save(small(), tmp_path / "in.pt"), "--to", name, "--device", "cpu")
+    assert report["output"]["path"] == str(tmp_path / f"in.{to}.pt")
+
+
+def test_a_name_that_could_mean_two_kinds_is_refused():
+    assert "Choose sync, plain or torch-sync" in cli_error("convert", SAMPLES / "shapes.pt", "--to", "torch")
+
+
+def test_to_same_moves_and_unwraps_any_mix_of_layers_and_changes_no_class(tmp_path):
+    with foreign.installed() as define:
+        layers = [nn.BatchNorm2d(2), nn.SyncBatchNorm(2), sync.SyncBatchNorm1d(2), foreign.apex(define, 2)]
+        model = nn.Sequential(*layers, Tweaked(2))
+        model.norm_layer = type(model[3])
+        path = save(nn.DataParallel(model), tmp_path / "in.pt", "cuda:0")
+        assert cli_json("convert", path, "--to", "same")["output"] is None
+        report = cli_json("convert", path, "--to", "same", "--device", "cpu", "--strip-prefix")
+        assert {layer["action"] for layer in report["layers"]} == {"kept"}
+        assert_same(model, load(tmp_path / "in.same.pt"))
+
+
+def test_to_same_on_weights_gives_no_advice_about_classes(tmp_path):
+    out = tmp_path / "out.pt"
+    report = cli_json("convert", SAMPLES / "shapes_ddp.pt", "--to", "same", "--strip-prefix", "-o", out)
+    assert not any("--model" in note for note in report["notes"])
+    assert out.exists()
