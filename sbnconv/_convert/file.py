@@ -5,13 +5,11 @@ from typing import cast
 
 from sbnconv._checkpoint import Object, count_devices
 from sbnconv._convert.options import ConvertOptions
-from sbnconv._convert.plan import ConversionPlan, make_plan
+from sbnconv._convert.plan import make_plan
 from sbnconv._edit import Editor
 from sbnconv._layers import Contents, Layer, Usage, add_missing_defaults
 from sbnconv._report import FileReport, Report
 from sbnconv._text import count
-
-_NO_CLASS = "Weights do not record a layer's class, so there is none"
 
 
 def rewrite_file(options: ConvertOptions) -> Report:
@@ -37,7 +35,9 @@ def rewrite_file(options: ConvertOptions) -> Report:
             "torch reads. They have been added, and the model computes what it did."
         )
     if options.goal.to != "same" and any(layer.module is None for layer in contents.layers):
-        report.notes += _advice_for_weights(plan, is_program=bool(checkpoint.format.program))
+        from sbnconv._convert.advice import advise  # whole models do without the index of architectures
+
+        advise(contents, options, report)
     if options.strip_prefix:
         editor.strip_prefixes()
     if options.goal.to != "same":
@@ -65,15 +65,3 @@ def _run_models(contents: Contents, options: ConvertOptions, layers: list[Layer]
         seen = observe(model, [live[layer.places[0].path] for layer in own], args, kwargs)
         usage |= zip(own, seen, strict=True)
     return usage
-
-
-def _advice_for_weights(plan: ConversionPlan, *, is_program: bool) -> list[str]:
-    to = "" if plan.goal.to == "sync" else f', to="{plan.goal.to}"'
-    clamp = ', eps_mode="clamp"' if plan.goal.eps_mode == "clamp" else ""
-    cause = "A program's layers are compiled, so there is no class" if is_program else _NO_CLASS
-    build = "--model torchvision:resnet50, timm:resnet18 or my_models.py:build"
-    return [
-        f"{cause} to change. The weights already load into BatchNorm and SyncBatchNorm alike.",
-        f"In your training script, one line converts the model: model = sbnconv.convert(model{to}{clamp})",
-        f"To save a whole converted model, say how to build it: {build}",
-    ]

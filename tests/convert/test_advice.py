@@ -1,0 +1,38 @@
+"""What `convert` says about a file of weights."""
+
+import shlex
+
+import pytest
+import torch
+
+from sbnconv import nn as sync
+from tests.helpers import cli, cli_json, load, save
+
+models = pytest.importorskip("torchvision.models")
+
+
+def commands(report):
+    return [note for note in report["notes"] if note.startswith("sbnconv convert ")]
+
+
+@pytest.mark.slow
+def test_the_command_for_a_recognised_model_is_given_once_and_works_as_pasted(tmp_path):
+    state = models.shufflenet_v2_x0_5(num_classes=7).state_dict()
+    path = save({"model": state, "ema": dict(state)}, tmp_path / "my weights.pt")
+    report = cli_json("convert", path, "--exclude", "stage[23]*", "--eps-mode", "clamp")
+    assert report["architecture"]["model"] == "torchvision:shufflenet_v2_x0_5"
+    assert any("""eps_mode="clamp", exclude=['stage[23]*'])""" in note for note in report["notes"])
+    [command] = commands(report)
+    model = load(cli_json(*shlex.split(command)[1:])["output"]["path"])
+    assert (type(model.conv1[1]), model.conv1[1].eps_mode) == (sync.SyncBatchNorm2d, "clamp")
+    assert type(model.stage2[0].branch1[1]) is torch.nn.BatchNorm2d
+    torch.testing.assert_close(model.state_dict(), state)
+    [line] = [line for line in cli("convert", path).stdout.splitlines() if "--model" in line]
+    assert shlex.split(line)[:3] == ["sbnconv", "convert", str(path)]
+
+
+def test_a_known_backbone_under_an_unknown_head_gets_no_command(tmp_path):
+    model = torch.nn.ModuleDict({"backbone": models.shufflenet_v2_x0_5(), "head": torch.nn.Linear(3, 2)})
+    report = cli_json("convert", save(model.state_dict(), tmp_path / "in.pt"))
+    assert (commands(report), report["architecture"]) == ([], None)
+    assert "shufflenet_v2_x0_5" in report["notes"][-1]
