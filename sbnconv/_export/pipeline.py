@@ -9,9 +9,8 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
-from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError, describe
-from sbnconv._export.layer_reports import fold_notes, layer_reports
+from sbnconv._export.layer_reports import blame_step, fault_problem, fold_notes, layer_reports
 from sbnconv._export.options import ExportOptions
 from sbnconv._fold import FoldResult, fold_model
 from sbnconv._layers import Layer
@@ -88,6 +87,9 @@ def fold_verify_write(
         model, result = source.build(None if options.fold else 0)
     layers = layer_reports(result.uses, source.layers, module_paths(source.model))
     report = replace(report, layers=layers, notes=[*report.notes, *fold_notes(result)])
+    if result.fault is not None:
+        verification = Verification(result.fault.error, result.fault.tolerance, batch_sizes=[])
+        raise VerificationFailed(_failed(report, verification, fault_problem(result.steps[-1], result.fault)))
 
     with atomic_output(destination) as scratch, tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
         if needs_external_data(model):
@@ -138,10 +140,7 @@ class _Versions:
             culprit = bisect.bisect(
                 range(1, len(result.steps)), False, key=lambda done: not self._passes(source.build(done)[0])
             )
-            cause = (
-                f"The cause is {result.steps[culprit]}. Pass {option('--no-fold', 'fold=False')} to export "
-                "without folding, and please report this"
-            )
+            cause = blame_step(result.steps[culprit])
             raise VerificationFailed(_failed(report, verdict.verification, f"{verdict.problem}. {cause}"))
         if not source.is_traced or self._passes(source.model):
             cause = f"The cause is {source.finish_name}, not a fold"

@@ -4,6 +4,7 @@ Every branch is a convolution: the identity is a depthwise 1 x 1, and a BatchNor
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,8 @@ import onnx_ir as ir
 from sbnconv._data import Array
 from sbnconv._fold.affine import Affine, CannotFold, along
 from sbnconv._fold.maps import affine_of
-from sbnconv._fold.rewrite import Rewrite, WeightStore
+from sbnconv._fold.rewrite import Rewrite
+from sbnconv._fold.weights import WeightStore
 from sbnconv._onnx import (
     attribute,
     constant_tensor,
@@ -48,12 +50,34 @@ class _Term:
     steps: tuple[ir.Value, ...]
 
 
-def merge_branches(root: ir.Node, weights: WeightStore) -> ir.Node | None:
-    """Merge what can be merged of the sum that `root` computes. Returns the convolution that is left."""
+@dataclass(frozen=True)
+class Merge:
+    """`rewrite` leaves the convolution `host` in place of several branches."""
+
+    rewrite: Rewrite
+    host: ir.Node
+    steps: list[ir.Value]
+
+    def take_over_shapes(self) -> bool:
+        """A Shape node would keep a merged branch running, so it gets the host's result, of the same shape.
+
+        Call after the commit. Returns whether a node may now come before the host that it reads.
+        """
+        rewired = False
+        for value in self.steps:
+            node = value.producer()
+            if node is not None and node is not self.host and node.graph is self.host.graph:
+                replace(value, self.host.outputs[0])
+                rewired = True
+        return rewired
+
+
+def possible_merges(root: ir.Node, weights: WeightStore) -> Iterator[Merge]:
+    """The ways to merge part of the sum that `root` computes, largest kernel first. Commit at most one."""
     result = root.outputs[0]
     if operator(root) not in ("Add", "Sub", "Sum") or result.shape is None or len(result.shape) < 3:
-        return None
-    summands = [result] if operator(root) == "Sub" else _summands(root)
+        return
+    summands, sums = ([result], [root]) if operator(root) == "Sub" else _summands(root)
     identity = Affine.of(1.0, 0.0, len(result.shape))
     branches: dict[ir.Value, dict[int, list[_Term]]] = defaultdict(dict)
     for position, summand in enumerate(summands):
@@ -67,27 +91,29 @@ def merge_branches(root: ir.Node, weights: WeightStore) -> ir.Node | None:
             terms = [term for branch in merged.values() for term in branch]
             if len(terms) < 2 or all(term.conv is not host for term in terms):
                 continue
+            steps = [value for term in terms for value in term.steps]
+            rewrite = Rewrite(weights, nodes=[*sums, *filter(None, (value.producer() for value in steps))])
             try:
-                _write_sum(terms, host, Rewrite(weights))
+                _write_sum(terms, host, rewrite)
             except CannotFold:
                 continue
             others = [summand for position, summand in enumerate(summands) if position not in merged]
-            replace(result, _sum_before(root, host.outputs[0], others, weights))
-            _take_over_shapes(terms, host)
-            return host
-    return None
+            rewrite.bypass(result, [host.outputs[0], *others])
+            yield Merge(rewrite, host, steps)
 
 
-def _summands(node: ir.Node) -> list[ir.Value]:
-    found, pending = [], list(filter(None, node.inputs))
+def _summands(root: ir.Node) -> tuple[list[ir.Value], list[ir.Node]]:
+    """What is added up, and the nodes that add it."""
+    found, sums, pending = [], [root], list(filter(None, root.inputs))
     while pending:
         value = pending.pop()
         producer = value.producer()
         if producer is not None and _is_sum(producer) and has_one_reader(value):
+            sums.append(producer)
             pending += filter(None, producer.inputs)
         else:
             found.append(value)
-    return found[::-1]
+    return found[::-1], sums
 
 
 def _is_sum(node: ir.Node) -> bool:
@@ -199,7 +225,6 @@ def _write_sum(terms: list[_Term], host: ir.Node, rewrite: Rewrite) -> None:
         total_bias += bias * scale + shift
     rewrite.write(host, 1, total)
     rewrite.write(host, 2, total_bias)
-    rewrite.commit()
 
 
 def _add_kernel(total: Array, weight: Array, groups: int, windows: list[_Window], host: ir.Node) -> None:
@@ -212,30 +237,3 @@ def _add_kernel(total: Array, weight: Array, groups: int, windows: list[_Window]
         taps = [hosts.taps.index(tap) for tap in own.taps]
         positions.append(slice(taps[0], taps[-1] + 1, taps[1] - taps[0] if len(taps) > 1 else 1))
     total[(rows, columns, *positions)] += weight
-
-
-def _take_over_shapes(terms: list[_Term], host: ir.Node) -> None:
-    """A Shape node would keep a merged branch running. The host's result has the same shape."""
-    graph = host.graph
-    assert graph is not None
-    rewired = False
-    for value in (value for term in terms for value in term.steps):
-        node = value.producer()
-        if node is not None and node is not host and node.graph is graph:
-            replace(value, host.outputs[0])
-            rewired = True
-    if rewired:  # A reader may now come before the host.
-        graph.sort()
-
-
-def _sum_before(root: ir.Node, total: ir.Value, others: list[ir.Value], weights: WeightStore) -> ir.Value:
-    result = root.outputs[0]
-    for number, other in enumerate(others, 1):
-        name = weights.names.new(f"{result.name}_merged")
-        is_full = number == len(others) or total.shape == result.shape  # A later term may broadcast it.
-        output = ir.Value(name=name, type=result.type, shape=result.shape if is_full else None)
-        root.prepend(
-            ir.node("Add", [total, other], outputs=[output], metadata_props=dict(root.metadata_props))
-        )
-        total = output
-    return total

@@ -8,16 +8,30 @@ import numpy as np
 import onnx_ir as ir
 
 from sbnconv._fold.affine import Affine, CannotFold, InvalidStatistics
-from sbnconv._fold.branches import merge_branches
+from sbnconv._fold.branches import possible_merges
+from sbnconv._fold.check import FoldCheck
 from sbnconv._fold.maps import affine_of, batchnorm_vectors
-from sbnconv._fold.propagate import is_reachable, propagate_backwards, propagate_forwards
-from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Obstacle, Step, Unused
-from sbnconv._fold.rewrite import Rewrite, WeightStore
+from sbnconv._fold.propagate import propagate_backwards, propagate_forwards
+from sbnconv._fold.results import (
+    Direction,
+    Folded,
+    FoldResult,
+    Kept,
+    LayerUse,
+    Mismatch,
+    Obstacle,
+    Step,
+    Unused,
+)
+from sbnconv._fold.rewrite import Rewrite
+from sbnconv._fold.weights import WeightStore
 from sbnconv._onnx import (
     WEIGHTED,
+    Evaluator,
     Site,
     batchnorm_nodes,
     compute_constants,
+    convert_precision,
     data_index,
     distinct_unknowns,
     drop_initializers_from_inputs,
@@ -31,7 +45,6 @@ from sbnconv._onnx import (
     operand,
     operator,
     remove_leftovers,
-    replace,
     same_interface,
 )
 
@@ -39,7 +52,11 @@ _logger = logging.getLogger(__name__)
 
 
 def fold_model(
-    model: ir.Model, layer_paths: Collection[str] = (), most_steps: int | None = None
+    model: ir.Model,
+    layer_paths: Collection[str] = (),
+    most_steps: int | None = None,
+    *,
+    precision: ir.DataType | None = None,
 ) -> FoldResult:
     """Fold `model` in place. Its tensors are replaced, never written to, so a clone may share them.
 
@@ -47,23 +64,39 @@ def fold_model(
         model: Any graph from opset 7 on.
         layer_paths: Modules known to be BatchNorm, which is how frozen ones are told from other arithmetic.
         most_steps: Stop after this many changes. The pass is deterministic, so a fault can be bisected.
+        precision: The type that the file is to have. Weights are rounded last: to FLOAT the graph is
+            converted here, and to FLOAT16 by the caller afterwards. Folds that would suffer are declined.
     """
     dropped_inputs = 0 if most_steps == 0 else drop_initializers_from_inputs(model)
     inline_functions(model)
+    if precision == ir.DataType.FLOAT:
+        convert_precision(model, precision)
     with same_interface(model), distinct_unknowns(model), np.errstate(all="ignore"):
-        folder = _Folder(model, layer_paths, most_steps)
+        folder = _Folder(model, layer_paths, most_steps, precision)
         invalid = folder.invalid_layers()
         folder.run()
         uses = folder.uses()
     remove_leftovers(model)
-    return FoldResult(uses, folder.steps, invalid, len(folder.merged), dropped_inputs)
+    return FoldResult(
+        uses, folder.steps, invalid, len(folder.merged), dropped_inputs, folder.unchecked, folder.fault
+    )
 
 
 class _Folder:
-    def __init__(self, model: ir.Model, layer_paths: Collection[str], most_steps: int | None) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        layer_paths: Collection[str],
+        most_steps: int | None,
+        precision: ir.DataType | None,
+    ) -> None:
         self.steps: list[Step] = []
         self.merged: set[ir.Node] = set()
+        self.unchecked: list[Step] = []
+        self.fault: Mismatch | None = None
         self._model = model
+        self._evaluator = Evaluator(model.opset_imports)
+        self._is_sorted = True
         self._most_steps = most_steps
         self._absorbers: dict[Site, list[ir.Node]] = {}
         self._successors: dict[ir.Node, list[ir.Node]] = {}
@@ -77,14 +110,15 @@ class _Folder:
             for site in batchnorm_nodes(model)
             if site.nodes[0] in computed or _is_layer(site, layer_paths)
         ]
-        compute_constants(model, copy_shared=bool(sites or layer_paths))
+        compute_constants(model, copy_shared=bool(sites or layer_paths), keep_narrow=precision is None)
         for site in sites:
             if _is_gone(site) and site.nodes[0] in needed and site.nodes[0] not in computed:
                 self._absorbers[site] = []
         self._sites = sites + frozen_batchnorms(model, layer_paths)
         self._obstacles: dict[Site, dict[Direction | None, str]] = {site: {} for site in self._sites}
         self._names |= {node: site.name for site in self._sites for node in site.nodes}
-        self._weights = WeightStore(model)
+        self._weights = WeightStore(model, precision)
+        self._sites_by_end = {site.nodes[-1]: site for site in self._sites}
 
     def run(self) -> None:
         done = -1
@@ -92,13 +126,14 @@ class _Folder:
             done = len(self.steps)
             for site in self._remaining():
                 self._try_fold(site, "backwards")
-            remaining = self._remaining()
             for node in list(self._model.graph.all_nodes()):
-                self._try_merge(node, remaining)
+                self._try_merge(node)
             # A merge can open the way backwards, which is the better one: it needs no rule about padding.
             if done == len(self.steps):
                 for site in self._remaining():
                     self._try_fold(site, "forwards")
+        if not self._is_sorted:
+            self._model.graph.sort()
 
     def invalid_layers(self) -> list[str]:
         names = []
@@ -127,6 +162,8 @@ class _Folder:
         return [site for site in self._sites if not _is_gone(site)]
 
     def _is_finished(self) -> bool:
+        if self.fault is not None:
+            return True
         return self._most_steps is not None and len(self.steps) >= self._most_steps
 
     def _try_fold(self, site: Site, direction: Direction) -> None:
@@ -139,47 +176,62 @@ class _Folder:
             self._decline(site, None, obstacle)
             return
         first, result = site.nodes[0], site.nodes[-1].outputs[0]
+        rewrite.nodes += site.nodes
+        rewrite.bypass(result, [_source(site)])
         try:
             if direction == "backwards":
                 propagate_backwards(first, data_index(first) or 0, affine, rewrite)
             else:
                 propagate_forwards(result, affine, rewrite)
-            rewrite.commit()
+            check = self._commit(rewrite, site.nodes)
         except CannotFold as obstacle:
             self._decline(site, direction, obstacle)
             return
-        replace(result, _source(site))
-        for node in rewrite.absorbers:
-            if _has_weights(node) and not is_reachable(node):
-                self._weights.release(node)
         if direction == "forwards" and not rewrite.absorbers:
-            self._add_step(Step("remove", site.name))
+            self._add_step(Step("remove", site.name), check)
             return
         self._record(site, rewrite.absorbers)
-        self._add_step(Step("fold", site.name, self._present_names(rewrite.absorbers)))
+        self._add_step(Step("fold", site.name, self._present_names(rewrite.absorbers)), check)
 
-    def _try_merge(self, node: ir.Node, remaining: list[Site]) -> None:
+    def _try_merge(self, node: ir.Node) -> None:
         if self._is_finished() or node.graph is None:
             return
-        host = merge_branches(node, self._weights)
-        if host is None:
+        for merge in possible_merges(node, self._weights):
+            try:
+                check = self._commit(merge.rewrite, ())
+            except CannotFold as obstacle:
+                _logger.debug("Cannot merge branches into %s: %s", node_name(merge.host), obstacle)
+                continue
+            if merge.take_over_shapes():
+                self._is_sorted = False
+            for gone in (each for each in merge.rewrite.nodes if each.graph is None):
+                if gone in self._sites_by_end:
+                    self._record(self._sites_by_end[gone], [merge.host])
+                elif operator(gone) == "Conv":
+                    self._successors[gone] = [merge.host]
+                    self.merged.discard(gone)
+            self.merged.add(merge.host)
+            self._add_step(Step("merge", into=self._present_names([merge.host])), check)
             return
-        for site in remaining:
-            if _is_gone(site) and site not in self._absorbers:
-                self._record(site, [host])
-        for conv in self._names:
-            if conv.graph is None and operator(conv) == "Conv":
-                self._successors.setdefault(conv, [host])
-        self.merged = {conv for conv in self.merged if conv.graph is not None} | {host}
-        self._add_step(Step("merge", into=self._present_names([host])))
+
+    def _commit(self, rewrite: Rewrite, layer: tuple[ir.Node, ...]) -> FoldCheck:
+        """Change the graph, or raise `CannotFold` and change nothing."""
+        rewrite.round()
+        check = FoldCheck(rewrite, layer, self._evaluator)
+        check.require_accuracy()
+        rewrite.commit()
+        return check
 
     def _decline(self, site: Site, direction: Direction | None, obstacle: CannotFold) -> None:
         if self._obstacles[site].get(direction) != str(obstacle):
             _logger.debug("Cannot fold %s %s: %s", site.name, direction or "at all", obstacle)
         self._obstacles[site][direction] = str(obstacle)
 
-    def _add_step(self, step: Step) -> None:
+    def _add_step(self, step: Step, check: FoldCheck) -> None:
         self.steps.append(step)
+        self.fault = check.mismatch()
+        if not check.can_run:
+            self.unchecked.append(step)
         _logger.debug("Step %d: %s", len(self.steps), step)
 
     def _record(self, site: Site, absorbers: list[ir.Node]) -> None:

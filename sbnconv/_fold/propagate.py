@@ -25,6 +25,7 @@ def propagate_backwards(node: ir.Node, index: int, affine: Affine, rewrite: Rewr
             raise CannotFold(f"{operator(producer)} is in the way")
         if not has_one_reader(value):
             raise CannotFold(f"the result of the {operator(producer)} is also used elsewhere")
+        rewrite.nodes.append(producer)
         context = RuleContext(producer, list(producer.outputs).index(value), affine, rewrite, backwards=True)
         pending += [(producer, port, remainder) for port, remainder in rule(context)]
 
@@ -40,12 +41,6 @@ def propagate_forwards(value: ir.Value, affine: Affine, rewrite: Rewrite) -> Non
             rule = FORWARD.get(operator(reader))
             if rule is None:
                 raise CannotFold(f"{operator(reader)} is in the way")
+            rewrite.nodes.append(reader)
             context = RuleContext(reader, index, affine, rewrite, backwards=False)
             pending += [(reader.outputs[port], remainder) for port, remainder in rule(context)]
-
-
-def is_reachable(node: ir.Node) -> bool:
-    """Whether any map could still come to `node`. None does, for example, between two activations."""
-    before = (operator(each) in FORWARD for each in node.predecessors())
-    after = (operator(each) in BACKWARD for each in node.successors())
-    return any(before) or any(after)

@@ -1,6 +1,8 @@
 """ONNX files, graphs and shapes, and where the BatchNorm layers are. Never imports torch."""
 
+from sbnconv._onnx.constants import compute_constants
 from sbnconv._onnx.dims import Dim, dims_of, product
+from sbnconv._onnx.evaluate import Evaluator
 from sbnconv._onnx.files import external_data_path, external_files, load_onnx, needs_external_data, save_onnx
 from sbnconv._onnx.graph import (
     WEIGHTED,
@@ -21,14 +23,12 @@ from sbnconv._onnx.graph import (
     replace,
     slices,
     static_size,
-    to_float64,
 )
 from sbnconv._onnx.names import UniqueNames, drop_debug_metadata, module_path, module_paths, node_name
 from sbnconv._onnx.outputs import select_outputs
 from sbnconv._onnx.precision import convert_precision, float_type
 from sbnconv._onnx.shapes import distinct_unknowns, forget_inner_shapes, rename_sizes, same_interface
 from sbnconv._onnx.simplify import (
-    compute_constants,
     drop_initializers_from_inputs,
     inline_functions,
     optimize,
@@ -36,10 +36,13 @@ from sbnconv._onnx.simplify import (
     set_input_shapes,
 )
 from sbnconv._onnx.sites import Site, batchnorm_nodes, frozen_batchnorms
+from sbnconv._onnx.storage import Scaled, is_large_and_narrow, set_storage, storage_of
 
 __all__ = [
     "WEIGHTED",
     "Dim",
+    "Evaluator",
+    "Scaled",
     "Site",
     "UniqueNames",
     "attribute",
@@ -62,6 +65,7 @@ __all__ = [
     "input_of",
     "integers",
     "is_constant",
+    "is_large_and_narrow",
     "is_used",
     "load_onnx",
     "module_path",
@@ -83,7 +87,8 @@ __all__ = [
     "save_onnx",
     "select_outputs",
     "set_input_shapes",
+    "set_storage",
     "slices",
     "static_size",
-    "to_float64",
+    "storage_of",
 ]

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from sbnconv._data import Array
-
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 def operator(node: ir.Node) -> str:
@@ -126,10 +124,6 @@ def remove_if_unused(values: Iterable[ir.Value | None]) -> None:
         elif node.graph is not None and not any(map(is_used, node.outputs)):
             pending += node.inputs
             node.graph.remove(node, safe=True)
-
-
-def to_float64(tensor: ir.TensorProtocol) -> Array:
-    return np.asarray(tensor.numpy()).astype(np.float64)
 
 
 def needed_nodes(model: ir.Model) -> set[ir.Node]:

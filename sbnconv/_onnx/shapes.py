@@ -14,6 +14,7 @@ from sbnconv._onnx.dims import UNKNOWN, Dim, dims_of, product
 from sbnconv._onnx.graph import (
     attribute,
     constant_tensor,
+    input_of,
     integers,
     operand,
     operator,
@@ -164,8 +165,13 @@ def _learn(value: ir.Value, shape: ir.Shape | None) -> None:
 
 def _infer(node: ir.Node, opsets: dict[str, int]) -> None:
     output = node.outputs[0]
-    if operator(node) == "Reshape":
-        _learn(output, _reshaped(node))
+    match operator(node):
+        case "Reshape":
+            _learn(output, _reshaped(node))
+        case "Resize":
+            _learn(output, _resized(node))
+        case "Slice" if slices(node) is None:
+            _learn(output, _sliced(node))
     types = _ask_onnx(node, opsets)
     for value in node.outputs:
         if value.name in types:
@@ -208,6 +214,24 @@ def _reshaped(node: ir.Node) -> ir.Shape | None:
         rest = product(target[:axis] + target[axis + 1 :])
         target[axis] = (source and product(source).over(rest)) or Dim.unknown()
     return ir.Shape([size.to_dim() for size in target])
+
+
+def _resized(node: ir.Node) -> ir.Shape | None:
+    sizes = input_of(node, 3)
+    is_plain = (
+        "axes" not in node.attributes and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    )
+    target = _contents(sizes) if sizes is not None and is_plain else None
+    return ir.Shape([size.to_dim() for size in target]) if target else None
+
+
+def _sliced(node: ir.Node) -> ir.Shape | None:
+    """Wherever a Slice cuts, the axes that it does not name stay."""
+    source, axes = operand(node, 0).shape, integers(node, "axes", 3)
+    if not source or not axes:
+        return None
+    cut = {axis % len(source) for axis in axes}
+    return ir.Shape([None if axis in cut else dim for axis, dim in enumerate(source)])
 
 
 def _contents(value: ir.Value) -> list[Dim] | None:

@@ -128,9 +128,10 @@ class Folded:
         return sum(node.op_type == kind for node in ir.from_proto(self.model).graph.all_nodes())
 
 
-def fold_unchecked(model):
+def fold_unchecked(model, **options):
     graph = ir.from_proto(model)
-    result = fold_model(graph)
+    result = fold_model(graph, **options)
+    assert (result.fault, result.unchecked) == (None, [])
     verdicts = {layer.name: layer for layer in layer_reports(result.uses, [], set())}
     return Folded(ir.to_proto(graph), verdicts, fold_notes(result))
 

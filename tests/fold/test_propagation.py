@@ -35,7 +35,10 @@ def shuffle(g, x):
 
 PASSES = {
     "average": pool("AveragePool", count_include_pad=1),
-    "average, overhanging": pool("AveragePool", count_include_pad=1, ceil_mode=1),
+    "average, overhang not counted": pool("AveragePool", ceil_mode=1),
+    "average, nothing to overhang": lambda g, x: g.op(
+        "AveragePool", x, kernel_shape=[3, 3], strides=[2, 2], count_include_pad=1, ceil_mode=1
+    ),
     "average, padding not counted": pool("AveragePool", pads=[1] * 4),
     "global average": lambda g, x: g.op("GlobalAveragePool", x),
     "mean": lambda g, x: g.with_axes("ReduceMean", x, [-1, 2]),
@@ -62,6 +65,7 @@ PASSES = {
     ),
 }
 STOPS = {
+    "runtimes disagree": pool("AveragePool", count_include_pad=1, ceil_mode=1),
     "counts its zero padding": pool("AveragePool", pads=[1] * 4, count_include_pad=1),
     "negative scale": pool("MaxPool"),
     "padding with a constant": pad("constant"),

@@ -1,6 +1,7 @@
 """Pooling within a channel. Any map passes an average; one that keeps order passes a maximum."""
 
 import numpy as np
+import onnx_ir as ir
 
 from sbnconv._fold.affine import Affine, CannotFold
 from sbnconv._fold.rules.registry import RuleContext, carries
@@ -9,12 +10,26 @@ from sbnconv._onnx import attribute, constant_tensor, input_of, integers, operan
 
 @carries("AveragePool", "GlobalAveragePool")
 def _through_average_pool(context: RuleContext) -> Affine:
-    pads = any(attribute(context.node, "pads", ())) or attribute(
-        context.node, "auto_pad", "NOTSET"
-    ).startswith("SAME")
-    if pads and attribute(context.node, "count_include_pad", 0):
-        raise CannotFold("an average pool counts its zero padding, which would not get the shift")
+    node = context.node
+    if attribute(node, "count_include_pad", 0):
+        if any(attribute(node, "pads", ())) or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+            raise CannotFold("an average pool counts its zero padding, which would not get the shift")
+        if _may_overhang(node):
+            raise CannotFold("runtimes disagree on how to average a window that overhangs its input")
     return _within_channels(context, set(range(2, context.affine.ndim)))
+
+
+def _may_overhang(pool: ir.Node) -> bool:
+    """With `ceil_mode` the last window can reach past the end. Some runtimes count that part as zeros."""
+    if not attribute(pool, "ceil_mode", 0):
+        return False
+    kernel = attribute(pool, "kernel_shape")
+    strides, dilations = (attribute(pool, name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), 2):
+        size, span = static_size(operand(pool, 0), axis), (length - 1) * dilation + 1
+        if stride > 1 and span > 1 and (size is None or (size - span) % stride):
+            return True
+    return False
 
 
 @carries("MaxPool", "GlobalMaxPool")

@@ -14,9 +14,9 @@ from sbnconv._onnx import attribute, data_index, has_one_reader, is_constant, op
 @backward("Conv")
 def _into_conv_output(context: RuleContext) -> Remainder:
     node, rewrite = context.node, context.rewrite
-    weight = rewrite.read(node, 1)  # outputs x inputs per group x kernel
-    scale, shift = context.affine.vectors(1, len(weight))
-    rewrite.write(node, 1, weight * along(scale, 0, weight.ndim))
+    shape = rewrite.shape(node, 1)  # outputs x inputs per group x kernel
+    scale, shift = context.affine.vectors(1, shape[0])
+    rewrite.scale(node, 1, along(scale, 0, len(shape)))
     rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
     return context.absorbed()
 
@@ -24,10 +24,9 @@ def _into_conv_output(context: RuleContext) -> Remainder:
 @backward("ConvTranspose")
 def _into_conv_transpose_output(context: RuleContext) -> Remainder:
     node, rewrite = context.node, context.rewrite
-    weight = rewrite.read(node, 1)  # inputs x outputs per group x kernel
-    grouped = _by_group(node, weight)
-    scale, shift = context.affine.vectors(1, len(grouped) * weight.shape[1])
-    rewrite.write(node, 1, (grouped * scale.reshape(len(grouped), 1, -1, 1)).reshape(weight.shape))
+    shape = rewrite.shape(node, 1)  # inputs x outputs per group x kernel
+    scale, shift = context.affine.vectors(1, attribute(node, "group", 1) * shape[1])
+    rewrite.scale(node, 1, _along_second_axis(scale, shape))
     rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
     return context.absorbed()
 
@@ -41,24 +40,17 @@ def _into_conv_input(context: RuleContext) -> Remainder:
     pads_itself = attribute(node, "auto_pad", "NOTSET").startswith("SAME") and max(weight.shape[2:]) > 1
     if pads_itself or any(attribute(node, "pads", ())):
         raise CannotFold("the Conv pads with zeros, which would not get the shift")
-    grouped = _by_group(node, weight)
-    scale, shift = (
-        vector.reshape(len(grouped), 1, -1, 1)
-        for vector in context.affine.vectors(1, len(grouped) * weight.shape[1])
-    )
-    rewrite.write(node, 1, (grouped * scale).reshape(weight.shape))
-    rewrite.write(
-        node,
-        2,
-        rewrite.read_bias(node, 2) + (grouped * shift).sum(axis=(2, 3)).ravel(),
-    )
+    scale, shift = context.affine.vectors(1, attribute(node, "group", 1) * weight.shape[1])
+    added = (weight * _along_second_axis(shift, weight.shape)).reshape(len(weight), -1).sum(axis=1)
+    rewrite.scale(node, 1, _along_second_axis(scale, weight.shape))
+    rewrite.write(node, 2, rewrite.read_bias(node, 2) + added)
     return context.absorbed()
 
 
-def _by_group(node: ir.Node, weight: Array) -> Array:
-    """Groups x first axis within the group x second axis x flattened kernel."""
-    groups = attribute(node, "group", 1)
-    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+def _along_second_axis(vector: Array, shape: tuple[int, ...]) -> Array:
+    """For weights of that shape, whose second axis counts the vector's channels within each group."""
+    by_group = vector.reshape(-1, shape[1], *[1] * (len(shape) - 2))
+    return by_group if len(by_group) == 1 else by_group.repeat(shape[0] // len(by_group), axis=0)
 
 
 @backward("Gemm", "MatMul")
@@ -68,7 +60,7 @@ def _into_product_output(context: RuleContext) -> Remainder:
     matrix = _read_matrix(node, side, rewrite)
     axis = _feature_axis(context, side)
     scale, shift = context.affine.vectors(axis, matrix.shape[1])
-    _write_matrix(node, side, matrix * scale, rewrite)
+    _scale_matrix(node, side, scale[None, :], rewrite)
     if operator(node) == "Gemm":
         _write_gemm_bias(
             node, _read_gemm_bias(node, rewrite) * _as_bias(scale, axis) + _as_bias(shift, axis), rewrite
@@ -90,7 +82,7 @@ def _into_product_input(context: RuleContext) -> Remainder:
     if _is_transposed(node, context.port):  # from opset 29, A may have more than two axes
         affine = affine.rearranged(lambda array: array.swapaxes(-1, -2))
     scale, shift = affine.vectors(axis, len(matrix))
-    _write_matrix(node, side, matrix * scale[:, None], rewrite)
+    _scale_matrix(node, side, scale[:, None], rewrite)
     bias = _as_bias(rewrite.read_attribute(node, "alpha", 1.0) * (shift @ matrix), axis)
     if operator(node) == "Gemm":
         _write_gemm_bias(node, _read_gemm_bias(node, rewrite) + bias, rewrite)
@@ -125,8 +117,8 @@ def _read_matrix(node: ir.Node, side: int, rewrite: Rewrite) -> Array:
     return matrix.T if _is_transposed(node, side) == (side == 1) else matrix
 
 
-def _write_matrix(node: ir.Node, side: int, matrix: Array, rewrite: Rewrite) -> None:
-    rewrite.write(node, side, matrix.T if _is_transposed(node, side) == (side == 1) else matrix)
+def _scale_matrix(node: ir.Node, side: int, factor: Array, rewrite: Rewrite) -> None:
+    rewrite.scale(node, side, factor.T if _is_transposed(node, side) == (side == 1) else factor)
 
 
 def _read_gemm_bias(node: ir.Node, rewrite: Rewrite) -> Array:

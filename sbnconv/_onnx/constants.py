@@ -1,0 +1,176 @@
+"""Turns what can be computed ahead of time into initializers.
+
+onnxscript walks the graph, infers shapes and resolves Shape, If and the like. onnxruntime does the sums,
+because the reference evaluator that onnxscript would use applies today's definitions to older opsets.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+
+from sbnconv._data import Array
+from sbnconv._errors import CannotRun
+from sbnconv._onnx.evaluate import Evaluator
+from sbnconv._onnx.graph import REARRANGING, attribute, is_used, operand, operator, replace
+from sbnconv._onnx.shapes import complete_shapes
+from sbnconv._onnx.storage import Scaled, is_large_and_narrow, set_storage, storage_of
+
+_logger = logging.getLogger(__name__)
+
+_NO_LIMIT = 2**62
+_SMALL = 2**18
+_QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a Dropout that is off.
+_MISREAD_BY_THE_REFERENCE = ("MaxPool", "AveragePool", "Resize", "Upsample")
+_OLDEST_OPSET_OF_THE_REFERENCE = 14
+_ONLY_MOVE_NUMBERS = (*REARRANGING, "Slice", "Split", "Gather")
+
+
+def compute_constants(model: ir.Model, *, copy_shared: bool, keep_narrow: bool = True) -> None:
+    """Compute what depends on no input, and find the shapes of the rest. End with `remove_leftovers`.
+
+    Args:
+        model: Changed in place.
+        copy_shared: Also compute from large tensors that have other uses, though the file then grows.
+        keep_narrow: Weights that are stored in a narrower type than they are used in stay so.
+    """
+    from onnxscript import optimizer  # Not needed to read a file, and slow to import.
+
+    model.ir_version = max(model.ir_version, 4)  # Before 4, an initializer had to be an input.
+    compute = partial(
+        optimizer.fold_constants,
+        model,
+        input_size_limit=_NO_LIMIT,
+        output_size_limit=_NO_LIMIT,
+        should_fold=_Computer(model, copy_shared, keep_narrow).compute_or_delegate,
+    )
+    with _without_defaults(model):
+        nested = [node for graph in model.graph.subgraphs() for node in graph]
+        compute(onnx_shape_inference=True)
+        _remove_unused(model, nested)
+        if complete_shapes(model):
+            compute(onnx_shape_inference=False)
+            _remove_unused(model, nested)
+
+
+def suits_the_reference(node: ir.Node, opset: int) -> bool:
+    """Whether ONNX's reference evaluator may replace this node with its result."""
+    excluded = operator(node) in (*_RANDOM, *_QUANTIZATION, *_MISREAD_BY_THE_REFERENCE)
+    return opset >= _OLDEST_OPSET_OF_THE_REFERENCE and not excluded and not _widens(node)
+
+
+class _Computer:
+    def __init__(self, model: ir.Model, copy_shared: bool, keep_narrow: bool) -> None:
+        self._evaluator = Evaluator(model.opset_imports)
+        self._opset = model.opset_imports.get("", 0)
+        self._copy_shared = copy_shared
+        self._keep_narrow = keep_narrow
+
+    def compute_or_delegate(self, node: ir.Node) -> bool:
+        """Replace a node whose inputs are constant. True asks onnxscript to, where onnxruntime cannot."""
+        if not self._is_worth_computing(node):
+            return False
+        arrays = [None if value is None else _numbers(value) for value in node.inputs]
+        try:
+            results = self._results(node, arrays)
+        except CannotRun as error:
+            _logger.debug("onnxruntime cannot compute the constant %s: %s", node.outputs[0].name, error)
+            return suits_the_reference(node, self._opset) and not any(map(is_large_and_narrow, node.inputs))
+        storages = [_storage_of_result(node, arrays, result) for result in results]
+        if None in storages and any(map(is_large_and_narrow, node.inputs)):
+            return False
+        for value, result, storage in zip(node.outputs, results, storages, strict=True):
+            if is_used(value):
+                _replace_with_constant(value, result, storage if self._keep_narrow else None)
+        return False
+
+    def _results(self, node: ir.Node, arrays: list[Array | None]) -> list[Array]:
+        if _widens(node):  # numpy also knows the types that cannot be fed to onnxruntime.
+            return [np.asarray(arrays[0], ir.DataType(attribute(node, "to")).numpy())]
+        return self._evaluator.run(node, arrays)
+
+    def _is_worth_computing(self, node: ir.Node) -> bool:
+        # onnxscript has led the readers of an Identity past it.
+        if node.domain or operator(node) in (*_QUANTIZATION, *_RANDOM, "Identity"):
+            return False
+        shape = node.outputs[0].shape
+        if shape is None or not shape.is_static():
+            return operator(node) not in ("ConstantOfShape", "Expand", "Tile", "Range")
+        freed = sum(
+            value.const_value.size
+            for value in filter(None, node.inputs)
+            if value.const_value is not None and (self._copy_shared or len(value.uses()) == 1)
+        )
+        return math.prod(shape.numpy()) <= max(_SMALL, freed)
+
+
+def _numbers(value: ir.Value) -> Array:
+    assert value.const_value is not None
+    return np.asarray(value.const_value.numpy())
+
+
+def _widens(node: ir.Node) -> bool:
+    """Whether the node is a Cast to a wider floating-point type that holds every value exactly."""
+    source = operand(node, 0).dtype if operator(node) == "Cast" else None
+    if source is None or source == ir.DataType.STRING:
+        return False
+    result = ir.DataType(attribute(node, "to"))
+    return result in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and source.bitwidth <= 16
+
+
+def _storage_of_result(node: ir.Node, arrays: list[Array | None], result: Array) -> Scaled | None:
+    if _widens(node):
+        narrow = _numbers(operand(node, 0))
+        return Scaled(narrow) if narrow.size > 1 else None
+    for index, value in enumerate(node.inputs):
+        storage = storage_of(value)
+        if storage is None:
+            continue
+        if index == 0 and storage.factor is None and operator(node) in _ONLY_MOVE_NUMBERS:
+            return Scaled(result.astype(storage.base.dtype))
+        if operator(node) == "Mul" and is_large_and_narrow(value):
+            scaled = storage.times(np.asarray(arrays[1 - index]))
+            return scaled if scaled.saves_room else None
+    return None
+
+
+def _replace_with_constant(value: ir.Value, array: Array, storage: Scaled | None) -> None:
+    assert value.graph is not None
+    tensor = ir.tensor(array)
+    name = f"{value.name}_constant" if value.is_graph_output() else value.name
+    constant = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    set_storage(constant, storage)
+    value.graph.register_initializer(constant)
+    replace(value, constant)
+
+
+def _remove_unused(model: ir.Model, nested: Sequence[ir.Node]) -> None:
+    """When an If or a Loop goes, the nodes of its subgraphs still count as users of what they captured."""
+    while True:
+        passes.RemoveUnusedNodesPass()(model)
+        present = set(model.graph.all_nodes()) if nested else set()
+        orphans = [(node.graph, node) for node in nested if node.graph is not None and node not in present]
+        if not orphans:
+            return
+        for graph, node in orphans:
+            node.resize_inputs(0)
+            graph.remove(node)
+
+
+@contextmanager
+def _without_defaults(model: ir.Model) -> Iterator[None]:
+    """onnxscript takes the default of an input for a constant in places, such as the condition of an If."""
+    defaults = {value: value.const_value for value in model.graph.inputs if value.is_initializer()}
+    for value in defaults:
+        del model.graph.initializers[str(value.name)]
+        value.const_value = None
+    yield
+    for value, tensor in defaults.items():
+        value.const_value = tensor
+        model.graph.register_initializer(value)
