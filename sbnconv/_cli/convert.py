@@ -77,8 +77,7 @@ def command(
 
     A whole model is rewritten with everything else in its file, and needs no GPU and none of its code.
 
-    Weights alone have no class to change. With --model, that code is run to build the model, and the output
-    is the whole converted model and nothing else from the input.
+    Weights have no class to change. --model runs code to build the model, and saves only that model, whole.
     """
 
     def job() -> Report:

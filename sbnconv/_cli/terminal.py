@@ -86,7 +86,10 @@ def show_result(report: Report) -> None:
     for reason, names in _by_reason(kept).items():
         terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
     for note in report.notes:
-        terminal.paragraph(short_class(note), "Note: ", "cyan")
+        if note.startswith("sbnconv convert "):  # a command to paste, which must not be broken
+            terminal.line("      ", (note, "bold"))
+        else:
+            terminal.paragraph(short_class(note), "Note: ", "cyan")
     if check := report.verification:
         sizes = " and ".join(map(str, check.batch_sizes))
         noun = "batch sizes" if len(check.batch_sizes) > 1 else "batch size"

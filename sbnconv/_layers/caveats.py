@@ -17,8 +17,8 @@ def losses(layer: Layer, change: Change, goal: Goal, usage: Usage | None) -> lis
         )
     if goal.to == "plain" and layer.takes_any_ndim and change.target and not (usage and usage.ndims):
         lost.append(
-            f"it took input with any number of dimensions, and {change.target.rpartition('.')[2]} does not; "
-            f"{option('--input', 'example_inputs')} chooses the class by what the layer receives"
+            "it took input with any number of dimensions, and a plain class does not; "
+            f"{option('--input', 'example_inputs')} chooses 1d, 2d or 3d by its input instead of its name"
         )
     return lost
 

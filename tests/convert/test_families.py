@@ -108,7 +108,7 @@ def test_plain_goes_by_the_input_rather_than_an_unchecked_name(route):
     by_name = copy.deepcopy(layer)
     assert type(sbnconv.convert(layer, "plain", example_inputs=batch(2))) is nn.BatchNorm1d
     with pytest.warns(
-        UserWarning, match="any number of dimensions, and BatchNorm2d does not; example_inputs"
+        UserWarning, match="any number of dimensions, and a plain class does not; example_inputs"
     ):
         assert type(sbnconv.convert(by_name, "plain")) is nn.BatchNorm2d
 
