@@ -11,10 +11,11 @@ if _typing.TYPE_CHECKING:
     from sbnconv._convert import convert
     from sbnconv._errors import SbnconvError
     from sbnconv._export import export_onnx
+    from sbnconv._recalibrate import recalibrate
     from sbnconv._report import Finding, Report
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx"]
+__all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx", "recalibrate"]
 
 _HOMES = {
     "Finding": "_report",
@@ -23,6 +24,7 @@ _HOMES = {
     "audit": "_audit",
     "convert": "_convert",
     "export_onnx": "_export",
+    "recalibrate": "_recalibrate",
 }
 
 

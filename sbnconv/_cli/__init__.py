@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import sbnconv
-from sbnconv._cli import audit, convert, export, options, rules, running
+from sbnconv._cli import audit, convert, export, options, recalibrate, rules, running
 
 
 def _with_bare_flags(params: Any) -> Any:
@@ -53,7 +53,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, _module in {"audit": audit, "convert": convert, "export": export, "rules": rules}.items():
+_COMMANDS = {"audit": audit, "convert": convert, "export": export, "recalibrate": recalibrate, "rules": rules}
+for _name, _module in _COMMANDS.items():
     app.command(_name, cls=_Command, epilog=_module.EXAMPLES)(_module.command)
 
 

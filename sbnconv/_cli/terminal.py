@@ -15,6 +15,8 @@ from sbnconv._text import count, listing, printable
 
 _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
 
+_VERBS = {"convert": "converted", "export": "folded", "recalibrate": "recalibrated"}
+
 Span = str | tuple[str, str]
 
 
@@ -64,11 +66,11 @@ def short_class(text: str) -> str:
 
 
 def show_result(report: Report) -> None:
-    """The summary that `convert` and `export` end with."""
+    """The summary that `convert`, `export` and `recalibrate` end with."""
     terminal = Terminal()
     assumed = f"  {report.architecture}" if report.architecture else ""
     terminal.line((report.input.path or "", "bold"), f"  {report.input.format}", (assumed, "cyan"))
-    verb = "converted" if report.command == "convert" else "folded"
+    verb = _VERBS[report.command]
     done = [layer for layer in report.layers if layer.action == verb]
     if done:
         total = count(len(report.layers), "BatchNorm layer")
@@ -80,6 +82,9 @@ def show_result(report: Report) -> None:
     if verb == "converted":
         for change, number in Counter(f"{layer.class_name} {layer.reason}" for layer in done).items():
             terminal.paragraph(short_class(change), f"{number:>6,}  ")
+    if verb == "recalibrated":
+        rows = [(layer.name or "the model itself", layer.reason or "") for layer in done]
+        terminal.table([Column(), Column()], rows, indent=2)
     kept = [layer for layer in report.layers if layer.action == "kept"]
     if kept:
         terminal.line((f"Kept {count(len(kept), 'layer')}", "yellow"))

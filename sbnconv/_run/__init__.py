@@ -6,7 +6,8 @@ from sbnconv._run.data import first_layer_misfit, open_model_data
 from sbnconv._run.examples import example_tensors
 from sbnconv._run.guess import guessed_inputs
 from sbnconv._run.runner import TorchRunner, without_fused_attention
-from sbnconv._run.state import preserved_state, tensors_of
+from sbnconv._run.saved import saved_layers
+from sbnconv._run.state import held_in_eval, preserved_state, tensors_of
 from sbnconv._run.statistics import (
     LayerInput,
     StopForward,
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "first_layer_misfit",
     "guessed_inputs",
+    "held_in_eval",
     "layers_with_statistics",
     "leading_weight",
     "measure_layers",
@@ -36,6 +38,7 @@ __all__ = [
     "parameter_names",
     "preserved_state",
     "run_batch",
+    "saved_layers",
     "set_statistics",
     "statistics_of",
     "tensors_of",

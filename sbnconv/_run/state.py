@@ -1,8 +1,8 @@
 """Lets a model be run, cast or traced, and then puts everything back."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,20 @@ def preserved_state(module: torch.nn.Module, device: torch.device | str | None =
                 container.update(contents)
         for child, training in modes:  # TorchScript keeps the flag outside `vars`.
             child.training = training
+
+
+def held_in_eval(model: torch.nn.Module, modules: Collection[torch.nn.Module]) -> set[torch.nn.Module]:
+    """Those in eval mode in a training model. A model in eval mode is asked what its train() would leave."""
+    if model.training:
+        return {module for module in modules if not module.training}
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    with preserved_state(model):
+        with suppress(Exception):  # The model's own train() may refuse.
+            model.train()
+        held = {module for module in modules if model.training and not module.training}
+    for parameter, requires_grad in flags:  # Such a train() often freezes parameters too.
+        parameter.requires_grad = requires_grad
+    return held
 
 
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from sbnconv._sync.groups import SavedGroup, check_group, consecutive_group, gro
 from sbnconv._sync.layer import describe_layer, ends_in_plain_relu
 from sbnconv._sync.local import eval_batch_norm
 from sbnconv._sync.replicas import synchronise_replicas
+from sbnconv._sync.settings import check_ranks_seconds
 from sbnconv._sync.training import training_forward
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "check_group",
     "check_input",
     "check_ndim",
+    "check_ranks_seconds",
     "consecutive_group",
     "describe_layer",
     "ends_in_plain_relu",

@@ -21,6 +21,7 @@ SIGNATURES = {
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
     "example_inputs=None, *, freeze=None",
     "export_onnx": "model, example_inputs, path, fold=True",
+    "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False",
     **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, frozen=False, **kwargs" for rank in (1, 2, 3)},
     "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, frozen=False, **kwargs",
     "nn.SyncBatchNorm.forward": "self, input, z=None",
@@ -34,6 +35,7 @@ FLAGS = {
     "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare",
     "convert": f"{WRITING} --to --include --exclude --freeze --eps-mode --strip-prefix --device --dry-run",
     "export": f"{WRITING} --onnx --static --opset --no-fold",
+    "recalibrate": f"{WRITING} --data --normalize --samples --include --exclude",
     "rules": "-v --verbose",
 }
 SEVERITIES = {
@@ -47,7 +49,15 @@ SEVERITIES = {
 
 
 def test_names():
-    assert sbnconv.__all__ == ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx"]
+    assert sbnconv.__all__ == [
+        "Finding",
+        "Report",
+        "SbnconvError",
+        "audit",
+        "convert",
+        "export_onnx",
+        "recalibrate",
+    ]
     layers = {f"SyncBatchNorm{suffix}" for suffix in ("", "1d", "2d", "3d", "Act2d")}
     assert set(sbnconv.nn.__all__) == {*layers, "DataParallel", "make_process_group"}
     public = [module.name for module in pkgutil.iter_modules(sbnconv.__path__) if module.name[0] != "_"]

@@ -1,0 +1,71 @@
+"""`sbnconv recalibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sbnconv._cli import options, running
+from sbnconv._errors import SbnconvError
+from sbnconv._report import Report
+
+EXAMPLES = options.examples(
+    "sbnconv recalibrate model.pt --data train_images/",
+    "sbnconv recalibrate checkpoint.pt --key ema --data inputs.npy",
+    "sbnconv recalibrate weights.pth --model net.py:Net --data train.py:loader --samples 2000",
+)
+
+
+def command(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A checkpoint file or folder.", readable=False)
+    ],
+    output: options.Output = None,
+    data: options.Data = None,
+    normalize: options.Normalize = None,
+    samples: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Use at most this many samples. Default: all.")
+    ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Change only these layers or modules, even if they are frozen."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers or modules as they are.")
+    ] = None,
+    model: options.Model = None,
+    model_args: options.ModelArgs = None,
+    key: options.Key = None,
+    inputs: options.Inputs = None,
+    trust: options.Trust = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Estimate the running statistics again from real data.
+
+    Everything else in the file is kept. Use it when a model trains well and is bad in eval.
+    """
+
+    def job() -> Report:
+        from sbnconv._data import DataOptions
+        from sbnconv._inputs import parse_inputs
+        from sbnconv._layers import LayerPatterns
+        from sbnconv._recalibrate import RecalibrateOptions, recalibrate_file
+
+        source = DataOptions.of(data, normalize)
+        if source is None:
+            raise SbnconvError("recalibrate needs --data: inputs like those that the model will be given.")
+        choices = RecalibrateOptions(
+            path,
+            source,
+            output=output,
+            samples=samples,
+            patterns=LayerPatterns.of(include, exclude),
+            load=options.load_options(model, model_args, key, trust),
+            inputs=parse_inputs(inputs or ()),
+            force=force,
+        )
+        return recalibrate_file(choices)
+
+    raise typer.Exit(running.run("recalibrate", path, job, running.show_result, as_json=as_json))

@@ -1,0 +1,74 @@
+"""Recalibrates a checkpoint: a live copy is measured, and only the statistics go back into the tree."""
+
+from functools import partial
+
+import torch
+
+from sbnconv._edit import Editor
+from sbnconv._errors import SbnconvError
+from sbnconv._layers import Contents, Layer, find_layers
+from sbnconv._load import load_model
+from sbnconv._recalibrate.job import check_range, new_statistics
+from sbnconv._recalibrate.options import RecalibrateOptions
+from sbnconv._recalibrate.ranks import Ranks
+from sbnconv._report import Report
+from sbnconv._run import open_model_data, saved_layers
+from sbnconv._text import join_path
+
+_ROLES = ("running_mean", "running_var")
+
+
+def recalibrate_contents(
+    contents: Contents, editor: Editor, options: RecalibrateOptions, report: Report
+) -> None:
+    """Put new statistics into `contents`, through `editor`."""
+    loaded = load_model(contents, options.load)
+    report.notes += loaded.notes
+    model = loaded.module
+    layers = find_layers({"": model})
+    saved = saved_layers(layers, contents)
+    _check_apart(saved)
+    for layer, own in saved.items():  # Reports and patterns go by the names in the file, as audit's do.
+        if own:
+            layer.places = [*(place for each in own for place in each.places), *layer.places]
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        model.to(accelerator)
+        for layer in layers:  # Moving a model replaces its buffers.
+            layer.tensors = {role: getattr(layer.module, role) for role in layer.tensors}
+        report.notes.append(f"The model ran on {accelerator}.")
+    open_samples = partial(
+        open_model_data,
+        model,
+        options.data,
+        specs=options.inputs,
+        input_shape=loaded.input_shape,
+        limit=options.samples,
+    )
+    for layer, statistics in new_statistics(
+        model, layers, options.patterns, open_samples, Ranks(1), report
+    ).items():
+        if not saved[layer]:
+            raise SbnconvError(
+                f"the model keeps the statistics of {layer.name} under another name than the file does, "
+                "so they cannot be written back. Call sbnconv.recalibrate on the loaded model, and save that."
+            )
+        for each in saved[layer]:
+            for role, values in zip(_ROLES, statistics, strict=True):
+                tensor = each.tensors[role]
+                check_range(layer, statistics, tensor.dtype)
+                editor.replace_values(join_path(each.name, role), tensor, values.reshape(tensor.shape))
+
+
+def _check_apart(saved: dict[Layer, list[Layer]]) -> None:
+    """Two layers, or a mean and a variance, whose values lie in the same bytes cannot both be right."""
+    owners: dict[object, tuple[Layer, str]] = {}
+    for layer, own in saved.items():
+        for each in own:
+            for role in _ROLES:
+                view = each.tensors[role].view
+                other = owners.setdefault(view, (layer, role))
+                if view is not None and other != (layer, role):
+                    raise SbnconvError(
+                        f"{join_path(layer.name, role)} and {join_path(other[0].name, other[1])} are one "
+                        "tensor in the file, and cannot get different values. Clone them, and save it again."
+                    )

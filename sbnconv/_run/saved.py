@@ -1,0 +1,48 @@
+"""Finds, for each layer of a loaded model, the layers of the file that it came from."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from sbnconv._checkpoint import read_array
+from sbnconv._layers import Contents, Layer, prefix_remover
+from sbnconv._run.statistics import statistics_of
+
+_ROLES = ("running_mean", "running_var")
+
+
+def saved_layers(layers: list[Layer], contents: Contents) -> dict[Layer, list[Layer]]:
+    """For each live layer, the file's layers that it was loaded from: several, if it has several names."""
+    root = contents.weights.name
+    in_file = [each for each in contents.layers if each.places[0].root == root and _has_statistics(each)]
+    by_name: dict[str, list[Layer]] = defaultdict(list)
+    for each, names in _bare_names(in_file).items():
+        for name in names:
+            by_name[name].append(each)
+    saved = {}
+    for layer, names in _bare_names(layers).items():
+        own = list(dict.fromkeys(each for name in names for each in by_name[name]))
+        if not own and _has_statistics(layer):  # The model has renamed its keys on loading.
+            alike = [each for each in in_file if _same_statistics(layer, each)]
+            own = alike if len(alike) == 1 else []
+        saved[layer] = own
+    return saved
+
+
+def _bare_names(layers: list[Layer]) -> dict[Layer, list[str]]:
+    remove = prefix_remover([f"{place.path}.weight" for layer in layers for place in layer.places])
+    return {layer: [remove(place.path) for place in layer.places] for layer in layers}
+
+
+def _has_statistics(layer: Layer) -> bool:
+    return all(role in layer.tensors for role in _ROLES)
+
+
+def _same_statistics(live: Layer, saved: Layer) -> bool:
+    if live.channels != saved.channels:
+        return False
+    for role, values in zip(_ROLES, statistics_of(live), strict=True):
+        stored = read_array(saved.tensors[role])
+        if stored is None or not np.array_equal(values, stored.astype(float).ravel(), equal_nan=True):
+            return False
+    return True

@@ -1,0 +1,104 @@
+"""`sbnconv recalibrate` writes the same checkpoint back."""
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from tests.equality import assert_same
+from tests.helpers import cli, cli_error, cli_json, load, save
+from tests.recalibrate import support
+from tests.recalibrate.support import as_one_batch, assert_statistics, network, sorted_images, statistics
+
+X = sorted_images()
+BUILD = "--model", f"{support.__file__}:network"
+
+
+@pytest.fixture
+def data(tmp_path):
+    np.save(tmp_path / "x.npy", X.numpy())
+    return "--data", tmp_path / "x.npy"
+
+
+def restore_statistics(state, old):
+    for key, value in statistics(old).items():
+        state[key].copy_(value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_training_checkpoint_keeps_everything_else(tmp_path, data, dtype):
+    model = nn.DataParallel(network())
+    optimizer = torch.optim.Adam(model.parameters())
+    model(X).square().mean().backward()
+    optimizer.step()
+    weights = model.to(dtype).state_dict()
+    checkpoint = {
+        "epoch": 3,
+        "model": weights,
+        "ema": network().state_dict(),
+        "optimizer": optimizer.state_dict(),
+    }
+    path = save(checkpoint, tmp_path / "last.pt", "cuda:1")
+    report = cli_json("recalibrate", path, *data, *BUILD, "--key", "model")
+    assert [(layer["name"], layer["action"]) for layer in report["layers"]] == [
+        (f"model.module.{number}", "recalibrated") for number in (1, 5, 10)
+    ]
+    out = tmp_path / "last.recalibrated.pt"
+    assert cli_json("audit", out)["devices"] == report["devices"]
+    result = load(out, map_location="cpu")
+    assert_statistics(result["model"], as_one_batch(model, X), 1e-4 if dtype == torch.float32 else 1e-2)
+    original = load(path, map_location="cpu")
+    restore_statistics(result["model"], original["model"])
+    assert_same(original, result)
+
+
+def test_a_whole_model_keeps_its_wrapper_modes_and_frozen_layer(tmp_path, data):
+    model = nn.DataParallel(network())
+    model.module[5].eval()
+    path = save(model, tmp_path / "model.pt")
+    text = cli("recalibrate", path, *data, "-o", tmp_path / "out.pt").stdout
+    assert "Recalibrated 2 of 3 BatchNorm layers" in text
+    assert "mean moved by" in text
+    assert "--include does not name it" in text
+    result = load(tmp_path / "out.pt")
+    assert_statistics(result, as_one_batch(model, X, frozen=["module.5"]))
+    restore_statistics(result.state_dict(), model)
+    assert_same(load(path), result)
+
+
+def test_safetensors_and_patterns_by_the_file_s_names(tmp_path, data):
+    safetensors.torch.save_file(nn.DataParallel(network()).state_dict(), tmp_path / "m.safetensors")
+    cli_json("recalibrate", tmp_path / "m.safetensors", *data, *BUILD, "--exclude", "module.1")
+    result = safetensors.torch.load_file(tmp_path / "m.recalibrated.safetensors")
+    assert_statistics(result, nn.DataParallel(as_one_batch(network(), X, frozen=["1"])))
+
+
+class RenamesItsKeys(nn.Sequential):
+    def __init__(self):
+        super().__init__(*network())
+
+    def load_state_dict(self, state, *args, **kwargs):
+        return super().load_state_dict(
+            {key.removeprefix("old"): value for key, value in state.items()}, *args, **kwargs
+        )
+
+
+def test_keys_that_the_model_renames_are_found_by_their_values(tmp_path, data):
+    def old(model):
+        return {f"old{key}": value for key, value in model.state_dict().items()}
+
+    path = save(old(network()), tmp_path / "old.pt")
+    cli_json("recalibrate", path, *data, "--model", f"{__file__}:RenamesItsKeys", "-o", tmp_path / "out.pt")
+    assert_statistics(load(tmp_path / "out.pt"), old(as_one_batch(network(), X)))
+
+
+def test_refusals_write_nothing(tmp_path, data):
+    path = save(network(), tmp_path / "model.pt")
+    torch.jit.script(network()).save(tmp_path / "script.pt")
+    files = set(tmp_path.iterdir())
+    assert "needs --data" in cli_error("recalibrate", path)
+    assert "already exists" in cli_error("recalibrate", path, *data, "-o", path)
+    assert "TorchScript" in cli_error("recalibrate", tmp_path / "script.pt", *data)
+    assert "does not exist" in cli_error("recalibrate", path, "--data", tmp_path / "absent")
+    assert set(tmp_path.iterdir()) == files
