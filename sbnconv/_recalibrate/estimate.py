@@ -7,6 +7,7 @@ outputs. So the samples run as one batch, or in a few large shuffled ones, or el
 import itertools
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -20,14 +21,16 @@ from sbnconv._data import Batch, Moments, Samples, pooled
 from sbnconv._errors import CannotRun
 from sbnconv._layers import Layer
 from sbnconv._recalibrate.ranks import Ranks
-from sbnconv._run import StopForward, moments_of, run_batch, set_statistics, watching
+from sbnconv._run import StopForward, leading_weight, moments_of, run_batch, set_statistics, watching
 from sbnconv._text import count
 
 logger = logging.getLogger(__name__)
 
 K = TypeVar("K")
 
+# For one batch of several. A set that can run as a single batch may take more, since that is exact.
 _MEMORY = 2 << 30
+_MOST_MEMORY = 8 << 30
 # A forward pass holds about this many tensors as large as its largest.
 _LIVE_ACTIVATIONS = 4
 # Below this, a batch's own statistics are too rough a stand-in for the whole set's.
@@ -51,7 +54,7 @@ class _Share(NamedTuple):
 
 def estimate(model: torch.nn.Module, layers: Sequence[Layer], samples: Samples, ranks: Ranks) -> Estimate:
     """Every rank gets the same result. It leaves its marks on `model`, so call it in `preserved_state`."""
-    batches = _batches_that_fit(model, samples)
+    batches = _batches_that_fit(model, samples, _spare_memory(model, ranks))
     shares = ranks.gather(_Share(len(samples), len(batches), len(samples.groups)))
     total, rounds = sum(share.size for share in shares), max(share.batches for share in shares)
     logger.debug("%s need %s", count(total, "sample"), count(rounds, "batch", "batches"))
@@ -131,7 +134,7 @@ def _pool_by_key(tables: Sequence[dict[K, Moments]]) -> dict[K, Moments]:
     return {key: pooled(each) for key, each in parts.items()}
 
 
-def _batches_that_fit(model: torch.nn.Module, samples: Samples) -> list[list[int]]:
+def _batches_that_fit(model: torch.nn.Module, samples: Samples, spare: int) -> list[list[int]]:
     """The numbers of the samples, in as few batches as the memory allows."""
     growth = None
     batches: list[list[int]] = []
@@ -141,9 +144,20 @@ def _batches_that_fit(model: torch.nn.Module, samples: Samples) -> list[list[int
             continue
         size = sum(array.nbytes for array in sample.values())
         growth = growth or max(_largest_activation(model, sample) / size, 1)
-        most = max(1, int(_MEMORY / (size * growth * _LIVE_ACTIVATIONS)))
+        needed = size * growth * _LIVE_ACTIVATIONS
+        most = len(group) if needed * len(group) <= spare else max(1, int(min(_MEMORY, spare) / needed))
         batches += (part.tolist() for part in np.array_split(group, math.ceil(len(group) / most)))
     return batches
+
+
+def _spare_memory(model: torch.nn.Module, ranks: Ranks) -> int:
+    """Half of what is free on a GPU, or this rank's part of a third of the machine's."""
+    device = leading_weight(model).device
+    if device.type == "cuda":
+        return min(torch.cuda.mem_get_info(device)[0] // 2, _MOST_MEMORY)
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return _MEMORY
+    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (3 * ranks.size), _MOST_MEMORY)
 
 
 def _largest_activation(model: torch.nn.Module, sample: Batch) -> int:

@@ -116,7 +116,7 @@ def test_a_subclass_that_moves_the_channels():
 
 
 def test_a_set_that_does_not_fit_comes_close_in_shuffled_batches(monkeypatch):
-    monkeypatch.setattr(estimate, "_MEMORY", 300 * 4 * 6 * 6 * 6 * 4)
+    monkeypatch.setattr(estimate, "_MOST_MEMORY", 300 * 4 * 6 * 6 * 6 * 4)
     model, x, sizes = network(), sorted_images(1200), []
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     report = recalibrate(model, x.split(5))
@@ -127,7 +127,7 @@ def test_a_set_that_does_not_fit_comes_close_in_shuffled_batches(monkeypatch):
 
 
 def test_batches_too_small_to_stand_for_the_set_go_layer_by_layer(monkeypatch):
-    monkeypatch.setattr(estimate, "_MEMORY", 1)
+    monkeypatch.setattr(estimate, "_MOST_MEMORY", 1)
     model = network()
     assert "layer by layer" in recalibrate(model, X).notes[0]
     assert_statistics(model, as_one_batch(model, X))

@@ -26,11 +26,11 @@ def as_lists(model):
 
 
 def with_shares(shares, memory):
-    estimate._MEMORY, usual = memory or estimate._MEMORY, estimate._MEMORY
+    estimate._MOST_MEMORY, usual = memory or estimate._MOST_MEMORY, estimate._MOST_MEMORY
     model, x = sbnconv.convert(network()), sorted_images()
     own = x.split(shares)[rank()]
     report = sbnconv.recalibrate(DistributedDataParallel(model), list(own.split(4)) if len(own) else [])
-    estimate._MEMORY = usual
+    estimate._MOST_MEMORY = usual
     assert_statistics(model, as_one_batch(network(), x))
     assert "60 samples on 2 ranks" in report.notes[0]
     return as_lists(model)
