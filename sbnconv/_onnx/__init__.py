@@ -24,10 +24,18 @@ from sbnconv._onnx.graph import (
     slices,
     static_size,
 )
+from sbnconv._onnx.misfits import misfit_layers
 from sbnconv._onnx.names import UniqueNames, drop_debug_metadata, module_path, module_paths, node_name
+from sbnconv._onnx.opsets import OLDEST_RUNNABLE_OPSET, convert_opset, mend_spatial, opset_of
 from sbnconv._onnx.outputs import select_outputs
 from sbnconv._onnx.precision import convert_precision, float_type
-from sbnconv._onnx.shapes import distinct_unknowns, forget_inner_shapes, rename_sizes, same_interface
+from sbnconv._onnx.shapes import (
+    distinct_unknowns,
+    forget_inner_shapes,
+    open_negative_sizes,
+    rename_sizes,
+    same_interface,
+)
 from sbnconv._onnx.simplify import (
     drop_initializers_from_inputs,
     inline_functions,
@@ -39,6 +47,7 @@ from sbnconv._onnx.sites import Site, batchnorm_nodes, frozen_batchnorms
 from sbnconv._onnx.storage import Scaled, is_large_and_narrow, set_storage, storage_of
 
 __all__ = [
+    "OLDEST_RUNNABLE_OPSET",
     "WEIGHTED",
     "Dim",
     "Evaluator",
@@ -49,6 +58,7 @@ __all__ = [
     "batchnorm_nodes",
     "compute_constants",
     "constant_tensor",
+    "convert_opset",
     "convert_precision",
     "data_index",
     "dims_of",
@@ -68,14 +78,18 @@ __all__ = [
     "is_large_and_narrow",
     "is_used",
     "load_onnx",
+    "mend_spatial",
+    "misfit_layers",
     "module_path",
     "module_paths",
     "needed_nodes",
     "needs_external_data",
     "node_name",
     "nodes_that_follow_inputs",
+    "open_negative_sizes",
     "operand",
     "operator",
+    "opset_of",
     "optimize",
     "product",
     "readers",

@@ -1,20 +1,31 @@
 """Reading and writing ONNX files."""
 
+import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from sbnconv._errors import SbnconvError, describe
+from sbnconv._onnx.wire import LARGE, read_model, write_model
+from sbnconv._text import byte_size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
-_MOST_INLINE_BYTES = 2**31 - 2**25
+_MOST_FILE_BYTES = 2**31
+_MOST_INLINE_BYTES = _MOST_FILE_BYTES - 2**25
 
 
 def load_onnx(path: Path) -> ir.Model:
     """The model in `path`, whatever its extension. External data is mapped when first read."""
     try:
-        model = ir.load(path.absolute(), format="protobuf")
+        model = _read(path.absolute())
+    except SbnconvError:
+        raise
+    except MemoryError as error:
+        raise SbnconvError("there is not enough memory to read it.") from error
     except OSError as error:
         raise SbnconvError(f"it cannot be read: {error.strerror or error}.") from error
     except Exception as error:  # protobuf, onnx and onnx_ir each have errors of their own
@@ -34,8 +45,26 @@ def save_onnx(model: ir.Model, path: Path) -> None:
     if needs_external_data(model):
         ir.save(model, path, format="protobuf", external_data=external_data_path(path).name)
         return
-    _bring_into_memory(model)
-    ir.save(model, path, format="protobuf")
+    large = {
+        value: tensor
+        for value in model.graph.initializers.values()
+        if (tensor := value.const_value) is not None and _is_plain(tensor.dtype) and tensor.nbytes >= LARGE
+    }
+    try:
+        for value, tensor in large.items():
+            tensor.name = value.name
+            value.const_value = ir.tensor(np.empty(0))
+        _bring_into_memory(model)
+        proto = ir.to_proto(model)
+    finally:
+        for value, tensor in large.items():
+            value.const_value = tensor
+    names = {value.name for value in large}
+    small = [each for each in proto.graph.initializer if each.name not in names]
+    proto.graph.ClearField("initializer")
+    proto.graph.initializer.extend(small)
+    with path.open("wb") as file:
+        write_model(file, proto, list(large.values()))
 
 
 def needs_external_data(model: ir.Model) -> bool:
@@ -49,6 +78,39 @@ def external_data_path(path: Path) -> Path:
 def external_files(model: ir.Model) -> set[Path]:
     """The files that a loaded model still reads its weights from."""
     return {Path(tensor.path) for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)}
+
+
+def _read(path: Path) -> ir.Model:
+    size = path.stat().st_size
+    if size >= _MOST_FILE_BYTES:
+        raise SbnconvError(
+            f"it is {byte_size(size)}, and no ONNX file can be read from 2 GiB on. "
+            "Export it again with its weights as external data."
+        )
+    with path.open("rb") as file:
+        proto, weights = read_model(file) if size else (onnx.ModelProto(), {})
+    arrays = {}
+    for index, data in weights.items():
+        tensor = proto.graph.initializer[index]
+        dtype = ir.DataType(tensor.data_type)
+        if _is_plain(dtype) and tensor.data_location != tensor.EXTERNAL:
+            if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) * dtype.itemsize != data.size:
+                raise ValueError(f"{tensor.name} holds {data.size:,} bytes, but has the shape {tensor.dims}")
+            arrays[tensor.name] = data.view(dtype.numpy()).reshape(tensor.dims)
+        else:
+            tensor.raw_data = data.tobytes()
+    model = ir.serde.deserialize_model(proto)
+    for name, value in model.graph.initializers.items():
+        if name in arrays:
+            value.const_value = ir.Tensor(arrays[name], name=name)
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model
+
+
+def _is_plain(dtype: ir.DataType) -> bool:
+    """Whether numpy holds this type byte for byte as a file does."""
+    is_number = dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
+    return is_number and dtype.bitwidth % 8 == 0 and sys.byteorder == "little"
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

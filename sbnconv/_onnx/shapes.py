@@ -4,7 +4,7 @@ ONNX follows computed targets only from opset 14, and in no opset through a prod
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import onnx
@@ -30,12 +30,23 @@ _LONGEST_SHAPE = 64
 
 @contextmanager
 def same_interface(model: ir.Model) -> Iterator[None]:
-    """Whatever is inferred meanwhile, inputs and outputs end up with the shapes that their author gave."""
+    """Inputs and outputs end up with the shapes that their author gave. Outputs have none meanwhile."""
     declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
+    _forget_sizes(value for value in model.graph.outputs if value.producer() is not None)
     yield
     for value in (*model.graph.inputs, *model.graph.outputs):
         if declared.get(value.name) is not None:
             value.shape = declared[value.name]
+
+
+@contextmanager
+def outputs_inferred_anew(model: ir.Model) -> Iterator[None]:
+    """The outputs' sizes are unknown meanwhile. Those that were declared fill the gaps that are left."""
+    declared = [value.shape for value in model.graph.outputs]
+    _forget_sizes(value for value in model.graph.outputs if value.producer() is not None)
+    yield
+    for value, shape in zip(model.graph.outputs, declared, strict=True):
+        _learn(value, shape)
 
 
 @contextmanager
@@ -66,17 +77,28 @@ def rename_sizes(model: ir.Model, names: Mapping[str, str]) -> None:
 
 
 def forget_inner_shapes(model: ir.Model) -> None:
-    """Drop the declared shapes that can be inferred again, keeping only how many axes they have.
+    """Drop the sizes that are declared inside the graph, keeping only how many axes each value has.
 
-    Files are often made dynamic by editing their inputs alone. The old sizes left inside would be taken
-    for constants, and the result would be right only at those sizes.
+    Files are often resized or made dynamic by editing their inputs alone, and exporters record the sizes of
+    one example. Taken for constants, those would make the result right only at that size.
     """
-    if all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs):
-        return
+    _forget_sizes(value for graph in model.graph.subgraphs() for value in graph.inputs)
     for node in model.graph.all_nodes():
-        for value in node.outputs:
-            if value.shape is not None and not value.is_graph_output() and "." not in operator(node):
-                value.shape = ir.Shape([None] * len(value.shape))
+        is_outermost = node.graph is model.graph
+        _forget_sizes(value for value in node.outputs if not (is_outermost and value.is_graph_output()))
+
+
+def open_negative_sizes(model: ir.Model) -> None:
+    """Some exporters store -1 for "any size", which ONNX's own tools then compute with."""
+    for value in _values(model):
+        if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
+            value.shape = ir.Shape([None if isinstance(dim, int) and dim < 0 else dim for dim in value.shape])
+
+
+def _forget_sizes(values: Iterable[ir.Value]) -> None:
+    for value in values:
+        if value.shape is not None:
+            value.shape = ir.Shape([None] * len(value.shape))
 
 
 def forget_dynamic_sizes(model: ir.Model) -> None:
@@ -172,6 +194,9 @@ def _infer(node: ir.Node, opsets: dict[str, int]) -> None:
             _learn(output, _resized(node))
         case "Slice" if slices(node) is None:
             _learn(output, _sliced(node))
+        case "BatchNormalization" if node.inputs and node.inputs[0] is not None:
+            _learn(output, node.inputs[0].shape)
+            output.type = output.type or node.inputs[0].type
     types = _ask_onnx(node, opsets)
     for value in node.outputs:
         if value.name in types:

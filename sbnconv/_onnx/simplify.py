@@ -7,7 +7,7 @@ import onnx_ir.passes.common as passes
 
 from sbnconv._onnx.constants import compute_constants, suits_the_reference
 from sbnconv._onnx.graph import operator
-from sbnconv._onnx.shapes import distinct_unknowns, forget_dynamic_sizes
+from sbnconv._onnx.shapes import distinct_unknowns, forget_dynamic_sizes, outputs_inferred_anew
 from sbnconv._onnx.storage import restore_storage
 
 
@@ -32,7 +32,7 @@ def set_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]])
     for value in model.graph.inputs:
         if value.name in shapes:
             value.shape = ir.Shape(shapes[str(value.name)])
-    with distinct_unknowns(model):
+    with outputs_inferred_anew(model), distinct_unknowns(model):
         compute_constants(model, copy_shared=False)
     remove_leftovers(model)
 

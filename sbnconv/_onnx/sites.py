@@ -2,21 +2,27 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import takewhile
 
 import onnx_ir as ir
 
 from sbnconv._onnx.graph import (
+    REARRANGING,
+    WEIGHTED,
+    attribute,
     constant_tensor,
     data_index,
     has_one_reader,
     input_of,
+    is_constant,
     operand,
     operator,
     static_size,
 )
 from sbnconv._onnx.names import module_class, module_path, node_name, without_call_numbers
 
-_REARRANGING = ("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_KEEP_NUMBERS = ("Cast", "CastLike", *REARRANGING)
+_SCALES, _SHIFTS = ("Mul", "Div"), ("Add", "Sub")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,16 +74,18 @@ def frozen_batchnorms(model: ir.Model, layer_paths: Collection[str]) -> list[Sit
         chains[node] = [*chains.pop(before), node] if continues and before else [node]
     sites = []
     for chain in chains.values():
+        name = _declared_path(chain[0], layer_paths)
+        class_name = module_class(chain[0])
+        if name is None and class_name is None:
+            chain = _scale_and_shift_after_weights(chain)
         channels = _constant_channels(chain)
-        if channels is not None and _is_frozen_batchnorm(chain, channels, layer_paths):
-            name = _declared_path(chain[0], layer_paths)
+        if channels is None:
+            continue
+        is_named_so = name is not None or "BatchNorm" in (class_name or "").rpartition(".")[2]
+        is_known_by_form = name is None and class_name is None
+        if is_known_by_form or (is_named_so and _maps_the_layers_input(chain[0], channels)):
             sites.append(
-                Site(
-                    node_name(chain[0]) if name is None else name,
-                    module_class(chain[0]),
-                    channels,
-                    tuple(chain),
-                )
+                Site(node_name(chain[0]) if name is None else name, class_name, channels, tuple(chain))
             )
     return sites
 
@@ -106,7 +114,7 @@ def _constant_channels(chain: list[ir.Node]) -> int | None:
         tensor.dtype.is_floating_point() and tensor.size == max(tensor.shape.numpy(), default=1)
         for tensor in tensors
     )
-    return max(sizes) if per_channel and len(sizes - {1}) <= 1 else None
+    return max(sizes) if sizes and per_channel and len(sizes - {1}) <= 1 else None
 
 
 def _declared_path(node: ir.Node, layer_paths: Collection[str]) -> str | None:
@@ -121,29 +129,59 @@ def _maps_the_layers_input(first: ir.Node, channels: int) -> bool:
     node = operand(first, data_index(first) or 0).producer()
     while node is not None and module_path(node) == module_path(first):
         index = data_index(node) if channels > 1 else None  # A layer may scale and shift in several steps.
-        if index is None and operator(node) not in _REARRANGING:
+        if index is None and operator(node) not in _KEEP_NUMBERS:
             return False
         node = operand(node, index or 0).producer()
     return True
 
 
-def _is_frozen_batchnorm(chain: list[ir.Node], channels: int, layer_paths: Collection[str]) -> bool:
-    first = chain[0]
-    if _declared_path(first, layer_paths) is not None:
-        return _maps_the_layers_input(first, channels)
-    if (class_name := module_class(first)) is not None:
-        return "BatchNorm" in class_name.rpartition(".")[2] and _maps_the_layers_input(first, channels)
-    # With no record of the module, go by the form: per-channel scale and shift, straight after a convolution.
-    source = operand(first, data_index(first) or 0).producer()
-    if [operator(node) for node in chain] != ["Mul", "Add"] or source is None:
-        return False
-    shape = source.outputs[0].shape
-    tensors = [tensor for node in chain for tensor in map(constant_tensor, node.inputs) if tensor is not None]
-    return (
-        operator(source) in ("Conv", "ConvTranspose")
-        and shape is not None
-        and all(
-            len(tensor.shape) >= len(shape) - 1 and tensor.shape[1 - len(shape)] == tensor.size
-            for tensor in tensors
-        )
-    )
+def _scale_and_shift_after_weights(chain: list[ir.Node]) -> list[ir.Node]:
+    """With no record of the module, go by the form: a layer's features are each scaled, then shifted.
+
+    Returns that part of the chain, or nothing. TensorFlow puts a Transpose and the layer's bias in between.
+    """
+    if operator(chain[0]) == "Add":
+        chain = chain[1:]
+    if not chain:
+        return []
+    source = operand(chain[0], data_index(chain[0]) or 0)
+    axes = _feature_axes(source)
+    layer = list(takewhile(lambda node: _axis_of_vector(node, source) in axes, chain))
+    while layer and operator(layer[-1]) not in _SHIFTS:
+        layer.pop()
+    return layer if any(operator(node) in _SCALES for node in layer) else []
+
+
+def _feature_axes(value: ir.Value) -> set[int]:
+    """Where `value` may have the features of the layer with weights that made it, counted from the end."""
+    steps = []
+    node = value.producer()
+    while node is not None and operator(node) not in WEIGHTED:
+        index = data_index(node) if operator(node) == "Add" else None
+        if index is None and operator(node) not in _KEEP_NUMBERS:
+            return set()
+        steps.append(node)
+        node = operand(node, index or 0).producer()
+    if node is None or node.outputs[0].shape is None or not is_constant(input_of(node, 1)):
+        return set()
+    ndim = len(node.outputs[0].shape)
+    axis = 1 if operator(node) in ("Conv", "ConvTranspose") else ndim - 1
+    for step in reversed(steps):
+        if operator(step) == "Transpose":
+            axis = list(attribute(step, "perm", range(ndim)[::-1])).index(axis)
+        elif operator(step) in ("Reshape", "Flatten", "Squeeze", "Unsqueeze"):  # Then go by their number.
+            features = static_size(node.outputs[0], 1 if operator(node).startswith("Conv") else -1)
+            dims = list(value.shape or ())
+            return {each - len(dims) for each, dim in enumerate(dims) if features and dim == features}
+    return {axis - ndim}
+
+
+def _axis_of_vector(node: ir.Node, source: ir.Value) -> int | None:
+    """The one axis along which the node's constant varies, counted from the end."""
+    tensor = constant_tensor(node.inputs[1 - (data_index(node) or 0)])
+    assert tensor is not None
+    shape = tensor.shape.numpy()
+    axes = [axis - len(shape) for axis, size in enumerate(shape) if size > 1]
+    if not axes and source.shape is not None:  # A layer may have a single feature.
+        axes = [axis for axis in _feature_axes(source) if -axis <= len(shape) and source.shape[axis] == 1]
+    return axes[0] if len(axes) == 1 else None

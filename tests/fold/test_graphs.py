@@ -121,6 +121,35 @@ def test_frozen_batchnorm_after_a_conv_is_a_layer():
     assert [node.op_type for node in folded.model.graph.node] == ["Conv"]
 
 
+def scale_and_shift(g, x):
+    return g.op("Add", g.op("Mul", x, g.weight(4)), g.weight(4))
+
+
+def channels_last(g, x):
+    return g.op("Transpose", x, perm=[0, 2, 3, 1])
+
+
+AS_TENSORFLOW_WRITES = {
+    "transposed": lambda g: channels_last(g, g.conv(g.x, 4, 4)),
+    "with a bias": lambda g: g.op("Add", channels_last(g, g.conv(g.x, 4, 4)), g.weight(4)),
+    "squeezed": lambda g: g.op(
+        "Transpose", g.with_axes("Squeeze", g.conv(g.x, 4, 4, (6, 1)), [2]), perm=[0, 2, 1]
+    ),
+    "dense": lambda g: g.op("MatMul", g.x, g.weight(6, 4)),
+    "dense with a bias": lambda g: g.op("Add", g.op("MatMul", g.x, g.weight(6, 4)), g.weight(4)),
+    "centred first": lambda g: g.op("Sub", g.linear(g.op("Flatten", g.x), 144, 4), g.weight(4)),
+}
+
+
+@pytest.mark.parametrize("name", AS_TENSORFLOW_WRITES)
+def test_scale_and_shift_behind_a_transpose_or_a_product(name):
+    g = Graph(4, 6, 6)
+    y = g.op("Mul", scale_and_shift(g, AS_TENSORFLOW_WRITES[name](g)), g.constant(0.5))
+    folded = assert_all_folded(g.model(y))
+    assert [layer.channels for layer in folded.verdicts.values()] == [4]
+    assert folded.count("Mul") == 1  # The last, which is no part of the layer.
+
+
 def test_other_arithmetic_is_not_called_a_layer():
     g = Graph(4, 5, 4)
     per_column = g.op("Add", g.op("Mul", g.same_conv(g.x, 4, 4), g.weight(4)), g.weight(4))
