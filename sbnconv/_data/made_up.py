@@ -1,7 +1,7 @@
 """Seeded values for inputs of which only the shape and the type are known."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,10 +9,8 @@ from numpy.typing import DTypeLike
 from sbnconv._data.examples import Array
 from sbnconv._errors import SbnconvError
 
-Draw = Callable[[Array, np.random.Generator], Array]
-
 # A 512x512x512 volume. A model's activations are tens of times larger than its input.
-_MOST_NUMBERS = 2**27
+MOST_NUMBERS = 2**27
 _PATCHES = 48
 _MOST_COLOURS = 4
 
@@ -35,6 +33,25 @@ def natural(shape: Sequence[int], random: np.random.Generator) -> Array:
         texture = _mixed(_pink_noise(channels, sizes, random))
         values[sample] = _patches(channels, sizes, random) + random.uniform(0.2, 0.5) * texture
     return _standardised(values)
+
+
+def natural_like(shape: Sequence[int], random: np.random.Generator) -> Array:
+    """`natural` for an input of any shape, whose layout is guessed from its sizes."""
+    match tuple(shape):
+        case (samples, first, *others, last) if others and last <= _MOST_COLOURS < first:
+            return np.moveaxis(natural((samples, last, first, *others), random), 1, -1).copy()
+        case (samples, height, width) if height > _MOST_COLOURS:  # a spectrogram, or one image's colours
+            return natural((1, samples, height, width), random).reshape(shape)
+        case (_, _, _, *_):
+            return natural(shape, random)
+        case (samples, length):
+            return natural((samples, 1, length), random)[:, 0]
+    return noise(shape, random)
+
+
+def noise(shape: Sequence[int], random: np.random.Generator) -> Array:
+    """Float32 white noise, which has the fine detail that natural inputs are short of."""
+    return np.asarray(random.standard_normal(tuple(shape), np.float32))
 
 
 def _pink_noise(channels: int, sizes: Sequence[int], random: np.random.Generator) -> Array:
@@ -81,36 +98,14 @@ def _standardised(values: Array) -> Array:
 
 def placeholder(shape: Sequence[int], dtype: DTypeLike) -> Array:
     """An example that stands for a shape and a type. Refuses a shape too large to test with."""
-    if math.prod(shape) > _MOST_NUMBERS:
+    if math.prod(shape) > MOST_NUMBERS:
         raise SbnconvError(
             f"an input of {'x'.join(map(str, shape))} holds {math.prod(shape):,} numbers, which is too many "
-            f"to run the model on. Choose a size with at most {_MOST_NUMBERS:,}."
+            f"to run the model on. Choose a size with at most {MOST_NUMBERS:,}."
         )
     dtype = np.dtype(dtype)
     if dtype.kind not in "biu":
         return np.zeros(shape, dtype)
     # Bytes are pixels. Other integers may be indices, and every table has rows 0 and 1.
     count_of_values = 256 if dtype == np.uint8 else 2
-    return (np.arange(1, 1 + math.prod(shape)) % count_of_values).reshape(shape).astype(dtype)
-
-
-def _similar(example: Array, random: np.random.Generator) -> Array:
-    if example.dtype.kind != "f":
-        return random.choice(example.ravel(), example.shape) if example.size else example
-    with np.errstate(all="ignore"):
-        mean, spread = (example.mean(dtype=float), example.std(dtype=float)) if example.size else (0, 0)
-    if not 1e-6 < spread < 1e6:  # zeros, ones, or whatever `torch.empty` found
-        mean, spread = 0, 1
-    return random.normal(mean, spread, example.shape)
-
-
-def _positive(example: Array, random: np.random.Generator) -> Array:
-    return random.uniform(0.05, 0.95, example.shape) if example.dtype.kind == "f" else example
-
-
-def _unchanged(example: Array, random: np.random.Generator) -> Array:
-    return example
-
-
-# From the most telling to the tamest.
-DRAWS: tuple[Draw, ...] = (_similar, _positive, _unchanged)
+    return np.resize((np.arange(1, 1 + count_of_values) % count_of_values).astype(dtype), tuple(shape))

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from sbnconv._data import Array, Arrays
+from sbnconv._data import Array, Arrays, LayerFit
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._log import quiet
 from sbnconv._run.arguments import Arguments, named_tensors, to_array
+from sbnconv._run.probes import first_layer_fit, table_sizes
 from sbnconv._run.state import restoring_data
 from sbnconv._run.user_traceback import explain
 from sbnconv._torch_compat import pytree
@@ -30,6 +31,12 @@ class TorchRunner:
     ) -> list[Arrays]:
         with quiet(), torch.no_grad(), without_fused_attention(), self._perturbed(perturbation):
             return [self._run(inputs) for inputs in batches]
+
+    def first_layer_fit(self, inputs: Arrays) -> LayerFit | None:
+        return first_layer_fit(self.module, self.arguments.call_with(inputs))
+
+    def table_sizes(self) -> list[int]:
+        return table_sizes(self.module)
 
     def _run(self, inputs: Arrays) -> Arrays:
         args, kwargs = self.arguments.call_with(inputs)

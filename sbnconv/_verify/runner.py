@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from sbnconv._data import Array, Arrays
+from sbnconv._data import Array, Arrays, LayerFit
 
 _SIGN_PERIOD = 8191  # A prime, so that the pattern never lines up with a tensor's rows.
 
@@ -28,12 +28,20 @@ class Perturbation:
         unit = max(float(np.finfo(array.dtype).eps), self.least_unit)
         factors = (1 + signs * self.steps * unit).astype(array.dtype)
         moved = np.resize(factors, array.shape)
-        moved *= array
+        with np.errstate(over="ignore"):
+            moved *= array
         return moved
 
     def inputs(self, arrays: Arrays) -> Arrays:
         """Whole numbers stay, since they may be masks or indices."""
-        return [np.where(a == np.round(a), a, self(a)) if a.dtype.kind == "f" else a for a in arrays]
+        floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
+        is_blank = all((array == array.flat[0]).all() for array in floats)
+        return [self._input(array, is_blank) if array.dtype.kind == "f" else array for array in arrays]
+
+    def _input(self, array: Array, is_blank: bool) -> Array:
+        if is_blank and array.ndim > 1:  # Every position of a blank image ties with every other.
+            return np.where(array == 0, self(np.ones_like(array)) - 1, self(array))
+        return np.where(array == np.round(array), array, self(array))
 
 
 class Runner(Protocol):
@@ -44,3 +52,9 @@ class Runner(Protocol):
 
     def run(self, batches: Sequence[Arrays], perturbation: Perturbation | None = None) -> list[Arrays]:
         """The outputs for each batch, with the weights perturbed if asked. Raises `CannotRun`."""
+
+    def first_layer_fit(self, inputs: Arrays) -> LayerFit | None:
+        """What the first BatchNorm receives from these inputs, if there is one and the model gets there."""
+
+    def table_sizes(self) -> list[int]:
+        """The number of rows of each embedding table."""

@@ -120,7 +120,7 @@ def test_a_fault_of_the_optimiser_is_not_blamed_on_a_fold(out, monkeypatch):
 
 
 def exporting():
-    return torch.compiler.is_exporting()
+    return torch.onnx.is_in_onnx_export()
 
 
 TRACED_WRONGLY = {
