@@ -46,15 +46,15 @@ class _Sample:
 
 
 _SAMPLES = (
-    _Sample(_Kind.INPUTS, 0),
-    _Sample(_Kind.WEIGHTS, 1),
+    *(_Sample(_Kind.INPUTS, seed) for seed in range(2)),
     _Sample(_Kind.WEIGHTS, 2),
     _Sample(_Kind.FIRM, 0),
     *(_Sample(_Kind.RUNTIME, seed) for seed in range(2)),
     *(_Sample(_Kind.WEIGHTS, seed) for seed in range(3, 5)),
     *(_Sample(_Kind.RUNTIME, seed, is_last_resort=True) for seed in range(2, 4)),
     _Sample(_Kind.FIRM, 1, is_last_resort=True),
-    *(_Sample(_Kind.WEIGHTS, seed, is_last_resort=True) for seed in range(5, 13)),
+    *(_Sample(_Kind.INPUTS, seed, is_last_resort=True) for seed in range(5, 7)),
+    *(_Sample(_Kind.WEIGHTS, seed, is_last_resort=True) for seed in range(7, 13)),
 )
 
 
@@ -163,8 +163,9 @@ class OutputCheck:
                 for reference, moved in self._perturbed(references, sample, steps):
                     reference.add_ties(moved)
         else:
+            share = self._precision.weight_share if sample.kind is _Kind.WEIGHTS else 1
             for reference, moved in self._perturbed(references, sample, 1):
-                reference.add_noise(moved)
+                reference.add_noise(moved, share)
 
     def _perturbed(
         self, references: Sequence[Reference], sample: _Sample, steps: int

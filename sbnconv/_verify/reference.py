@@ -24,19 +24,22 @@ class Precision:
     Attributes:
         epsilon: The size of a unit in the last place, as a share of the number.
         margin: The tolerance is this many times the measured noise, and at least this many units.
+        weight_share: How much counts of the noise that perturbed weights cause.
         jump: A move by this share of the output's magnitude is a decision that flipped, and not noise.
         firm_steps: A perturbation of this many units flips every decision that rounding could.
     """
 
     epsilon: float
     margin: int
+    weight_share: float
     jump: float
     firm_steps: int
 
 
-SINGLE = Precision(_FLOAT32_EPSILON, margin=8, jump=0.01, firm_steps=32)
+# A whole unit in every weight is several times what rounding the folded ones amounts to.
+SINGLE = Precision(_FLOAT32_EPSILON, margin=8, weight_share=0.5, jump=0.01, firm_steps=32)
 # Here a real fault may be only ten times the noise, so the margins are narrower.
-HALF = Precision(float(np.finfo(np.float16).eps), margin=4, jump=0.1, firm_steps=4)
+HALF = Precision(float(np.finfo(np.float16).eps), margin=4, weight_share=1, jump=0.1, firm_steps=4)
 
 
 @dataclass(frozen=True)
@@ -94,15 +97,15 @@ class ExpectedOutput:
             return True
         return bool(0 < _WEAK * self.magnitude < self.tolerances[0])
 
-    def add_noise(self, moved: Array, distances: Array | None) -> None:
-        """From a run that was perturbed as much as rounding does."""
+    def add_noise(self, moved: Array, distances: Array | None, share: float) -> None:
+        """From a run that was perturbed about as much as rounding does. That share of it counts."""
         self._note_size(moved)
         if distances is None:
             return
         jumps = self._jumps(distances)
         self.ties |= jumps
         self._most_flips = max(self._most_flips, int(np.count_nonzero(jumps)))
-        self._raise_noise(np.where(jumps, 0, distances))
+        self._raise_noise(share * np.where(jumps, 0, distances))
 
     def add_ties(self, moved: Array, distances: Array | None) -> None:
         """From a run that was perturbed firmly."""
@@ -174,10 +177,10 @@ class Reference:
         self._rankings = find_rankings(case)
         self._jump = precision.jump
 
-    def add_noise(self, moved: Arrays) -> None:
+    def add_noise(self, moved: Arrays, share: float) -> None:
         runs = zip(self.outputs, moved, self._distances(moved, self._jump), strict=True)
         for output, array, distances in runs:
-            output.add_noise(array, distances)
+            output.add_noise(array, distances, share)
 
     def add_ties(self, moved: Arrays) -> None:
         runs = zip(self.outputs, moved, self._distances(moved, self._jump), strict=True)

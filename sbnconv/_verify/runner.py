@@ -1,5 +1,6 @@
 """What the check asks of a model, whichever library runs it."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -24,7 +25,9 @@ class Perturbation:
             return array
         # Rounding moves a number by less than a unit. In half precision that matters, so few numbers move.
         choices = [-1, 1] + [0] * (14 if array.dtype == np.float16 else 0)
-        signs = np.random.default_rng([self.seed, array.size]).choice(choices, min(array.size, _SIGN_PERIOD))
+        # Seeded by the contents too. Layers of one shape that all moved alike would overstate the noise.
+        random = np.random.default_rng([self.seed, array.size, zlib.crc32(array.flat[:16].tobytes())])
+        signs = random.choice(choices, min(array.size, _SIGN_PERIOD))
         unit = max(float(np.finfo(array.dtype).eps), self.least_unit)
         factors = (1 + signs * self.steps * unit).astype(array.dtype)
         moved = np.resize(factors, array.shape)
