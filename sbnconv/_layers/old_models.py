@@ -53,7 +53,7 @@ def _add_counter(found: FoundModule) -> bool:
     buffers = entries_of(attributes(found.module).get("_buffers"))
     if not buffers or _COUNTER in buffers or _COUNTER in attributes(found.module) or not _is_batchnorm(found):
         return False
-    buffers[_COUNTER] = _zero_beside(buffers["running_mean"])
+    buffers[_COUNTER] = _zero_beside(registry(found.module, "_buffers")["running_mean"])
     return True
 
 

@@ -10,6 +10,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.utils.data import DataLoader
 
+import sbnconv
 from sbnconv.lightning import SyncBatchNormPlugin
 
 
@@ -21,8 +22,13 @@ class Model(LightningModule):
         self.head = nn.Sequential(
             *(nn.Conv2d(4, 4, 1), BatchNormAct2d(4, act_layer=nn.SiLU)),
             *(nn.Conv2d(4, 4, 1), nn.SyncBatchNorm(4)),
+            nn.BatchNorm2d(4),
         )
         self.double()
+
+    def setup(self, stage):
+        group = sbnconv.nn.make_process_group(2) if stage == "fit" else None
+        sbnconv.convert(self, include="head.4", freeze=True, process_group=group)
 
     def training_step(self, batch):
         return self.head(self.backbone(batch)).exp().mean()

@@ -43,6 +43,7 @@ def test_two_processes_reach_the_weights_of_one_and_get_their_classes_back(tmp_p
     assert done.returncode == 0, done.stderr
 
     model = lightning_fit.Model()
+    model.setup("reference")
     lightning_fit.FreezeBackbone().freeze_before_training(model)
     optimizer = model.configure_optimizers()
     for batch in lightning_fit.batches().flatten(1, 2):
