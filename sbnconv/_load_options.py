@@ -9,6 +9,8 @@ from sbnconv._checkpoint import unreadable
 from sbnconv._errors import SbnconvError
 
 CONFIG = "config.json"
+# The `--model` that asks for the architecture to be recognised.
+AUTO = "auto"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import bisect
 import enum
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sbnconv._architectures.index import Layout, anchor_digest, digest, layouts_at
 from sbnconv._architectures.keys import Shape, current_key, is_batch_counter, is_leftover
@@ -43,7 +43,7 @@ class Match:
     holding: Holding
     values: dict[str, int]
     rest: list[str]
-    is_folded: bool = False
+    is_folded: bool
 
 
 def best_matches(shapes: Mapping[str, Shape]) -> list[Match]:
@@ -63,22 +63,26 @@ class _Search:
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self._shapes = shapes
         self._sorted = sorted(shapes)
-        self._has_statistics = any(key.endswith("running_mean") for key in shapes)
         self._below: dict[str, dict[str, Shape]] = {}
 
     def best(self) -> list[Match]:
-        found: list[tuple[Layout, str, Holding, dict[str, int]]] = []
+        candidates = list(self._candidates())
+        return self._largest(candidates, is_folded=False) or self._largest(candidates, is_folded=True)
+
+    def _largest(self, candidates: list[tuple[Layout, str, Holding]], *, is_folded: bool) -> list[Match]:
+        has_layout = _has_folded_layout if is_folded else _has_layout
+        found: list[Match] = []
         most = 0
-        for layout, path, holding in self._candidates():
+        for layout, path, holding in candidates:
             own = self._as_the_library_names(layout, path, holding)
             values = _solve(layout, own) if len(own) >= most else None
-            if values is not None and self._has_fixed_shapes(layout, own):
+            if values is not None and has_layout(own, layout):
                 if len(own) > most:
                     found, most = [], len(own)
-                found.append((layout, path, holding, values))
+                found.append(Match(layout, path, holding, values, [], is_folded))
         # `features.*` is a model without its classifier sooner than a child that happens to have that name.
-        plain = [each for each in found if each[2] is Holding.ITSELF]
-        return [self._match(*each) for each in (plain or found)[:_MOST_MATCHES]]
+        plain = [match for match in found if match.holding is Holding.ITSELF]
+        return [replace(match, rest=self._rest(match)) for match in (plain or found)[:_MOST_MATCHES]]
 
     def _candidates(self) -> Iterator[tuple[Layout, str, Holding]]:
         kernels: dict[str, dict[str, Shape]] = defaultdict(dict)
@@ -115,21 +119,10 @@ class _Search:
             self._below[place] = {key[len(place) :]: self._shapes[key] for key in keys}
         return self._below[place]
 
-    def _has_fixed_shapes(self, layout: Layout, own: Mapping[str, Shape]) -> bool:
-        if self._has_statistics and len(own) != layout.size:
-            return False
-        fixed = {key: shape for key, shape in own.items() if key not in layout.variable}
-        if self._has_statistics:
-            return digest(fixed) == layout.digest
-        return anchor_digest(fixed) == layout.kernels and _are_biased_kernels(own)
-
-    def _match(self, layout: Layout, path: str, holding: Holding, values: dict[str, int]) -> Match:
-        own = {
-            place + suffix for place in _places(layout, path, holding).values() for suffix in self._at(place)
-        }
-        own = {key.removeprefix(".") for key in own}
-        rest = [key for key in self._shapes if key not in own]
-        return Match(layout, path, holding, values, rest, is_folded=not self._has_statistics)
+    def _rest(self, match: Match) -> list[str]:
+        places = _places(match.layout, match.path, match.holding).values()
+        own = {(place + suffix).removeprefix(".") for place in places for suffix in self._at(place)}
+        return [key for key in self._shapes if key not in own]
 
 
 def _places(layout: Layout, path: str, holding: Holding) -> dict[str, str]:
@@ -158,7 +151,19 @@ def _solve(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, int] | None
     return values
 
 
-def _are_biased_kernels(shapes: Mapping[str, Shape]) -> bool:
-    """Folding leaves each kernel a bias, and no scale. Another kind of norm does the opposite."""
+def _has_layout(shapes: Mapping[str, Shape], layout: Layout) -> bool:
+    return len(shapes) == layout.size and digest(_fixed(shapes, layout)) == layout.digest
+
+
+def _has_folded_layout(shapes: Mapping[str, Shape], layout: Layout) -> bool:
+    """Folding keeps the kernels, gives them biases, and takes most scales away. Another norm keeps those."""
+    if len(shapes) >= layout.size or anchor_digest(_fixed(shapes, layout)) != layout.kernels:
+        return False
     kernels = [key.removesuffix("weight") for key, shape in shapes.items() if len(shape) > 2]
-    return sum(f"{kernel}bias" in shapes for kernel in kernels) > len(kernels) / 2
+    biases = sum(f"{kernel}bias" in shapes for kernel in kernels)
+    scales = sum(key.endswith("weight") and len(shape) == 1 for key, shape in shapes.items())
+    return biases > len(kernels) / 2 > scales
+
+
+def _fixed(shapes: Mapping[str, Shape], layout: Layout) -> dict[str, Shape]:
+    return {key: shape for key, shape in shapes.items() if key not in layout.variable}

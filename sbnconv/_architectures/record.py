@@ -32,6 +32,7 @@ class Record:
         hyper_parameters_name: The one argument that holds them all, if they were passed so.
         model_args: Those that are stored as the model's own, such as timm's `model_args`.
         settings: Any other setting. It counts only for a constructor that has a parameter of its name.
+        is_timms: Whether it comes from a timm config, or from timm's training script.
     """
 
     names: list[str] = field(default_factory=list)
@@ -39,11 +40,7 @@ class Record:
     hyper_parameters_name: str | None = None
     model_args: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def is_timms(self) -> bool:
-        """Whether it comes from a timm config, or from timm's training script."""
-        return not self.settings.keys().isdisjoint(("pretrained_cfg", "model_kwargs", "crop_pct"))
+    is_timms: bool = False
 
     def name_for(self, name: str) -> str | None:
         """How the record spells the model `name`, if it names it: `timm/resnet18.a1_in1k`, `ResNet-18`."""
@@ -86,6 +83,7 @@ def read_record(contents: Contents) -> Record:
             for name, value in settings.items()
             if value is not None and name not in _NOT_THE_MODELS and not isinstance(value, Tensor)
         },
+        is_timms="architecture" in config or {"gp", "crop_pct"} <= settings.keys(),
     )
 
 

@@ -3,11 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from sbnconv._architectures import Shape
 from sbnconv._errors import SbnconvError
 from sbnconv._text import count, join_path, listing, shell_word
 
-Shape = tuple[int, ...]
-
+FOLDED = (
+    "These weights were already folded: their BatchNorm layers have gone into the kernels and biases. Use "
+    "the checkpoint from before that, or name a --model that builds the folded form."
+)
 _REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
 
 
@@ -20,6 +23,10 @@ class Mismatch:
     misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     # Where the weights are in the file.
     path: str = ""
+    # The model's BatchNorm layers are gone from the file, and its kernels have biases.
+    is_folded: bool = False
+    # The flags for a model that has the file's keys and shapes.
+    fitting_flags: str = ""
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.unexpected or self.misshapen)
@@ -41,6 +48,8 @@ class Mismatch:
 
     @property
     def remedy(self) -> str:
+        if self.is_folded:
+            return FOLDED
         if extra := _common_prefix(self.unexpected, self.missing):
             key = join_path(self.path, extra[:-1])
             return f"The file's keys have the extra prefix `{extra}`: pass --key {shell_word(key)}."
@@ -52,6 +61,8 @@ class Mismatch:
             return (
                 "It was saved with pruning or a weight norm in place: apply the same when building the model."
             )
+        if self.fitting_flags:
+            return f"Their keys and shapes are those of {self.fitting_flags}."
         rows = {has[:1] for has, _ in self.misshapen.values()}
         only_rows = all(has and has[1:] == wants[1:] for has, wants in self.misshapen.values())
         if len(rows) == 1 and only_rows and not (self.missing or self.unexpected):

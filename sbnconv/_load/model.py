@@ -1,22 +1,32 @@
 """Chooses how a file becomes a live model."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from sbnconv import _progress
-from sbnconv._checkpoint import Checkpoint, corrupt, count_devices, tensors_in
+from sbnconv._architectures import Record, Shape, config_beside, read_record, recognise
+from sbnconv._checkpoint import Checkpoint, File, corrupt, count_devices, tensors_in
+from sbnconv._data import DataOptions, Normalization
 from sbnconv._errors import SbnconvError, describe, naming
-from sbnconv._layers import Contents, find_layers, unwrap
+from sbnconv._inputs import InputSpec
+from sbnconv._layers import Contents, find_layers
 from sbnconv._load import hub
-from sbnconv._load.mismatch import Mismatch, Shape
+from sbnconv._load.choosing import Chooser
+from sbnconv._load.evidence import Evidence
+from sbnconv._load.fitting import Fit, Fitter
+from sbnconv._load.libraries import library_model
+from sbnconv._load.mismatch import Mismatch
 from sbnconv._load.pickled import load_pickled
-from sbnconv._load.specs import build_model
-from sbnconv._load.state_dict import load_weights
-from sbnconv._load_options import CONFIG, LoadOptions
+from sbnconv._load.specs import constructors_for, names_one_constructor
+from sbnconv._load.state_dict import FileWeights
+from sbnconv._load_options import AUTO, CONFIG, LoadOptions
 from sbnconv._log import quiet
+from sbnconv._report import Architecture
 from sbnconv._text import listing
 
 
@@ -29,12 +39,16 @@ class LoadedModel:
         contents: The checkpoint that it came from, as it was read.
         notes: Sentences for the report.
         input_shape: One sample's, with its batch axis, if the model's config gives it.
+        normalization: How its images were scaled, if the config gives that.
+        architecture: How it was built, unless the file or transformers did that.
     """
 
     module: Any
     contents: Contents
     notes: list[str] = field(default_factory=list)
     input_shape: Shape | None = None
+    normalization: Normalization | None = None
+    architecture: Architecture | None = None
 
     @property
     def format(self) -> str:
@@ -46,60 +60,115 @@ class LoadedModel:
         return count_devices(self.contents.checkpoint.root)
 
 
-def load_model(source: Path | Contents, options: LoadOptions) -> LoadedModel:
-    """The model in a checkpoint, or the one that `options` names with the checkpoint's weights.
+def load_model(
+    source: Path | Contents,
+    options: LoadOptions,
+    *,
+    data: DataOptions | None = None,
+    inputs: Sequence[InputSpec] = (),
+) -> LoadedModel:
+    """The model in a checkpoint, or one that is named or recognised, with the checkpoint's weights.
 
     Args:
         source: A file or folder, or one that is open already. Its tree is not changed.
         options: How to build the model, which weights to take, and whether the file's code may run.
+        data: Real inputs, on which the running statistics can testify better than on made-up ones.
+        inputs: `--input`, for the size of those inputs.
     """
     path = source if isinstance(source, Path) else source.path
     with naming(path), _progress.task("Loading the model"):
         contents = Contents(source, options.key) if isinstance(source, Path) else source
-        if options.builds_model(path):
-            return _build(contents, options)
-        if contents.checkpoint.format.program:
-            return LoadedModel(_load_program(contents.checkpoint, trust=options.trust), contents)
-        return _unpickle(contents, options)
+        is_program = contents.checkpoint.format.program is not None
+        if (is_program or contents.weights.kind == "model") and not options.builds_model(path):
+            if is_program:
+                return LoadedModel(_load_program(contents.checkpoint, trust=options.trust), contents)
+            return _unpickle(contents, options)
+        if options.model in (None, AUTO) and (config := _transformers_config(contents)):
+            _require_intact(contents.checkpoint)
+            module, config_input = hub.load_transformers(_main_file(contents), config, options.model_args)
+            return LoadedModel(module, contents, [], config_input.shape, config_input.normalization)
+        chooser = _chooser(contents, options, Evidence(data, inputs))
+        fit, is_assumed = _choose(chooser, options)
+        fit.mismatch.raise_if_any(fit.candidate.spec)
+        chooser.heard(fit, is_assumed=is_assumed)
+        shape, normalization = fit.input.shape, fit.input.normalization
+        return LoadedModel(fit.module, contents, fit.notes, shape, normalization, fit.architecture)
 
 
-def check_fit(contents: Contents, options: LoadOptions) -> Mismatch:
-    """Build the model that `options.model` names, load the weights into it, and return what does not fit.
+def try_fit(contents: Contents, options: LoadOptions) -> Fit:
+    """Build the model of `options.model`, load the weights into it, and say what does not fit.
+
+    A constructor that is named in full is judged just as it is named, since the question is then whether
+    that call would load this file. The mismatch's remedy gives the arguments that would make it fit.
 
     Raises:
         UnloadableWeights: The model was built, but the tensors cannot be read or given to it.
-        SbnconvError: The file has no single set of weights, or the model cannot be built.
+        SbnconvError: The file has no single set of weights, or no model can be built or chosen.
     """
     assert options.model is not None
-    weights = contents.weights
-    model, _ = build_model(options.model, options.model_args)
-    return load_weights(unwrap(model), weights, [])
+    chooser = _chooser(contents, options, Evidence())
+    if not names_one_constructor(options.model):
+        return _choose(chooser, options)[0]
+    (constructor,) = constructors_for(options.model, Record())
+    if constructor.required(options.model_args):
+        return chooser.built_by(constructor)
+    literal = replace(
+        chooser.fitter, weights=FileWeights(contents.weights, trust=options.trust, keeps_prefix=True)
+    )
+    fit = literal.fit_as_given(constructor, options.model_args)
+    if fit.mismatch.misshapen:
+        with suppress(SbnconvError):
+            if not (solved := chooser.built_by(constructor)).mismatch:
+                fit.mismatch = replace(fit.mismatch, fitting_flags=solved.candidate.flags)
+    return fit
 
 
-def _build(contents: Contents, options: LoadOptions) -> LoadedModel:
-    weights = contents.weights
-    if options.model:
-        model, shape = build_model(options.model, options.model_args)
-    elif hub.is_timm(config := hub.read_config(contents.path)):
-        model, shape = hub.build_timm(config, options.model_args)
+def check_fit(contents: Contents, options: LoadOptions) -> Mismatch:
+    return try_fit(contents, options).mismatch
+
+
+def _chooser(contents: Contents, options: LoadOptions, evidence: Evidence) -> Chooser:
+    weights = FileWeights(contents.weights, trust=options.trust)
+    fitter = Fitter(weights, read_record(contents), options.model_args, options.trust)
+    return Chooser(contents, recognise(contents, contents.weights), fitter, evidence)
+
+
+def _choose(chooser: Chooser, options: LoadOptions) -> tuple[Fit, bool]:
+    """The model, and whether it is assumed rather than named by the user or by a folder's config."""
+    if options.model not in (None, AUTO):
+        return chooser.named(str(options.model)), False
+    folder = chooser.contents.path
+    if (folder / CONFIG).is_file():
+        config = hub.read_config(folder)
+        if hub.is_timm(config):
+            hub.check_timm_config(config, options.model_args)
+            return chooser.built_by(
+                library_model("timm", config["architecture"], chooser.fitter.record)
+            ), False
+        if chooser.found is None:
+            raise SbnconvError(
+                f"its {CONFIG} is neither timm's nor transformers'. Say how to build it with --model."
+            )
+    return chooser.recognised(), True
+
+
+def _transformers_config(contents: Contents) -> dict[str, Any] | None:
+    """The config of a transformers folder, if the checkpoint is one, or is the weights in one."""
+    if (contents.path / CONFIG).is_file():
+        config = hub.read_config(contents.path)
+    elif hub.is_transformers_file(contents.path) and contents.key is None:
+        config = config_beside(contents)
     else:
-        _require_intact(contents.checkpoint)
-        model, shape = hub.load_transformers(contents.path, config, options.model_args)
-        return LoadedModel(model, contents, input_shape=shape)
-    loaded = LoadedModel(unwrap(model), contents, input_shape=shape)
-    load_weights(loaded.module, weights, loaded.notes).raise_if_any(options.model or f"the model in {CONFIG}")
-    return loaded
+        return None
+    return config if hub.is_transformers(config) else None
+
+
+def _main_file(contents: Contents) -> Path:
+    data = contents.checkpoint.data
+    return data.path if contents.path.is_dir() and isinstance(data, File) else contents.path
 
 
 def _unpickle(contents: Contents, options: LoadOptions) -> LoadedModel:
-    if contents.weights.kind != "model":
-        message = (
-            "it holds weights but not the model that they belong to. Say how to build that: --model "
-            "torchvision:resnet50, --model timm:resnet18 or --model my_models.py:build."
-        )
-        if (contents.path.parent / CONFIG).is_file():
-            message += f" Or pass the folder {contents.path.parent}, which has a {CONFIG}."
-        raise SbnconvError(message)
     notes = []
     families = (layer.family for layer in find_layers({"": contents.weights.node}))
     if packages := sorted({family.package for family in families if family and family.package}):

@@ -1,9 +1,13 @@
 """Optional packages."""
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 from sbnconv._errors import SbnconvError, describe
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
 def require(package: str, purpose: str) -> ModuleType:

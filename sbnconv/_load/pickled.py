@@ -10,6 +10,7 @@ from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import (
     Change,
     Goal,
+    add_missing_defaults,
     apply_changes,
     decide,
     disarm_wrappers,
@@ -19,8 +20,8 @@ from sbnconv._layers import (
     unwrap,
 )
 from sbnconv._load.materialise import materialise
-from sbnconv._load.specs import make_importable
 from sbnconv._load.trust import unreviewed_names
+from sbnconv._user_code import make_importable
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
     """
     node = copy_tree(node)
     found = find_modules({"": node})
+    add_missing_defaults(found)
     layers = layers_among(found)
     foreign = (decide(layer, Goal("sync")) for layer in layers if layer.family and layer.family.package)
     apply_changes([decision for decision in foreign if isinstance(decision, Change)])

@@ -1,137 +1,119 @@
-"""Builds the model that `--model` names."""
+"""Reads `--model`, in the forms that the help gives and in those that people type."""
 
-import difflib
 import functools
-import importlib
 import importlib.util
-import inspect
-import logging
-import sys
-from collections.abc import Callable, Iterable, Mapping
+import re
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-import torch
+from sbnconv._architectures import Record
+from sbnconv._errors import SbnconvError
+from sbnconv._load.constructor import Constructor
+from sbnconv._load.discovery import constructors_in
+from sbnconv._load.libraries import LIBRARIES, find_name, library_model, model_names, no_such_model
+from sbnconv._load.packages import is_installed
+from sbnconv._user_code import import_user_code, make_importable
 
-from sbnconv._errors import SbnconvError, describe
-from sbnconv._load.mismatch import Shape
-from sbnconv._load.packages import require
+# `torchvision:resnet18`, `torchvision.models.video.r3d_18`, `timm/resnet18.a1_in1k`, `hf-hub:timm/resnet18`.
+_IN_LIBRARY = re.compile(
+    r"(?:hf[-_]hub:)?(torchvision(?:\.models(?:\.\w+)*)?(?::+|[./])|timm(?:\.models(?:\.\w+)*)?(?::+|[./]))"
+    r"([\w.-]+)"
+)
+# A drive's colon is followed by a path, never by a plain name.
+_WITH_CALLABLE = re.compile(r"(.+?)::?([^\W\d][\w.]*)")
 
-logger = logging.getLogger(__name__)
 
-Builder = Callable[..., object]
+def constructors_for(spec: str, record: Record) -> list[Constructor]:
+    """What `spec` may mean. Only a file, a module or a bare name can give more than one."""
+    spec = _tidy(spec)
+    if library := _IN_LIBRARY.fullmatch(spec):
+        return [_in_library(library[1].rstrip(":./"), library[2], record)]
+    if _names_callable(spec):
+        source, name = _split(spec)
+        return [_users(source, name)]
+    if not spec or spec.endswith(":") or spec.startswith(":"):
+        raise SbnconvError(
+            f"--model {spec} does not say where the model is. Write auto, torchvision:NAME, timm:NAME, "
+            "path/to/file.py or package.module, the last two with :callable if you like."
+        )
+    source = _with_suffix(spec)
+    if source.endswith(".py"):
+        return constructors_in(import_user_code(source, "--model"), source)
+    if Path(spec).expanduser().is_file():
+        raise SbnconvError(f"--model {spec} is a file but not Python code. Name a .py file, or a model.")
+    return _by_name(spec, record)
 
 
-def build_model(spec: str, arguments: Mapping[str, Any]) -> tuple[torch.nn.Module, Shape | None]:
-    """The model, and the shape of its input if its library records one."""
+def names_one_constructor(spec: str) -> bool:
+    """Whether `spec` says both where the model is and what it is called."""
+    spec = _tidy(spec)
+    return _IN_LIBRARY.fullmatch(spec) is not None or _names_callable(spec)
+
+
+def _tidy(spec: str) -> str:
+    return spec.strip().removesuffix("()")
+
+
+def _names_callable(spec: str) -> bool:
+    return _WITH_CALLABLE.fullmatch(spec) is not None and not Path(spec).expanduser().is_file()
+
+
+def _split(spec: str) -> tuple[str, str]:
     source, _, name = spec.rpartition(":")
-    if not (source and name):
-        raise SbnconvError(
-            f"--model {spec} does not say where the model is. Write torchvision:NAME, timm:NAME, "
-            "package.module:callable or path/to/file.py:callable."
-        )
-    if source == "torchvision":
-        builder = _torchvision_builder(name)
-    elif source == "timm":
-        builder = timm_builder(name)
-    else:
-        builder = _users_builder(source, name)
-    model = call_builder(builder, arguments, f"--model {spec}")
-    return model, timm_input_shape(model, arguments)
+    return _with_suffix(source.removesuffix(":")), name
 
 
-def call_builder(builder: Builder, arguments: Mapping[str, Any], what: str) -> torch.nn.Module:
-    logger.debug("Building %s with %s", what, dict(arguments) or "no arguments")
+def _with_suffix(source: str) -> str:
+    """`models/net` is `models/net.py`, or the package in that folder."""
+    if source.endswith(".py") or Path(source).name == source:
+        return source
+    return str(Path(source) / "__init__.py") if Path(source).expanduser().is_dir() else f"{source}.py"
+
+
+def _in_library(source: str, name: str, record: Record) -> Constructor:
+    library = source.partition(".")[0]
+    # `torchvision.models:ResNet` and `timm:create_model` are callables like any other.
+    if find_name(library, name) is None and source != library:
+        return _users(source, name)
+    return library_model(library, name, record)
+
+
+def _users(source: str, name: str) -> Constructor:
+    module = import_user_code(source, "--model")
     try:
-        model = builder(**arguments)
-    except (Exception, SystemExit) as error:
-        raise SbnconvError(
-            f"{what} failed to build ({describe(error)}). Arguments go in as --model-arg NAME=VALUE."
-        ) from error
-    if not isinstance(model, torch.nn.Module):
-        raise SbnconvError(
-            f"{what} gave a {type(model).__name__}. Name something that returns a torch.nn.Module."
-        )
-    return model
-
-
-def timm_builder(name: str) -> Builder:
-    timm = require("timm", "building this model")
-    if not timm.is_model(name):
-        raise _no_such_model("timm", name, timm.list_models())
-    return lambda **arguments: timm.create_model(name, pretrained=False, checkpoint_path=None, **arguments)
-
-
-def timm_input_shape(model: torch.nn.Module, arguments: Mapping[str, Any]) -> Shape | None:
-    config = getattr(model, "pretrained_cfg", None)
-    if not isinstance(config, dict) or "input_size" not in config:
-        return None
-    channels, *size = config["input_size"]
-    given = arguments.get("img_size")
-    if isinstance(given, int | list | tuple):
-        size = [given] * 2 if isinstance(given, int) else list(given)
-    return (1, arguments.get("in_chans") or channels, *size)
-
-
-def _torchvision_builder(name: str) -> Builder:
-    models = require("torchvision", "building this model").models
-    if name.lower() not in models.list_models():
-        raise _no_such_model("torchvision", name, models.list_models())
-    builder = models.get_model_builder(name)
-    # Detection and segmentation models download their backbone unless told not to.
-    untrained = {
-        key: None for key in ("weights", "weights_backbone") if key in inspect.signature(builder).parameters
-    }
-    return lambda **arguments: builder(**untrained, **arguments)
-
-
-def _no_such_model(library: str, name: str, names: Iterable[str]) -> SbnconvError:
-    similar = difflib.get_close_matches(name, list(names))
-    advice = f"Did you mean {' or '.join(similar)}?" if similar else "Check its name."
-    return SbnconvError(f"{library} has no model called {name}. {advice}")
-
-
-def _users_builder(source: str, name: str) -> Builder:
-    is_file = source.endswith(".py")
-    if is_file and not Path(source).is_file():
-        raise SbnconvError(f"--model names the file {source}, which does not exist. Check the path.")
-    make_importable(Path.cwd())
-    try:
-        module = _import_file(Path(source).resolve()) if is_file else importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise SbnconvError(
-            f"--model cannot import {source} ({describe(error)}). Run from the folder that holds it, "
-            "with its requirements installed."
-        ) from error
-    try:
-        builder: Any = functools.reduce(getattr, name.split("."), module)
+        target = functools.reduce(getattr, name.split("."), module)
     except AttributeError as error:
-        raise _no_such_model(source, name, vars(module)) from error
-    return (lambda: builder) if isinstance(builder, torch.nn.Module) else builder
+        raise no_such_model(source, name, vars(module)) from error
+    return Constructor.of(f"{source}:{name}", target)
 
 
-def make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+def _by_name(spec: str, record: Record) -> list[Constructor]:
+    """A module, a library's model, or `package.module.callable`."""
+    make_importable(Path.cwd())
+    installed = [library for library in LIBRARIES if is_installed(library)]
+    # A file in the working folder is the user's own, whatever the libraries call their models.
+    is_local = Path(f"{spec}.py").is_file() or Path(spec, "__init__.py").is_file()
+    named = [] if is_local else [library for library in installed if find_name(library, spec)]
+    if named:
+        return [library_model(library, spec, record) for library in named]
+    if spec not in LIBRARIES and _is_module(spec):
+        return constructors_in(import_user_code(spec, "--model"), spec)
+    source, _, name = spec.rpartition(".")
+    if source.endswith(".py") or (source and _is_module(source)):
+        return [_users(source, name)]
+    if absent := [library for library in LIBRARIES if library not in installed]:
+        raise SbnconvError(
+            f"--model {spec} is no module here, and no installed library has a model of that name. If it is "
+            f"{' or '.join(absent)}'s, run `pip install {' '.join(absent)}`."
+        )
+    names = (name for library in LIBRARIES for name in model_names(library))
+    raise no_such_model(f"--model {spec} is no module here, and torchvision or timm", spec, names)
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Import it under the name that its owner would, since a saved model records that name."""
-    parts = [] if path.stem == "__init__" else [path.stem]
-    folder = path.parent
-    while (folder / "__init__.py").is_file():
-        parts.insert(0, folder.name)
-        folder = folder.parent
-    make_importable(folder)
-    name = ".".join(parts)
-    if folder != path.parent:
-        return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    # A file called like an imported module, such as select.py, must not displace it.
-    sys.modules.setdefault(name, module)
-    spec.loader.exec_module(module)
-    return module
+def _is_module(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError as error:
+        # Looking for a module imports its package. If that lacks a requirement, importing will say so.
+        return not f"{name}.".startswith(f"{error.name}.") and "__path__" not in str(error)
+    except (Exception, SystemExit):
+        return all(part.isidentifier() for part in name.split("."))

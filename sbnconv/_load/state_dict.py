@@ -1,14 +1,27 @@
 """Loads a file's tensors into a model, strictly, and returns what does not fit."""
 
+import inspect
 import logging
+import os
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any
 
 import torch
 
+from sbnconv._architectures import (
+    Shape,
+    densenet_key,
+    is_batch_counter,
+    is_flop_counter,
+    is_leftover,
+    tensors_of,
+)
 from sbnconv._checkpoint import Tensor, WeightSet, copy_tree, entries_of, plain_tensor
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import attributes, find_modules, prefix_remover, renamed_keys, state_dict_of
+from sbnconv._layers import ROLES, attributes, find_modules, prefix_remover, renamed_keys
+from sbnconv._load.constructor import has_shape
 from sbnconv._load.materialise import materialise
 from sbnconv._load.mismatch import Mismatch
 from sbnconv._load.trust import unreviewed_names
@@ -17,7 +30,7 @@ from sbnconv._text import count, listing
 
 logger = logging.getLogger(__name__)
 
-Tensors = Mapping[str, torch.Tensor]
+State = Mapping[str, Any]
 Versions = dict[str, dict[str, object]]
 
 
@@ -25,52 +38,192 @@ class UnloadableWeights(SbnconvError):
     """The file's tensors cannot be read, or the model raised an error on being given them."""
 
 
-def load_weights(model: torch.nn.Module, weights: WeightSet, notes: list[str]) -> Mismatch:
-    """Load what fits, wrapper prefixes aside, and return what does not.
+class FileWeights:
+    """One set of weights, read once for however many models are tried.
 
     Args:
-        model: Changed in place, through its own `load_state_dict`, so that it migrates old keys.
         weights: A state_dict, or a pickled model whose tensors are taken. It is not changed.
-        notes: Gets a sentence for each difference that does not stop the load, such as a cast.
+        trust: Whether a module's extra state may import and run code.
+        keeps_prefix: Leaves on a prefix that every key has, such as Lightning's `model.`.
     """
-    entries = state_dict_of(weights.node) if weights.kind == "model" else weights.tensors
-    tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-    own = model.state_dict(keep_vars=True)
-    remove = prefix_remover(tensors)
-    own_keys = {bare: key for key, bare in renamed_keys(own, prefix_remover(own)).items()}
-    file_keys = {own_keys.get(bare, bare): key for key, bare in renamed_keys(tensors, remove).items()}
-    values = _real_tensors(tensors)
-    state = OrderedDict((key, values[original]) for key, original in file_keys.items())
-    versions = _current_versions(own, state) if weights.kind == "model" else _saved_versions(weights, remove)
-    state._metadata = versions  # type: ignore[attr-defined]
 
-    sized = {key: value for key, value in own.items() if _has_shape(value)}
-    wrong = [key for key in state if key in sized and not _shape_fits(state[key], sized[key])]
-    misshapen = {file_keys[key]: (tuple(state.pop(key).shape), tuple(sized[key].shape)) for key in wrong}
-    notes += _cast_notes(state, sized)
-    if weights.kind == "model":
-        notes += _eps_notes(_eps_by_path(weights.node, remove), _eps_by_path(model, prefix_remover(own)))
-    logger.debug("Loading %s into a %s", count(len(state), "tensor"), type(model).__name__)
-    try:
+    def __init__(self, weights: WeightSet, *, trust: bool = False, keeps_prefix: bool = False) -> None:
+        self._set = weights
+        self._trust = trust
+        self._tensors = tensors_of(weights)
+        main = [key for key in self._tensors if not is_leftover(key)]
+        self._unwrap = prefix_remover(main)
+        self._bare = renamed_keys(self._tensors, self._unwrap)
+        bare = [key for key in self._bare.values() if not is_leftover(key)]
+        shared = [] if keeps_prefix else os.path.commonprefix(bare).split(".")[:-1]  # noqa: RUF071
+        self._prefixes = ["".join(f"{part}." for part in shared[:depth]) for depth in range(len(shared) + 1)]
+
+    def prefix_for(self, own_keys: Collection[str]) -> str:
+        """What every key has in front of a model's own, beyond the prefixes of wrappers. Usually nothing."""
+        own = set(own_keys)
+        return max(
+            self._prefixes,
+            key=lambda prefix: sum(
+                densenet_key(key.removeprefix(prefix)) in own for key in self._bare.values()
+            ),
+        )
+
+    def shapes_for(self, own_keys: Collection[str]) -> dict[str, Shape]:
+        """The shapes that a model with these keys should have, batch counters aside."""
+        names = self._names(self.prefix_for(own_keys), own_keys)
+        return {name: self._tensors[key].shape for name, key in names.items() if not is_batch_counter(name)}
+
+    def load_into(self, model: torch.nn.Module) -> tuple[Mismatch, list[str]]:
+        """Load what fits through the model's own `load_state_dict`, so that it migrates old keys.
+
+        Returns:
+            What does not fit, and a note for each difference that does not stop the load.
+        """
+        own = model.state_dict(keep_vars=True)
+        unwrap_own = prefix_remover(own)
+        own_keys = {bare: key for key, bare in renamed_keys(own, unwrap_own).items()}
+        prefix = self.prefix_for(own_keys)
+        file_keys = {own_keys.get(name, name): key for name, key in self._names(prefix, own_keys).items()}
+        state = {name: self._values[key] for name, key in file_keys.items()}
+        state |= self._other_state(prefix, own_keys)
+
+        def rename_module(path: str) -> str:
+            return f"{self._unwrap(path)}.".removeprefix(prefix)[:-1]
+
+        used = set(file_keys.values())
+        notes = _leftover_notes([key for key in self._tensors if key not in used]) + _cast_notes(state, own)
+        if prefix:
+            notes.append(
+                f"The prefix `{prefix}` was taken off the keys. Whatever the module that added it does to "
+                "inputs or outputs is left out."
+            )
+        if self._set.kind == "model":
+            notes += _eps_notes(_eps_by_path(self._set.node, rename_module), _eps_by_path(model, unwrap_own))
+            versions = [_current_versions(own, state)]
+        else:
+            # safetensors records no versions, and some modules refuse to load without theirs.
+            saved = _saved_versions(self._set, rename_module)
+            versions = [saved] if saved else [saved, _current_versions(own, state)]
+        logger.debug("Loading %s into a %s", count(len(state), "tensor"), type(model).__name__)
         with quiet():
-            result = model.load_state_dict(state, strict=False, assign=any(v.is_meta for v in sized.values()))
+            missing, unexpected, wrong = _load(model, state, versions)
+        misshapen = {file_keys[key]: shapes for key, shapes in wrong.items()}
+        is_folded = _is_folded(missing, unexpected, state)
+        unexpected = [file_keys.get(key, key) for key in unexpected]
+        return Mismatch(missing, unexpected, misshapen, self._set.name, is_folded), notes
+
+    def _names(self, prefix: str, own_keys: Collection[str]) -> dict[str, str]:
+        """Each of the file's keys by the model's name for it, without leftovers that the model lacks."""
+        names = {}
+        for key, bare in self._bare.items():
+            name = bare.removeprefix(prefix)
+            if name not in own_keys and densenet_key(name) in own_keys:
+                name = densenet_key(name)
+            is_own = name in own_keys and bare.startswith(prefix)
+            if is_own or not (is_leftover(bare) or is_leftover(name)):
+                names[name] = key
+        return names
+
+    @cached_property
+    def _values(self) -> dict[str, torch.Tensor]:
+        return _real_tensors(self._tensors)
+
+    def _other_state(self, prefix: str, own_keys: Mapping[str, str]) -> dict[str, Any]:
+        """The entries that are no tensors, such as `_extra_state`, where the model has their keys."""
+        nodes = {}
+        for key, node in ({} if self._set.kind == "model" else self._set.entries).items():
+            name = self._unwrap(key).removeprefix(prefix)
+            if name in own_keys and not isinstance(node, Tensor):
+                nodes[own_keys[name]] = node
+        if not nodes:
+            return {}
+        if not self._trust and (names := unreviewed_names(nodes, {})):
+            raise UnloadableWeights(
+                f"loading {listing(nodes)} would import and run code that sbnconv has not reviewed: "
+                f"{', '.join(names)}. Pass --trust if you trust the file."
+            )
+        return _materialised(nodes)
+
+
+def _load(
+    model: torch.nn.Module, state: State, versions: list[Versions]
+) -> tuple[list[str], list[str], dict[str, tuple[Shape, Shape]]]:
+    """The keys that are missing, unexpected and misshapen."""
+    # The model has the first word: an observer, for one, takes on the shapes that it is given.
+    for attempt in versions:
+        try:
+            result = _call_load(model, state, attempt, strict=True)
+        except Exception as error:
+            logger.debug("A strict load fails: %s", describe(error))
+        else:
+            if not getattr(result, "missing_keys", None):
+                return [], [], {}
+    own = model.state_dict(keep_vars=True)
+    wrong = {
+        key: (tuple(value.shape), tuple(own[key].shape))
+        for key, value in state.items()
+        if torch.is_tensor(value) and has_shape(own.get(key)) and not _shape_fits(value, own[key])
+    }
+    try:
+        rest = {key: value for key, value in state.items() if key not in wrong}
+        result = _call_load(model, rest, versions[-1], strict=False)
+        missing, unexpected = result.missing_keys, result.unexpected_keys
     except Exception as error:
         cause = " ".join(str(error).split())[:400] or describe(error)
         raise UnloadableWeights(f"the model refuses the weights ({cause}). Check --model.") from error
     # safetensors stores a tied weight under one of its names only.
-    filled = {id(own[key]) for key in (*state, *wrong) if key in own}
-    missing = [key for key in result.missing_keys if key not in own or id(own[key]) not in filled]
-    unexpected = [file_keys.get(key, key) for key in result.unexpected_keys]
-    return Mismatch(missing, unexpected, misshapen, weights.name)
+    filled = {id(own[key]) for key in state if key in own}
+    return [key for key in missing if key not in own or id(own[key]) not in filled], unexpected, wrong
 
 
-def _has_shape(value: object) -> bool:
-    return torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+def _call_load(model: torch.nn.Module, state: State, versions: Versions, *, strict: bool) -> Any:
+    copy = OrderedDict(state)
+    copy._metadata = {path: dict(entry) for path, entry in versions.items()}  # type: ignore[attr-defined]
+    # A model's own `load_state_dict` may take fewer arguments than torch's.
+    options = (
+        {}
+        if strict and "strict" not in inspect.signature(model.load_state_dict).parameters
+        else {"strict": strict}
+    )
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        options["assign"] = True
+    return model.load_state_dict(copy, **options)
 
 
 def _shape_fits(saved: torch.Tensor, own: torch.Tensor) -> bool:
     # torch itself reads a one-element vector into a scalar, for files from before 0.4.
     return saved.shape == own.shape or (own.dim() == 0 and saved.shape == (1,))
+
+
+def _is_folded(missing: list[str], unexpected: list[str], state: State) -> bool:
+    """Whether whole BatchNorm layers are absent, and the kernels have the biases that folding leaves."""
+    layers = [key.removesuffix("running_mean") for key in missing if key.endswith("running_mean")]
+    if not layers or any(f"{layer}weight" in state for layer in layers):
+        return False
+    if any(key.endswith("running_mean") for key in unexpected):  # they are there, under other names
+        return False
+    if (
+        sum(key.endswith("bias") and f"{key[:-4]}weight" not in unexpected for key in unexpected)
+        > len(layers) / 2
+    ):
+        return True
+    # The kernels had biases before, and nothing but the layers is missing.
+    kernels = [key for key, value in state.items() if has_shape(value) and value.dim() > 2]
+    are_biased = bool(kernels) and all(f"{key.removesuffix('weight')}bias" in state for key in kernels)
+    are_all_gone = not any(key.endswith("running_mean") for key in state)
+    return are_biased and are_all_gone and len(missing) <= len(ROLES) * len(layers) and not unexpected
+
+
+def _leftover_notes(keys: list[str]) -> list[str]:
+    groups = {
+        "that a FLOP counter left": [key for key in keys if is_flop_counter(key)],
+        "of a loss": [key for key in keys if not is_flop_counter(key)],
+    }
+    return [
+        f"Set aside {count(len(found), 'key')} {what} ({listing(found, 2)})."
+        for what, found in groups.items()
+        if found
+    ]
 
 
 def _real_tensors(tensors: dict[str, Tensor]) -> dict[str, torch.Tensor]:
@@ -85,11 +238,15 @@ def _real_tensors(tensors: dict[str, Tensor]) -> dict[str, torch.Tensor]:
         raise UnloadableWeights(
             f"its tensors carry code with them ({', '.join(names)}). Save plain tensors instead."
         )
+    return _materialised(plain)
+
+
+def _materialised(nodes: State) -> dict[str, Any]:
     try:
-        values: dict[str, torch.Tensor] = materialise(copy_tree(plain))
+        values: dict[str, Any] = materialise(copy_tree(nodes))
     except SbnconvError as error:
         raise UnloadableWeights(*error.args) from error
-    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+    except Exception as error:
         raise UnloadableWeights(
             f"torch cannot rebuild its tensors ({describe(error)}). Save it again."
         ) from error
@@ -106,16 +263,20 @@ def _saved_versions(weights: WeightSet, remove: Callable[[str], str]) -> Version
     return versions
 
 
-def _current_versions(own: Tensors, state: Tensors) -> Versions:
-    """A pickled model records no versions. Its classes are today's, but a layer may predate its counter."""
+def _current_versions(own: State, state: State) -> Versions:
+    """For weights that record none. The classes are today's, but a layer may predate its counter."""
     absent = own.keys() - state.keys()
-    older = {key.rpartition(".")[0] for key in absent if key.endswith("num_batches_tracked")}
+    older = {key.rpartition(".")[0] for key in absent if is_batch_counter(key)}
     versions: Versions = getattr(own, "_metadata", {})
     return {path: entry for path, entry in versions.items() if path not in older}
 
 
-def _cast_notes(state: Tensors, own: Tensors) -> list[str]:
-    casts = Counter((value.dtype, own[key].dtype) for key, value in state.items() if key in own)
+def _cast_notes(state: State, own: State) -> list[str]:
+    casts = Counter(
+        (value.dtype, own[key].dtype)
+        for key, value in state.items()
+        if torch.is_tensor(value) and has_shape(own.get(key))
+    )
     return [
         f"Cast {count(number, 'tensor')} from {saved} to the model's {built}."
         for (saved, built), number in casts.items()

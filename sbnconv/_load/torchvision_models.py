@@ -1,7 +1,7 @@
 """Builds torchvision's models, with the changes that people make to them by hand."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -71,6 +71,27 @@ def task_of(name: str) -> str:
     """`classification`, or the subpackage: `segmentation`, `detection`, `video`, `optical_flow`."""
     subpackages = _models().get_model_builder(name).__module__.split(".")[2:-1]
     return str(subpackages[0]) if subpackages else "classification"
+
+
+def preset_of(name: str) -> Any:
+    """The preprocessing of the model's default weights, which are not fetched."""
+    weights = getattr(_models().get_model_weights(name), "DEFAULT", None)
+    return None if weights is None else weights.transforms()
+
+
+def caveat(name: str, arguments: Mapping[str, object]) -> str | None:
+    """What torchvision sets only along with its pretrained weights, and no file records."""
+    if name in ("googlenet", "inception_v3") and "transform_input" not in arguments:
+        return (
+            f"torchvision's pretrained {name} rescales its input. If the weights come from that, pass "
+            "--model-arg transform_input=True."
+        )
+    if name.endswith("_resnet50_fpn") and not name.startswith("fcos") and "bn_eps" not in arguments:
+        return (
+            f"torchvision's pretrained {name} (COCO_V1) has an eps of 0. If the weights come from that, pass "
+            "--model-arg bn_eps=0."
+        )
+    return None
 
 
 def _models() -> Any:

@@ -67,7 +67,9 @@ def test_library_specs_take_arguments_and_download_nothing(tmp_path, no_network)
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("resnet50", "torchvision:NAME"),
+        ("resnet50", r"do not fit \w+:resnet50"),
+        ("resnet51", "Did you mean resnet5"),
+        ("timm:", "torchvision:NAME"),
         ("torchvision:resnet51", "Did you mean resnet5"),
         ("timm:hf-hub", "timm has no model"),
         ("absent.py:build", "does not exist"),
@@ -78,8 +80,8 @@ def test_library_specs_take_arguments_and_download_nothing(tmp_path, no_network)
     ],
 )
 def test_bad_specs(tmp_path, spec, message):
-    if spec.startswith(("timm:", "torchvision:")):
-        pytest.importorskip(spec.partition(":")[0])
+    if spec.startswith(("timm:", "torchvision:", "resnet")):
+        pytest.importorskip("timm")
     with pytest.raises(SbnconvError, match=message):
         built(tmp_path, weights(), spec)
 
@@ -103,9 +105,16 @@ def test_several_sets_are_listed_and_key_picks_one(tmp_path):
     assert_same(ema, dict(built(tmp_path, value, key="extra.ema").module.state_dict()))
 
 
-def test_an_extra_prefix_is_named_and_the_remedy_works(tmp_path):
-    value = {"state_dict": nn.ModuleDict({"net": load(SAMPLES / "shapes.pt")}).state_dict()}
-    with pytest.raises(SbnconvError, match=r"22 missing keys .* 26 unexpected keys .*--key state_dict\.net"):
+def test_a_prefix_on_every_key_is_taken_off(tmp_path):
+    loaded = built(tmp_path, nn.ModuleDict({"net": load(SAMPLES / "shapes.pt")}).state_dict())
+    assert_same(weights(), loaded.module.state_dict())
+    assert "prefix `net.`" in loaded.notes[0]
+
+
+def test_a_prefix_on_some_keys_is_named_and_the_remedy_works(tmp_path):
+    wrapper = nn.ModuleDict({"net": load(SAMPLES / "shapes.pt"), "top": nn.Linear(4, 2)})
+    value = {"state_dict": wrapper.state_dict()}
+    with pytest.raises(SbnconvError, match=r"22 missing keys .* 28 unexpected keys .*--key state_dict\.net"):
         built(tmp_path, value)
     assert_same(weights(), built(tmp_path, value, key="state_dict.net").module.state_dict())
 
@@ -226,5 +235,7 @@ def test_odd_values_in_a_config_are_not_a_crash(tmp_path):
     timm.models._hub.save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
     assert load_model(tmp_path, LoadOptions(model_args={"img_size": None})).input_shape == (1, 3, 160, 160)
     (tmp_path / "config.json").write_text('{"model_type": []}')
+    assert load_model(tmp_path, LoadOptions()).architecture.model == "timm:test_resnet"
+    safetensors.torch.save_file(weights(), tmp_path / "model.safetensors")
     with pytest.raises(SbnconvError, match="neither"):
         load_model(tmp_path, LoadOptions())
