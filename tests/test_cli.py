@@ -11,7 +11,7 @@ import pytest
 from torch import nn
 
 import sbnconv
-from tests.helpers import SAMPLES, cli, cli_error, cli_json, cli_process, save
+from tests.helpers import ROOT, SAMPLES, cli, cli_error, cli_json, cli_process, save
 
 COMMANDS = ["audit", "convert", "export", "rules"]
 
@@ -26,7 +26,7 @@ def imported(*args):
 def test_help_has_examples_and_imports_nothing_heavy(command):
     text, packages = imported(*filter(None, [command, "--help"]))
     assert "Examples:" in text
-    assert "<bool>" not in text
+    assert not re.search(r"<(bool|str|int|float|path|list)", text, re.IGNORECASE)
     assert "typer" in packages
     assert not packages & {"torch", "onnx", "onnxruntime"}
 
@@ -34,6 +34,76 @@ def test_help_has_examples_and_imports_nothing_heavy(command):
 def test_convert_imports_neither_torch_nor_numpy(tmp_path):
     _, packages = imported("convert", SAMPLES / "shapes_old.pth", "-o", tmp_path / "out.pt")
     assert not packages & {"torch", "numpy"}
+
+
+def test_audit_imports_only_what_it_needs():
+    _, packages = imported("audit", SAMPLES / "shapes.pt", "--key", "", "--ignore", "needs-trust")
+    assert not packages & {"torch", "onnx", "pydantic", "jinja2"}
+
+
+def test_a_value_of_the_wrong_type_is_still_refused():
+    assert "--opset" in cli_error("export", "--onnx", SAMPLES / "shapes.pt", "--opset", "new")
+
+
+def test_the_home_folder_may_be_written_as_a_tilde(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(SAMPLES / "shapes.pt", tmp_path / "~draft.pt")
+    assert cli_json("convert", "~draft.pt", "--output=~/out.pt")["output"]["path"] == str(tmp_path / "out.pt")
+    assert cli_json("audit", "~/out.pt")["input"]["path"] == str(tmp_path / "out.pt")
+
+
+def in_a_shell(arguments):
+    command = f'"$0" -m sbnconv {arguments}'
+    return subprocess.run(
+        ["sh", "-c", command, sys.executable], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
+@pytest.mark.slow
+class TestUnusableStreams:
+    FAULTY = "audit sample_models/shapes_faulty.pt"
+
+    @pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
+    @pytest.mark.parametrize("arguments", [FAULTY, f"{FAULTY} --json", "--help", "--version"])
+    def test_standard_output(self, arguments, redirection):
+        result = in_a_shell(f"{arguments} {redirection}")
+        assert result.returncode == 2
+        assert re.fullmatch(r"sbnconv: cannot write to standard output: .*\n", result.stderr)
+
+    @pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+    def test_standard_error(self, redirection):
+        result = in_a_shell(f"audit absent.pt --json {redirection}")
+        assert (result.returncode, json.loads(result.stdout)["ok"]) == (2, False)
+
+    def test_streams_that_are_not_needed(self):
+        assert in_a_shell("audit sample_models/shapes.pt <&- 2>&-").returncode == 0
+
+    def test_a_reader_that_has_gone(self):
+        reader, writer = os.pipe()
+        os.close(reader)
+        command = [sys.executable, "-m", "sbnconv", "rules"]
+        result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+        os.close(writer)
+        assert (result.returncode, result.stderr) == (2, b"")
+
+
+def test_running_out_of_memory_is_not_a_bug(monkeypatch):
+    monkeypatch.setattr("sbnconv._convert.convert_file", lambda _: bytes(1 << 62))
+    assert cli_error("convert", SAMPLES / "shapes.pt").endswith("there is not enough memory.\n")
+
+
+def test_the_notes_of_an_error_keep_their_lines(monkeypatch):
+    def refuse(_):
+        error = sbnconv.SbnconvError("no.")
+        error.add_note("def build():\n    ...\x07")
+        raise error
+
+    monkeypatch.setattr("sbnconv._convert.convert_file", refuse)
+    assert cli_error("convert", "in.pt") == "sbnconv: in.pt: no.\n\ndef build():\n    ...\\x07\n"
+    assert cli_json("convert", "in.pt", status=2)["notes"] == ["def build():\n    ...\x07"]
 
 
 def test_the_library_imports_no_torch():

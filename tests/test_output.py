@@ -1,5 +1,7 @@
 """After any failure no partial file is left, and an older one is intact."""
 
+import errno
+import gzip
 import os
 import shutil
 import signal
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from sbnconv import SbnconvError
-from sbnconv._output import atomic_output, default_output
+from sbnconv._output import atomic_output, default_output, temporary_folder
 from sbnconv.nn import SyncBatchNorm2d
 from tests.helpers import SAMPLES, cli, cli_error, cli_process, load
 
@@ -97,6 +99,7 @@ from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._cli import main
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, getattr(signal, os.environ.get("HANG_UP", "SIG_DFL")))
 aligned, number = torch_zip._aligned_member, int(sys.argv.pop(1))
 
 def part_way_through(name, size, position):
@@ -110,10 +113,81 @@ main()
 
 
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption(old, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_an_interruption(old, name):
+    number = getattr(signal, name)
     arguments = [str(int(number)), "convert", SAMPLES / "shapes.pt", "-o", old, "--force"]
     result = subprocess.run([sys.executable, "-c", INTERRUPTED, *arguments], capture_output=True, check=False)
     assert result.returncode == 128 + number
     assert b"Traceback" not in result.stderr
     assert_untouched(old)
+
+
+@posix_only
+def test_nohup_is_respected(old):
+    arguments = [str(int(signal.SIGHUP)), "convert", SAMPLES / "shapes.pt", "-o", old, "--force"]
+    environment = os.environ | {"HANG_UP": "SIG_IGN"}
+    subprocess.run([sys.executable, "-c", INTERRUPTED, *arguments], env=environment, check=True)
+    assert type(load(old).stem.bn) is SyncBatchNorm2d
+
+
+def refuse(number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_of_two_runs_that_write_one_output_the_later_fails(tmp_path, monkeypatch, has_hard_links):
+    if not has_hard_links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse(errno.EPERM))
+    path = tmp_path / "out.onnx"
+
+    def overtaken():
+        with atomic_output(path, force=False) as slow:
+            slow.write_text("slow")
+            slow.with_suffix(".data").write_text("weights")
+            with atomic_output(path, force=False) as quick:
+                quick.write_text("old")
+
+    with pytest.raises(SbnconvError, match="written by another run"):
+        overtaken()
+    assert_untouched(path)
+
+
+def test_convert_keeps_a_file_that_appears_while_it_works(tmp_path, monkeypatch):
+    from sbnconv._checkpoint.formats import torch_zip
+
+    path, write = tmp_path / "out.pt", torch_zip.write
+    monkeypatch.setattr(torch_zip, "write", lambda *args: (write(*args), path.write_text("old")))
+    assert "--force" in cli_error("convert", SAMPLES / "shapes.pt", "-o", path)
+    assert_untouched(path)
+
+
+def test_advice_follows_the_cause(tmp_path):
+    with pytest.raises(SbnconvError, match=r"Nothing was changed\.$"), atomic_output(tmp_path / "x"):
+        refuse(errno.EIO)()
+    with pytest.raises(SbnconvError, match="Make room"), atomic_output(tmp_path / "x"):
+        refuse(errno.ENOSPC)()
+    with pytest.raises(SbnconvError, match="TMPDIR"), atomic_output(tmp_path / "x"), temporary_folder():
+        refuse(errno.ENOSPC)()
+
+
+@posix_only
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [0, 20_000])
+def test_a_full_temporary_folder(tmp_path, room):
+    import resource
+
+    path = tmp_path / "in.pt.gz"
+    path.write_bytes(gzip.compress((SAMPLES / "shapes.pt").read_bytes()))
+    result = cli_process(
+        "audit",
+        path,
+        python_args=["-B"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "temporary folder" in result.stderr
+    assert "TMPDIR" in result.stderr

@@ -3,7 +3,7 @@
 from sbnconv._checkpoint import dtypes, limits, repickle
 from sbnconv._checkpoint.damage import parsing, unreadable
 from sbnconv._checkpoint.data import CHUNK, Data, File, Memory
-from sbnconv._checkpoint.devices import move_tensors, parse_device
+from sbnconv._checkpoint.devices import belongs_on_cpu, move_tensors, parse_device
 from sbnconv._checkpoint.file_format import ONNX, TORCH_ZIP, Format
 from sbnconv._checkpoint.formats import is_onnx_file, output_format, read_checkpoint, write_checkpoint
 from sbnconv._checkpoint.formats.source import read_json
@@ -47,6 +47,7 @@ __all__ = [
     "Tensor",
     "View",
     "WeightSet",
+    "belongs_on_cpu",
     "candidates",
     "copy_tree",
     "corrupt",

@@ -14,6 +14,7 @@ from typing import IO, Any
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import truncated, unreadable
 from sbnconv._errors import SbnconvError
+from sbnconv._output import using_temporary_space
 
 CHUNK = 1 << 20
 
@@ -100,10 +101,11 @@ class File(Data):
 
 def inflated(streams: Iterable[IO[bytes] | io.BufferedIOBase], compressed_size: int, remedy: str) -> File:
     """Decompress streams, end to end, into a temporary file that lasts as long as the result."""
-    handle, name = tempfile.mkstemp(prefix="sbnconv-")
+    with using_temporary_space():
+        handle, name = tempfile.mkstemp(prefix="sbnconv-")
     path = Path(name)
     try:
-        with os.fdopen(handle, "wb") as out:
+        with using_temporary_space(), os.fdopen(handle, "wb") as out:
             for stream in streams:
                 while chunk := stream.read(CHUNK):
                     limits.check_decompressed(out.tell() + len(chunk), compressed_size, remedy)

@@ -14,7 +14,7 @@ TensorFields = dict[str, Any]
 
 _MAX_DIMENSIONS = 64
 _FROM_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
-_FROM_HOST = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy")
+FROM_HOST = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy")
 
 
 def stand_in(func: Any, args: tuple[Any, ...]) -> Object:
@@ -60,7 +60,7 @@ def with_device(func: Global, args: tuple[Any, ...], device: str) -> tuple[Any, 
     """`args` with `device` in place, for the few calls that name a device outside their storage."""
     if func.name in _FROM_TYPE:
         return (*args[:2], with_device(args[0], args[2], device), *args[3:])
-    if func.name in (*_FROM_HOST, "_rebuild_xla_tensor"):
+    if func.name in (*FROM_HOST, "_rebuild_xla_tensor"):
         return (*args[:2], device, *args[3:])
     if func.name == "_rebuild_wrapper_subclass":
         return (*args[:6], Object(Global("torch", "device"), (device,)), *args[7:])
@@ -200,7 +200,7 @@ _REBUILDERS: dict[str, Callable[..., TensorFields]] = {
     "torch._utils._rebuild_meta_tensor_no_storage": _meta,
     "torch._utils._rebuild_wrapper_subclass": _wrapper,
     "torch._utils._rebuild_xla_tensor": _from_host,
-    **{f"torch._utils.{name}": _from_host for name in _FROM_HOST},
+    **{f"torch._utils.{name}": _from_host for name in FROM_HOST},
     **{f"torch.{module}.{name}": _from_type for module in ("_tensor", "tensor") for name in _FROM_TYPE},
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,

@@ -1,35 +1,28 @@
 """The command line: the only code that prints. A job is imported only when its command runs."""
 
-import atexit
-import gc
-import os
-import signal
-import sys
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 import sbnconv
-from sbnconv._cli import audit, convert, export, options, recalibrate, rules, running
+from sbnconv._cli import audit, convert, export, options, parameters, process, recalibrate, rules, running
 
 
-def _with_bare_flags(params: Any) -> Any:
-    """Otherwise the help shows `--force <bool>`, as if it took a value."""
+def _adjusted(params: Any) -> Any:
     for param in params:
-        if getattr(param, "is_flag", False):
-            param.metavar = ""
+        parameters.adjust(param)
     return params
 
 
 class _Group(TyperGroup):
     def get_params(self, ctx: Any) -> Any:
-        return _with_bare_flags(super().get_params(ctx))
+        return _adjusted(super().get_params(ctx))
 
 
 class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> Any:
-        return _with_bare_flags(super().get_params(ctx))
+        return _adjusted(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """`--json` promises an object on standard output even when the call is wrong."""
@@ -55,7 +48,7 @@ app = typer.Typer(
 )
 _COMMANDS = {"audit": audit, "convert": convert, "export": export, "recalibrate": recalibrate, "rules": rules}
 for _name, _module in _COMMANDS.items():
-    app.command(_name, cls=_Command, epilog=_module.EXAMPLES)(_module.command)
+    app.command(_name, cls=_Command, epilog=_module.EXAMPLES)(parameters.with_home_expanded(_module.command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -74,11 +67,5 @@ def _top(
 
 
 def main() -> None:
-    # As an exception, so that a job that a scheduler ends removes its partial output.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Most of a short command is start-up. Collections during imports and at exit find nothing to free,
-    # and typer's pydantic would search every installed package for plug-ins.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    gc.set_threshold(500_000)
-    atexit.register(gc.freeze)
-    app(prog_name="sbnconv")
+    with process.command_process():
+        app(prog_name="sbnconv")

@@ -1,5 +1,6 @@
 """Runs a command's job, and turns its result or failure into output and an exit status."""
 
+import errno
 import json
 import sys
 import traceback
@@ -12,6 +13,7 @@ from sbnconv import _progress
 from sbnconv._caller import from_command_line
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._log import is_verbose
+from sbnconv._output import NO_ROOM
 from sbnconv._report import FileReport, Report
 from sbnconv._text import printable
 
@@ -34,12 +36,28 @@ def attempt(command: str, path: Path, job: Callable[[], Report]) -> tuple[Report
         status = DONE if report.ok else FAILED
     except SbnconvError as error:
         report, status = failure(command, path, str(error)), UNUSABLE
+        report.notes += getattr(error, "__notes__", ())
     except Exception as error:
         # Python's own status would be 1, which a script would read as "the audit found errors".
-        traceback.print_exc()
-        message = f"{path}: sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
-        report, status = failure(command, path, message), UNUSABLE
+        message = _shortage(error)
+        if message is None or is_verbose():
+            traceback.print_exc()
+        message = message or f"sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
+        report, status = failure(command, path, f"{path}: {message}"), UNUSABLE
     return report, status
+
+
+def _shortage(error: Exception) -> str | None:
+    """What the machine ran out of, if that is the cause. torch, for one, makes files as it is imported."""
+    if isinstance(error, MemoryError):
+        return "there is not enough memory."
+    if not isinstance(error, OSError):
+        return None
+    if error.errno in NO_ROOM or "usable temporary directory" in str(error):
+        return f"there is no room for temporary files ({error}). Make room, or set TMPDIR to another folder."
+    if error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):
+        return f"the system is short of resources ({error.strerror})."
+    return None
 
 
 def present(report: Report, show: Callable[[Report], None], *, as_json: bool) -> None:
@@ -49,6 +67,9 @@ def present(report: Report, show: Callable[[Report], None], *, as_json: bool) ->
         show(report)
     if report.error:
         print_error(report.error)
+        # Those of an error, as against those of a finished job, may have lines to copy.
+        for note in report.notes if report.input.format is None else ():
+            print("", *map(printable, note.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
 def show_result(report: Report) -> None:

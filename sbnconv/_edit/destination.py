@@ -33,6 +33,6 @@ class Destination:
         if self.dry_run:
             report.notes.append(f"This was a dry run. Without --dry-run, {self.path} is written.")
             return
-        with atomic_output(self.path) as scratch:
+        with atomic_output(self.path, force=self.force) as scratch:
             writer(scratch)
         report.output = FileReport(str(self.path), self.format.name)

@@ -76,8 +76,10 @@ class Editor:
             raise SbnconvError(
                 "safetensors files record no device. Leave --device out, and choose it on loading."
             )
-        moved = move_tensors(self._checkpoint.root, device)
+        moved, left = move_tensors(self._checkpoint.root, device)
         self._note(f"The tensors {'are now' if moved else 'were already'} saved on {device}.")
+        if left:
+            self._note(f"Left on the CPU, where torch needs them: {listing(left)}.")
         for _, node in walk(self._checkpoint.root, lambda node: not isinstance(node, Tensor)):
             if not has_device_ids(node) or self.is_removed(node):
                 continue

@@ -200,7 +200,7 @@ def test_every_kind_of_tensor_moves_off_cuda(tmp_path, kind):
     path = save(KINDS[kind][0](), tmp_path / "in.pt", "cuda:3")
     checkpoint = read_checkpoint(path)
     assert count_devices(checkpoint.root) == {"cuda:3": 1}
-    assert move_tensors(checkpoint.root, "cpu")
+    assert move_tensors(checkpoint.root, "cpu").moved
     write_checkpoint(checkpoint, tmp_path / "out.pt")
     assert_same(load(path, map_location="cpu"), load(tmp_path / "out.pt"))
 
