@@ -16,7 +16,7 @@ from sbnconv._load.libraries import LIBRARIES, find_name, library_model
 from sbnconv._load.mismatch import FOLDED
 from sbnconv._load.packages import is_installed
 from sbnconv._load.specs import constructors_for
-from sbnconv._load.state_dict import UnloadableWeights
+from sbnconv._load.strict import UnloadableWeights
 from sbnconv._text import join_path, listing, shell_word
 
 logger = logging.getLogger(__name__)

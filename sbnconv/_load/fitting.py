@@ -14,7 +14,8 @@ from sbnconv._load.input_config import InputConfig, input_config
 from sbnconv._load.mismatch import Mismatch
 from sbnconv._load.recorded import DOWNLOADS, recorded_arguments
 from sbnconv._load.solving import Solver
-from sbnconv._load.state_dict import FileWeights, UnloadableWeights
+from sbnconv._load.state_dict import FileWeights
+from sbnconv._load.strict import UnloadableWeights
 from sbnconv._report import Architecture
 from sbnconv._text import listing
 
@@ -32,6 +33,7 @@ class Fit:
         module: The model.
         candidate: How it was built.
         mismatch: What did not fit.
+        file_keys: The key in the file of each tensor, by the model's key.
         notes: Sentences for the report.
         alternatives: Other models with the same keys and shapes.
     """
@@ -39,6 +41,7 @@ class Fit:
     module: torch.nn.Module
     candidate: Candidate
     mismatch: Mismatch
+    file_keys: dict[str, str]
     notes: list[str] = field(default_factory=list)
     alternatives: list[str] = field(default_factory=list)
 
@@ -71,8 +74,8 @@ class Fitter:
     def fit_as_given(self, constructor: Constructor, arguments: Arguments) -> Fit:
         # A library's model loads every parameter or fails, so they need no first values.
         module = constructor.build(arguments, blank=constructor.is_library)
-        mismatch, notes = self.weights.load_into(module)
-        return Fit(module, Candidate(constructor.spec, arguments), mismatch, notes)
+        mismatch, notes, file_keys = self.weights.load_into(module)
+        return Fit(module, Candidate(constructor.spec, arguments), mismatch, file_keys, notes)
 
     def fit(self, constructor: Constructor, known: Arguments | None = None) -> Fit:
         """The model that fits, or else the one that was asked for.

@@ -41,6 +41,7 @@ class LoadedModel:
         input_shape: One sample's, with its batch axis, if the model's config gives it.
         normalization: How its images were scaled, if the config gives that.
         architecture: How it was built, unless the file or transformers did that.
+        file_keys: If it was built, each tensor's key among the file's weights, by the model's key.
     """
 
     module: Any
@@ -49,6 +50,7 @@ class LoadedModel:
     input_shape: Shape | None = None
     normalization: Normalization | None = None
     architecture: Architecture | None = None
+    file_keys: dict[str, str] = field(default_factory=dict)
 
     @property
     def format(self) -> str:
@@ -91,8 +93,15 @@ def load_model(
         fit, is_assumed = _choose(chooser, options)
         fit.mismatch.raise_if_any(fit.candidate.spec)
         chooser.heard(fit, is_assumed=is_assumed)
-        shape, normalization = fit.input.shape, fit.input.normalization
-        return LoadedModel(fit.module, contents, fit.notes, shape, normalization, fit.architecture)
+        return LoadedModel(
+            fit.module,
+            contents,
+            fit.notes,
+            input_shape=fit.input.shape,
+            normalization=fit.input.normalization,
+            architecture=fit.architecture,
+            file_keys=fit.file_keys,
+        )
 
 
 def try_fit(contents: Contents, options: LoadOptions) -> Fit:

@@ -1,12 +1,11 @@
-"""Loads a file's tensors into a model, strictly, and returns what does not fit."""
+"""A file's weights under a model's keys: prefixes, leftovers and module versions."""
 
-import inspect
 import logging
 import os
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,22 +19,26 @@ from sbnconv._architectures import (
 )
 from sbnconv._checkpoint import Tensor, WeightSet, copy_tree, entries_of, plain_tensor
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import ROLES, attributes, find_modules, prefix_remover, renamed_keys
+from sbnconv._layers import attributes, find_modules, prefix_remover, renamed_keys
 from sbnconv._load.constructor import has_shape
 from sbnconv._load.materialise import materialise
 from sbnconv._load.mismatch import Mismatch
+from sbnconv._load.strict import State, UnloadableWeights, Versions, load_strictly, looks_folded
 from sbnconv._load.trust import unreviewed_names
 from sbnconv._log import quiet
 from sbnconv._text import count, listing
 
 logger = logging.getLogger(__name__)
 
-State = Mapping[str, Any]
-Versions = dict[str, dict[str, object]]
 
+class Loading(NamedTuple):
+    """What came of giving the weights to one model."""
 
-class UnloadableWeights(SbnconvError):
-    """The file's tensors cannot be read, or the model raised an error on being given them."""
+    mismatch: Mismatch
+    # A sentence for each difference that does not stop the load, such as a cast.
+    notes: list[str]
+    # The key in the file of each tensor, by the key under which the model was given it.
+    file_keys: dict[str, str]
 
 
 class FileWeights:
@@ -73,12 +76,8 @@ class FileWeights:
         names = self._names(self.prefix_for(own_keys), own_keys)
         return {name: self._tensors[key].shape for name, key in names.items() if not is_batch_counter(name)}
 
-    def load_into(self, model: torch.nn.Module) -> tuple[Mismatch, list[str]]:
-        """Load what fits through the model's own `load_state_dict`, so that it migrates old keys.
-
-        Returns:
-            What does not fit, and a note for each difference that does not stop the load.
-        """
+    def load_into(self, model: torch.nn.Module) -> Loading:
+        """Load what fits through the model's own `load_state_dict`, so that it migrates old keys."""
         own = model.state_dict(keep_vars=True)
         unwrap_own = prefix_remover(own)
         own_keys = {bare: key for key, bare in renamed_keys(own, unwrap_own).items()}
@@ -106,11 +105,11 @@ class FileWeights:
             versions = [saved] if saved else [saved, _current_versions(own, state)]
         logger.debug("Loading %s into a %s", count(len(state), "tensor"), type(model).__name__)
         with quiet():
-            missing, unexpected, wrong = _load(model, state, versions)
+            missing, unexpected, wrong = load_strictly(model, state, versions)
         misshapen = {file_keys[key]: shapes for key, shapes in wrong.items()}
-        is_folded = _is_folded(missing, unexpected, state)
+        is_folded = looks_folded(missing, unexpected, state)
         unexpected = [file_keys.get(key, key) for key in unexpected]
-        return Mismatch(missing, unexpected, misshapen, self._set.name, is_folded), notes
+        return Loading(Mismatch(missing, unexpected, misshapen, self._set.name, is_folded), notes, file_keys)
 
     def _names(self, prefix: str, own_keys: Collection[str]) -> dict[str, str]:
         """Each of the file's keys by the model's name for it, without leftovers that the model lacks."""
@@ -143,75 +142,6 @@ class FileWeights:
                 f"{', '.join(names)}. Pass --trust if you trust the file."
             )
         return _materialised(nodes)
-
-
-def _load(
-    model: torch.nn.Module, state: State, versions: list[Versions]
-) -> tuple[list[str], list[str], dict[str, tuple[Shape, Shape]]]:
-    """The keys that are missing, unexpected and misshapen."""
-    # The model has the first word: an observer, for one, takes on the shapes that it is given.
-    for attempt in versions:
-        try:
-            result = _call_load(model, state, attempt, strict=True)
-        except Exception as error:
-            logger.debug("A strict load fails: %s", describe(error))
-        else:
-            if not getattr(result, "missing_keys", None):
-                return [], [], {}
-    own = model.state_dict(keep_vars=True)
-    wrong = {
-        key: (tuple(value.shape), tuple(own[key].shape))
-        for key, value in state.items()
-        if torch.is_tensor(value) and has_shape(own.get(key)) and not _shape_fits(value, own[key])
-    }
-    try:
-        rest = {key: value for key, value in state.items() if key not in wrong}
-        result = _call_load(model, rest, versions[-1], strict=False)
-        missing, unexpected = result.missing_keys, result.unexpected_keys
-    except Exception as error:
-        cause = " ".join(str(error).split())[:400] or describe(error)
-        raise UnloadableWeights(f"the model refuses the weights ({cause}). Check --model.") from error
-    # safetensors stores a tied weight under one of its names only.
-    filled = {id(own[key]) for key in state if key in own}
-    return [key for key in missing if key not in own or id(own[key]) not in filled], unexpected, wrong
-
-
-def _call_load(model: torch.nn.Module, state: State, versions: Versions, *, strict: bool) -> Any:
-    copy = OrderedDict(state)
-    copy._metadata = {path: dict(entry) for path, entry in versions.items()}  # type: ignore[attr-defined]
-    # A model's own `load_state_dict` may take fewer arguments than torch's.
-    options = (
-        {}
-        if strict and "strict" not in inspect.signature(model.load_state_dict).parameters
-        else {"strict": strict}
-    )
-    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
-        options["assign"] = True
-    return model.load_state_dict(copy, **options)
-
-
-def _shape_fits(saved: torch.Tensor, own: torch.Tensor) -> bool:
-    # torch itself reads a one-element vector into a scalar, for files from before 0.4.
-    return saved.shape == own.shape or (own.dim() == 0 and saved.shape == (1,))
-
-
-def _is_folded(missing: list[str], unexpected: list[str], state: State) -> bool:
-    """Whether whole BatchNorm layers are absent, and the kernels have the biases that folding leaves."""
-    layers = [key.removesuffix("running_mean") for key in missing if key.endswith("running_mean")]
-    if not layers or any(f"{layer}weight" in state for layer in layers):
-        return False
-    if any(key.endswith("running_mean") for key in unexpected):  # they are there, under other names
-        return False
-    if (
-        sum(key.endswith("bias") and f"{key[:-4]}weight" not in unexpected for key in unexpected)
-        > len(layers) / 2
-    ):
-        return True
-    # The kernels had biases before, and nothing but the layers is missing.
-    kernels = [key for key, value in state.items() if has_shape(value) and value.dim() > 2]
-    are_biased = bool(kernels) and all(f"{key.removesuffix('weight')}bias" in state for key in kernels)
-    are_all_gone = not any(key.endswith("running_mean") for key in state)
-    return are_biased and are_all_gone and len(missing) <= len(ROLES) * len(layers) and not unexpected
 
 
 def _leftover_notes(keys: list[str]) -> list[str]:

@@ -108,6 +108,7 @@ def test_several_sets_are_listed_and_key_picks_one(tmp_path):
 def test_a_prefix_on_every_key_is_taken_off(tmp_path):
     loaded = built(tmp_path, nn.ModuleDict({"net": load(SAMPLES / "shapes.pt")}).state_dict())
     assert_same(weights(), loaded.module.state_dict())
+    assert loaded.file_keys["stem.bn.bias"] == "net.stem.bn.bias"
     assert "prefix `net.`" in loaded.notes[0]
 
 
