@@ -22,11 +22,12 @@ def recalibrate_contents(
     contents: Contents, editor: Editor, options: RecalibrateOptions, report: Report
 ) -> None:
     """Put new statistics into `contents`, through `editor`."""
-    loaded = load_model(contents, options.load)
+    loaded = load_model(contents, options.load, data=options.data, inputs=options.inputs)
     report.notes += loaded.notes
+    report.architecture = loaded.architecture
     model = loaded.module
     layers = find_layers({"": model})
-    saved = saved_layers(layers, contents)
+    saved = saved_layers(layers, contents, loaded.file_keys)
     _check_apart(saved)
     for layer, own in saved.items():  # Reports and patterns go by the names in the file, as audit's do.
         if own:
@@ -42,6 +43,7 @@ def recalibrate_contents(
         options.data,
         specs=options.inputs,
         input_shape=loaded.input_shape,
+        configured=loaded.normalization,
         limit=options.samples,
     )
     for layer, statistics in new_statistics(

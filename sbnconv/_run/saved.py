@@ -1,31 +1,42 @@
 """Finds, for each layer of a loaded model, the layers of the file that it came from."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
 from sbnconv._checkpoint import read_array
 from sbnconv._layers import Contents, Layer, prefix_remover
 from sbnconv._run.statistics import statistics_of
+from sbnconv._text import join_path
 
 _ROLES = ("running_mean", "running_var")
 
 
-def saved_layers(layers: list[Layer], contents: Contents) -> dict[Layer, list[Layer]]:
-    """For each live layer, the file's layers that it was loaded from: several, if it has several names."""
+def saved_layers(
+    layers: list[Layer], contents: Contents, file_keys: Mapping[str, str] | None = None
+) -> dict[Layer, list[Layer]]:
+    """For each live layer, the file's layers that it was loaded from: several, if it has several names.
+
+    `file_keys` gives the file's key for each of the model's, as far as loading has recorded that.
+    """
     root = contents.weights.name
     in_file = [each for each in contents.layers if each.places[0].root == root and _has_statistics(each)]
+    by_key = {join_path(place.path, _ROLES[0]): each for each in in_file for place in each.places}
     by_name: dict[str, list[Layer]] = defaultdict(list)
     for each, names in _bare_names(in_file).items():
         for name in names:
             by_name[name].append(each)
     saved = {}
     for layer, names in _bare_names(layers).items():
-        own = list(dict.fromkeys(each for name in names for each in by_name[name]))
+        keys = [(file_keys or {}).get(join_path(place.path, _ROLES[0])) for place in layer.places]
+        own = [by_key[key] for key in keys if key in by_key] or [
+            each for name in names for each in by_name[name]
+        ]
         if not own and _has_statistics(layer):  # The model has renamed its keys on loading.
             alike = [each for each in in_file if _same_statistics(layer, each)]
             own = alike if len(alike) == 1 else []
-        saved[layer] = own
+        saved[layer] = list(dict.fromkeys(own))
     return saved
 
 

@@ -102,3 +102,16 @@ def test_refusals_write_nothing(tmp_path, data):
     assert "TorchScript" in cli_error("recalibrate", tmp_path / "script.pt", *data)
     assert "does not exist" in cli_error("recalibrate", path, "--data", tmp_path / "absent")
     assert set(tmp_path.iterdir()) == files
+
+
+@pytest.mark.slow
+def test_a_lightning_checkpoint_needs_no_model(tmp_path):
+    model = pytest.importorskip("torchvision").models.resnet18(num_classes=3)
+    state = {f"net.{key}": value for key, value in model.state_dict().items()}
+    path = save({"state_dict": state, "epoch": 1}, tmp_path / "last.ckpt")
+    images = torch.randn(40, 3, 32, 32)
+    torch.save(images, tmp_path / "images.pt")
+    report = cli_json("recalibrate", path, "--data", tmp_path / "images.pt")
+    assert report["architecture"]["arguments"] == {"num_classes": 3}
+    result = load(tmp_path / "last.recalibrated.ckpt")["state_dict"]
+    assert_statistics(result, nn.ModuleDict({"net": as_one_batch(model, images)}), 1e-3)
