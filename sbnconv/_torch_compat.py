@@ -6,7 +6,7 @@ The registries of a Module (`_modules`, `_parameters`, `_buffers`) are not here:
 import copy
 import functools
 import gc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -55,11 +55,50 @@ def input_guards(program: "torch.export.ExportedProgram") -> Callable[..., None]
     return guards
 
 
-def size_conditions(size: torch.SymInt) -> set[Any]:
-    """As sympy expressions, every test of a size that torch.export recorded while it traced with `size`."""
-    guards = private(size, "node.shape_env.guards")
-    deferred = private(size, "node.shape_env.deferred_runtime_asserts").values()
-    return {condition.expr for group in (guards, *deferred) for condition in group}
+def size_symbol(size: torch.SymInt) -> str:
+    """The symbol that torch.export first gave an input's size, before any was replaced by its equal."""
+    return str(private(size, "node._expr"))
+
+
+def recorded_conditions(sizes: Sequence[torch.SymInt]) -> list[str]:
+    """As Python expressions, the tests that torch.export recorded while it traced with these input sizes.
+
+    Left out are those by which torch chooses a convolution's kernel, which is nothing to an ONNX graph.
+    """
+    conditions = [
+        guard.expr
+        for guard in private(sizes[0], "node.shape_env.guards")
+        if not str(guard.sloc).endswith(" in conv)") or "fake_impls.py" not in str(guard.sloc)
+    ]
+    for group in private(sizes[0], "node.shape_env.deferred_runtime_asserts").values():
+        conditions += [each.expr for each in group]
+    as_python = private(torch, "utils._sympy.printers.PythonPrinter")().doprint
+    # It records that two sizes are equal only by replacing one's symbol with the other's.
+    equalities = [f"{size_symbol(size)} == {as_python(private(size, 'node.expr'))}" for size in sizes]
+    return [*map(as_python, conditions), *equalities]
+
+
+def no_special_sizes() -> AbstractContextManager[object]:
+    """Keeps torch.export from assuming that no size is 0 or 1, as its ONNX exporter does."""
+    context: AbstractContextManager[object] = private(torch.fx, "experimental._config.patch")(
+        backed_size_oblivious=True
+    )
+    return context
+
+
+def run_under_tracer(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    """Runs `module` as the TorchScript exporter does, with sizes that are tensors."""
+    private(torch.jit, "_get_trace_graph")(module, inputs, strict=False)
+
+
+def traced_value(tensor: torch.Tensor) -> torch.Value:
+    """What stands for `tensor` in the graph that the TorchScript tracer is recording."""
+    value: torch.Value = private(torch, "_C._get_value_trace")(tensor)
+    return value
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return private(tensor, "_base") is not None
 
 
 def argument_names(operator: object) -> list[str]:

@@ -12,6 +12,8 @@ from sbnconv._report import Report
 EXAMPLES = options.examples(
     "sbnconv export --onnx model.pt",
     "sbnconv export --onnx weights.pth --model torchvision:resnet50",
+    "sbnconv export --onnx segmenter.pt --input Nx3xHxW --outputs mask=out",
+    "sbnconv export --onnx detector.pt --data photos/ --precision float32",
     "sbnconv export --onnx model.pt --input ids=1x128:int64 --input mask=1x128:int64",
     "sbnconv export --onnx model.onnx -o folded.onnx",
 )
@@ -30,6 +32,8 @@ def command(
     model_args: options.ModelArgs = None,
     key: options.Key = None,
     inputs: options.Inputs = None,
+    data: options.Data = None,
+    normalize: options.Normalize = None,
     static: Annotated[
         bool, typer.Option("--static", help="Fix the batch size at the input's. Default: dynamic.")
     ] = False,
@@ -37,6 +41,21 @@ def command(
         int | None,
         typer.Option(
             metavar="N", min=1, help="The ONNX opset. Default: torch's choice, or an ONNX file's own."
+        ),
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="float32|float16",
+            help="The type of the file's weights, inputs and outputs. Default: the model's own.",
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--outputs",
+            metavar="[NEW=]OLD,...",
+            help="Keep only these outputs, in this order, and rename them.",
         ),
     ] = None,
     no_fold: Annotated[bool, typer.Option("--no-fold", help="Leave BatchNorm layers in the graph.")] = False,
@@ -51,13 +70,23 @@ def command(
     """
 
     def job() -> Report:
-        from sbnconv._export import ExportOptions, VerificationFailed, export_file
+        from sbnconv._data import DataOptions
+        from sbnconv._export import (
+            ExportOptions,
+            VerificationFailed,
+            export_file,
+            parse_outputs,
+            parse_precision,
+        )
         from sbnconv._inputs import parse_inputs
 
         choices = ExportOptions(
             inputs=parse_inputs(inputs),
+            data=DataOptions.of(data, normalize),
             static=static,
             opset=opset,
+            precision=parse_precision(precision),
+            outputs=parse_outputs(outputs),
             fold=not no_fold,
             force=force,
         )

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from sbnconv._report import LayerReport, Report
+from sbnconv._report import LayerReport, Report, Verification
 from sbnconv._text import count, listing, printable
 
 _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
@@ -95,18 +95,38 @@ def show_result(report: Report) -> None:
             terminal.line("      ", (note, "bold"))
         else:
             terminal.paragraph(short_class(note), "Note: ", "cyan")
-    if check := report.verification:
-        sizes = " and ".join(map(str, check.batch_sizes))
-        noun = "batch sizes" if len(check.batch_sizes) > 1 else "batch size"
-        batches = f" at {noun} {sizes}" if sizes else ""
-        terminal.line(
-            ("Verified", "green"),
-            f"{batches}: largest error {check.max_error:.1e}, tolerance {check.tolerance:.1e}",
-        )
+    if report.verification:
+        _show_verification(terminal, report.verification)
     if report.output:
         terminal.line("Wrote ", (report.output.path or "", "bold"))
     else:
         terminal.line("No file was written")
+
+
+def _show_verification(terminal: Terminal, check: Verification) -> None:
+    if check.unchecked:
+        terminal.line(
+            ("Not verified", "bold yellow"),
+            f": {listing(check.unchecked, 8)}, of which the inputs showed nothing",
+        )
+    where = ""
+    if check.batch_sizes:
+        noun = "batch sizes" if len(check.batch_sizes) > 1 else "batch size"
+        where = f" at {noun} {_in_words(check.batch_sizes)}"
+    for name, sizes in check.sizes.items():
+        where += f", {name} = {_in_words(sizes)}"
+    if check.real_samples:
+        where += f", with {count(check.real_samples, 'real sample')}"
+    terminal.line(
+        ("Compared", "yellow") if check.unchecked else ("Verified", "green"),
+        f"{where}: largest error {check.max_error:.1e}, tolerance {check.tolerance:.1e}",
+    )
+
+
+def _in_words(sizes: list[int]) -> str:
+    """`1, 2 and 3`."""
+    *others, last = map(str, sizes)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _by_reason(layers: list[LayerReport]) -> dict[str | None, list[str]]:

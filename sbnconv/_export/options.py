@@ -4,7 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from sbnconv._caller import option
+from sbnconv._data import DataOptions
 from sbnconv._errors import SbnconvError
 from sbnconv._inputs import InputSpec, dtype_named
 from sbnconv._text import listing
@@ -25,12 +28,18 @@ class ExportOptions:
     """The fields are the command's options of the same names."""
 
     inputs: tuple[InputSpec, ...] = ()
+    data: DataOptions | None = None
     static: bool = False
     opset: int | None = None
     precision: Precision | None = None
     outputs: tuple[OutputSpec, ...] = ()
     fold: bool = True
     force: bool = False
+
+    @property
+    def rounded_to(self) -> type[np.float16] | None:
+        """The type whose rounding the check must allow for, if the original may be more exact."""
+        return np.float16 if self.precision == "float16" else None
 
 
 def parse_precision(value: object) -> Precision | None:

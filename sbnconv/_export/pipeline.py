@@ -1,7 +1,6 @@
 """Folds a graph, writes it, and lets the file appear only if it passes the check."""
 
 import bisect
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,18 +8,28 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
+from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError, describe
 from sbnconv._export.layer_reports import blame_step, fault_problem, fold_notes, layer_reports
-from sbnconv._export.options import ExportOptions
+from sbnconv._export.options import ExportOptions, Precision
 from sbnconv._fold import FoldResult, fold_model
 from sbnconv._layers import Layer
 from sbnconv._log import quiet
-from sbnconv._onnx import external_data_path, module_paths, needs_external_data, save_onnx
-from sbnconv._output import atomic_output, check_destination
+from sbnconv._onnx import (
+    convert_precision,
+    external_data_path,
+    float_type,
+    module_paths,
+    needs_external_data,
+    save_onnx,
+)
+from sbnconv._output import atomic_output, check_destination, temporary_folder
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report, Verification
 from sbnconv._text import listing
 from sbnconv._verify import OnnxRunner, OutputCheck, Verdict, has_nan
+
+_TYPES: dict[Precision | None, ir.DataType] = {"float32": ir.DataType.FLOAT, "float16": ir.DataType.FLOAT16}
 
 
 class VerificationFailed(SbnconvError):
@@ -35,12 +44,24 @@ class VerificationFailed(SbnconvError):
 
 
 class TracedWrongly(VerificationFailed):
-    """The graph differs from the original before any fold."""
+    """The graph differs from the original before any fold. `symptom` says how."""
+
+    symptom = ""
 
 
 @dataclass(frozen=True)
 class UnfoldedGraph:
-    """A graph before folding. `finish` is what else to do to it afterwards, and is called `finish_name`."""
+    """A graph before folding.
+
+    Attributes:
+        model: The graph, which is never changed.
+        input_names: What it calls the arrays of a case.
+        finish: What else to do to it after folding.
+        finish_name: What to call that step, should it be at fault.
+        is_traced: It came from a torch model, and so may differ from the original already.
+        layers: That model's BatchNorm layers.
+        data_dependence: A path or a number that depends on the data in the model, but is fixed in the graph.
+    """
 
     model: ir.Model
     input_names: Sequence[str]
@@ -48,15 +69,17 @@ class UnfoldedGraph:
     finish_name: str
     is_traced: bool
     layers: Sequence[Layer] = ()
+    data_dependence: str | None = None
 
-    def build(self, most_steps: int | None) -> tuple[ir.Model, FoldResult]:
+    def build(self, most_steps: int | None, precision: Precision | None) -> tuple[ir.Model, FoldResult]:
         try:
             with quiet():
                 model = self.model.clone()
-                result = fold_model(
-                    model, {str(place) for layer in self.layers for place in layer.places}, most_steps
-                )
+                paths = {str(place) for layer in self.layers for place in layer.places}
+                result = fold_model(model, paths, most_steps, precision=_TYPES.get(precision))
                 self.finish(model)
+                if precision == "float16":
+                    convert_precision(model, ir.DataType.FLOAT16)
         except SbnconvError:
             raise
         except Exception as error:  # The graph is the user's, and passes through two other libraries.
@@ -84,30 +107,38 @@ def fold_verify_write(
         report: What is known so far.
     """
     with task("Folding BatchNorm" if options.fold else "Simplifying"):
-        model, result = source.build(None if options.fold else 0)
+        model, result = source.build(None if options.fold else 0, options.precision)
     layers = layer_reports(result.uses, source.layers, module_paths(source.model))
     report = replace(report, layers=layers, notes=[*report.notes, *fold_notes(result)])
     if result.fault is not None:
         verification = Verification(result.fault.error, result.fault.tolerance, batch_sizes=[])
         raise VerificationFailed(_failed(report, verification, fault_problem(result.steps[-1], result.fault)))
+    if options.precision is None and report.input.path and float_type(model) == ir.DataType.FLOAT16:
+        report.notes.append(
+            "The weights are stored in float16, so the file computes in float16 and takes float16 inputs. "
+            "--precision float32 gives a more exact one."
+        )
 
-    with atomic_output(destination) as scratch, tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
+    with atomic_output(destination, force=options.force) as scratch:
         if needs_external_data(model):
             weights = external_data_path(destination.resolve())
             check_destination(weights, force=options.force)
             report.notes.append(
                 f"The weights exceed 2 GB, so they are in {weights.name}. Keep the files together."
             )
-        with task("Verifying in onnxruntime"):
-            if flaw := output_check.flaw_in_original():
-                _refuse_original(flaw, result, source, report)
-            save_onnx(model, scratch)
-            del model
-            versions = _Versions(source, output_check, Path(folder))
-            verdict = versions.check_file(scratch)
-        if verdict.problem:
-            with task("Finding the cause of a mismatch"):
-                versions.raise_with_cause(verdict, result, report)
+        if flaw := output_check.flaw_in_original():
+            _refuse_original(flaw, result, source, report)
+        save_onnx(model, scratch)
+        del model
+        with temporary_folder() as folder:
+            versions = _Versions(source, output_check, options.precision, folder)
+            with task("Verifying in onnxruntime"):
+                verdict = versions.check_file(scratch)
+            if verdict.problem:
+                with task("Finding the cause of a mismatch"):
+                    versions.raise_with_cause(verdict, result, report)
+        if source.data_dependence:
+            _report_single_path(source.data_dependence, verdict.verification, options, report)
     return replace(
         report,
         output=FileReport(str(destination), "onnx"),
@@ -119,7 +150,10 @@ def fold_verify_write(
 class _Versions:
     """Checks the written graph, and earlier versions of it to find which step broke it."""
 
-    def __init__(self, source: UnfoldedGraph, output_check: OutputCheck, folder: Path) -> None:
+    def __init__(
+        self, source: UnfoldedGraph, output_check: OutputCheck, precision: Precision | None, folder: Path
+    ) -> None:
+        self._precision = precision
         self._source = source
         self._check = output_check
         self._folder = folder
@@ -135,12 +169,18 @@ class _Versions:
 
     def raise_with_cause(self, verdict: Verdict, result: FoldResult, report: Report) -> NoReturn:
         source = self._source
-        if result.steps and self._passes(source.build(0)[0]):
+        if result.steps and self._passes_after(0):
             # `steps[n]` is the change that turns the graph after n steps into the one after n + 1.
             culprit = bisect.bisect(
-                range(1, len(result.steps)), False, key=lambda done: not self._passes(source.build(done)[0])
+                range(1, len(result.steps)), False, key=lambda done: not self._passes_after(done)
             )
             cause = blame_step(result.steps[culprit])
+            raise VerificationFailed(_failed(report, verdict.verification, f"{verdict.problem}. {cause}"))
+        if self._precision == "float16" and self._passes(source.build(0, None)[0]):
+            cause = (
+                "The cause is rounding to float16, in which this model overflows or loses too much. "
+                f"Pass {option('--precision float32', 'precision=torch.float32')}"
+            )
             raise VerificationFailed(_failed(report, verdict.verification, f"{verdict.problem}. {cause}"))
         if not source.is_traced or self._passes(source.model):
             cause = f"The cause is {source.finish_name}, not a fold"
@@ -149,7 +189,16 @@ class _Versions:
             "The cause is tracing: the graph differs before any fold. Look for code that takes another path "
             "during export, for a branch on a tensor's values, or for a type that onnxruntime lacks"
         )
-        raise TracedWrongly(_failed(report, verdict.verification, f"{verdict.problem}. {cause}"))
+        if source.data_dependence:
+            cause = (
+                f"The cause is tracing, which keeps only what one input gave, while {source.data_dependence}"
+            )
+        error = TracedWrongly(_failed(report, verdict.verification, f"{verdict.problem}. {cause}"))
+        error.symptom = str(verdict.problem)
+        raise error
+
+    def _passes_after(self, steps: int) -> bool:
+        return self._passes(self._source.build(steps, self._precision)[0])
 
     def _passes(self, model: ir.Model) -> bool:
         path = self._folder / "candidate.onnx"
@@ -160,6 +209,25 @@ class _Versions:
         path = self._folder / "unfolded.onnx"
         save_onnx(self._source.model, path)
         return OnnxRunner(path, self._source.input_names)
+
+
+def _report_single_path(
+    dependence: str, verification: Verification, options: ExportOptions, report: Report
+) -> None:
+    """Tracing may have followed the path for "nothing found", and an output that stays empty cannot tell."""
+    if not verification.unchecked:
+        report.notes.append(
+            f"The graph holds only the path that one input took through the code, in which {dependence}. "
+            "It matched the model on every input tried, but others may take another path."
+        )
+        return
+    data = option("--data", "data=")
+    remedy = f"Add to {data}" if options.data else f"Pass {data} with"
+    problem = (
+        f"the test inputs showed nothing of {listing(verification.unchecked)}, and tracing kept only what "
+        f"they gave, while {dependence}. {remedy} real inputs in which the model finds something"
+    )
+    raise VerificationFailed(_failed(report, verification, problem))
 
 
 def _refuse_original(flaw: Verdict, result: FoldResult, source: UnfoldedGraph, report: Report) -> NoReturn:

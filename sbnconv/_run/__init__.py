@@ -5,8 +5,9 @@ from sbnconv._run.batches import leading_weight, run_batch
 from sbnconv._run.data import first_layer_misfit, open_model_data
 from sbnconv._run.examples import example_tensors
 from sbnconv._run.guess import guessed_inputs
-from sbnconv._run.runner import TorchRunner, without_fused_attention
+from sbnconv._run.runner import OutputsChanged, TorchRunner, without_fused_attention
 from sbnconv._run.saved import saved_layers
+from sbnconv._run.shadows import unshadowed
 from sbnconv._run.state import held_in_eval, preserved_state, tensors_of
 from sbnconv._run.statistics import (
     LayerInput,
@@ -18,11 +19,13 @@ from sbnconv._run.statistics import (
     statistics_of,
     watching,
 )
-from sbnconv._run.user_traceback import explain
+from sbnconv._run.user_traceback import SourceLine, explain, is_data_dependence, users_line
 
 __all__ = [
     "Arguments",
     "LayerInput",
+    "OutputsChanged",
+    "SourceLine",
     "StopForward",
     "TorchRunner",
     "example_tensors",
@@ -30,6 +33,7 @@ __all__ = [
     "first_layer_misfit",
     "guessed_inputs",
     "held_in_eval",
+    "is_data_dependence",
     "layers_with_statistics",
     "leading_weight",
     "measure_layers",
@@ -42,6 +46,8 @@ __all__ = [
     "set_statistics",
     "statistics_of",
     "tensors_of",
+    "unshadowed",
+    "users_line",
     "watching",
     "without_fused_attention",
 ]

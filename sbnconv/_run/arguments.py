@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,15 +32,6 @@ class Arguments:
         positional = [*parameters, *(f"input_{index}" for index in range(len(parameters), len(args)))]
         named = dict(zip(positional, args, strict=False)) | kwargs
         return cls(leaves, structure, list(named_tensors(named, "input")))
-
-    def in_float32(self) -> "Arguments":
-        doubles = (isinstance(leaf, torch.Tensor) and leaf.dtype == torch.float64 for leaf in self.leaves)
-        return replace(
-            self,
-            leaves=[
-                leaf.float() if double else leaf for leaf, double in zip(self.leaves, doubles, strict=True)
-            ],
-        )
 
     @property
     def arrays(self) -> Arrays:

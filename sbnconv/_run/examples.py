@@ -4,30 +4,26 @@ from collections.abc import Sequence
 
 import torch
 
+from sbnconv._data import placeholder
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._inputs import InputSpec, usual_sizes
+from sbnconv._run.batches import leading_weight
 
 
 def example_tensors(
-    module: torch.nn.Module | torch.export.ExportedProgram, specs: Sequence[InputSpec], seed: int = 0
+    module: torch.nn.Module, specs: Sequence[InputSpec], seed: int = 0
 ) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
     """Positional and keyword inputs. Integers are 0 or 1, which any embedding or mask accepts.
 
     An open axis gets a usual size.
     """
     generator = torch.Generator().manual_seed(seed)
-    floats = (
-        tensor.dtype for tensor in module.parameters() if tensor.is_floating_point() and tensor.dim() > 1
-    )
-    others = (
-        tensor.dtype for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()
-    )
-    # A half model may keep its norms in float32, so matrices and kernels have the say.
-    default = next(floats, None) or next(others, torch.float32)
+    default = leading_weight(module).dtype
     args, kwargs = [], {}
     sizes = usual_sizes(specs)
     for spec in specs:
         shape = spec.shape_at(sizes)
+        placeholder(shape, float)  # It refuses a size that would exhaust the memory.
         dtype = getattr(torch, spec.dtype) if spec.dtype else default
         try:
             if dtype.is_floating_point:

@@ -1,0 +1,144 @@
+"""The tests that a model's code makes of its input's sizes, and the sizes that fail them.
+
+torch.export records each test, such as `height % 8 == 0`, and follows one answer. The ONNX exporter drops
+the record, so the graph silently takes the same path at every size.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import CodeType
+
+import torch
+from torch.export import ExportedProgram
+
+from sbnconv._data import BATCH, Examples, Sizes
+from sbnconv._torch_compat import recorded_conditions, size_symbol
+
+# Beyond these, a bound comes from the limits of torch's kernels rather than from the model's code.
+AMPLE_BATCH = 1024
+_AMPLE_ELEMENTS = 2**26
+# Every size up to this is tried against each condition, and larger ones in steps.
+_DENSE = 1024
+_STEP = 1.2
+_ROUND = 64
+_SYMBOL = re.compile(r"\b[su]\d+\b")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`source` is a Python expression in torch's symbols, and `axes` gives the open axis behind each."""
+
+    source: str
+    axes: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return _SYMBOL.sub(lambda symbol: self.axes[symbol[0]], self.source)
+
+    def holds(self, sizes: Sizes) -> bool:
+        values = {symbol: sizes[name] for symbol, name in self.axes.items()}
+        try:
+            return bool(eval(self._code, {"math": math, "torch": torch}, values))
+        except (ArithmeticError, ValueError):  # An earlier test keeps the code from this one at these sizes.
+            return True
+
+    @cached_property
+    def _code(self) -> CodeType:
+        return compile(self.source, "<condition>", "eval")
+
+
+def program_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+    """Stand-ins for its inputs, whose open sizes are symbols."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    values = (node.meta.get("val") for node in nodes if node.name in program.graph_signature.user_inputs)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def closed_axes(program: ExportedProgram, examples: Examples) -> list[str]:
+    """The axes that are open in `examples`, but of which the code made a constant."""
+    ranges = program.range_constraints.items()
+    pinned = {str(symbol) for symbol, bounds in ranges if bounds.lower == bounds.upper}
+    closed = (
+        name for name, size in _open_sizes(program, examples) if set(_SYMBOL.findall(str(size))) <= pinned
+    )
+    return list(dict.fromkeys(closed))
+
+
+def conditions_of(program: ExportedProgram, examples: Examples) -> list[Condition]:
+    """What a program that was just captured from `examples` assumes of their open axes."""
+    sizes = [(name, size) for name, size in _open_sizes(program, examples) if isinstance(size, torch.SymInt)]
+    if not sizes:
+        return []
+    axes = {size_symbol(size): name for name, size in sizes}
+    sources = recorded_conditions([size for _, size in sizes])
+    for symbol, bounds in program.range_constraints.items():
+        if bounds.lower > 1:
+            sources.append(f"{symbol} >= {bounds.lower}")
+        if bounds.upper < _AMPLE_ELEMENTS:
+            sources.append(f"{symbol} <= {bounds.upper}")
+    # The other conditions are about sizes that the data decides.
+    return [
+        Condition(source, axes)
+        for source in dict.fromkeys(sources)
+        if set(_SYMBOL.findall(source)) <= axes.keys()
+    ]
+
+
+def sizes_that_fail(
+    conditions: Sequence[Condition], examples: Examples, start: Sizes
+) -> Iterator[tuple[Condition, list[Sizes]]]:
+    """For each condition that can fail, the sizes at which it does, the best to test first.
+
+    Those fail few other conditions, as a model refuses most of what fails one, and are near `start`.
+    """
+    failing: list[list[Sizes]] = [[] for _ in conditions]
+    fewest = [len(conditions)] * len(conditions)
+    for sizes in _candidates(conditions, examples, start):
+        failed = [index for index, condition in enumerate(conditions) if not condition.holds(sizes)]
+        for index in failed:
+            if len(failed) < fewest[index]:
+                fewest[index], failing[index] = len(failed), []
+            if len(failed) == fewest[index]:
+                failing[index].append(sizes)
+    for condition, found in zip(conditions, failing, strict=True):
+        if found:
+            yield condition, sorted(found, key=lambda sizes: _distance(sizes, start))
+
+
+def element_count(examples: Examples, sizes: Sizes) -> int:
+    return sum(math.prod(shape) for shape in examples.shapes_at(sizes))
+
+
+def _open_sizes(program: ExportedProgram, examples: Examples) -> Iterator[tuple[str, int | torch.SymInt]]:
+    for tensor, axes in zip(program_inputs(program), examples.axes, strict=True):
+        for axis, name in axes.items():
+            yield name, tensor.shape[axis]
+
+
+def _candidates(conditions: Sequence[Condition], examples: Examples, start: Sizes) -> Iterator[Sizes]:
+    """Each axis on its own, then all but the batch together."""
+    if not conditions:
+        return
+    values = set(range(1, _DENSE + 1))
+    for condition in conditions:
+        for number in map(int, re.findall(r"\b\d+\b", condition.source)):
+            values |= {number - 1, number, number + 1}
+    size = _DENSE
+    while size < _AMPLE_ELEMENTS:
+        size = _ROUND * math.ceil(size * _STEP / _ROUND)
+        values |= {size, size + 1}
+    groups = [[name] for name in start]
+    if len(others := [name for name in start if name != BATCH]) > 1:
+        groups.append(others)
+    for names in groups:
+        for value in sorted(value for value in values if value > 0):
+            sizes = start | dict.fromkeys(names, value)
+            if sizes.get(BATCH, 1) >= AMPLE_BATCH or element_count(examples, sizes) > _AMPLE_ELEMENTS:
+                break
+            yield sizes
+
+
+def _distance(sizes: Sizes, start: Sizes) -> float:
+    return sum(abs(math.log(sizes[name] / start[name])) for name in start)

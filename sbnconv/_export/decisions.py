@@ -1,0 +1,184 @@
+"""Finds where a model's Python code reads a tensor, which the TorchScript tracer takes for a constant.
+
+`if scores.max() > 0.5` and `int(x.shape[2])` leave no mark in the traced graph. Here the model is traced
+once more, and each such read is followed back to the input's values or to sizes.
+"""
+
+import ast
+import inspect
+import linecache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from sbnconv._data import Arrays
+from sbnconv._run import SourceLine, TorchRunner, users_line
+from sbnconv._torch_compat import run_under_tracer, traced_value
+
+_BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
+_NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__index__", "__float__")
+_SIZE_OPERATORS = ("aten::size", "aten::numel")
+# The shape of their result, or of whatever is made with it, depends on the values that they are given.
+_SHAPED_BY_VALUES = (
+    *("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave", "nms"),
+    *("aten::Int", "aten::ScalarImplicit", "prim::CallFunction", "prim::If", "prim::Loop"),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a traced tensor was computed from."""
+
+    values: bool = False  # the input's values
+    count: bool = False  # a size that those values decide, such as the number of detections
+    sizes: tuple[int, ...] = ()  # sizes that they do not decide
+    is_ragged: bool = False  # whether they decide its own shape
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One read. `answer` is which way a branch went, and None for a number."""
+
+    line: SourceLine | None
+    origin: Origin
+    answer: bool | None
+
+    @property
+    def depends_on_data(self) -> bool:
+        return self.origin.values or self.origin.count
+
+    def __str__(self) -> str:
+        what = "a number" if self.answer is None else "the code's path"
+        cause = "the values in a tensor" if self.depends_on_data else "a size"
+        return f"{what} depends on {cause}, at {self.line}" if self.line else f"{what} depends on {cause}"
+
+
+def record_decisions(original: TorchRunner, inputs: Arrays) -> list[Decision]:
+    """Every read that depends on these inputs, in order. Checks that can only raise are left out."""
+    recorder = _Recorder(original)
+    run_under_tracer(recorder, tuple(map(torch.tensor, inputs)))
+    return recorder.decisions
+
+
+def first_difference(first: Sequence[Decision], second: Sequence[Decision]) -> Decision | None:
+    """The first read of sizes that is not the same in both runs."""
+    one, other = ([each for each in run if not each.depends_on_data] for run in (first, second))
+    for mine, theirs in zip(one, other, strict=False):
+        if mine != theirs:
+            return mine
+    extra = one[len(other) :] or other[len(one) :]
+    return extra[0] if extra else None
+
+
+class _Recorder(torch.nn.Module):
+    def __init__(self, original: TorchRunner) -> None:
+        super().__init__()
+        self.model = original.module  # The tracer must know its parameters.
+        self.arguments = original.arguments
+        self.decisions: list[Decision] = []
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        args, kwargs = self.arguments.call_with_tensors(iter(tensors))
+        with _Reads(tensors, self.decisions):
+            self.model(*args, **kwargs)
+        return tensors
+
+
+class _Reads(TorchFunctionMode):
+    def __init__(self, inputs: Sequence[torch.Tensor], decisions: list[Decision]) -> None:
+        self._decisions = decisions
+        self._origins = {traced_value(tensor).unique(): Origin(values=True) for tensor in inputs}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name == "__len__" and isinstance(args[0], torch.Tensor):
+            self._record(self._origin_of([args[0].size(0)]), None)
+        elif name in _BRANCHES or name in _NUMBERS:
+            self._record(self._origin_of(args), bool(result) if name in _BRANCHES else None)
+        return result
+
+    def _record(self, origin: Origin, answer: bool | None) -> None:
+        if origin == Origin():
+            return
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_filename == __file__:
+            frame = frame.f_back
+        if frame is None or frame.f_lineno not in _lines_of_checks(frame.f_code.co_filename):
+            self._decisions.append(Decision(users_line(frame), origin, answer))
+
+    def _origin_of(self, args: Sequence[object]) -> Origin:
+        """Walks up the traced graph, without recursion, as that may be thousands of nodes deep."""
+        values = [traced_value(arg) for arg in args if isinstance(arg, torch.Tensor)]
+        pending = values.copy()
+        while pending:
+            value = pending.pop()
+            if value.unique() in self._origins:
+                continue
+            operands = list(value.node().inputs())
+            if unknown := [each for each in operands if each.unique() not in self._origins]:
+                pending += [value, *unknown]
+            else:
+                sources = [self._origins[each.unique()] for each in operands]
+                self._origins[value.unique()] = _origin_of_result(value.node(), sources)
+        return _merged([self._origins[value.unique()] for value in values])
+
+
+def _origin_of_result(node: torch.Node, sources: Sequence[Origin]) -> Origin:
+    if node.kind() in _SIZE_OPERATORS:
+        return Origin(count=True) if sources[0].is_ragged else Origin(sizes=_sizes_read(node))
+    origin = _merged(sources)
+    if (origin.values or origin.count) and _is_shaped_by_values(node):
+        return replace(origin, is_ragged=True)
+    return origin
+
+
+def _sizes_read(node: torch.Node) -> tuple[int, ...]:
+    tensor: Any
+    tensor, *axes = node.inputs()
+    shape = (tensor.isCompleteTensor() and tensor.type().sizes()) or ()
+    axis = axes[0].toIValue() if axes else None
+    return (shape[axis],) if shape and isinstance(axis, int) else tuple(shape)
+
+
+def _is_shaped_by_values(node: torch.Node) -> bool:
+    operands: list[Any] = list(node.inputs())
+    if node.kind() == "aten::index":
+        indices = (each for each in operands[1].node().inputs() if each.isCompleteTensor())
+        return any(index.type().scalarType() in ("Bool", "Byte") for index in indices)
+    if node.kind() == "aten::where":
+        return len(operands) == 1
+    return any(word in node.kind() for word in _SHAPED_BY_VALUES)
+
+
+def _merged(origins: Sequence[Origin]) -> Origin:
+    return Origin(
+        values=any(origin.values for origin in origins),
+        count=any(origin.count for origin in origins),
+        sizes=tuple(sorted({size for origin in origins for size in origin.sizes})),
+        is_ragged=any(origin.is_ragged for origin in origins),
+    )
+
+
+@cache
+def _lines_of_checks(file: str) -> frozenset[int]:
+    """The lines of each `assert`, and of each `if` that does nothing but raise."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # The file has changed since it was imported.
+        return frozenset()
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)):
+            lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+    return frozenset(lines)

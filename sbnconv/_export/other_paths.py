@@ -1,0 +1,177 @@
+"""Adds test cases on which the model's code takes another path than the traced one."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sbnconv._data import Array, Arrays, Examples, Sizes
+from sbnconv._errors import CannotRun
+from sbnconv._export.conditions import Condition, closed_axes, conditions_of, element_count, sizes_that_fail
+from sbnconv._export.decisions import Decision, first_difference, record_decisions
+from sbnconv._export.trace import CannotTrace, Traced, capture, tracing
+from sbnconv._run import TorchRunner
+from sbnconv._verify import Case, has_nan, with_sizes
+
+_logger = logging.getLogger(__name__)
+
+# A test on more input than both of these could exhaust the memory.
+_MOST_ELEMENTS = 2**23
+_MOST_TIMES_EXAMPLE = 16
+_TRIES_PER_CONDITION = 3
+_MOST_PATHS = 16
+_TINY = 16
+# A gain and an offset for an input: other signs, ranges and levels, the mildest first.
+_PROBES = ((-1, 0), (0, 0), (1 / 255, 0), (1, 4), (1, -4), (255, 0), (-255, 0))
+
+
+class SizeIsFixed(CannotTrace):
+    """The code made a constant of an open axis at the traced size. It may not at another."""
+
+
+@dataclass
+class OtherPaths:
+    """What is known of the paths that a graph lacks.
+
+    Attributes:
+        cases: All the cases to compare on, the ordinary ones first.
+        branches: The conditions on sizes that the model was seen to run without.
+        fixed: The first path or number in the graph that in the model depends on the data.
+    """
+
+    cases: list[Case]
+    branches: list[Condition] = field(default_factory=list)
+    fixed: Decision | None = None
+
+
+def find_other_paths(
+    original: TorchRunner, examples: Examples, inputs: Arrays, traced: Traced, cases: list[Case]
+) -> OtherPaths:
+    """Raises `CannotTrace` if no test could show that the graph is right at every size.
+
+    Args:
+        original: The model.
+        examples: Say which axes are open.
+        inputs: What it was traced on.
+        traced: The result of that.
+        cases: The ordinary cases.
+    """
+    paths = OtherPaths(cases.copy())
+    program = traced.program
+    if program is None and not original.is_script:  # A script's branches are all in its graph.
+        with tracing(original):
+            decisions = record_decisions(original, inputs)
+            paths.fixed = next((each for each in decisions if each.depends_on_data), None)
+            paths.cases += _cases_that_flip(original, examples, inputs, decisions)
+            reads_size = _read_of_open_size(original, examples, inputs, decisions, cases)
+        if reads_size is not None:
+            try:
+                program = capture(original, examples, inputs)
+            except CannotTrace as error:
+                raise CannotTrace(f"{reads_size}, and torch cannot tell which sizes that suits") from error
+    if program is not None:
+        if closed := closed_axes(program, examples):
+            raise SizeIsFixed(f"its code depends on the exact size of {' and '.join(closed)}")
+        _add_sizes(paths, original, examples, examples.sizes_of(inputs), conditions_of(program, examples))
+    return paths
+
+
+def _add_sizes(
+    paths: OtherPaths, original: TorchRunner, examples: Examples, start: Sizes, conditions: list[Condition]
+) -> None:
+    """A case for each condition that can fail. The path behind it is captured too, for its own conditions."""
+    pending, refused = [(start, conditions)], list[Sizes]()
+    explored = [start]
+    while pending:
+        start, conditions = pending.pop(0)
+        for condition, choices in sizes_that_fail(conditions, examples, start):
+            known = (case for case in paths.cases if case.sizes in choices)
+            case = next(known, None) or _new_case(paths, original, examples, condition, choices, refused)
+            if case is None or case.sizes in explored or str(condition) in map(str, paths.branches):
+                continue
+            _logger.info("The code tests whether %s, so %s is compared too", condition, case.sizes)
+            paths.branches.append(condition)
+            # At tiny sizes torch's own operators test much, such as whether an axis broadcasts.
+            if any(size < min(_TINY, start[name]) for name, size in case.sizes.items()):
+                continue
+            explored.append(case.sizes)
+            if len(explored) > _MOST_PATHS:
+                raise CannotTrace(f"its code takes more paths than can be tested, as on whether {condition}")
+            with suppress(CannotTrace):
+                program = capture(original, examples, case.inputs)
+                if not closed_axes(program, examples):  # A path for one size has no other to test.
+                    pending.append((case.sizes, conditions_of(program, examples)))
+
+
+def _new_case(
+    paths: OtherPaths,
+    original: TorchRunner,
+    examples: Examples,
+    condition: Condition,
+    choices: Sequence[Sizes],
+    refused: list[Sizes],
+) -> Case | None:
+    limit = max(_MOST_ELEMENTS, _MOST_TIMES_EXAMPLE * element_count(examples, {}))
+    affordable = [sizes for sizes in choices if element_count(examples, sizes) <= limit]
+    if not affordable:
+        raise CannotTrace(
+            f"its code tests whether {condition}, and the other answer takes too large an input"
+        )
+    for sizes in affordable[:_TRIES_PER_CONDITION]:
+        if sizes in refused:
+            continue
+        if added := with_sizes(paths.cases, [sizes], original, examples)[len(paths.cases) :]:
+            paths.cases += added
+            return added[0]
+        refused.append(sizes)
+    return None
+
+
+def _read_of_open_size(
+    original: TorchRunner, examples: Examples, inputs: Arrays, decisions: list[Decision], cases: list[Case]
+) -> Decision | None:
+    """Sizes that stay the same in the cases farthest from the traced one do not follow an open axis."""
+    if all(decision.depends_on_data for decision in decisions):
+        return None
+    start = examples.sizes_of(inputs)
+    farthest = {}
+    for name, size in start.items():
+        distances = [abs(case.sizes[name] - size) for case in cases]
+        if not any(distances):
+            return next(decision for decision in decisions if not decision.depends_on_data)
+        index = distances.index(max(distances))
+        farthest[index] = cases[index]
+    for case in farthest.values():
+        if decision := first_difference(decisions, record_decisions(original, case.inputs)):
+            return decision
+    return None
+
+
+def _cases_that_flip(
+    original: TorchRunner, examples: Examples, inputs: Arrays, decisions: list[Decision]
+) -> Iterator[Case]:
+    """Inputs on which a branch on values goes the other way, as far as simple changes find them."""
+    traced = _answers(decisions)
+    unflipped = {line for line, _ in traced}
+    for gain, offset in _PROBES:
+        if not unflipped:
+            return
+        probe = [_changed(array, gain, offset) for array in inputs]
+        try:
+            [expected] = original.run([probe])
+        except CannotRun:
+            continue
+        flipped = {line for line, _ in _answers(record_decisions(original, probe)) - traced} & unflipped
+        if flipped and not has_nan(expected):
+            unflipped -= flipped
+            yield Case(probe, expected, examples.sizes_of(probe), "an input that takes another branch")
+
+
+def _answers(decisions: Sequence[Decision]) -> set[tuple[object, bool]]:
+    return {(each.line, each.answer) for each in decisions if each.origin.values and each.answer is not None}
+
+
+def _changed(array: Array, gain: float, offset: float) -> Array:
+    return np.asarray(array * gain + offset, array.dtype) if array.dtype.kind == "f" else array
