@@ -2,10 +2,7 @@
 
 import re
 
-from sbnconv._checkpoint import Tensor
-
 _AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?)(?![a-z])|emamodel|modelema", re.IGNORECASE)
-_RANDOM_STATE = re.compile(r"rng|random|seed|generator_state", re.IGNORECASE)
 _UNBOUNDED = re.compile(
     r"mask|observer|activation_post_process|fake_quant"
     r"|(?<![a-z])(a?min|a?max|best|bins?|bounds?|boundaries|edges|limits?|low(er)?|high|upper|inf)(?![a-z])",
@@ -38,13 +35,6 @@ def names_average(path: str) -> bool:
 def names_loose_weights(path: str) -> bool:
     """A list of weights without their keys: an average's `shadow_params`, or a program's constants."""
     return names_average(path) or path.endswith("<constants>")
-
-
-def is_bookkeeping(name: str, tensor: Tensor) -> bool:
-    """State that torch itself keeps on the CPU beside weights on an accelerator."""
-    if name.rpartition(".")[2] in ("n_averaged", "_extra_state"):
-        return True
-    return tensor.dtype == "uint8" and len(tensor.shape) == 1 and _RANDOM_STATE.search(name) is not None
 
 
 def may_be_infinite(name: str) -> bool:

@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from sbnconv._architectures import Part, Recognition
 from sbnconv._audit import conventions
+from sbnconv._audit.activations import LostActivation
 from sbnconv._audit.scan import Scan, Spread
-from sbnconv._checkpoint import Format, Storage, Tensor
+from sbnconv._checkpoint import Format, Storage, Tensor, belongs_on_cpu
+from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Family, Layer, prefix_remover
+from sbnconv._report import Architecture
+
+if TYPE_CHECKING:  # An audit without data starts sooner for not importing these.
+    from sbnconv._audit.drift import LayerDrift
+    from sbnconv._audit.scaling import Rescaling
+    from sbnconv._data import Normalization
 
 STATISTICS = ("running_mean", "running_var")
 VECTORS = ("weight", "bias", *STATISTICS)
@@ -57,8 +66,13 @@ class LayerFacts:
     counter_promised: bool = False
     # The channels that reach it, where a Sequential shows that.
     incoming: int | None = None
+    lost_activation: LostActivation | None = None
     eps: float | None = None
+    # In torch's sense: the weight of the newest batch.
+    momentum: float | None = None
     training: bool | None = None
+    # It is in eval mode while its model trains.
+    held_in_eval: bool = False
     # By role, for the vectors whose values could be read.
     spreads: dict[str, Spread] = field(default_factory=dict)
 
@@ -80,7 +94,41 @@ class LayerFacts:
 
     @property
     def is_frozen(self) -> bool:
-        return self.family is not None and self.family.frozen
+        return self.layer.is_frozen
+
+    @property
+    def is_left_alone(self) -> bool:
+        """Training does not update its statistics, and neither does recalibrate unless it is named."""
+        return self.is_frozen or self.held_in_eval
+
+
+class OutputGap(NamedTuple):
+    """How a model's output in eval differs from that in train mode."""
+
+    largest: float
+    # The root mean square, as a share of the output's standard deviation in train mode.
+    relative: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRun:
+    """What a set of weights did on real inputs."""
+
+    samples: int
+    # The layers that could be compared with the data, in the order in which they ran.
+    drifts: "dict[LayerFacts, LayerDrift]"
+    # Those in which a fault begins that no scaling of the data explains.
+    stale: list[LayerFacts]
+    # The first layer, if it shows the data to be scaled wrongly, and the scaling that fits.
+    mismatch: "tuple[LayerFacts, Rescaling] | None"
+    # What made the inputs from pixels. None if they were numbers already.
+    normalization: "Normalization | None"
+    # Measured only where there is a fault.
+    gap: OutputGap | None
+
+    @cached_property
+    def at_fault(self) -> set[LayerFacts]:
+        return {*self.stale, self.mismatch[0]} if self.mismatch else set(self.stale)
 
 
 class TensorGroup(NamedTuple):
@@ -109,6 +157,9 @@ class WeightFacts:
     unregistered_tensors: list[Entry] = field(default_factory=list)
     unregistered_modules: list[str] = field(default_factory=list)
     in_unregistered_modules: list[Entry] = field(default_factory=list)
+    # The library model whose keys and shapes it has, in whole or in part.
+    recognition: Recognition | Part | None = None
+    run: DataRun | None = None
 
     @property
     def all_entries(self) -> list[Entry]:
@@ -137,7 +188,7 @@ class WeightFacts:
     def _is_bookkeeping(self, entry: Entry) -> bool:
         # A step or a metric that a script has put in beside the layers.
         added = self.kind == "state_dict" and entry.owner == self.name and not entry.tensor.shape
-        return (added and entry.leaf != COUNTER) or conventions.is_bookkeeping(entry.name, entry.tensor)
+        return (added and entry.leaf != COUNTER) or belongs_on_cpu(entry.name, entry.tensor)
 
 
 @dataclass(eq=False)
@@ -173,6 +224,10 @@ class Facts:
     contents: Contents | None = None
     # Another rank's file, to compare with.
     reference: "Facts | None" = None
+    # The model that was built for the data, or else the one that the keys and shapes show.
+    architecture: Architecture | None = None
+    # Why the model could not be run on the data.
+    run_failure: SbnconvError | None = None
     scan: Scan = field(default_factory=Scan)
     notes: list[str] = field(default_factory=list)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from sbnconv._architectures import Recognition, recognise
 from sbnconv._audit import conventions
 from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, OptimizerFacts, WeightFacts
 from sbnconv._audit.from_modules import gather_models
@@ -22,6 +23,8 @@ from sbnconv._layers import Contents, layers_from_keys
 from sbnconv._text import join_path
 
 _ARRAY_BUILDERS = ("_reconstruct", "_frombuffer")
+# A file may hold thousands of sets, and the overview has room for a few.
+_MOST_RECOGNISED = 8
 
 
 def gather_file(contents: Contents) -> Facts:
@@ -40,6 +43,8 @@ def gather_file(contents: Contents) -> Facts:
         for weights in facts.weights:
             weights.is_copy = conventions.names_average(weights.name)
     _note_imports_and_arrays(facts, contents)
+    known = (each.recognition for each in facts.weights if isinstance(each.recognition, Recognition))
+    facts.architecture = next((each.architecture for each in known), None)
     return facts
 
 
@@ -49,6 +54,8 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
     for found in candidates(contents.sets):
         if found.kind == "state_dict":
             sets.append(_from_keys(found, contents.checkpoint))
+            if len(sets) <= _MOST_RECOGNISED:
+                sets[-1].recognition = recognise(contents, found)
         elif contents.models.get(found.name) is found.node:
             sets.append(models[found.name])
     return sets

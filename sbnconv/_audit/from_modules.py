@@ -5,18 +5,21 @@ from itertools import pairwise
 from typing import Any
 
 from sbnconv._audit import conventions
+from sbnconv._audit.activations import lost_activations
 from sbnconv._audit.facts import STATISTICS, Entry, LayerFacts, WeightFacts
 from sbnconv._checkpoint import Tensor, limits
 from sbnconv._layers import (
     ROLES,
     FoundModule,
     Layer,
+    attributes,
     children,
     class_name,
     home_device,
     layers_among,
     plain_attributes,
     registry,
+    unwrap,
     wrapper_of,
 )
 from sbnconv._text import join_path
@@ -52,12 +55,21 @@ def gather_models(models: Iterable[str], found: list[FoundModule], stand_in: Sta
     _note_unregistered_tensors(found, sets, stand_in)
     _note_unregistered_modules(found, sets)
     incoming = dict(pair for each in found for pair in _fed_by_convolutions(each.module, stand_in))
-    for layer in layers_among(found):
+    layers = layers_among(found)
+    lost = lost_activations(layers, found)
+    in_training = {each.places[0].root for each in found if _is_training_model(each)}
+    for layer in layers:
         known = _layer_facts(layer, stand_in)
+        known.held_in_eval = known.training is False and layer.places[0].root in in_training
+        known.lost_activation = lost.get(layer)
         if layer.family and not layer.subclass and layer.attributes.get("channel_last") is not True:
             known.incoming = incoming.get(id(layer.module))
         sets[layer.places[0].root].layers.append(known)
     return list(sets.values())
+
+
+def _is_training_model(found: FoundModule) -> bool:
+    return not found.places[0].path and attributes(unwrap(found.module)).get("training") is True
 
 
 def _own_entries(module: Any, path: str, stand_in: StandIn) -> list[Entry]:
@@ -72,7 +84,7 @@ def _own_entries(module: Any, path: str, stand_in: StandIn) -> list[Entry]:
 def _layer_facts(layer: Layer, stand_in: StandIn) -> LayerFacts:
     settings = layer.attributes
     members = settings | registry(layer.module, "_buffers")
-    eps, training = settings.get("eps"), settings.get("training")
+    eps, momentum, training = settings.get("eps"), settings.get("momentum"), settings.get("training")
     unset = frozenset(role for role in ROLES if members.get(role, ...) is None)
     untracked = unset.issuperset(STATISTICS)
     return LayerFacts(
@@ -87,6 +99,7 @@ def _layer_facts(layer: Layer, stand_in: StandIn) -> LayerFacts:
         untracked=untracked,
         doubtful=layer.family is None,
         eps=float(eps) if isinstance(eps, int | float) and 0 <= eps <= 1 else None,
+        momentum=float(momentum) if isinstance(momentum, int | float) and abs(momentum) < 1e300 else None,
         training=training if isinstance(training, bool) else None,
     )
 

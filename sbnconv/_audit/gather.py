@@ -21,7 +21,32 @@ def gather_facts(source: "Path | torch.nn.Module", options: AuditOptions) -> Fac
     facts = _gather_structure(source, options.load.key)
     _scan_values(facts)
     facts.notes += _limits_of_knowledge(facts)
+    if options.runs_model:
+        _run_on_data(facts, source, options)
     return facts
+
+
+def _run_on_data(facts: Facts, source: "Path | torch.nn.Module", options: AuditOptions) -> None:
+    if facts.is_graph:
+        raise SbnconvError(
+            f"an ONNX graph cannot be run as in training, which {option('--data', 'data')} needs. Leave that "
+            "out, or audit the checkpoint that it was exported from."
+        )
+    if not any(layer.has_statistics for layer in facts.layers):
+        facts.notes.append(
+            "The data was not used, since no running statistics were found to compare it with."
+        )
+        return
+    from sbnconv._audit.from_data import run_live_model, run_saved_models
+
+    try:
+        if isinstance(source, Path):
+            assert facts.contents is not None
+            run_saved_models(facts, facts.contents, options)
+        else:
+            run_live_model(facts, source, options)
+    except SbnconvError as error:  # A rule may yet find the cause.
+        facts.run_failure = error
 
 
 def _gather_structure(source: "Path | torch.nn.Module", key: str | None) -> Facts:

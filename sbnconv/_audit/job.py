@@ -13,6 +13,16 @@ from sbnconv._report import FileReport, Finding, LayerReport, Report
 
 _logger = logging.getLogger(__name__)
 
+# The rules whose errors keep a model from loading or running.
+_FATAL = (
+    "checksum-mismatch",
+    "meta-tensor",
+    "missing-statistics",
+    "mixed-devices",
+    "model-mismatch",
+    "shape-mismatch",
+)
+
 
 @dataclass(frozen=True)
 class AuditResult:
@@ -25,7 +35,11 @@ class AuditResult:
 
 
 def run_rules(facts: Facts, options: AuditOptions) -> AuditResult:
-    """Apply the rules that `options` chooses. The findings come worst first."""
+    """Apply the rules that `options` chooses. The findings come worst first.
+
+    Raises:
+        SbnconvError: The model could not be run on the data, and no finding says why.
+    """
     report = _describe(facts)
     findings = []
     with _progress.task("Applying the rules"):
@@ -40,8 +54,16 @@ def run_rules(facts: Facts, options: AuditOptions) -> AuditResult:
                     findings.append((finding, result.remedy))
                 else:
                     report.notes.append(result)
+    report.architecture = facts.architecture  # With `--model`, a rule has just built it.
+    report.notes = list(dict.fromkeys(report.notes))
     findings.sort(key=lambda pair: SEVERITIES.index(pair[0].severity))
     report.findings = [finding for finding, _ in findings]
+    if facts.run_failure is not None:
+        causes = [each.rule for each in report.findings if each.severity == "error" and each.rule in _FATAL]
+        if not causes:
+            raise facts.run_failure
+        reason = str(facts.run_failure).removeprefix(f"{facts.path}: ")
+        report.notes.append(f"The model was not run on the data. Repair {causes[0]} first: {reason}")
     failing = ("error", "warning") if options.strict else ("error",)
     report.ok = not any(finding.severity in failing for finding in report.findings)
     return AuditResult(report, facts, findings)

@@ -3,7 +3,7 @@
 from sbnconv._data.batches import Batch, ModelInputs
 from sbnconv._data.examples import BATCH, Array, Arrays, Examples, Sizes, batch_size_of, repeat_to
 from sbnconv._data.made_up import MOST_NUMBERS, natural, natural_like, noise, placeholder
-from sbnconv._data.moments import Drift, Moments, drift, pooled
+from sbnconv._data.moments import Drift, Moments, channel_drift, drift, pooled
 from sbnconv._data.normalization import USUAL_NORMALIZATIONS, Normalization
 from sbnconv._data.samples import Samples
 from sbnconv._data.scaling import LayerFit, Scale, fit_scale
@@ -27,6 +27,7 @@ __all__ = [
     "Scale",
     "Sizes",
     "batch_size_of",
+    "channel_drift",
     "drift",
     "fit_scale",
     "natural",

@@ -47,10 +47,16 @@ class Drift(NamedTuple):
 
 def drift(seen: Moments, running_mean: Array, running_var: Array, eps: float = 1e-5) -> Drift:
     """How far what a layer receives is from its running statistics."""
+    means, variances = channel_drift(seen, running_mean, running_var, eps)
     with np.errstate(all="ignore"):
         live = ~(running_var <= _LEAST_VARIANCE)
         if not live.any():
             live = ~live
-        means = np.abs(seen.mean - running_mean) / np.sqrt(running_var + eps)
-        variances = np.abs(np.log((seen.unbiased_variance + eps) / (running_var + eps)))
         return Drift(float(np.median(means[live])), float(np.median(variances[live])))
+
+
+def channel_drift(seen: Moments, running_mean: Array, running_var: Array, eps: float) -> tuple[Array, Array]:
+    """The two figures of `Drift`, for every channel."""
+    with np.errstate(all="ignore"):
+        means = np.abs(seen.mean - running_mean) / np.sqrt(running_var + eps)
+        return means, np.abs(np.log((seen.unbiased_variance + eps) / (running_var + eps)))

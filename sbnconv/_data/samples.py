@@ -11,7 +11,7 @@ from sbnconv._data.batches import Batch, ModelInputs
 from sbnconv._data.examples import Array
 from sbnconv._data.images import ImageStore
 from sbnconv._data.normalization import IMAGENET, USUAL_NORMALIZATIONS, Normalization
-from sbnconv._data.stores import Store
+from sbnconv._data.stores import SpooledStore, Store
 from sbnconv._errors import SbnconvError
 from sbnconv._text import count, listing
 
@@ -44,6 +44,11 @@ class Samples:
     def used(self) -> int:
         """How many are not left out, once all have been read."""
         return len(self) - len(self.nonfinite) - len(self._unreadable)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether these are only the first of a loader's samples."""
+        return isinstance(self.store, SpooledStore) and self.store.is_cut_short
 
     def batches(self, size: int) -> Iterator[Batch]:
         """All the samples, in even batches of at most `size`."""

@@ -69,16 +69,18 @@ def open_data(
     inputs: ModelInputs,
     *,
     limit: int | None = None,
+    limit_bytes: int | None = None,
     configured: Normalization | None = None,
 ) -> Samples:
     """The samples for a model that takes `inputs`.
 
     Args:
         limit: The most to use. They are drawn from the whole of a file or folder, but are a loader's first.
+        limit_bytes: Reading a loader stops at this size too. Files are not copied, and need no such limit.
         configured: The scaling of pixels in the model's config. If neither that nor `--normalize` gives one,
             `Samples.with_best_normalization` should choose.
     """
-    store = _open_store(options, inputs, limit)
+    store = _open_store(options, inputs, limit, limit_bytes)
     random = np.random.default_rng(0)
     groups = [random.permutation(np.asarray(group))[:limit].tolist() for group in store.groups if len(group)]
     samples = Samples(store, inputs, groups)
@@ -106,14 +108,16 @@ def _holds_image_bytes(batch: Batch, inputs: ModelInputs) -> bool:
     return inputs.image_shape is not None and first.dtype == np.uint8 and first.ndim in (3, 4)
 
 
-def _open_store(options: DataOptions, inputs: ModelInputs, limit: int | None) -> Store:
+def _open_store(
+    options: DataOptions, inputs: ModelInputs, limit: int | None, limit_bytes: int | None
+) -> Store:
     path = options.path
     if path is None:
         source = _call(options.source) if isinstance(options.source, str) else options.source
-        return _store_of(source, inputs, limit)
+        return _store_of(source, inputs, limit, limit_bytes)
     with naming(path):
         if not options.is_images:
-            return _store_of(read_tensor_file(path), inputs, limit)
+            return _store_of(read_tensor_file(path), inputs, limit, limit_bytes)
         images = find_images(path) if path.is_dir() else [path]
         if not images:
             raise SbnconvError(f"the folder holds no images ({', '.join(SUFFIXES[:4])} and the like).")
@@ -134,12 +138,12 @@ def _call(spec: str) -> object:
         ) from error
 
 
-def _store_of(source: object, inputs: ModelInputs, limit: int | None) -> Store:
+def _store_of(source: object, inputs: ModelInputs, limit: int | None, limit_bytes: int | None) -> Store:
     if _is_one_batch(source, inputs):
         [arrays] = unpack(source, inputs)
         return ArrayStore(arrays)
     with _progress.task("Reading the data", limit):
-        return SpooledStore(_batches(source, inputs), limit)
+        return SpooledStore(_batches(source, inputs), limit, limit_bytes)
 
 
 def _is_one_batch(source: object, inputs: ModelInputs) -> bool:

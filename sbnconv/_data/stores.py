@@ -49,7 +49,9 @@ class SpooledStore:
     A batch whose tensors differ in length, such as a graph's nodes and edges, counts as one sample.
     """
 
-    def __init__(self, batches: Iterable[Batch], limit: int | None) -> None:
+    def __init__(self, batches: Iterable[Batch], limit: int | None, limit_bytes: int | None = None) -> None:
+        # Reading stopped at a limit, so there may have been more.
+        self.is_cut_short = False
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY, prefix="sbnconv-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # By where it starts in the file, which is also its number: each sample's group.
@@ -58,7 +60,9 @@ class SpooledStore:
         for batch in batches:
             arrays = {name: np.asarray(array) for name, array in batch.items()}
             self._add(arrays, None if limit is None else limit - len(self._layouts))
-            if limit is not None and len(self._layouts) >= limit:
+            has_enough = limit is not None and len(self._layouts) >= limit
+            if has_enough or (limit_bytes is not None and self._file.tell() >= limit_bytes):
+                self.is_cut_short = True
                 break
 
     @property

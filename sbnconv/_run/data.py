@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -29,6 +29,7 @@ def open_model_data(
     input_shape: Sequence[int] | None = None,
     configured: Normalization | None = None,
     limit: int | None = None,
+    limit_bytes: int | None = None,
 ) -> Samples:
     """Samples on which `model` is known to run, in its types, with images at its size and scaling.
 
@@ -39,6 +40,7 @@ def open_model_data(
         input_shape: The input in the model's config.
         configured: The scaling of pixels in the model's config.
         limit: The most samples to use.
+        limit_bytes: The most to read from a loader.
 
     Raises:
         SbnconvError: The data cannot be read, or the model does not run on it.
@@ -46,7 +48,8 @@ def open_model_data(
     inputs = _model_inputs(model, specs)
     shapes = _image_shapes(model, specs[0].shape if specs else input_shape)
     failure = None
-    for samples in _readings(options, inputs, shapes, limit, configured):
+    read = partial(open_data, options, limit=limit, limit_bytes=limit_bytes, configured=configured)
+    for samples in _readings(options, inputs, shapes, read):
         if not len(samples):
             return samples
         try:
@@ -71,11 +74,9 @@ def _readings(
     options: DataOptions,
     inputs: ModelInputs,
     shapes: list[tuple[int, int, int]],
-    limit: int | None,
-    configured: Normalization | None,
+    read: Callable[[ModelInputs], Samples],
 ) -> Iterator[Samples]:
     """The ways to read the data, the likeliest first."""
-    read = partial(open_data, options, limit=limit, configured=configured)
     samples = read(replace(inputs, image_shape=shapes[0] if shapes else None))
     yield samples
     if options.is_images:

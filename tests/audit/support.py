@@ -1,5 +1,6 @@
 """A healthy model to spoil, and ways to read a report."""
 
+import dataclasses
 import os
 import shlex
 import sys
@@ -70,6 +71,18 @@ def paste(finding, **variables):
     variables |= {"device": "cpu", "torch": torch, "sbnconv": sbnconv}
     exec(code, variables)
     return variables
+
+
+def recalibrated(finding, model, key=None):
+    """Follow a remedy for statistics, with its blanks filled in. `model` gets the result, and is returned."""
+    if "\nsbnconv recalibrate " not in finding.remedy:
+        return paste(finding, model=model, loader=loader())["model"]
+    filled = finding.remedy.replace("--data DATA", f"--data {__name__}:loader")
+    filled = filled.replace("--model MODEL", "--model sample_models.shapes:build")
+    saved = load(paste(dataclasses.replace(finding, remedy=filled)))
+    saved = saved[key] if key else saved
+    model.load_state_dict(saved if isinstance(saved, dict) else saved.state_dict())
+    return model
 
 
 def borrowed_class(patch, path, base):

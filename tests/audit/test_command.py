@@ -96,7 +96,10 @@ class TestTerminal:
         assert result.returncode == 1
         assert not re.search(r"\| +(torch|onnx)\b", result.stderr)
         assert "\x1b" not in result.stdout
-        assert all(len(line) <= 80 or "sbnconv convert" in line for line in result.stdout.splitlines())
+        assert all(
+            len(line) <= 80 or line.lstrip(" Tip:").startswith("sbnconv ")
+            for line in result.stdout.splitlines()
+        )
         assert re.search(r"cpu float32 +512 B +in 4 tensors", result.stdout)
         # Variances from 0.32 to 8.1 cover half a decade below 1, and one above.
         assert re.search(r"stem\.bn +12 +0\.32 +8\.1  -{10}={4}-{6}\n", result.stdout)
@@ -203,10 +206,11 @@ class TestRules:
     def test_the_names_and_severities_are_fixed(self):
         listed = re.findall(r"^([a-z-]+) +(error|warning|info) ", cli("rules").stdout, re.MULTILINE)
         fixed = {
-            "error": "checksum-mismatch meta-tensor missing-statistics mixed-devices model-mismatch "
-            "negative-variance nonfinite-values shape-mismatch unexpected-device",
-            "warning": "default-statistics foreign-syncbn half-overflow mixed-dtypes mixed-sync "
-            "optimizer-placement rank-drift unregistered-module unregistered-tensor",
+            "error": "checksum-mismatch lost-activation meta-tensor missing-statistics mixed-devices "
+            "model-mismatch negative-variance nonfinite-values shape-mismatch unexpected-device",
+            "warning": "default-statistics foreign-syncbn half-overflow input-mismatch mixed-dtypes "
+            "mixed-sync odd-momentum optimizer-placement rank-drift stale-statistics unregistered-module "
+            "unregistered-tensor",
             "info": "missing-counter needs-trust saved-on-accelerator tiny-variance train-mode "
             "untracked-statistics wrapper-prefix",
         }

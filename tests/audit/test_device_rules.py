@@ -116,7 +116,8 @@ class TestUnexpectedDevice:
         assert "records no device" in " ".join(cli_json("audit", file, "--expect-device", "cuda")["notes"])
 
     def test_a_wrong_device_name_is_refused(self, model, file):
-        assert "gpu" in cli_error("audit", save(model, file), "--expect-device", "gpu")
+        assert "fast" in cli_error("audit", save(model, file), "--expect-device", "fast")
+        cli_json("audit", save(model, file, "cuda:1"), "--expect-device", "GPU")
 
     def test_data_parallel_needs_its_first_device(self, model, whole):
         wrapper = on_first_gpu(model)

@@ -1,5 +1,6 @@
 """The rules about a whole model's structure, and about synchronisation."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -10,8 +11,18 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import sbnconv
+from sbnconv._audit.activations import ACTIVATING_LAYERS
 from tests.audit.support import absent, borrowed_class, faults, found, images, paste, trained
-from tests.helpers import ROOT, cli, cli_error, load, save
+from tests.helpers import ROOT, cli, cli_error, cli_json, load, save
+
+
+class OwnForward(nn.BatchNorm2d):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.act = nn.ReLU()
+
+    def forward(self, x):
+        return self.act(super().forward(x))
 
 
 class TestUnregisteredTensor:
@@ -96,6 +107,16 @@ class TestMixedSync:
         model.stem.bn = ops.FrozenBatchNorm2d(12)
         assert faults(save({"model": model, "ema": trained()}, file)) == []
 
+    def test_a_class_with_its_own_forward_is_not_called_unsynchronised(self, model, whole):
+        sbnconv.convert(model).head.bn = OwnForward(32).eval()
+        report = sbnconv.audit(whole(model), select="mixed-sync")
+        assert report.findings == []
+        assert "is not known" in report.notes[0]
+
+    def test_a_layer_with_frozen_set_does_not_count(self, model, whole):
+        sbnconv.convert(model, include=["stem"], freeze=["stem"])
+        assert faults(whole(model)) == []
+
 
 class TestForeignSyncbn:
     @pytest.mark.parametrize(
@@ -175,6 +196,14 @@ class TestRankDrift:
             in self.compare(first, save(model, tmp_path / "1.pt"))[1]["findings"][0]["message"]
         )
 
+    def test_weights_outside_batchnorm_count_too(self, model, tmp_path):
+        first = save(model.state_dict(), tmp_path / "0.pt")
+        model.head.bn.running_var += 1
+        model.stem.conv.weight.data *= 1.01
+        (finding,) = self.compare(first, save(model.state_dict(), tmp_path / "1.pt"))[1]["findings"]
+        assert "was off" not in finding["message"]
+        assert "convert" not in finding["remedy"]
+
     def test_comparing_nothing_is_refused(self, model, tmp_path):
         first = save(model, tmp_path / "0.pt")
         assert "at least two" in cli_error("audit", first, "--compare")
@@ -185,3 +214,94 @@ def test_a_parametrized_layer_is_still_a_layer(model):
     parametrizations.weight_norm(model.stem.bn)
     report = sbnconv.audit(model)
     assert (len(report.layers), report.findings) == (4, [])
+
+
+class TestLostActivation:
+    @pytest.fixture
+    def timm(self):
+        return pytest.importorskip("timm")
+
+    def test_torchs_converter_leaves_it_idle(self, whole):
+        model = nn.Sequential(nn.Conv2d(3, 4, 1), sbnconv.nn.SyncBatchNormAct2d(4)).eval()
+        assert absent(whole(model), "lost-activation")
+        assert model(images()).min() == 0
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        assert model(images()).min() < 0
+        finding = found(whole(model), "lost-activation")
+        assert (finding.severity, finding.where) == ("error", ["1"])
+        assert "ReLU" in finding.message
+        assert found(whole(sbnconv.convert(model)), "lost-activation").where == ["1"]
+
+    def test_there_was_none_to_lose(self, whole):
+        layer = sbnconv.nn.SyncBatchNormAct2d(4, apply_act=False)
+        assert absent(whole(nn.SyncBatchNorm.convert_sync_batchnorm(layer)), "lost-activation")
+
+    def test_a_subclass_may_run_it(self, whole):
+        assert absent(whole(OwnForward(4)), "lost-activation")
+
+    def test_a_freezer_that_drops_it_from_timms_blocks(self, timm, whole):
+        model = timm.create_model("test_efficientnet").eval()
+        activating = [name for name, module in model.named_modules() if isinstance(module, nn.SiLU)]
+        assert absent(whole(timm.layers.freeze_batch_norm_2d(copy.deepcopy(model))), "lost-activation")
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.BatchNorm2d):
+                model.set_submodule(name, timm.layers.norm_act.FrozenBatchNorm2d(module.num_features))
+        finding = found(whole(model), "lost-activation")
+        assert finding.severity == "error"
+        assert finding.where == [name.removesuffix(".act") for name in activating if ".bn" in f".{name}"]
+
+    @pytest.mark.slow
+    def test_the_table_of_blocks_is_true_of_timm(self, timm):
+        names = ("mobilenetv2_035", "efficientnet_es", "efficientnet_cc_b0_4e", "densenet121", "resnetv2_50")
+        with torch.device("meta"):
+            models = [timm.create_model(name) for name in names]
+            models.append(timm.create_model(names[0], features_only=True))
+        seen = set()
+        for block in (module for model in models for module in model.modules()):
+            path = f"{type(block).__module__}.{type(block).__name__}"
+            for name in ACTIVATING_LAYERS.get(path, ()):
+                seen.add(path)
+                assert not isinstance(getattr(block, name).act, nn.Identity)
+        assert seen == set(ACTIVATING_LAYERS)
+
+
+class TestOddMomentum:
+    @pytest.mark.parametrize(
+        ("momentum", "said"), [(0.0, "never follow"), (0.99, "TensorFlow"), (1, "last batch")]
+    )
+    def test_hit(self, model, whole, momentum, said):
+        model.block1.bn.momentum = momentum
+        finding = found(whole(model), "odd-momentum")
+        assert (finding.severity, finding.where) == ("warning", ["block1.bn"])
+        assert said in finding.message
+
+    def test_the_remedy_gives_torchs_value(self, model):
+        model.block1.bn.momentum = 0.997
+        assert "momentum=0.003" in found(model, "odd-momentum").remedy
+
+    @pytest.mark.parametrize("momentum", [None, 0.0003, 0.03, 0.5])
+    def test_usual_values(self, model, whole, momentum):
+        model.block1.bn.momentum = momentum
+        assert faults(whole(model)) == []
+
+    def test_frozen_layers_and_unknown_classes(self, model, whole):
+        sbnconv.convert(model, freeze=["stem"]).train().head.eval()
+        model.stem.bn.momentum = model.head.bn.momentum = 0.0
+        model.block1.bn = OwnForward(24, momentum=0.9)
+        assert absent(whole(model), "odd-momentum")
+
+
+def test_a_recognised_model_is_named(file):
+    models = pytest.importorskip("torchvision.models")
+    save(models.shufflenet_v2_x0_5(num_classes=4).state_dict(), file)
+    architecture = cli_json("audit", file)["architecture"]
+    assert (architecture["model"], architecture["arguments"]) == (
+        "torchvision:shufflenet_v2_x0_5",
+        {"num_classes": 4},
+    )
+    assert "Model    torchvision:shufflenet_v2_x0_5(num_classes=4)" in cli("audit", file).stdout
+    assert (
+        "--model torchvision:shufflenet_v2_x0_5 --model-arg num_classes=4"
+        in found(file, "default-statistics").remedy
+    )
+    assert cli_json("audit", save(trained(), file))["architecture"] is None

@@ -6,7 +6,7 @@ from torch import nn
 
 import sbnconv
 from sample_models.shapes import build
-from tests.audit.support import absent, faults, found, images, loader, paste, trained
+from tests.audit.support import absent, faults, found, images, loader, paste, recalibrated, trained
 from tests.helpers import save
 
 LAYERS = ["stem.bn", "block1.bn", "block2.bn", "head.bn"]
@@ -22,14 +22,16 @@ class TestNegativeVariance:
         assert finding.where == ["block2.bn.running_var", "head.bn.running_var"]
         assert "-0.02 (channels 5, 9)" in finding.message
         assert model(images()).isnan().all()
-        paste(finding, model=model, loader=loader())
-        assert model(images()).isfinite().all()
+        assert recalibrated(finding, model)(images()).isfinite().all()
 
     def test_a_frozen_layer_gets_no_remedy_that_would_skip_it(self):
         layer = pytest.importorskip("torchvision.ops").FrozenBatchNorm2d(3)
         layer.running_var[0] = -1
         torch.optim.swa_utils.update_bn(loader(), layer)
-        assert "update_bn" not in found(layer, "negative-variance").remedy
+        finding = found(layer, "negative-variance")
+        assert "update_bn" not in finding.remedy
+        paste(finding, model=layer, loader=loader())
+        assert layer.running_var.min() > 0
 
     def test_zero_is_not_negative(self, model, any_form):
         model.block2.bn.running_var[:2] = torch.tensor([0.0, -0.0])
@@ -135,7 +137,7 @@ class TestDefaultStatistics:
             return (ema(images()) - model(images())).abs().mean()
 
         stale = error()
-        paste(finding, model=ema, loader=loader())
+        recalibrated(finding, ema, key="ema")
         assert error() < stale / 4
         assert faults(ema) == []
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import sbnconv
-from tests.audit.support import absent, faults, found, images, loader, paste
+from tests.audit.support import absent, faults, found, images, paste, recalibrated
 from tests.helpers import load, save
 
 NAN, INF = math.nan, math.inf
@@ -52,7 +52,7 @@ class TestNonfiniteValues:
         assert "1 Inf (channel 0)" in finding.message
         assert model.train()(images()).isfinite().all()
         assert model.eval()(images()).isnan().all()
-        paste(finding, model=model, loader=loader())
+        recalibrated(finding, model)
         assert model(images()).isfinite().all()
         assert faults(model) == []
 
@@ -62,7 +62,7 @@ class TestNonfiniteValues:
         finding = found(any_form(model), "nonfinite-values")
         assert finding.where == ["block2.conv.weight"]
         assert "channel 11" in finding.message
-        assert "update_bn" not in finding.remedy
+        assert "recalibrate" not in finding.remedy
         assert not model(images()).isfinite().all()
 
     def test_a_parameter_of_any_name(self, model, any_form):

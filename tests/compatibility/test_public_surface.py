@@ -17,7 +17,7 @@ LAYER = (
     "device=None, dtype=None, *, eps_mode='plus'"
 )
 SIGNATURES = {
-    "audit": "model_or_path",
+    "audit": "model_or_path, *, data=None, key=None, select=None, ignore=None, strict=False",
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
     "example_inputs=None, *, freeze=None",
     "export_onnx": "model, example_inputs, path, fold=True",
@@ -32,7 +32,8 @@ SIGNATURES = {
 MODEL = "--model --model-arg --key --json -v --verbose"
 WRITING = f"{MODEL} -o --output --input --trust --force"
 FLAGS = {
-    "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare",
+    "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare "
+    "--data --normalize --input --trust",
     "convert": f"{WRITING} --to --include --exclude --freeze --eps-mode --strip-prefix --device --dry-run",
     "export": f"{WRITING} --onnx --static --opset --no-fold",
     "recalibrate": f"{WRITING} --data --normalize --samples --include --exclude",
@@ -40,9 +41,9 @@ FLAGS = {
 }
 SEVERITIES = {
     "error": "mixed-devices unexpected-device meta-tensor nonfinite-values negative-variance shape-mismatch "
-    "missing-statistics checksum-mismatch model-mismatch",
+    "missing-statistics checksum-mismatch model-mismatch lost-activation",
     "warning": "optimizer-placement unregistered-tensor unregistered-module mixed-dtypes half-overflow "
-    "default-statistics mixed-sync foreign-syncbn rank-drift",
+    "default-statistics mixed-sync foreign-syncbn rank-drift stale-statistics input-mismatch odd-momentum",
     "info": "saved-on-accelerator tiny-variance untracked-statistics missing-counter train-mode "
     "wrapper-prefix needs-trust",
 }

@@ -1,9 +1,10 @@
 """The rules, a file per theme. A new rule is one decorated function, whose docstring is its manual."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from sbnconv._audit.rules import devices, loading, statistics, structure, synchronisation, values
+from sbnconv._audit.options import DATA_RULES
+from sbnconv._audit.rules import data, devices, loading, statistics, structure, synchronisation, values
 from sbnconv._audit.rules.registry import RULES, SEVERITIES, AuditRule, Violation
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
@@ -14,6 +15,7 @@ __all__ = [
     "AuditRule",
     "Violation",
     "choose_rules",
+    "data",
     "devices",
     "loading",
     "rule_named",
@@ -23,6 +25,11 @@ __all__ = [
     "synchronisation",
     "values",
 ]
+
+Names = str | Iterable[str] | None
+
+# What a rule checks nothing without.
+_NEEDS = {"model-mismatch": "model", "rank-drift": "compare"} | dict.fromkeys(DATA_RULES, "data")
 
 
 def rules_by_severity() -> list[AuditRule]:
@@ -37,15 +44,25 @@ def rule_named(name: str) -> AuditRule:
     return RULES[name]
 
 
-def choose_rules(select: Iterable[str], ignore: Iterable[str]) -> frozenset[str]:
-    """The rules in `select`, or all if it is empty, less those in `ignore`. Commas may separate names."""
+def choose_rules(select: Names, ignore: Names, given: Collection[str]) -> frozenset[str]:
+    """The rules in `select`, or all if it is empty, less those in `ignore`. Commas may separate names.
 
-    def names(texts: Iterable[str]) -> frozenset[str]:
-        return frozenset(rule_named(name.strip()).name for text in texts for name in text.split(","))
-
-    chosen = (names(select) or frozenset(RULES)) - names(ignore)
+    Args:
+        given: Which of "data", "model" and "compare" the caller has passed. Some rules need one.
+    """
+    selected = _rule_names(select)
+    chosen = (selected or frozenset(RULES)) - _rule_names(ignore)
     if not chosen:
-        raise SbnconvError(
-            f"{option('--ignore', 'ignore')} leaves no rule to apply. Ignore fewer, or select more."
-        )
+        flag = option("--ignore", "ignore")
+        raise SbnconvError(f"{flag} leaves no rule to apply. Ignore fewer, or select more.")
+    for name, need in _NEEDS.items():
+        if name in selected & chosen and need not in given:
+            in_python = "data. Pass that too." if need == "data" else f"the command's --{need}."
+            advice = option(f"--{need}. Pass that too.", in_python)
+            raise SbnconvError(f"the rule {name} checks nothing without {advice}")
     return chosen
+
+
+def _rule_names(texts: Names) -> frozenset[str]:
+    texts = [texts] if isinstance(texts, str) else texts or ()
+    return frozenset(rule_named(name.strip()).name for text in texts for name in str(text).split(","))

@@ -50,10 +50,10 @@ def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
         raise SbnconvError("an ONNX file holds its own graph. Leave --model out.")
     weights = facts.contents.weights
 
-    from sbnconv._load import UnloadableWeights, check_fit
+    from sbnconv._load import UnloadableWeights, try_fit
 
     try:
-        mismatch = check_fit(facts.contents, options.load)
+        fit = try_fit(facts.contents, options.load)
     except UnloadableWeights as error:
         is_explained = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
         if not is_explained:
@@ -61,11 +61,13 @@ def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
         message = f"The weights cannot be loaded into {spec}: {error}"
         yield Violation([weights.name], message, Remedy("Repair the file first."))
         return
-    if mismatch:
-        message = f"The weights do not fit {spec}, so a strict load fails: {mismatch.summary}."
+    yield from fit.notes
+    if mismatch := fit.mismatch:
+        message = f"The weights do not fit {fit.candidate}, so a strict load fails: {mismatch.summary}."
         yield Violation(list(mismatch.keys), message, Remedy(mismatch.remedy))
     else:
-        yield f"The weights fit {spec}."
+        facts.architecture = fit.architecture
+        yield f"The weights fit {fit.candidate}."
 
 
 @rule("info")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Facts, LayerFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
-from sbnconv._audit.rules.remedies import UPDATE_STATISTICS, Remedy, recalibration
+from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, recalibration
 from sbnconv._audit.rules.wording import (
     channel_list,
     first_few,
@@ -28,7 +28,7 @@ _ALL_ONES = Spread(low=1, median=1, high=1, all_finite=True)
 
 
 @rule("error")
-def negative_variance(facts: Facts, _: AuditOptions) -> Results:
+def negative_variance(facts: Facts, options: AuditOptions) -> Results:
     """A running variance below zero.
 
     Eval takes the square root of `variance + eps`, so the channel becomes NaN, or is scaled far too much.
@@ -42,7 +42,7 @@ def negative_variance(facts: Facts, _: AuditOptions) -> Results:
             yield Violation(
                 names(layer.entries["running_var"] for layer in layers),
                 message,
-                recalibration(weights, layers),
+                recalibration(facts, options, weights, layers),
             )
 
 
@@ -97,7 +97,7 @@ def missing_statistics(facts: Facts, _: AuditOptions) -> Results:
                 Remedy(
                     "Save the whole state_dict() again. Or load the rest into a new model with strict=False, "
                     "then estimate the statistics from training data:",
-                    UPDATE_STATISTICS,
+                    RECALIBRATE,
                 ),
             )
 
@@ -130,7 +130,7 @@ def half_overflow(facts: Facts, _: AuditOptions) -> Results:
 
 
 @rule("warning")
-def default_statistics(facts: Facts, _: AuditOptions) -> Results:
+def default_statistics(facts: Facts, options: AuditOptions) -> Results:
     """Statistics that were never updated: mean 0 and variance 1 throughout.
 
     In eval such a layer does not normalise, though it does in training. The usual causes are an EMA or SWA
@@ -147,7 +147,7 @@ def default_statistics(facts: Facts, _: AuditOptions) -> Results:
                 f"{len(layers):,} of {count(len(weights.layers), 'layer')}{within(weights)} still "
                 f"{verb(layers, 'has', 'have')} mean 0 and variance 1, so eval will not match "
                 f"training.{cause}",
-                recalibration(weights, layers),
+                recalibration(facts, options, weights, layers),
             )
 
 

@@ -6,8 +6,9 @@ from sbnconv._audit.facts import STATISTICS, Facts, LayerFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, convert_command
-from sbnconv._audit.rules.wording import names, some_layers
+from sbnconv._audit.rules.wording import names, some_layers, verb, within
 from sbnconv._audit.scan import vector
+from sbnconv._checkpoint import Tensor, read_array
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import INPLACE_ABN, prefix_remover, wrapper_of
 from sbnconv._text import count, join_path
@@ -21,17 +22,28 @@ def mixed_sync(facts: Facts, _: AuditOptions) -> Results:
     """A model in which only some layers are synchronised.
 
     The others normalise by each rank's own share of the batch. It happens when a head is added after the
-    model was converted. Frozen layers do not count. A state_dict does not record the classes, so it cannot
-    show this.
+    model was converted. Frozen layers do not count, and a class with a forward of its own is only named in
+    a note, since it may synchronise by itself. A state_dict does not record the classes, so it cannot show
+    this.
     """
     for weights in facts.weights:
-        known = {each: each.family for each in weights.layers if each.family and not each.family.keep}
-        local = [layer for layer, family in known.items() if not family.synchronised]
-        if local and len(local) < len(known):
+        active = [
+            each for each in weights.layers if not (each.is_left_alone or (each.family and each.family.keep))
+        ]
+        shared = [each for each in active if each.layer.synchronised]
+        local = [each for each in active if each.layer.synchronised is False]
+        unknown = [each for each in active if each.layer.synchronised is None and each.class_name]
+        if shared and unknown:
+            yield (
+                f"Whether {count(len(unknown), 'layer')}{within(weights)} {verb(unknown, 'is', 'are')} "
+                "synchronised like the rest is not known, since the class has a forward that sbnconv has not "
+                f"seen ({unknown[0].class_name}): {', '.join(names(unknown))}"
+            )
+        if local and shared:
             yield Violation(
                 names(local),
                 f"{some_layers(local, weights, 'is', 'are')} not synchronised, beside "
-                f"{len(known) - len(local):,} that {'is' if len(known) - len(local) == 1 else 'are'}. "
+                f"{len(shared):,} that {verb(shared, 'is', 'are')}. "
                 "Each rank normalises there by its own share of the batch.",
                 Remedy("Convert the model once it is complete:", _conversion(facts)),
             )
@@ -74,9 +86,11 @@ def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
 def rank_drift(facts: Facts, _: AuditOptions) -> Results:
     """With `--compare`: running statistics that differ between ranks' files.
 
-    Synchronised layers end every step with the same statistics on all ranks. If files from one step differ,
-    synchronisation was off, or covered only a group of ranks. Each file is compared with the first, and
-    wrapper prefixes are set aside.
+    Synchronised layers end every step with the same statistics on all ranks. If the weights agree and the
+    statistics do not, synchronisation was off, or covered only a group of ranks. If the weights differ too,
+    the files are from different steps or gradients were not shared, and the finding says so instead.
+
+    Each file is compared with the first, and wrapper prefixes are set aside.
     """
     reference = facts.reference
     if reference is None:
@@ -98,22 +112,24 @@ def rank_drift(facts: Facts, _: AuditOptions) -> Results:
     }
     if gaps:
         drifted = [layer for layer, _ in pairs if any(layer.entries[role] in gaps for role in STATISTICS)]
-        learnt_apart = any(
-            _difference(*pair, role) > _AGREEMENT for pair in pairs for role in ("weight", "bias")
-        )
-        cause = (
-            "Their parameters differ too: the files are from different steps, or gradients were not shared."
-            if learnt_apart
-            else "Synchronisation was off for them."
-        )
+        if _were_trained_apart(facts, reference):
+            cause = (
+                "Their weights differ too, so this says nothing about synchronisation: the files are from "
+                "different steps or runs, or gradients were not shared."
+            )
+            remedy = Remedy(
+                "Compare what the ranks saved at one step. If these are, check that the model is trained "
+                "through its DistributedDataParallel wrapper."
+            )
+        else:
+            cause = "Synchronisation was off for them, or covered only some ranks."
+            advice = "Convert the model before wrapping it in DistributedDataParallel:"
+            remedy = Remedy(advice, "model = sbnconv.convert(model)")
         yield Violation(
             names(gaps),
             f"The statistics of {len(drifted):,} of {count(len(pairs), 'layer')} differ from those in "
             f"{reference.path}, by up to {100 * max(gaps.values()):.2g}% of their range. {cause}",
-            Remedy(
-                "Convert the model before wrapping it in DistributedDataParallel:",
-                "model = sbnconv.convert(model)",
-            ),
+            remedy,
         )
     else:
         yield f"The statistics of {count(len(pairs), 'layer')} match those in {reference.path}."
@@ -132,6 +148,37 @@ def _by_bare_name(facts: Facts) -> dict[str, LayerFacts]:
             if layer.spreads.keys() >= set(STATISTICS):
                 layers[join_path(weights.name, unwrapped(weights.key(layer.name)))] = layer
     return layers
+
+
+def _were_trained_apart(first: Facts, second: Facts) -> bool:
+    """Whether any weight that both have differs, in BatchNorm or elsewhere."""
+    ours, theirs = _learnt_tensors(first), _learnt_tensors(second)
+    return any(_values_differ(tensor, theirs[name]) for name, tensor in ours.items() if name in theirs)
+
+
+def _learnt_tensors(facts: Facts) -> dict[str, Tensor]:
+    """By their names without wrappers. Other buffers, such as queues, may well differ between ranks."""
+    tensors = {}
+    for weights in facts.weights:
+        unwrapped = prefix_remover([weights.key(entry.name) for entry in weights.entries])
+        for entry in weights.entries:
+            is_learnt = entry.is_parameter or (
+                entry.is_parameter is None and entry.leaf in ("weight", "bias")
+            )
+            if is_learnt and entry.tensor not in facts.scan.unchecked:
+                tensors[join_path(weights.name, unwrapped(weights.key(entry.name)))] = entry.tensor
+    return tensors
+
+
+def _values_differ(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return True
+    ours, theirs = read_array(first), read_array(second)
+    if ours is None or theirs is None or np.array_equal(ours, theirs):
+        return False
+    with np.errstate(all="ignore"):
+        ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+        return bool(np.abs(ours - theirs).max() > _AGREEMENT * np.abs(ours).max())
 
 
 def _difference(first: LayerFacts, second: LayerFacts, role: str) -> float:

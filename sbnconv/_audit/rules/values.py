@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, WeightFacts
+from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, recalibration
@@ -39,7 +39,7 @@ def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
 
 
 @rule("error")
-def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
+def nonfinite_values(facts: Facts, options: AuditOptions) -> Results:
     """NaN or Inf in parameters, statistics or optimizer state.
 
     One bad value spreads to every output. Training uses each batch's own statistics, so a bad running mean
@@ -63,8 +63,10 @@ def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
             is_fault = entry.tensor in statistics or _is_fault(entry, weights, found[entry.tensor])
             (faults if is_fault else excused).append(entry)
         if faults and all(entry.tensor in statistics for entry in faults):
-            overflowed = any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults)
-            remedy = recalibration(weights, (statistics[e.tensor] for e in faults), overflowed=overflowed)
+            if any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults):
+                remedy = _in_float32(weights, [statistics[entry.tensor] for entry in faults])
+            else:
+                remedy = recalibration(facts, options, weights, [statistics[e.tensor] for e in faults])
             yield _nonfinite(facts, faults, "Training can hide it, but eval gives wrong outputs.", remedy)
         elif faults:
             advice = "Go back to a checkpoint from before training diverged."
@@ -77,6 +79,16 @@ def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
             )
     if excused:
         yield f"NaN or Inf was taken as intended, as in a mask or a metric, in: {', '.join(names(excused))}"
+
+
+def _in_float32(weights: WeightFacts, layers: list[LayerFacts]) -> Remedy:
+    """The command keeps a file's types, so this takes Python."""
+    where = ", in the model that it was exported from" if weights.kind == "graph" else ""
+    include = ", include=['*']" if any(layer.is_left_alone for layer in layers) else ""
+    return Remedy(
+        f"float16 ends at 65,504. Estimate the statistics again in float32{where}, and keep them so:",
+        f"sbnconv.recalibrate(model.float(), loader{include})",
+    )
 
 
 def _is_fault(entry: Entry, weights: WeightFacts, found: Nonfinite) -> bool:

@@ -15,8 +15,8 @@ def names(things: Iterable[Entry | LayerFacts]) -> list[str]:
     return list(dict.fromkeys(thing.name for thing in things))
 
 
-def within(weights: WeightFacts) -> str:
-    return f" in {weights.name}" if weights.name else ""
+def within(weights: WeightFacts, preposition: str = "in") -> str:
+    return f" {preposition} {weights.name}" if weights.name else ""
 
 
 def some_layers(layers: Sequence[LayerFacts], weights: WeightFacts, singular: str, plural: str) -> str:

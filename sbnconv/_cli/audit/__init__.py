@@ -9,6 +9,7 @@ from sbnconv._cli import options
 
 EXAMPLES = options.examples(
     "sbnconv audit checkpoint.pt",
+    "sbnconv audit checkpoint.pt --data photos/",
     "sbnconv audit checkpoint.pt --layers --html report.html",
     "sbnconv audit runs/*.pt --json --strict --ignore half-overflow",
     "sbnconv audit weights.pth --model torchvision:resnet50",
@@ -24,7 +25,10 @@ def command(
         typer.Argument(metavar="PATH", help="Checkpoint files or folders, or ONNX files.", readable=False),
     ],
     layers: Annotated[
-        bool, typer.Option("--layers", help="Add a table of the layers and their variances.")
+        bool,
+        typer.Option(
+            "--layers", help="Add a table of the layers: their variances, or with --data their drift."
+        ),
     ] = False,
     html: Annotated[
         Path | None,
@@ -53,15 +57,20 @@ def command(
             "--compare", help="Compare the statistics in several ranks' files.", rich_help_panel=_RULES
         ),
     ] = False,
+    data: options.Data = None,
+    normalize: options.Normalize = None,
     model: options.Model = None,
     model_args: options.ModelArgs = None,
     key: options.Key = None,
+    inputs: options.Inputs = None,
+    trust: options.Trust = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Find what is wrong with a checkpoint: devices, statistics, damage.
 
-    It needs no GPU and runs nothing from the file. `sbnconv rules` lists what it looks for.
+    It needs no GPU, and without --data it runs nothing. With --data it also finds running statistics that do
+    not fit real inputs. `sbnconv rules` lists what it looks for.
     """
     from sbnconv._cli.audit.session import AuditFlags, run_audits
 
@@ -77,6 +86,10 @@ def command(
         model=model,
         model_args=model_args or [],
         key=key,
+        trust=trust,
+        data=data,
+        normalize=normalize,
+        inputs=inputs or [],
         as_json=as_json,
     )
     raise typer.Exit(run_audits(flags))

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from sbnconv._audit import SEVERITIES, Facts
+from sbnconv._audit import SEVERITIES, DataRun, Facts, LayerFacts
 from sbnconv._report import Finding, Report
 from sbnconv._text import count, listing
 
@@ -38,6 +38,27 @@ def contents_text(facts: Facts) -> str:
     if facts.arrays:
         texts.append(count(len(facts.arrays), "numpy array"))
     return listing(texts, 6) or "no weights"
+
+
+def model_texts(facts: Facts) -> list[str]:
+    """What the keys and shapes show each set to be. Sets that are alike share a line."""
+    holders: dict[str, list[str]] = {}
+    for weights in facts.weights:
+        if weights.recognition:
+            holders.setdefault(weights.recognition.summary, []).append(weights.name)
+    return [
+        summary if len(names) == len(facts.weights) else f"{listing(names)}: {summary}"
+        for summary, names in holders.items()
+    ]
+
+
+def data_text(facts: Facts) -> str | None:
+    """`64 samples, compared with 53 layers`. None if the model was not run."""
+    runs = [weights.run for weights in facts.weights if weights.run]
+    if not runs:
+        return None
+    layers = sum(len(run.drifts) for run in runs)
+    return f"{count(runs[0].samples, 'sample')}, compared with {count(layers, 'layer')}"
 
 
 def sizes(facts: Facts) -> list[TensorTotal]:
@@ -81,3 +102,12 @@ def verdict(report: Report, facts: Facts) -> tuple[str, str]:
 
 def places(finding: Finding) -> list[str]:
     return [path or "(top level)" for path in finding.where]
+
+
+def drift_verdict(run: DataRun, layer: LayerFacts) -> str:
+    """A word for a layer that does not fit the data, and nothing for one that does."""
+    if layer in run.stale:
+        return "stale"
+    if layer in run.at_fault:
+        return "input scale"
+    return "frozen" if layer.is_left_alone and run.drifts[layer].is_excessive else ""

@@ -7,7 +7,7 @@ import sbnconv
 from sbnconv._audit import RULES, AuditResult
 from sbnconv._cli.audit import overview
 from sbnconv._cli.audit.device_map import device_map
-from sbnconv._cli.audit.plots import Plot, statistics_plots
+from sbnconv._cli.audit.plots import Plot, drift_plots, statistics_plots
 from sbnconv._report import Report
 from sbnconv._text import byte_size, count, listing, printable
 
@@ -24,7 +24,13 @@ def page(audits: list[tuple[Report, AuditResult | None]]) -> str:
         keep_trailing_newline=True,
     )
     environment.filters.update(byte_size=byte_size, counted=count, listing=listing)
-    environment.globals.update(overview=overview, device_map=device_map, plots_by_weights=_plots, rules=RULES)
+    environment.globals.update(
+        overview=overview,
+        device_map=device_map,
+        drift_plots=drift_plots,
+        plots_by_weights=_plots,
+        rules=RULES,
+    )
     return environment.get_template("page.html").render(audits=audits, version=sbnconv.__version__)
 
 

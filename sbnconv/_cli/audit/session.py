@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sbnconv._audit import AuditOptions, AuditResult, Facts, choose_rules, gather_facts, run_rules
+from sbnconv._audit import (
+    AuditOptions,
+    AuditResult,
+    Facts,
+    choose_rules,
+    data_options,
+    gather_facts,
+    run_rules,
+)
 from sbnconv._caller import from_command_line
 from sbnconv._checkpoint import parse_device
 from sbnconv._cli import running
 from sbnconv._cli.options import load_options
 from sbnconv._errors import SbnconvError
+from sbnconv._inputs import parse_inputs
 from sbnconv._output import atomic_output, check_destination
 from sbnconv._report import FileReport, Report
 
@@ -30,6 +39,10 @@ class AuditFlags:
     model: str | None
     model_args: list[str]
     key: str | None
+    trust: bool
+    data: str | None
+    normalize: str | None
+    inputs: list[str]
     as_json: bool
 
 
@@ -44,7 +57,9 @@ class Outcome:
 def run_audits(flags: AuditFlags) -> int:
     """Returns the exit status: the worst of all the paths'."""
     try:
-        outcomes = _audit_each(flags, _audit_options(flags))
+        with from_command_line():
+            options = _audit_options(flags)
+        outcomes = _audit_each(flags, options)
         if flags.html:
             outcomes = iter(_with_page(list(outcomes), flags.html))
     except SbnconvError as error:
@@ -65,20 +80,15 @@ def run_audits(flags: AuditFlags) -> int:
 
 def _audit_options(flags: AuditFlags) -> AuditOptions:
     """Refuses a wrong call before any file is read."""
-    with from_command_line():
-        rules = choose_rules(flags.select, flags.ignore)
-    for rule, flag, given in (
-        ("model-mismatch", "--model", flags.model),
-        ("rank-drift", "--compare", flags.compare),
-    ):
-        if flags.select and rule in rules and not given:
-            raise SbnconvError(f"the rule {rule} checks nothing without {flag}. Pass that too.")
+    passed = {"data": flags.data, "model": flags.model, "compare": flags.compare}
+    rules = choose_rules(flags.select, flags.ignore, given=[name for name, value in passed.items() if value])
+    if flags.inputs and flags.data is None:
+        raise SbnconvError("--input gives the shape of the data, and there is none. Pass --data too.")
     if flags.compare and len(flags.paths) < 2:
         raise SbnconvError("--compare needs at least two files. Pass the one that each rank saved.")
-    if flags.model_args and not flags.model:
+    if flags.model_args and not (flags.model or flags.data):
         raise SbnconvError("--model-arg has no model to go to. Pass --model too.")
-    if flags.expect_device is not None:
-        parse_device(flags.expect_device)
+    device = None if flags.expect_device is None else parse_device(flags.expect_device, default_index=None)
     if flags.html:
         # There is no --force, and `--html a.pt b.pt` is an easy slip.
         is_page = flags.html.suffix.lower() in (".html", ".htm")
@@ -87,8 +97,15 @@ def _audit_options(flags: AuditFlags) -> AuditOptions:
             not is_page or any(p.exists() and p.samefile(flags.html) for p in flags.paths)
         ):
             raise SbnconvError(f"--html would overwrite {flags.html}. Name a page, such as report.html.")
-    load = load_options(flags.model, flags.model_args, flags.key, trust=False)
-    return AuditOptions(rules=rules, strict=flags.strict, expected_device=flags.expect_device, load=load)
+    load = load_options(flags.model, flags.model_args, flags.key, trust=flags.trust)
+    return AuditOptions(
+        rules=rules,
+        strict=flags.strict,
+        expected_device=device,
+        load=load,
+        data=data_options(flags.data, flags.normalize),
+        inputs=parse_inputs(flags.inputs),
+    )
 
 
 def _audit_each(flags: AuditFlags, options: AuditOptions) -> Iterator[Outcome]:

@@ -25,8 +25,7 @@ def show_audit(result: AuditResult, *, with_layers: bool, follows_another: bool)
     terminal.line((report.input.path or "", "bold"))
     _show_overview(terminal, facts)
     if with_layers and report.layers:
-        terminal.line()
-        show_layers(terminal, list(facts.layers))
+        show_layers(terminal, facts)
     previous = None
     for finding, remedy in result.findings:
         if previous != "info":
@@ -59,6 +58,8 @@ def _show_overview(terminal: Terminal, facts: Facts) -> None:
 
     show("Format", overview.format_text(facts))
     show("Holds", overview.contents_text(facts))
+    for number, text in enumerate(overview.model_texts(facts)):
+        show("" if number else "Model", text)
     sizes = overview.sizes(facts)
     rows: list[list[Span]] = []
     for size in sizes[:_MOST_ROWS]:
@@ -76,6 +77,8 @@ def _show_overview(terminal: Terminal, facts: Facts) -> None:
         show("", f"{layers:,} {name}")
     if len(classes) > _MOST_ROWS:
         show("", f"and {count(len(classes) - _MOST_ROWS, 'other kind')}")
+    if data := overview.data_text(facts):
+        show("Data", data)
 
 
 def _show_finding(terminal: Terminal, finding: Finding, remedy: Remedy) -> None:

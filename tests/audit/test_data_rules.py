@@ -1,0 +1,312 @@
+"""The rules that run the model, on small networks trained on real digits."""
+
+import copy
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+import sbnconv
+from sample_models.shapes import build
+from tests.audit.support import images, rules, trained
+from tests.audit.test_command import Page
+from tests.helpers import cli, cli_error, cli_json, load, save
+
+datasets = pytest.importorskip("sklearn.datasets")
+
+DATA_RULES = ["stale-statistics", "input-mismatch"]
+SHAPES = ("--model", "sample_models.shapes:build")
+
+
+def digit_net():
+    def block(inputs, outputs, stride):
+        return nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()
+
+    head = nn.Dropout(0.2), nn.Flatten(), nn.Linear(64, 10)
+    return nn.Sequential(*block(1, 8, 1), *block(8, 16, 2), *block(16, 16, 2), *head)
+
+
+def train(x, y, seed):
+    torch.manual_seed(seed)
+    model = digit_net()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(4):
+        for chosen in torch.randperm(len(x)).split(64):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[chosen]), y[chosen]).backward()
+            optimizer.step()
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def digits():
+    data = datasets.load_digits()
+    return torch.tensor(data.images, dtype=torch.float32)[:, None] / 16, torch.tensor(data.target)
+
+
+@pytest.fixture(scope="module")
+def healthy(digits):
+    return train(*digits, seed=0)
+
+
+@pytest.fixture
+def net(healthy):
+    return copy.deepcopy(healthy)
+
+
+@pytest.fixture
+def x(digits):
+    return digits[0][::4]
+
+
+@pytest.fixture
+def pruned(net):
+    prune.remove(prune.l1_unstructured(net[3], "weight", 0.85), "weight")
+    return net
+
+
+def findings(model, data):
+    report = sbnconv.audit(model, data=data, select=DATA_RULES)
+    return {finding.rule: finding for finding in report.findings}
+
+
+def only(rule, model, data):
+    found = findings(model, data)
+    assert list(found) == [rule]
+    return found[rule]
+
+
+def array_file(path, values):
+    np.save(path, np.asarray(values))
+    return path
+
+
+def run_remedy(finding, **blanks):
+    words = [blanks.get(word, word) for word in shlex.split(finding["remedy"].split("\n")[1])]
+    assert cli(*words[1:]).exit_code == 0
+    return words[-1]
+
+
+class TestStaleStatistics:
+    @pytest.mark.parametrize("samples", [8, 32, 400])
+    def test_a_healthy_model_is_quiet_on_any_draw(self, net, digits, samples):
+        for seed in range(5):
+            chosen = torch.randperm(1797, generator=torch.Generator().manual_seed(seed))[:samples]
+            assert findings(net, digits[0][chosen]) == {}
+
+    def test_a_sorted_loader_of_small_batches_is_no_fault(self, net, digits):
+        order = digits[1].argsort()
+        loader = torch.utils.data.DataLoader(list(zip(digits[0][order], digits[1][order], strict=True)), 5)
+        assert findings(net, loader) == {}
+
+    def test_pruning_is_named_where_it_begins(self, pruned, x):
+        finding = only("stale-statistics", pruned, x)
+        assert (finding.severity, finding.where) == ("warning", ["4"])
+        exec(finding.remedy.split("\n")[1], {"sbnconv": sbnconv, "model": pruned, "loader": [x]})
+        assert findings(pruned, x) == {}
+
+    def test_the_gap_is_torchs_own(self, pruned, x):
+        message = only("stale-statistics", pruned, x).message
+        with torch.no_grad():
+            evaluated = pruned(x)
+            pruned.train()[9].eval()
+            trained_on = pruned(x)
+        largest, relative = re.search(r"up to ([\d.]+), and typically by (\d+)%", message).groups()
+        errors = trained_on - evaluated
+        assert float(largest) == pytest.approx(errors.abs().max().item(), rel=0.01)
+        share = errors.square().mean().sqrt() / trained_on.std()
+        assert int(relative) == pytest.approx(100 * share.item(), abs=1)
+
+    def test_a_minority_of_channels(self, net, x):
+        net[6].weight.data[:4] = 0
+        assert only("stale-statistics", net, x).where == ["7"]
+
+    def test_averaged_weights_are_not_taken_for_a_scaling_of_the_input(self, net, digits, x):
+        other = train(*digits, seed=1).state_dict()
+        net.load_state_dict({key: (value + other[key]) / 2 for key, value in net.state_dict().items()})
+        assert {"4", "7"} <= set(only("stale-statistics", net, x).where)
+
+    def test_a_first_layer_that_no_scaling_fits(self, net, x):
+        net[0].bias.data += torch.tensor([1.0, -1.0]).repeat(4)
+        assert only("stale-statistics", net, x).where == ["1"]
+
+    @pytest.mark.parametrize("way", ["flag", "eval"])
+    def test_frozen_layers_are_let_off_with_a_note(self, pruned, x, way):
+        pruned[4].running_var /= 4
+        if way == "flag":
+            sbnconv.convert(pruned, freeze=["4", "7"])
+        else:
+            pruned.train()[4:8:3].eval()
+        report = sbnconv.audit(pruned, data=x, select=DATA_RULES)
+        assert report.findings == []
+        assert any("frozen layer" in note for note in report.notes)
+
+    def test_a_new_container_freezes_nothing(self, pruned, x):
+        assert only("stale-statistics", nn.Sequential(pruned), x).where == ["0.4"]
+
+    def test_images_of_many_sizes_come_one_at_a_time(self, x):
+        torch.manual_seed(0)
+        model = digit_net()[:9]
+        crops = [x[n : n + 1, :, : 5 + n % 4, : 5 + n // 4 % 4] for n in range(64)]
+        sbnconv.recalibrate(model, crops)
+        assert findings(model, crops) == {}
+        model[3].weight.data *= 3
+        assert only("stale-statistics", model, crops).where == ["4"]
+
+
+class TestInputMismatch:
+    @pytest.mark.parametrize(
+        ("wrong", "said"),
+        [
+            (lambda x: x * 255, "looks normalised as 0..255, and 0..1 would fit"),
+            (lambda x: x * 2 - 1, "looks normalised as -1..1, and 0..1 would fit"),
+        ],
+    )
+    def test_a_usual_scaling_is_named(self, net, x, wrong, said):
+        finding = only("input-mismatch", net, wrong(x))
+        assert finding.where == ["1"]
+        assert said in finding.message
+
+    @pytest.mark.parametrize(("scale", "shift"), [(16, 0), (1, 0.5), (0.2, 3), (1e-3, 0)])
+    def test_any_other_is_fitted(self, net, x, scale, shift):
+        wrong = x * scale + shift
+        formula = re.search(r"As (x.*) it would fit", only("input-mismatch", net, wrong).message)[1]
+        torch.testing.assert_close(eval(formula, {"x": wrong}), x, atol=0.1, rtol=0)
+
+    def test_a_table_that_was_standardised(self):
+        rows = torch.tensor(datasets.load_wine().data, dtype=torch.float32)
+        model = nn.Sequential(nn.Linear(13, 32), nn.BatchNorm1d(32))
+        torch.optim.swa_utils.update_bn([(rows - rows.mean(0)) / rows.std(0)], model)
+        assert "standardised" in only("input-mismatch", model, rows).message
+
+    def test_it_does_not_hide_a_second_fault(self, pruned, x):
+        found = findings(pruned, x * 255)
+        assert {rule: finding.where for rule, finding in found.items()} == {
+            "input-mismatch": ["1"],
+            "stale-statistics": ["4"],
+        }
+
+    def test_image_files_get_the_flag_that_fits(self, net, x, file, tmp_path):
+        image = pytest.importorskip("PIL.Image")
+        (folder := tmp_path / "photos").mkdir()
+        for number, pixels in enumerate(x[:40, 0]):
+            image.fromarray((pixels * 255).byte().numpy()).save(folder / f"{number}.png")
+        call = ("audit", save(net, file), "--data", folder, "--input", "1x1x8x8", "--strict")
+        assert any("normalised as 0..1" in note for note in cli_json(*call)["notes"])
+        finding = cli_json(*call, "--normalize", "imagenet", status=1)["findings"][0]
+        assert finding["rule"] == "input-mismatch"
+        assert "--normalize=0..1" in finding["remedy"]
+
+    def test_statistics_that_never_saw_data_are_no_witness(self, x):
+        assert "input-mismatch" not in findings(digit_net(), x * 255)
+
+
+class TestLittleData:
+    @pytest.mark.parametrize("samples", [1, 3])
+    def test_too_little_gives_a_note_and_no_verdict(self, pruned, x, samples):
+        report = sbnconv.audit(pruned, data=x[:samples], select=DATA_RULES)
+        assert report.findings == []
+        assert any("too little data" in note for note in report.notes)
+
+    def test_a_gross_scaling_shows_even_so(self, net, x):
+        only("input-mismatch", net, x[:2] * 255)
+
+    def test_enough_gives_no_such_note(self, net, x):
+        assert sbnconv.audit(net, data=x).notes == []
+
+    def test_an_endless_loader_ends(self, net, x, monkeypatch):
+        monkeypatch.setattr("sbnconv._audit.from_data._MOST_BYTES_READ", 100_000)
+        report = sbnconv.audit(net, data=(x[:64] for _ in iter(int, 1)))
+        assert any("Only the loader's first" in note for note in report.notes)
+
+
+class TestRunning:
+    def test_the_model_is_left_as_it_was(self, pruned, x):
+        state, random = copy.deepcopy(pruned.train().state_dict()), torch.get_rng_state()
+        assert findings(pruned, torch.utils.data.DataLoader(x * 255, 50, shuffle=True))
+        torch.testing.assert_close(pruned.state_dict(), state, atol=0, rtol=0)
+        assert all(module.training and not module._forward_pre_hooks for module in pruned.modules())
+        assert torch.equal(torch.get_rng_state(), random)
+
+    def test_nan_statistics_are_one_finding_and_hide_nothing_after_them(self, pruned, x):
+        pruned[1].running_var[:] = torch.nan
+        report = sbnconv.audit(pruned, data=x)
+        assert rules(report, "error", "warning") == ["nonfinite-values", "stale-statistics"]
+
+    def test_a_layer_that_never_runs_is_noted(self, net, x):
+        net[0].spare = nn.BatchNorm1d(2)
+        assert "1 layer did not run on the data in eval mode: 0.spare" in sbnconv.audit(net, data=x).notes
+
+    def test_data_that_the_model_refuses(self, net):
+        with pytest.raises(sbnconv.SbnconvError, match="does not run on the data"):
+            sbnconv.audit(net, data=torch.ones(4, 5))
+
+    def test_a_finding_that_keeps_it_from_running_is_reported_instead(self, net, x):
+        net[4].running_mean = net[4].running_mean[:-1]
+        report = sbnconv.audit(net, data=x)
+        assert rules(report, "error") == ["shape-mismatch"]
+        assert "was not run on the data" in report.notes[-1]
+
+    def test_a_wrong_call(self, net, file):
+        with pytest.raises(sbnconv.SbnconvError, match="checks nothing without data"):
+            sbnconv.audit(net, select="stale-statistics")
+        with pytest.raises(sbnconv.SbnconvError, match="key picks weights in a file"):
+            sbnconv.audit(net, key="ema")
+        assert "Pass --data too" in cli_error("audit", save(net, file), "--input", "1x1x8x8")
+        assert "does not exist" in cli_error("audit", file, "--data", "nothing.npy")
+
+    def test_pythons_choices_are_the_commands(self, pruned, healthy, x, file):
+        save({"model": healthy, "ema": pruned}, file)
+        assert sbnconv.audit(file, data=x).ok
+        assert not sbnconv.audit(file, data=x, strict=True).ok
+        assert sbnconv.audit(file, data=x, strict=True, key="model").ok
+        assert sbnconv.audit(file, data=x, strict=True, ignore=["stale-statistics"]).ok
+
+
+class TestFiles:
+    @pytest.fixture
+    def data(self, tmp_path):
+        return array_file(tmp_path / "my data.npy", images(size=128))
+
+    @pytest.fixture
+    def run(self, model, file):
+        """A run's checkpoint, whose average is stale and wrapped."""
+        model.block1.conv.weight.data /= 3
+        return save({"model": trained().state_dict(), "ema": nn.DataParallel(model).state_dict()}, file)
+
+    def test_each_set_is_run_and_the_remedy_is_ready_to_paste(self, run, data):
+        flags = ("--data", data, *SHAPES, "--strict", "--ignore", "model-mismatch")
+        finding = cli_json("audit", run, *flags, status=1)["findings"][0]
+        assert (finding["rule"], finding["where"]) == ("stale-statistics", ["ema.module.block1.bn"])
+        cli_json("audit", run_remedy(finding), *flags)
+
+    def test_without_data_the_remedy_has_blanks(self, model, file, data):
+        model.head.bn.running_var[0] = -1
+        (finding,) = cli_json("audit", save(model.state_dict(), file), status=1)["findings"]
+        fresh = build().eval()
+        fresh.load_state_dict(load(run_remedy(finding, DATA=data, MODEL=SHAPES[1])))
+        assert fresh(images()).isfinite().all()
+
+    def test_the_remedy_names_a_frozen_layer(self, model, file, data):
+        sbnconv.convert(model, freeze=["stem", "head"]).head.bn.running_var[0] = -1
+        finding = cli_json("audit", save(model, file), status=1)["findings"][0]
+        repaired = load(run_remedy(finding, DATA=data))
+        assert repaired(images()).isfinite().all()
+        assert torch.equal(repaired.stem.bn.running_var, model.stem.bn.running_var)
+
+    def test_weights_that_do_not_fit_are_a_finding(self, net, file, data):
+        report = cli_json("audit", save(net.state_dict(), file), "--data", data, *SHAPES, status=1)
+        assert report["findings"][0]["rule"] == "model-mismatch"
+
+    def test_drift_by_depth(self, pruned, x, file, tmp_path):
+        data, page = array_file(tmp_path / "x.npy", x), tmp_path / "page.html"
+        text = cli("audit", save(pruned, file), "--data", data, "--layers", "--html", page).stdout
+        rows = re.findall(r"^  (\d) +[\d.]+ +[\d.]+x +[█·]+ *(\w*)$", text, re.MULTILINE)
+        assert rows == [("1", ""), ("4", "stale"), ("7", "")]
+        assert "450 samples, compared with 3 layers" in text
+        assert "Drift by depth" in Page(page).text
+        assert len(Page(page).all("line", class_="limit")) == 1
