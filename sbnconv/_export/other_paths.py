@@ -82,51 +82,58 @@ def _add_sizes(
     paths: OtherPaths, original: TorchRunner, examples: Examples, start: Sizes, conditions: list[Condition]
 ) -> None:
     """A case for each condition that can fail. The path behind it is captured too, for its own conditions."""
-    pending, refused = [(start, conditions)], list[Sizes]()
-    explored = [start]
+    pending, known, refused = [(start, conditions)], [conditions], list[Sizes]()
     while pending:
         start, conditions = pending.pop(0)
         for condition, choices in sizes_that_fail(conditions, examples, start):
-            known = (case for case in paths.cases if case.sizes in choices)
-            case = next(known, None) or _new_case(paths, original, examples, condition, choices, refused)
-            if case is None or case.sizes in explored or str(condition) in map(str, paths.branches):
-                continue
-            _logger.info("The code tests whether %s, so %s is compared too", condition, case.sizes)
-            paths.branches.append(condition)
+            choices = [sizes for sizes in choices if not any(_is_on(path, sizes) for path in known)]
             # At tiny sizes torch's own operators test much, such as whether an axis broadcasts.
-            if any(size < min(_TINY, start[name]) for name, size in case.sizes.items()):
+            tiny = [sizes for sizes in choices if any(sizes[n] < min(_TINY, start[n]) for n in start)]
+            _case_among(tiny, paths, original, examples, condition, refused)
+            others = [sizes for sizes in choices if sizes not in tiny]
+            case = _case_among(others, paths, original, examples, condition, refused)
+            if case is None:
                 continue
-            explored.append(case.sizes)
-            if len(explored) > _MOST_PATHS:
+            if len(known) > _MOST_PATHS:
                 raise CannotTrace(f"its code takes more paths than can be tested, as on whether {condition}")
             with suppress(CannotTrace):
                 program = capture(original, examples, case.inputs)
                 if not closed_axes(program, examples):  # A path for one size has no other to test.
-                    pending.append((case.sizes, conditions_of(program, examples)))
+                    known.append(conditions_of(program, examples))
+                    pending.append((case.sizes, known[-1]))
 
 
-def _new_case(
+def _is_on(path: Sequence[Condition], sizes: Sizes) -> bool:
+    return all(condition.holds(sizes) for condition in path)
+
+
+def _case_among(
+    choices: Sequence[Sizes],
     paths: OtherPaths,
     original: TorchRunner,
     examples: Examples,
     condition: Condition,
-    choices: Sequence[Sizes],
     refused: list[Sizes],
 ) -> Case | None:
+    """A case at one of these sizes, at which `condition` fails. None if the model refuses those tried."""
+    case = next((case for case in paths.cases if case.sizes in choices), None)
     limit = max(_MOST_ELEMENTS, _MOST_TIMES_EXAMPLE * element_count(examples, {}))
     affordable = [sizes for sizes in choices if element_count(examples, sizes) <= limit]
-    if not affordable:
+    if choices and not affordable:
         raise CannotTrace(
             f"its code tests whether {condition}, and the other answer takes too large an input"
         )
     for sizes in affordable[:_TRIES_PER_CONDITION]:
-        if sizes in refused:
-            continue
-        if added := with_sizes(paths.cases, [sizes], original, examples)[len(paths.cases) :]:
-            paths.cases += added
-            return added[0]
-        refused.append(sizes)
-    return None
+        if case is None and sizes not in refused:
+            if added := with_sizes(paths.cases, [sizes], original, examples)[len(paths.cases) :]:
+                paths.cases += added
+                case = added[0]
+            else:
+                refused.append(sizes)
+    if case is not None and str(condition) not in map(str, paths.branches):
+        _logger.info("The code tests whether %s, so %s is compared too", condition, case.sizes)
+        paths.branches.append(condition)
+    return case
 
 
 def _read_of_open_size(
