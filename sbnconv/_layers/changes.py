@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from sbnconv._checkpoint import Global, Object
-from sbnconv._layers.families import BUNDLED_ACT
+from sbnconv._layers.families import BUNDLED_ACT, family_of
 from sbnconv._layers.layers import BLANK_LAYER, own_class
 from sbnconv._layers.modules import AnyModule, class_name, class_path
 from sbnconv._subclasses import blend, derive_from_timm
@@ -58,8 +58,11 @@ def apply_changes(changes: list[Change]) -> None:
 def reversal(change: Change) -> Change:
     """The change that will undo `change` on a live module. Ask for it before applying `change`."""
     before = vars(change.module)
-    kept = {name: before[name] for name in (*change.drop, *change.assign) if name in before}
-    return Change(change.module, None, own_class(change.module), tuple(change.assign), kept)
+    family = family_of(change.target or "")
+    # The new class's settings go too, should any be set meanwhile.
+    touched = (*change.drop, *change.assign, *(family.machinery if family else ()))
+    kept = {name: before[name] for name in touched if name in before}
+    return Change(change.module, None, own_class(change.module), touched, kept)
 
 
 def _edit(attributes: dict[Any, Any], change: Change) -> dict[Any, Any]:

@@ -66,6 +66,7 @@ def test_revert_gives_each_layer_exactly_what_it_had(plugin):
     assert plugin.revert(model) is model
     assert plugin.apply(model) is model
     assert_same(sbnconv.convert(copy.deepcopy(original)), model)
+    model[0].frozen = True
     assert_same(original, plugin.revert(model))
 
 
