@@ -31,6 +31,7 @@ def build_and_convert(options: ConvertOptions) -> Report:
         command="convert",
         input=FileReport(str(options.path), loaded.format),
         devices=loaded.devices,
+        architecture=loaded.architecture,
         layers=plan.reports(),
         notes=[*loaded.notes, *plan.notes()],
     )

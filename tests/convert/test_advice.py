@@ -23,7 +23,9 @@ def test_the_command_for_a_recognised_model_is_given_once_and_works_as_pasted(tm
     assert report["architecture"]["model"] == "torchvision:shufflenet_v2_x0_5"
     assert any("""eps_mode="clamp", exclude=['stage[23]*'])""" in note for note in report["notes"])
     [command] = commands(report)
-    model = load(cli_json(*shlex.split(command)[1:])["output"]["path"])
+    built = cli_json(*shlex.split(command)[1:])
+    assert built["architecture"]["arguments"] == {"num_classes": 7}
+    model = load(built["output"]["path"])
     assert (type(model.conv1[1]), model.conv1[1].eps_mode) == (sync.SyncBatchNorm2d, "clamp")
     assert type(model.stage2[0].branch1[1]) is torch.nn.BatchNorm2d
     torch.testing.assert_close(model.state_dict(), state)
