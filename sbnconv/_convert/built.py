@@ -23,7 +23,7 @@ def build_and_convert(options: ConvertOptions) -> Report:
     keeps_suffix = options.path.suffix in (".pth", ".th", ".tar", ".ckpt") and options.path.is_file()
     path = options.output or default_output(options.path, options.tag, None if keeps_suffix else ".pt")
     destination = Destination(path, TORCH_ZIP, options.force, options.dry_run)
-    loaded = load_model(options.path, options.load)
+    loaded = load_model(options.path, options.load, inputs=options.inputs)
     model = loaded.module
     call = example_tensors(model, options.inputs) if options.inputs else None
     plan = plan_live(model, options.goal, options.patterns, call)
