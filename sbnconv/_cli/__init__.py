@@ -6,7 +6,18 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import sbnconv
-from sbnconv._cli import audit, convert, export, options, parameters, process, recalibrate, rules, running
+from sbnconv._cli import (
+    audit,
+    convert,
+    export,
+    options,
+    parameters,
+    process,
+    recalibrate,
+    rules,
+    running,
+    supervisor,
+)
 
 
 def _adjusted(params: Any) -> Any:
@@ -67,5 +78,6 @@ def _top(
 
 
 def main() -> None:
+    supervisor.allow_forking()
     with process.command_process():
         app(prog_name="sbnconv")

@@ -1,12 +1,13 @@
 """`sbnconv export`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sbnconv._cli import options, running
+from sbnconv._cli import options, running, supervisor
 from sbnconv._report import Report
 
 EXAMPLES = options.examples(
@@ -95,4 +96,12 @@ def command(
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{path}: {failure}")
 
-    raise typer.Exit(running.run("export", path, job, running.show_result, as_json=as_json))
+    work = partial(running.run, "export", path, job, running.show_result, as_json=as_json)
+    try:
+        status = supervisor.supervised(work, output or path.absolute().parent / "output")
+    except supervisor.Crashed as crash:
+        running.present(
+            running.failure("export", path, f"{path}: {crash}"), running.show_result, as_json=as_json
+        )
+        status = running.UNUSABLE
+    raise typer.Exit(status)

@@ -24,10 +24,15 @@ from sbnconv._onnx.graph import (
     slices,
     static_size,
 )
+from sbnconv._onnx.interface import (
+    declare_seen_sizes,
+    node_with_a_size_written_in,
+    open_inputs,
+    select_outputs,
+)
 from sbnconv._onnx.misfits import misfit_layers
 from sbnconv._onnx.names import UniqueNames, drop_debug_metadata, module_path, module_paths, node_name
 from sbnconv._onnx.opsets import OLDEST_RUNNABLE_OPSET, convert_opset, mend_spatial, opset_of
-from sbnconv._onnx.outputs import select_outputs
 from sbnconv._onnx.precision import convert_precision, float_type
 from sbnconv._onnx.shapes import (
     distinct_unknowns,
@@ -61,6 +66,7 @@ __all__ = [
     "convert_opset",
     "convert_precision",
     "data_index",
+    "declare_seen_sizes",
     "dims_of",
     "distinct_unknowns",
     "drop_debug_metadata",
@@ -85,7 +91,9 @@ __all__ = [
     "needed_nodes",
     "needs_external_data",
     "node_name",
+    "node_with_a_size_written_in",
     "nodes_that_follow_inputs",
+    "open_inputs",
     "open_negative_sizes",
     "operand",
     "operator",

@@ -29,12 +29,17 @@ def _convert(model: ir.Model, opset: int) -> None:
         return
     from onnxscript import version_converter  # Slow to import.
 
+    advice = f"Leave --opset out to keep opset {opset_of(model)}."
+    if (opset_of(model) or 0) < OLDEST_RUNNABLE_OPSET:
+        advice = "Export the model again."
     try:
         version_converter.convert_version(model, opset, fallback=True)
     except Exception as error:
-        raise SbnconvError(f"it cannot be converted to opset {opset} ({describe(error)})") from error
+        raise SbnconvError(
+            f"it cannot be converted to opset {opset} ({describe(error)}). {advice}"
+        ) from error
     if opset_of(model) != opset:
-        raise SbnconvError(f"ONNX cannot convert some of its operators to opset {opset}")
+        raise SbnconvError(f"ONNX cannot convert some of its operators to opset {opset}. {advice}")
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed)
 
@@ -64,7 +69,7 @@ def _align_second_input(node: ir.Node, axis: int, names: UniqueNames) -> None:
     """It was lined up with the first from `axis` on. Now the last axes line up, so it gets more of them."""
     first, second = operand(node, 0), operand(node, 1)
     if first.shape is None or second.shape is None:
-        raise SbnconvError(f"it cannot be upgraded, as the shapes at {node.outputs[0].name} are not known")
+        raise SbnconvError(f"it cannot be upgraded, as the shapes at {node.outputs[0].name} are not known.")
     added = list(range(len(second.shape), len(first.shape) - axis % max(len(first.shape), 1)))
     if added:
         aligned = ir.Value(name=names.new(f"{second.name}_aligned"))

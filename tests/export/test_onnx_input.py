@@ -1,5 +1,7 @@
 """The command on files that are ONNX already."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -178,3 +180,175 @@ def test_a_graph_that_onnxruntime_cannot_run(path):
 def test_a_truncated_file(path):
     path.write_bytes(path.read_bytes()[:-300])
     assert str(path) in cli_error("export", path)
+
+
+def dims(value):
+    return [dim.dim_param or dim.dim_value or None for dim in value.type.tensor_type.shape.dim]
+
+
+def declared(model, *shapes):
+    for value, shape in zip(model.graph.output, shapes, strict=True):
+        value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, shape))
+    return model
+
+
+def test_open_axes_are_compared_at_three_sizes_and_a_stale_output_size_is_corrected(path, out):
+    g = Graph(4, "H", "W")
+    y = g.bn(g.same_conv(g.x, 4, 8), 8)
+    low = g.op("MaxPool", y, kernel_shape=[2, 2], strides=[2, 2])
+    model = g.model(y, g.op("Resize", low, "", "", g.op("Shape", y)))
+    onnx.save(declared(copy.deepcopy(model), ["N", 8, 32, 32], ["N", 8, "h", "w"]), path)
+    sizes = cli_json("export", path, "-o", out, "--input", "1x4x32x32")["verification"]["sizes"]
+    assert [len(sizes[name]) >= 3 for name in "HW"] == [True, True]
+    assert dims(onnx.load(out).graph.output[0]) == ["N", 8, "H", "W"]
+    assert_same(out, model)
+
+
+def test_a_size_declared_for_what_depends_on_the_data_is_no_constant(path, out):
+    g = Graph()
+    x = g.input("x", 1, 4, 3, 3)
+    found = g.op("NonZero", g.relu(g.bn(g.conv(x, 4, 8, (1, 1)), 8)))
+    model = g.model(g.op("Cast", g.op("Shape", found), to=1), g.relu(x))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info(found, onnx.TensorProto.INT64, [4, 30]))
+    onnx.save(model, path)
+    cli_json("export", path, "-o", out)
+    assert "NonZero" in operators(out)
+
+
+def fixed(tail=lambda g, y: y):
+    g = Graph()
+    g.x = g.input("x", 1, 4, 16, 16)
+    return onnx.shape_inference.infer_shapes(g.model(tail(g, g.bn(g.same_conv(g.x, 4, 8), 8))))
+
+
+def test_fixed_sizes_are_opened_when_asked(path, out):
+    onnx.save(fixed(), path)
+    assert "now open" in cli_json("export", path, "-o", out, "--input", "Nx4xHxW")["notes"][0]
+    graph = onnx.load(out).graph
+    assert (dims(graph.input[0]), dims(graph.output[0])) == (["N", 4, "H", "W"], ["N", 8, "H", "W"])
+    assert run(onnx.load(out), 5)[0].shape == (5, 8, 7, 7)
+
+
+@pytest.mark.parametrize(
+    ("tail", "shape", "message"),
+    [
+        (lambda g, y: g.op("Resize", y, "", "", g.ints([1, 8, 32, 32])), "1x4xHxW", "old size written"),
+        (lambda g, y: g.op("Reshape", y, g.ints([1, -1])), "Nx4x16x16", "old size written"),
+        (lambda g, y: g.linear(g.op("Flatten", y), 2048, 2), "1x4xHxW", "H cannot stay open"),
+    ],
+)
+def test_sizes_that_cannot_be_opened(path, tail, shape, message):
+    onnx.save(fixed(tail), path)
+    assert message in cli_error("export", path, "--input", shape)
+
+
+def test_axes_of_two_inputs_that_must_be_equal_under_any_names(path, out):
+    g = Graph()
+    image, mask = g.input("image", "a", 4, "b", "c"), g.input("mask", "d", 1, None, None)
+    onnx.save(g.model(g.op("Mul", g.bn(g.same_conv(image, 4, 4), 4), mask)), path)
+    result = cli_json("export", path, "-o", out)
+    assert [len(sizes) >= 3 for sizes in result["verification"]["sizes"].values()] == [True, True]
+    assert not [note for note in result["notes"] if "runs only" in note]
+
+
+@pytest.mark.parametrize("flags", [[], ["--static"], ["--opset", "17"], ["--precision", "float16"]])
+def test_minus_one_stored_for_any_size(path, out, flags):
+    g = Graph(opset=11)
+    g.x = g.input("x", -1, 4, -1, -1)
+    y = g.bn(g.same_conv(g.x, 4, 8), 8)
+    model = declared(g.model(g.op("Reshape", g.op("Flatten", y), g.op("Shape", y))), [-1, 8, -1, -1])
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info(y, 1, [-1, 8, -1, -1]))
+    onnx.save(model, path)
+    assert (
+        cli_json("export", path, "-o", out, "--input", "2x4x7x7", *flags)["layers"][0]["action"] == "folded"
+    )
+    onnx.checker.check_model(out, full_check=True)
+    assert run(onnx.load(out), x=np.ones((2, 4, 7, 7), np.float16 if "float16" in flags else np.float32))[
+        0
+    ].shape == (2, 8, 7, 7)
+
+
+def test_opset_6_is_upgraded_with_its_own_broadcasting(path, out):
+    def network(opset):
+        g = Graph(4, 4, 4, opset=opset)
+        old = opset == 6
+        y = g.bn(g.same_conv(g.x, 4, 4), 4, **({"is_test": 1} if old else {}))
+        per_channel = np.arange(1, 5).reshape(-1 if old else (4, 1, 1))
+        y = g.op("Mul", y, g.constant(per_channel), **({"broadcast": 1, "axis": 1} if old else {}))
+        y = g.op("Flatten", g.op("PRelu", y, g.constant(per_channel / 9)))
+        return g.model(g.op("Gemm", y, g.weight(64, 3), g.weight(3), **({"broadcast": 1} if old else {})))
+
+    onnx.save(network(6), path)
+    assert "Pass --opset" in cli_error("export", path)
+    result = cli_json("export", path, "-o", out, "--opset", "13")
+    assert "not verified" in result["notes"][0]
+    assert (onnx.load(out).opset_import[0].version, result["layers"][0]["action"]) == (13, "folded")
+    assert_same(out, network(13), 1e-3)
+
+
+def test_spatial_0_on_an_ordinary_layer_is_mended(path, out):
+    model = small(opset=8)
+    model.graph.node[1].attribute.append(onnx.helper.make_attribute("spatial", 0))
+    onnx.save(model, path)
+    assert "spatial=0" in cli_json("export", path, "-o", out)["notes"][0]
+    assert operators(out) == ["Conv", "Relu"]
+    assert_same(out, small())
+
+
+@pytest.mark.parametrize(("own", "precision"), [("float32", "float16"), ("float16", "float32")])
+@pytest.mark.parametrize("weights_are_inputs", [False, True])
+def test_precision_both_ways(path, out, own, precision, weights_are_inputs):
+    model = small(dtype=own)
+    for each in model.graph.initializer if weights_are_inputs else ():
+        model.graph.input.append(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+    onnx.save(model, path)
+    cli_json("export", path, "-o", out, "--precision", precision)
+    assert operators(out) == ["Conv", "Relu"]
+    assert {onnx.numpy_helper.to_array(each).dtype.name for each in onnx.load(out).graph.initializer} == {
+        precision
+    }
+    assert run(onnx.load(out))[0].dtype == precision
+    assert_same(out, model, 2e-2)
+
+
+def test_outputs_are_picked_and_the_rest_need_not_run(path, out):
+    g = Graph(4, 6, 6)
+    kept, dropped = (g.bn(g.conv(g.x, 4, 8), 8, name) for name in ("kept", "dropped"))
+    model = g.model(g.op("Unheard", dropped, domain="vendor"), kept)
+    model.opset_import.append(onnx.helper.make_opsetid("vendor", 1))
+    onnx.save(model, path)
+    layers = cli_json("export", path, "-o", out, "--outputs", f"logits={kept}")["layers"]
+    assert (layers[0]["action"], "not in the graph" in layers[1]["reason"]) == ("folded", True)
+    assert (list(interface(out)[1]), operators(out)) == (["logits"], ["Conv"])
+    assert "outputs are" in cli_error("export", path, "--outputs", "scores")
+
+
+@pytest.mark.parametrize("batch", ["N", 2])
+def test_real_data_gives_the_open_sizes(path, out, batch):
+    g = Graph()
+    g.x = g.input("x", batch, 4, "T")
+    onnx.save(g.model(g.bn(g.conv(g.x, 4, 8, [3]), 8)), path)
+    data = path.with_name("signals.npy")
+    np.save(data, np.random.default_rng(0).normal(size=(5, 4, 50)))
+    result = cli_json("export", path, "-o", out, "--data", data)
+    assert (result["verification"]["real_samples"], result["notes"]) == (5, [])
+    assert 50 in result["verification"]["sizes"]["T"]
+    np.save(data, np.ones((5, 3, 50)))
+    assert "the graph takes" in cli_error("export", path, "--data", data)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_images_are_scaled_as_the_first_layer_expects(path, out, channels_last):
+    image = pytest.importorskip("PIL.Image")
+    folder = path.with_name("images")
+    folder.mkdir()
+    for seed in range(3):
+        pixels = np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8)
+        image.fromarray(pixels).save(folder / f"{seed}.png")
+    g = Graph()
+    x = g.input("x", 1, 16, 16, 3) if channels_last else g.input("x", 1, 3, 16, 16)
+    x = g.op("Transpose", x, perm=[0, 3, 1, 2]) if channels_last else x
+    onnx.save(g.model(g.conv(g.bn(x, 3, mean=128, var=74**2), 3, 4)), path)
+    result = cli_json("export", path, "-o", out, "--data", folder)
+    assert result["verification"]["real_samples"] == 3
+    assert "normalised as 0..255" in result["notes"][0]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper
 
-from sbnconv._onnx import convert_precision, float_type, select_outputs
+from sbnconv._onnx import convert_precision, float_type, remove_leftovers, select_outputs
 from tests.fold.graphs import Graph, run
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -140,6 +140,7 @@ def test_outputs_are_picked_ordered_and_renamed():
     model, inner, (first, _, third) = three_heads()
     graph = ir.from_proto(model)
     select_outputs(graph, {third: first, first: inner, "x": "copy"})
+    remove_leftovers(graph)
     result = ir.to_proto(graph)
     assert [value.name for value in result.graph.output] == [first, inner, "copy"]
     assert "spare.weight" not in weight_types(result)
