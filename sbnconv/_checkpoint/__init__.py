@@ -1,6 +1,7 @@
 """Checkpoint files to and from an inert tree, without torch and without running anything in them."""
 
 from sbnconv._checkpoint import dtypes, limits, repickle
+from sbnconv._checkpoint.arrays import is_array
 from sbnconv._checkpoint.damage import parsing, unreadable
 from sbnconv._checkpoint.data import CHUNK, Data, File, Memory
 from sbnconv._checkpoint.devices import belongs_on_cpu, move_tensors, parse_device
@@ -8,10 +9,11 @@ from sbnconv._checkpoint.file_format import ONNX, TORCH_ZIP, Format
 from sbnconv._checkpoint.formats import is_onnx_file, output_format, read_checkpoint, write_checkpoint
 from sbnconv._checkpoint.formats.source import read_json
 from sbnconv._checkpoint.formats.torch_zip import corrupt
+from sbnconv._checkpoint.key_names import foreign_layers
 from sbnconv._checkpoint.pickled_modules import COMPILED, COMPILED_CHILD, REGISTRIES, module_attributes
 from sbnconv._checkpoint.repickle import copy_tree, pickle_tree
 from sbnconv._checkpoint.tensors import REBUILDER_NAMES, dense_tensor, plain_tensor
-from sbnconv._checkpoint.traversal import count_devices, key_text, tensors_in, walk
+from sbnconv._checkpoint.traversal import count_devices, key_text, outside_tensors, tensors_in, walk
 from sbnconv._checkpoint.tree import (
     NO_STATE,
     Checkpoint,
@@ -56,6 +58,8 @@ __all__ = [
     "dtypes",
     "entries_of",
     "find_weight_sets",
+    "foreign_layers",
+    "is_array",
     "is_onnx_file",
     "key_text",
     "limits",
@@ -63,6 +67,7 @@ __all__ = [
     "move_tensors",
     "numpy_dtype",
     "output_format",
+    "outside_tensors",
     "parse_device",
     "parsing",
     "pickle_tree",

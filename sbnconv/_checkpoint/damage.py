@@ -1,7 +1,10 @@
-"""How a malformed file becomes an error."""
+"""How a file that cannot be read becomes an error.
+
+It is called damaged only on evidence: bytes that no writer could have produced, or that contradict a size or
+a checksum. Anything else that we cannot follow may be healthy, and is called unsupported.
+"""
 
 import struct
-import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +12,11 @@ from contextlib import contextmanager
 from sbnconv._errors import SbnconvError, describe
 
 # What the standard parsers, and unpacking a structure of the wrong shape, can raise.
-_MALFORMED = (
+MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, EOFError, RuntimeError),
-    *(struct.error, zipfile.BadZipFile, zlib.error),
+    *(struct.error, zlib.error),
 )
+_SAVE_AGAIN = "If the program that wrote it can load it, save the state_dict from there with torch.save."
 
 
 def damaged(cause: str) -> SbnconvError:
@@ -23,15 +27,40 @@ def truncated(cause: str) -> SbnconvError:
     return SbnconvError(f"the file is truncated: {cause}. Download, copy or save it again.")
 
 
+def unsupported(cause: str, remedy: str = _SAVE_AGAIN) -> SbnconvError:
+    return SbnconvError(f"this form of file is unsupported: {cause}. {remedy}")
+
+
+def unfamiliar(what: str, error: Exception) -> SbnconvError:
+    return unsupported(f"{what} is not laid out as sbnconv expects ({describe(error)})")
+
+
 def unreadable(error: OSError) -> SbnconvError:
-    return SbnconvError(f"cannot be read: {error.strerror or error}. Check the path and its permissions.")
+    remedy = ""
+    if isinstance(error, PermissionError):
+        remedy = " Check its permissions."
+    elif isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        remedy = " Check the path."
+    return SbnconvError(f"cannot be read: {error.strerror or error}.{remedy}")
 
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
+    """For bytes whose format allows no doubt: an error in the block means damage."""
     try:
         yield
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise damaged(f"{what} is malformed ({describe(error)})") from error
+    except OSError as error:
+        raise unreadable(error) from error
+
+
+@contextmanager
+def interpreting(what: str) -> Iterator[None]:
+    """For structures that other releases or libraries may lay out otherwise."""
+    try:
+        yield
+    except MALFORMED as error:
+        raise unfamiliar(what, error) from error
     except OSError as error:
         raise unreadable(error) from error

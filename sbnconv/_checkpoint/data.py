@@ -1,15 +1,16 @@
 """Bytes that stay on disk until they are wanted."""
 
+import functools
 import io
+import itertools
 import os
 import tempfile
 import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import truncated, unreadable
@@ -17,6 +18,8 @@ from sbnconv._errors import SbnconvError
 from sbnconv._output import using_temporary_space
 
 CHUNK = 1 << 20
+# Reads up to this size come from a cache of whole blocks: a file may hold many thousands of tiny tensors.
+_BLOCK = 1 << 15
 
 
 class Data(ABC):
@@ -57,28 +60,71 @@ class Data(ABC):
 
 
 class Memory(Data):
-    def __init__(self, content: bytes) -> None:
+    """Bytes that are in memory already. Old pickles hold them as text, with one character for each."""
+
+    def __init__(self, content: bytes | bytearray | str) -> None:
         self._content = content
         self.size = len(content)
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         stop = self.size if stop is None else stop
-        for at in range(start, stop, CHUNK):
-            yield self._content[at : min(at + CHUNK, stop)]
+        return (self.read(at, min(at + CHUNK, stop)) for at in range(start, stop, CHUNK))
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        content = self._content[start:stop]
+        return content.encode("latin-1", "replace") if isinstance(content, str) else bytes(content)
+
+
+class _Version(NamedTuple):
+    """A file as it was when it was opened. The serial keeps two openings apart in the cache."""
+
+    path: str
+    size: int
+    modified: int
+    serial: int
 
 
 class File(Data):
     """A whole file. It is opened for each read: a checkpoint may have more shards than we have handles."""
 
+    _serials = itertools.count()
+
     def __init__(self, path: Path) -> None:
         self.path = path
         status = path.stat()
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
+        self._version = _Version(str(path), status.st_size, status.st_mtime_ns, next(self._serials))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         stop = self.size if stop is None else stop
-        with self._open() as file:
+        if 0 < stop - start <= _BLOCK:
+            return iter((self.read(start, stop),))
+        return _read_chunks(self._version, start, stop)
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        stop = self.size if stop is None else stop
+        if not 0 < stop - start <= _BLOCK:
+            return b"".join(_read_chunks(self._version, start, stop))
+        number, at = divmod(start, _BLOCK)
+        end = at + stop - start
+        content = _block(self._version, number)[at:end]
+        return content if end <= _BLOCK else content + _block(self._version, number + 1)[: end - _BLOCK]
+
+    def stream(self) -> IO[bytes]:
+        return _open(self._version)
+
+    def require_unchanged(self) -> None:
+        _open(self._version).close()
+
+
+@functools.lru_cache(maxsize=256)
+def _block(version: _Version, number: int) -> bytes:
+    return b"".join(_read_chunks(version, number * _BLOCK, min((number + 1) * _BLOCK, version.size)))
+
+
+def _read_chunks(version: _Version, start: int, stop: int) -> Iterator[bytes]:
+    try:
+        with _open(version) as file:
             file.seek(start)
             for at in range(start, stop, CHUNK):
                 wanted = min(CHUNK, stop - at)
@@ -86,30 +132,32 @@ class File(Data):
                 if len(chunk) < wanted:
                     raise _changed()
                 yield chunk
-
-    @contextmanager
-    def _open(self) -> Iterator[IO[bytes]]:
-        try:
-            with self.path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-                    raise _changed()
-                yield file
-        except OSError as error:
-            raise unreadable(error) from error
+    except OSError as error:
+        raise unreadable(error) from error
 
 
-def inflated(streams: Iterable[IO[bytes] | io.BufferedIOBase], compressed_size: int, remedy: str) -> File:
-    """Decompress streams, end to end, into a temporary file that lasts as long as the result."""
+def _open(version: _Version) -> IO[bytes]:
+    try:
+        file = open(version.path, "rb")  # noqa: PTH123, SIM115
+    except OSError as error:
+        raise unreadable(error) from error
+    status = os.fstat(file.fileno())
+    if (status.st_size, status.st_mtime_ns) != (version.size, version.modified):
+        file.close()
+        raise _changed()
+    return file
+
+
+def inflated(chunks: Iterable[bytes], compressed_size: int, remedy: str) -> File:
+    """Gather what is being decompressed in a temporary file, which lasts as long as the result."""
     with using_temporary_space():
         handle, name = tempfile.mkstemp(prefix="sbnconv-")
     path = Path(name)
     try:
         with using_temporary_space(), os.fdopen(handle, "wb") as out:
-            for stream in streams:
-                while chunk := stream.read(CHUNK):
-                    limits.check_decompressed(out.tell() + len(chunk), compressed_size, remedy)
-                    out.write(chunk)
+            for chunk in chunks:
+                limits.check_decompressed(out.tell() + len(chunk), compressed_size, remedy)
+                out.write(chunk)
         file = File(path)
     except BaseException:
         path.unlink()
@@ -127,6 +175,9 @@ class _Part(Data):
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         return self._whole.chunks(self._start + start, self._start + (self.size if stop is None else stop))
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        return self._whole.read(self._start + start, self._start + (self.size if stop is None else stop))
 
 
 class Patched(Data):

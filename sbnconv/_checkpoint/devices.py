@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sbnconv._checkpoint.tensors import FROM_HOST, plain_tensor, with_device
-from sbnconv._checkpoint.traversal import tensors_in, walk
+from sbnconv._checkpoint.traversal import outside_tensors, tensors_in, walk
 from sbnconv._checkpoint.tree import Object, Storage, Tensor, entries_of
 from sbnconv._errors import SbnconvError
 
@@ -77,7 +77,7 @@ def move_tensors(root: Any, device: str) -> Move:
 
 def _needed_on_cpu(root: Any, device: str) -> dict[Tensor, str]:
     """Each such tensor, with its path."""
-    holders = walk(root, lambda node: not isinstance(node, Tensor))
+    holders = walk(root, outside_tensors)
     seen: set[int] = set()
     members = [member for _, node in holders for member in _host_members(node, seen)]
     held = {tensor for _, tensor in tensors_in(members)}

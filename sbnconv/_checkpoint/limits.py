@@ -9,6 +9,7 @@ INSTRUCTIONS = 10_000_000
 KEY_PARTS = 1_000
 SHARED_MEMBERS = 200_000
 JSON_BYTES = 256 << 20
+CODE_BYTES = 64 << 20
 VALUES_IN_MEMORY = 1 << 31
 
 
@@ -25,8 +26,22 @@ def check_decompressed(size: int, compressed: int, remedy: str) -> None:
         raise exceeded(f"it decompresses to more than {byte_size(limit)}", remedy)
 
 
+def most_tensors() -> int:
+    """Each takes at least 7 objects, so a format that counts them first can be refused at once."""
+    return OBJECTS // 7
+
+
+def check_directory(records: int, size: int) -> None:
+    if records > (most := most_tensors()) or size > JSON_BYTES:
+        raise exceeded(f"its zip directory lists more than {most:,} records, or {byte_size(JSON_BYTES)}")
+
+
 def too_many_objects() -> SbnconvError:
     return exceeded(f"it holds more than {OBJECTS:,} objects")
+
+
+def too_many_instructions() -> SbnconvError:
+    return exceeded(f"its pickle has more than {INSTRUCTIONS:,} instructions")
 
 
 def too_deep() -> SbnconvError:

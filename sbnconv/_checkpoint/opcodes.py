@@ -80,7 +80,14 @@ _READERS: dict[str, ArgumentReader] = {
 }
 
 # By opcode: the instruction's name, and the reader of its argument if it has one.
-OPCODES: dict[bytes, tuple[str, ArgumentReader | None]] = {
-    each.code.encode("latin-1"): (each.name, _READERS.get(each.name, each.arg.reader) if each.arg else None)
+OPCODES: dict[int, tuple[str, ArgumentReader | None]] = {
+    ord(each.code): (each.name, _READERS.get(each.name, each.arg.reader) if each.arg else None)
     for each in pickletools.opcodes
 }
+
+_LITERAL_NAMES = (
+    *("INT", "BININT", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8"),
+)
+# By opcode, the readers of those that do nothing but give a value.
+LITERALS = {code: reader for code, (name, reader) in OPCODES.items() if reader and name in _LITERAL_NAMES}

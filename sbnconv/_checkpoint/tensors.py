@@ -1,26 +1,76 @@
 """Reads torch's `_rebuild_*` calls: what tensor would each one make?"""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from sbnconv._checkpoint import dtypes
-from sbnconv._checkpoint.damage import damaged
-from sbnconv._checkpoint.data import Data
+from sbnconv._checkpoint.damage import damaged, unsupported
+from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.tree import ORDERED_DICT, Form, Global, Object, Storage, Tensor, View
-from sbnconv._errors import SbnconvError
 
 TensorFields = dict[str, Any]
 
 _MAX_DIMENSIONS = 64
+_MAX_SIZE = 1 << 63
 _FROM_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
 FROM_HOST = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy")
+_INHERITED = ("form", "dtype", "shape", "device", "view", "subclass", "negated", "conjugated")
+_REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
+_PARAMETER = "torch.nn.parameter.Parameter"
+# The classes that `fill_old_tensor` is for.
+MADE_EMPTY = frozenset(
+    {
+        *(_PARAMETER, "torch.autograd.variable.Variable"),
+        *(
+            f"{module}.{name.replace('Storage', 'Tensor')}"
+            for module in ("torch", "torch.cuda")
+            for name in dtypes.BY_STORAGE
+        ),
+    }
+)
 
 
 def stand_in(func: Any, args: tuple[Any, ...]) -> Object:
     """The node for the call `func(*args)`: a Tensor if it would make one."""
-    fields = _fields(func, args)
-    return Object(func, args) if fields is None else Tensor(func, args, **fields)
+    path = func.path if isinstance(func, Global) else ""
+    if not args and path in MADE_EMPTY:
+        empty = dense_tensor(Memory(b""), "float32", (0,))
+        return _as_parameter(empty, True) if path == _PARAMETER else empty
+    read = _REBUILDERS.get(path)
+    return Tensor(func, args, **read(*args)) if read else Object(func, args)
+
+
+def fill_old_tensor(tensor: Tensor, state: tuple[Any, ...]) -> None:
+    """Before torch 0.4 a tensor was pickled empty, then given a state. It becomes what torch writes now.
+
+    Args:
+        tensor: The empty one.
+        state: A storage, offset, size and stride; or data, gradient, hooks, requires_grad and volatile.
+    """
+    if len(state) == 4:
+        filled = tensor_in(*state)
+    else:
+        filled = _as_parameter(state[0], state[3]) if tensor.is_parameter else state[0]
+    for field in dataclasses.fields(Tensor):
+        setattr(tensor, field.name, getattr(filled, field.name))
+
+
+def tensor_in(storage: Any, offset: Any, shape: Any, stride: Any) -> Object:
+    """A tensor of a typed storage's elements."""
+    return stand_in(_REBUILD_V2, (storage, offset, shape, stride, False, Object(ORDERED_DICT)))
+
+
+def meta_tensor(dtype: str, shape: Sequence[int]) -> Object:
+    """A tensor without data, in the form that `torch.save` would give it."""
+    func = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
+    return stand_in(func, (Global("torch", dtype), _sizes(shape), contiguous_stride(shape), False))
+
+
+def contiguous_stride(shape: Sequence[int]) -> tuple[int, ...]:
+    shape = _sizes(shape)
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def dense_tensor(
@@ -33,12 +83,12 @@ def dense_tensor(
 ) -> Tensor:
     """A tensor from a format that is not a pickle, in the form that `torch.save` would give it."""
     shape = _sizes(shape)
-    stride = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))] if stride is None else stride
+    stride = contiguous_stride(shape) if stride is None else stride
     typed = dtypes.BY_NAME[dtype].storage is not None
     storage = Storage(dtype if typed else None, device, data)
     args = (storage, offset, shape, tuple(stride), False, Object(ORDERED_DICT))
     if typed:
-        return Tensor(Global("torch._utils", "_rebuild_tensor_v2"), args, **_v2(*args))
+        return Tensor(_REBUILD_V2, args, **_v2(*args))
     untyped = (*args, Global("torch", dtype))
     return Tensor(Global("torch._utils", "_rebuild_tensor_v3"), untyped, **_v3(*untyped))
 
@@ -71,7 +121,7 @@ def device_name(node: Any) -> str:
     """`cuda:0`, from a string or a stand-in for `torch.device`."""
     parts = node.args if isinstance(node, Object) else (node,)
     if not parts or not all(isinstance(part, str | int) for part in parts):
-        raise damaged("a device is not a name")
+        raise unsupported("a device is not a name")
     return ":".join(map(str, parts))
 
 
@@ -82,40 +132,43 @@ def shape_of(node: Any) -> tuple[int, ...]:
 
 def dtype_name(node: Any) -> str:
     if not isinstance(node, Global):
-        raise damaged("a tensor has no dtype")
+        raise unsupported("a tensor has no dtype")
     if node.name not in dtypes.BY_NAME:
-        raise SbnconvError(f"it holds a tensor of the unknown dtype {node}. Try a newer sbnconv.")
+        raise unsupported(f"it holds a tensor of the unknown dtype {node}", "Try a newer sbnconv.")
     return node.name
 
 
-def _fields(func: Any, args: tuple[Any, ...]) -> TensorFields | None:
-    read = _REBUILDERS.get(str(func)) if isinstance(func, Global) else None
-    return read(*args) if read else None
+def _as_parameter(data: Any, requires_grad: Any) -> Object:
+    func = Global("torch._utils", "_rebuild_parameter")
+    return stand_in(func, (data, bool(requires_grad), Object(ORDERED_DICT)))
 
 
 def _sizes(values: Any) -> tuple[int, ...]:
-    if (
-        not isinstance(values, tuple | list)
-        or len(values) > _MAX_DIMENSIONS
-        or not all(isinstance(value, int) and 0 <= value < 1 << 63 for value in values)
-    ):
-        raise damaged("a tensor has an impossible size, stride or offset")
+    if not isinstance(values, (tuple, list)) or len(values) > _MAX_DIMENSIONS:
+        raise unsupported("a tensor's size or stride is not a short list of numbers")
+    for value in values:
+        if not (isinstance(value, int) and 0 <= value < _MAX_SIZE):
+            raise damaged("a tensor has an impossible size, stride or offset")
     return tuple(values)
 
 
 def _stored(form: Form, dtype: str, storage: Any, offset: Any, shape: Any, stride: Any) -> TensorFields:
     if not isinstance(storage, Storage):
-        raise damaged("a tensor has no storage")
-    view = View(storage, _sizes([offset])[0], shape_of(shape), _sizes(stride))
-    last = offset + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
+        raise unsupported("a tensor has no storage")
+    (offset,), shape, stride = _sizes((offset,)), shape_of(shape), _sizes(stride)
+    if storage.device == "meta":  # as TorchScript saves them
+        return {"form": "meta", "dtype": dtype, "shape": shape, "device": "meta"}
+    last = offset
+    for size, step in zip(shape, stride, strict=True):
+        last += (size - 1) * step
     needed = (last + 1) * dtypes.BY_NAME[dtype].itemsize
-    packed = dtype in ("quint4x2", "quint2x4")
-    if all(view.shape) and needed > storage.data.size and not packed:
+    if needed > storage.data.size and all(shape) and dtype not in ("quint4x2", "quint2x4"):
         raise damaged(
-            f"a tensor of shape {list(view.shape)} needs {needed:,} bytes of a storage "
+            f"a tensor of shape {list(shape)} needs {needed:,} bytes of a storage "
             f"that has {storage.data.size:,}"
         )
-    return {"form": form, "dtype": dtype, "shape": view.shape, "device": storage.device, "view": view}
+    view = View(storage, offset, shape, stride)
+    return {"form": form, "dtype": dtype, "shape": shape, "device": storage.device, "view": view}
 
 
 def _lazy_flags(metadata: dict[str, bool] | None = None) -> TensorFields:
@@ -125,7 +178,8 @@ def _lazy_flags(metadata: dict[str, bool] | None = None) -> TensorFields:
 
 def _v2(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> TensorFields:
     dtype = getattr(storage, "dtype", None) or "uint8"
-    return _stored("dense", dtype, storage, offset, shape, stride) | _lazy_flags(*rest[2:3])
+    fields = _stored("dense", dtype, storage, offset, shape, stride)
+    return fields | _lazy_flags(rest[2]) if len(rest) > 2 else fields
 
 
 def _v3(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> TensorFields:
@@ -139,22 +193,28 @@ def _quantized(storage: Any, offset: Any, shape: Any, stride: Any, *_: Any) -> T
 
 def _like(tensor: Any) -> TensorFields:
     if not isinstance(tensor, Tensor):
-        raise damaged("a parameter or sparse tensor does not hold a tensor")
-    names = ("form", "dtype", "shape", "device", "view", "subclass", "negated", "conjugated")
-    return {name: getattr(tensor, name) for name in names}
+        raise unsupported("a parameter or sparse tensor does not hold a tensor")
+    return {name: getattr(tensor, name) for name in _INHERITED}
 
 
 def _parameter(data: Any, *_: Any) -> TensorFields:
     return _like(data) | {"is_parameter": True}
 
 
-def _sparse(_layout: Any, parts: Any) -> TensorFields:
-    values, shape = parts[2:4] if isinstance(parts[2], Tensor) else parts[1:3]
+def _sparse(_layout: Any, parts: Any, *scripted: Any) -> TensorFields:
+    if scripted:  # TorchScript's own order: the size first, and the values as the last tensor
+        values, shape = [part for part in scripted if isinstance(part, Tensor)][-1], parts
+    else:
+        values, shape = parts[2:4] if isinstance(parts[2], Tensor) else parts[1:3]
     return _like(values) | {"form": "sparse", "shape": shape_of(shape)}
 
 
 def _nested(buffer: Any, *_: Any) -> TensorFields:
     return _like(buffer) | {"form": "nested"}
+
+
+def _jagged(arguments: Any) -> TensorFields:
+    return _nested(arguments["values"])
 
 
 def _meta(dtype: Any, shape: Any, *_: Any) -> TensorFields:
@@ -174,9 +234,10 @@ def _wrapper(_cls: Any, dtype: Any, shape: Any, *rest: Any) -> TensorFields:
 
 
 def _from_type(func: Any, cls: Any, args: Any, state: Any) -> TensorFields:
-    fields = _fields(func, args) if isinstance(args, tuple) else None
-    if fields is None:
-        raise SbnconvError("it holds a tensor subclass of an unknown form. Save plain tensors instead.")
+    read = _REBUILDERS.get(func.path) if isinstance(func, Global) else None
+    if read is None or not isinstance(args, tuple):
+        raise unsupported("it holds a tensor subclass of an unknown kind", "Save plain tensors instead.")
+    fields = read(*args)
     if isinstance(cls, Global) and cls != Global("torch", "Tensor"):
         fields["subclass"] = str(cls)
     if isinstance(state, dict) and "_is_param" in state:
@@ -197,6 +258,7 @@ _REBUILDERS: dict[str, Callable[..., TensorFields]] = {
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_sparse_csr_tensor": _sparse,
     "torch._utils._rebuild_nested_tensor": _nested,
+    "torch.nested._internal.nested_tensor._rebuild_njt": _jagged,
     "torch._utils._rebuild_meta_tensor_no_storage": _meta,
     "torch._utils._rebuild_wrapper_subclass": _wrapper,
     "torch._utils._rebuild_xla_tensor": _from_host,
@@ -204,7 +266,7 @@ _REBUILDERS: dict[str, Callable[..., TensorFields]] = {
     **{f"torch.{module}.{name}": _from_type for module in ("_tensor", "tensor") for name in _FROM_TYPE},
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
-    "torch.nn.parameter.Parameter": _parameter,
+    _PARAMETER: _parameter,
     "torch.nn.parameter.UninitializedParameter": _uninitialised(is_parameter=True),
     "torch.nn.parameter.UninitializedBuffer": _uninitialised(is_parameter=False),
 }

@@ -1,46 +1,69 @@
 """Visits every node of a tree once, with its dotted path."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.pickled_modules import COMPILED, COMPILED_CHILD, REGISTRIES, module_attributes
-from sbnconv._checkpoint.tree import NO_STATE, Global, Object, Storage, Tensor, entries_of
+from sbnconv._checkpoint.tree import (
+    NO_STATE,
+    ORDERED_DICT,
+    Global,
+    Inventory,
+    Object,
+    Storage,
+    Tensor,
+    entries_of,
+)
 
-_NODES = (dict, list, tuple, set, frozenset, Object, Global, Storage)
+_NODES = (Object, dict, Storage, Global, tuple, list, set, frozenset)
 _LONGEST_PATH = 4096
 
 
-def walk(
-    root: Any, enter: Callable[[Any], bool] = lambda _: True, path: str = ""
-) -> Iterator[tuple[str, Any]]:
-    """Each container and stand-in under its first path, parents first, inside nodes that `enter` accepts."""
+def walk(root: Any, enter: Callable[[Any], bool] | None = None, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each container and stand-in under its first path, parents first.
+
+    Args:
+        root: Where to start.
+        enter: Says whether to look inside a node. Default: always.
+        path: The path of `root`.
+    """
+    return _walk([(path, root)] if isinstance(root, _NODES) else [], enter)
+
+
+def _walk(roots: list[tuple[str, Any]], enter: Callable[[Any], bool] | None) -> Iterator[tuple[str, Any]]:
     seen: set[int] = set()
-    stack: list[tuple[str, Iterator[tuple[str, Any]]]] = [(path, iter([("", root)]))]
+    stack: list[tuple[str, Iterator[tuple[str, Any]]]] = [("", iter(roots))]
     while stack:
         parent, remaining = stack[-1]
         for label, node in remaining:
-            if not isinstance(node, _NODES) or id(node) in seen:
+            if id(node) in seen:
                 continue
             seen.add(id(node))
-            path = (f"{parent}.{label}" if parent and label else parent or label)[:_LONGEST_PATH]
+            path = f"{parent}.{label}"[:_LONGEST_PATH] if parent and label else parent or label
             yield path, node
-            if enter(node):
+            if (enter is None or enter(node)) and (children := _children(node)):
                 if len(stack) > limits.NESTING:
                     raise limits.too_deep()
-                stack.append((path, _children(node)))
+                stack.append((path, iter(children)))
                 break
         else:
             stack.pop()
 
 
-def check_limits(root: Any) -> None:
-    """Refuse a tree that is too deep, or whose modules share enough to make listing them quadratic."""
+def outside_tensors(node: Any) -> bool:
+    """For `walk`, which is several times quicker if it does not look at what each tensor is made of."""
+    return not isinstance(node, Tensor)
+
+
+def check_sharing(nodes: Iterable[tuple[str, Any]]) -> None:
+    """Refuse a walked tree whose modules share enough to make listing them quadratic."""
     seen: set[int] = set()
     repeated = 0
-    for _, node in walk(root):
-        if attributes := module_attributes(node):
+    for _, node in nodes:
+        if type(node) is Object and (attributes := module_attributes(node)):
             for members in (attributes, *(entries_of(attributes[name]) for name in REGISTRIES)):
                 if members and id(members) in seen:
                     repeated += len(members)
@@ -52,9 +75,46 @@ def check_limits(root: Any) -> None:
         )
 
 
+def take_inventory(nodes: list[tuple[str, Any]]) -> Inventory:
+    """`nodes` are a tree's nodes outside tensors, as `walk` gives them."""
+    inventory = Inventory()
+    elaborate = []
+    for path, node in nodes:
+        if not isinstance(node, Tensor):
+            continue
+        inventory.tensors.append((path, node))
+        if _is_bare(node):
+            inventory.storages.setdefault(node.args[0], f"{path}.0" if path else "0")
+            inventory.imports.setdefault(node.func.path, path)
+            inventory.imports.setdefault(ORDERED_DICT.path, path)
+        else:
+            elaborate.append((path, node))
+    for path, node in chain(nodes, _walk(elaborate, None)):
+        if type(node) is Global:
+            inventory.imports.setdefault(node.path, path)
+        elif type(node) is Storage:
+            inventory.storages.setdefault(node, path)
+    return inventory
+
+
+def _is_bare(tensor: Tensor) -> bool:
+    """It holds only its storage, numbers and no hooks, as nearly every tensor of a state_dict does."""
+    args = tensor.args
+    if len(args) != 6 or tensor.form != "dense" or type(args[0]) is not Storage or type(args[4]) is not bool:
+        return False
+    hooks = args[5]
+    if type(hooks) is not Object or hooks.args or hooks.class_name != ORDERED_DICT.path:
+        return False
+    return type(args[2]) is tuple and not (_is_filled(tensor) or _is_filled(hooks))
+
+
+def _is_filled(node: Object) -> bool:
+    return bool(node.kwargs or node.items or node.entries or node.finishers or node.state is not NO_STATE)
+
+
 def tensors_in(root: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Each tensor once. The parts of a sparse tensor, or the inside of a Parameter, do not count apart."""
-    for found, node in walk(root, lambda node: not isinstance(node, Tensor), path):
+    for found, node in walk(root, outside_tensors, path):
         if isinstance(node, Tensor):
             yield found, node
 
@@ -71,21 +131,37 @@ def key_text(key: Any) -> str:
     return str(key) if simple else f"<{type(key).__name__}>"
 
 
-def _children(node: Any) -> Iterator[tuple[str, Any]]:
+def _children(node: Any) -> list[tuple[str, Any]]:
+    """The containers and stand-ins that `node` holds, each with its label."""
+    if isinstance(node, Object):
+        return _parts(node)
     if isinstance(node, dict):
+        children, keys = [], []
         for key, value in node.items():
             if isinstance(value, _NODES):
-                label = key_text(key)
+                label = key if type(key) is str else key_text(key)
                 # Without torch.nn.Module's registries, paths read like state_dict keys.
-                yield ("" if label in REGISTRIES else label[:_LONGEST_PATH]), value
-        yield from (("<key>", key) for key in node if not isinstance(key, str))
-    elif isinstance(node, Object):
-        yield "", node.func
-        if node.args and node.class_name == COMPILED:
-            yield COMPILED_CHILD, node.args[0]
-        yield "", node.args[0] if len(node.args) == 1 else node.args
-        for part in (node.kwargs, node.items, node.entries, node.state, node.finishers):
-            if part is not NO_STATE:
-                yield "", part
-    elif not isinstance(node, Global | Storage):
-        yield from ((str(index), value) for index, value in enumerate(node) if isinstance(value, _NODES))
+                children.append(("" if label in REGISTRIES else label[:_LONGEST_PATH], value))
+            if type(key) is not str and isinstance(key, _NODES):
+                keys.append(("<key>", key))
+        return children + keys
+    if isinstance(node, (Storage, Global)):
+        return []
+    return [(str(index), value) for index, value in enumerate(node) if isinstance(value, _NODES)]
+
+
+def _parts(node: Object) -> list[tuple[str, Any]]:
+    parts = [("", node.func)] if isinstance(node.func, _NODES) else []
+    if args := node.args:
+        if isinstance(node, Tensor) and node.view and node.view.storage is args[0] and len(args) < 10:
+            # Its offset, size and stride are known to be numbers, though the size may be a `torch.Size`.
+            parts += [("0", args[0])] if type(args[2]) is tuple else [("0", args[0]), ("2", args[2])]
+            parts += [(str(at), args[at]) for at in range(4, len(args)) if isinstance(args[at], _NODES)]
+        elif node.class_name == COMPILED and isinstance(args[0], _NODES):
+            parts += [(COMPILED_CHILD, args[0]), ("", args)]
+        elif isinstance(held := args[0] if len(args) == 1 else args, _NODES):
+            parts.append(("", held))
+    if _is_filled(node):
+        fillings = (node.kwargs, node.items, node.entries, node.state, node.finishers)
+        parts += [("", part) for part in fillings if isinstance(part, _NODES)]
+    return parts

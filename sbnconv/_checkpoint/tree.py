@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sbnconv._checkpoint import dtypes
-from sbnconv._checkpoint.data import Data
+from sbnconv._checkpoint.data import Data, File
 from sbnconv._checkpoint.file_format import TORCH_ZIP, Format
 
 NO_STATE: Any = object()
@@ -21,9 +21,14 @@ class Global:
 
     module: str
     name: str
+    # Both, with a dot between. It is asked for at every call in a pickle, so it is joined once.
+    path: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", f"{self.module}.{self.name}")
 
     def __str__(self) -> str:
-        return f"{self.module}.{self.name}"
+        return self.path
 
     @classmethod
     def parse(cls, path: str) -> "Global":
@@ -53,7 +58,7 @@ class Object:
 
     @property
     def class_name(self) -> str:
-        return str(self.func) if isinstance(self.func, Global) else "an unnamed class"
+        return self.func.path if isinstance(self.func, Global) else "an unnamed class"
 
     @property
     def attributes(self) -> dict[Any, Any]:
@@ -117,13 +122,24 @@ class Tensor(Object):
 
 
 @dataclass(eq=False)
+class Inventory:
+    """What a tree holds, each with a path at which it is met."""
+
+    # In the file's order. The parts of a sparse tensor, or the inside of a Parameter, do not count apart.
+    tensors: list[tuple[str, Tensor]] = field(default_factory=list)
+    storages: dict[Storage, str] = field(default_factory=dict)
+    # The names that loading it would import.
+    imports: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
 class Checkpoint:
     """An opened file or folder."""
 
     root: Any
     format: Format = TORCH_ZIP
     # The bytes that it was read from, after any gunzipping. Of a folder, those of its main file.
-    data: Data | None = None
+    data: File | None = None
     # Why `write_checkpoint` could not reproduce it, if it could not.
     unwritable: str | None = None
     # What the container holds beside the tree: other zip records, or safetensors metadata.
@@ -131,6 +147,12 @@ class Checkpoint:
     metadata: dict[str, str] | None = None
     # The class of each module path, in formats that record it apart from the weights.
     class_names: dict[str, str] = field(default_factory=dict)
+    # As it was read. Edits do not change this.
+    inventory: Inventory = field(default_factory=Inventory)
+    # If its keys and modules show no BatchNorm layer: why it may have some all the same.
+    hidden_layers: str | None = None
+    # The tensors that stand in for numpy weights, each with the node that is written in its place.
+    arrays: dict[Tensor, Any] = field(default_factory=dict)
 
 
 def entries_of(node: Any) -> dict[Any, Any] | None:
@@ -139,6 +161,6 @@ def entries_of(node: Any) -> dict[Any, Any] | None:
         return node
     if not isinstance(node, Object):
         return None
-    if node.entries is None and node.func == ORDERED_DICT:
+    if node.entries is None and node.class_name == ORDERED_DICT.path:
         return {}
     return node.entries

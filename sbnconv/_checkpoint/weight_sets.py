@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sbnconv._caller import option
+from sbnconv._checkpoint.key_names import foreign_layers
 from sbnconv._checkpoint.pickled_modules import module_attributes
 from sbnconv._checkpoint.traversal import key_text, tensors_in, walk
 from sbnconv._checkpoint.tree import Object, Tensor, entries_of
@@ -49,7 +50,10 @@ class WeightSet:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {key: value for key, value in self.entries.items() if isinstance(value, Tensor)}
+        entries = self.entries if self.prefix else entries_of(self.node) or {}
+        return {
+            key: value for key, value in entries.items() if type(value) is Tensor and isinstance(key, str)
+        }
 
     @property
     def metadata(self) -> dict[Any, Any] | None:
@@ -63,15 +67,20 @@ def find_weight_sets(root: Any) -> list[WeightSet]:
     plain_dicts: set[int] = set()
     holders = []
     uses: Counter[str] = Counter()
+    kind: SetKind | None = None
 
     def is_container(node: Any) -> bool:
-        return not isinstance(node, Tensor) and _kind(node) not in ("model", "optimizer")
+        """`walk` asks about the node that it has just given."""
+        return not isinstance(node, Tensor) and kind not in ("model", "optimizer")
 
     for path, node in walk(root, is_container):
+        if isinstance(node, Tensor):
+            continue
+        kind = _kind(node)
         # An OrderedDict is met twice: as a stand-in, then as the dict of its entries.
         if isinstance(node, Object):
             plain_dicts.add(id(node.entries))
-        if id(node) not in plain_dicts and (kind := _kind(node)):
+        if kind and id(node) not in plain_dicts:
             # Keys such as tuples or enum members all read alike, and sets are told apart by path.
             uses[path] += 1
             sets.append(WeightSet(path if uses[path] == 1 else f"{path}#{uses[path]}", kind, node))
@@ -131,7 +140,8 @@ def select_one(sets: list[WeightSet], key: str | None) -> WeightSet:
         raise SbnconvError(f"there is no model and there are no weights {where}. Run `sbnconv audit` on it.")
     if len(chosen) > 1:
         names = listing((found.name or "'' (the top of the file)" for found in chosen), 20)
-        raise SbnconvError(f"it holds several sets of weights. Choose one with --key: {names}.")
+        flag = option("--key", "key")
+        raise SbnconvError(f"it holds several sets of weights. Choose one with {flag}: {names}.")
     return chosen[0]
 
 
@@ -154,11 +164,12 @@ def _kind(node: Any) -> SetKind | None:
     fields = node.attributes if entries is None and isinstance(node, Object) else entries or {}
     if "param_groups" in fields and "state" in fields:
         return "optimizer"
-    tensors = [(k, v) for k, v in (entries or {}).items() if isinstance(k, str) and isinstance(v, Tensor)]
+    tensors = {k: v for k, v in (entries or {}).items() if type(v) is Tensor and isinstance(k, str)}
     if not tensors:
         return None
     marked = isinstance(node, Object) and "_metadata" in node.attributes
-    return "state_dict" if marked or any(_is_weight(key, tensor) for key, tensor in tensors) else "loose"
+    has_weights = marked or any(_is_weight(key, tensor) for key, tensor in tensors.items())
+    return "state_dict" if has_weights or foreign_layers(tensors) else "loose"
 
 
 def _is_weight(key: str, tensor: Tensor) -> bool:

@@ -76,6 +76,8 @@ class Editor:
             raise SbnconvError(
                 "safetensors files record no device. Leave --device out, and choose it on loading."
             )
+        if self._checkpoint.arrays and device != "cpu":
+            raise SbnconvError("its weights are numpy arrays, which have no device. Leave --device out.")
         moved, left = move_tensors(self._checkpoint.root, device)
         self._note(f"The tensors {'are now' if moved else 'were already'} saved on {device}.")
         if left:
@@ -94,6 +96,10 @@ class Editor:
     def replace_values(self, name: str, tensor: Tensor, values: "Array") -> None:
         """Give `tensor` new values. It keeps its dtype, device and place. `name` is for errors."""
         with naming(name):
+            if tensor in self._checkpoint.arrays:
+                raise SbnconvError(
+                    "a numpy array cannot be given new values. Save the weights with torch first."
+                )
             replace_values(tensor, values)
 
     def destination(

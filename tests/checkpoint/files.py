@@ -1,13 +1,19 @@
 """One small model, saved in every format by the library that owns the format."""
 
 import gzip
+import io
 import json
 import pickle
+import struct
+import tarfile
 import warnings
+import zipfile
 
+import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.package
 from torch import nn
 
 
@@ -40,6 +46,70 @@ def _exported(model, path):
         torch.export.save(torch.export.export(model, (torch.randn(2, 3, 8, 8),)), file)
 
 
+def _packaged(model, path):
+    with torch.package.PackageExporter(path) as exporter:
+        exporter.extern("**")
+        exporter.save_pickle("model", "model.pkl", model)
+
+
+def _npz(model, path):
+    with path.open("wb") as file:
+        np.savez_compressed(file, **{key: value.numpy() for key, value in model.state_dict().items()})
+
+
+class OldPickler(pickle.Pickler):
+    """Pickles a parameter as torch 0.3 did: empty, and then with a state."""
+
+    def reducer_override(self, value):
+        if type(value) is not nn.Parameter:
+            return NotImplemented
+        return nn.Parameter, (), (value.data, None, None, value.requires_grad, False)
+
+
+def _tar(model, path):
+    """No release that writes this format still installs, so the tests check it with `torch.load`."""
+    tensors, body = [], io.BytesIO()
+
+    class Pickler(OldPickler):
+        def persistent_id(self, value):
+            if type(value) is torch.Tensor:
+                tensors.append(value)
+                return str(len(tensors))
+            return None
+
+    Pickler(body, 2).dump(model)
+    storages = described = pickle.dumps(len(tensors), 2)
+    for key, tensor in enumerate(tensors, 1):
+        kind = torch.FloatStorage if tensor.is_floating_point() else torch.LongStorage
+        storages += pickle.dumps((-key, "cpu", kind), 2) + struct.pack("<q", tensor.numel())
+        storages += tensor.numpy().tobytes()
+        described += pickle.dumps((key, -key, None), 2)
+        described += struct.pack(
+            f"<i4x{2 * tensor.ndim + 1}q", tensor.ndim, *tensor.shape, *tensor.stride(), 0
+        )
+    members = {
+        "sys_info": pickle.dumps({}, 2),
+        "pickle": body.getvalue(),
+        "tensors": described,
+        "storages": storages + pickle.dumps([], 2),
+    }
+    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+def with_record(path, name, change):
+    """Rewrites the zip's records whose names end so, with right checksums."""
+    with zipfile.ZipFile(path) as archive:
+        records = {member: archive.read(member) for member in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, content in records.items():
+            archive.writestr(member, change(content) if member.endswith(name) else content)
+    return path
+
+
 WRITERS = {
     "torch-zip": torch.save,
     "torch-legacy": lambda model, path: torch.save(model, path, _use_new_zipfile_serialization=False),
@@ -52,6 +122,9 @@ WRITERS = {
     ),
     "torchscript": lambda model, path: torch.jit.script(model).save(str(path)),
     "pt2": _exported,
+    "torch-tar": _tar,
+    "torch-package": _packaged,
+    "npz": _npz,
 }
 
 

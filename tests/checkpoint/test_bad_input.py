@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import pickle
+import pickletools
 import random
 import shutil
 import tarfile
@@ -12,10 +13,10 @@ import pytest
 import torch
 
 from sbnconv import SbnconvError
-from sbnconv._checkpoint import limits, read_checkpoint, write_checkpoint
+from sbnconv._checkpoint import limits, read_checkpoint, unpickle, write_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers.targets import Goal
-from tests.checkpoint.files import WRITERS, saved_as
+from tests.checkpoint.files import WRITERS, saved_as, with_record
 from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
 
 SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
@@ -36,6 +37,11 @@ SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
         (b'{"epochs": 3}', "weight_map"),
         (b'{"weight_map": ', "not valid JSON"),
         (b"epoch,loss\n1,0.5\n", "not a checkpoint"),
+        (b"<\0\0\0PTMF" + bytes(40), "unsupported: it is TorchScript in the flatbuffer format"),
+        (b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81\xff\xff.", "unsupported: joblib"),
+        (b"\x80\x02\x82\x01.", "unsupported: its pickle uses EXT1"),
+        (b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nN\x85R.", "unsupported: a call of torch._utils"),
+        (b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n)R.", "unsupported: a call of torch._utils"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -93,15 +99,6 @@ def test_lone_and_missing_distributed_shards(tmp_path):
     renamed.rename(folder / "__0_0.distcp")
     (folder / ".metadata").unlink()
     assert "no .metadata" in cli_error("convert", folder)
-
-
-def with_record(path, name, change):
-    with zipfile.ZipFile(path) as archive:
-        records = {member: archive.read(member) for member in archive.namelist()}
-    with zipfile.ZipFile(path, "w") as archive:
-        for member, content in records.items():
-            archive.writestr(member, change(content) if member.endswith(name) else content)
-    return path
 
 
 def test_sizes_that_do_not_fit_the_file(tmp_path):
@@ -176,6 +173,26 @@ def test_limits(tmp_path, monkeypatch, instructions, limit):
     assert limit in cli_error("convert", tmp_path / "in.pkl")
 
 
+@pytest.mark.parametrize("protocol", [0, 2, 4])
+def test_looking_ahead_meets_the_same_limit_sooner(tmp_path, monkeypatch, protocol):
+    path, value = tmp_path / "in.pkl", [(n, "\x94]" * (n % 200), 0.5) for n in range(3000)]
+    path.write_bytes(pickle.dumps([Goal, value], protocol))
+    objects = sum(op.name.endswith(("PUT", "MEMOIZE")) for op, _, _ in pickletools.genops(path.read_bytes()))
+    monkeypatch.setattr(unpickle, "_INSTRUCTIONS_BEFORE_LOOKING_AHEAD", 1000)
+    monkeypatch.setattr(limits, "OBJECTS", objects)
+    assert read_checkpoint(path).root[1] == value
+    monkeypatch.setattr(limits, "OBJECTS", objects - 10)
+    with pytest.raises(SbnconvError, match="objects") as refusal:
+        read_checkpoint(path)
+    assert refusal.traceback[-1].name == "refuse_if_too_large"
+
+
+def test_a_zip_with_too_many_records_is_refused_by_its_directory(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "OBJECTS", 700)
+    path = save([torch.ones(1) for _ in range(100)], tmp_path / "in.pt")
+    assert "lists more than 100 records" in cli_error("convert", path)
+
+
 def test_decompression_is_bounded_and_cleans_up(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "decompressed_bytes", lambda _: 1 << 20)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -238,6 +255,7 @@ def mutated(content, rng):
     return bytes(content[: rng.randrange(len(content))] if rng.random() < 0.05 else content)
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape")
 @pytest.mark.parametrize("name", WRITERS)
 def test_mutations_give_a_result_or_our_error(tmp_path, name):
     path = saved_as(name, tmp_path)
@@ -252,15 +270,16 @@ def test_mutations_give_a_result_or_our_error(tmp_path, name):
             # With a right checksum, so that the damage gets past that check.
             with_record(
                 file,
-                (".pkl", ".json"),
+                (".pkl", ".json", ".py", ".npy"),
                 lambda content: mutated(content, rng) if rng.random() < 0.6 else content,
             )
         else:
             file.write_bytes(mutated(originals[file], rng))
         refused += 1
         with contextlib.suppress(SbnconvError):
-            convert_file(ConvertOptions(path, Goal("sync"), dry_run=True))
+            read_checkpoint(path)
             refused -= 1
+            convert_file(ConvertOptions(path, Goal("sync"), dry_run=True))
             convert_file(
                 ConvertOptions(
                     path, Goal("plain"), tmp_path / "out", strip_prefix=True, device="cpu", force=True

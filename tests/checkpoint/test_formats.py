@@ -14,6 +14,7 @@ from sbnconv._load import load_model
 from sbnconv._load_options import LoadOptions
 from tests.checkpoint.files import WRITERS, saved_as, small_model
 from tests.equality import assert_same
+from tests.helpers import cli_error
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -22,8 +23,8 @@ def test_format_is_recognised_by_content_and_gives_layers_and_weights(tmp_path, 
     checkpoint = read_checkpoint(path)
     assert checkpoint.format.name == name
     [layer] = Contents(path).layers
-    assert (layer.name.removeprefix("model."), layer.channels) == ("1", 4)
-    records_class = name not in ("safetensors", "sharded", "torch-distributed")
+    assert (layer.name.rpartition(".")[2], layer.channels) == ("1", 4)
+    records_class = name not in ("safetensors", "sharded", "torch-distributed", "npz")
     assert layer.class_name == ("torch.nn.modules.batchnorm.BatchNorm2d" if records_class else None)
     assert np.array_equal(read_array(layer.tensors["running_var"]), small_model()[1].running_var.numpy())
 
@@ -61,7 +62,14 @@ mesh = init_device_mesh("cpu", (2,))
 whole = torch.arange(15.0).reshape(3, 5)
 state = {f"by{axis}.weight": distribute_tensor(whole, mesh, [Shard(axis)]) for axis in (0, 1)}
 state["one.weight"] = distribute_tensor(whole[:1], mesh, [Shard(0)])
+state["copied.weight"] = whole
 dcp.save({"model": state}, checkpoint_id=folder)
+dcp.save({"model": state}, checkpoint_id=folder + ".by_rank", use_collectives=False)
+dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(folder + ".hub", save_distributed=True))
+kind = dcp.filesystem.SerializationFormat.SAFETENSORS
+safe = dcp.FileSystemWriter(folder + ".safe", serialization_format=kind)
+dcp.save({"model": state, "step": 3}, storage_writer=safe)
+dcp.save({"model": state}, storage_writer=dcp.FileSystemWriter(folder + ".split", single_file_per_rank=False))
 torch.save(state, f"{folder}.rank{rank}")
 dist.destroy_process_group()
 """
@@ -75,11 +83,21 @@ def test_tensors_that_two_ranks_sharded_are_put_together(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    tensors = select_one(find_weight_sets(read_checkpoint(folder).root), None).tensors
     whole = np.arange(15.0).reshape(3, 5)
-    assert np.array_equal(read_array(tensors["by0.weight"]), whole)
-    assert np.array_equal(read_array(tensors["by1.weight"]), whole)
-    assert np.array_equal(read_array(tensors["one.weight"]), whole[:1])
+    for layout in ("dcp", "dcp.by_rank", "dcp.hub", "dcp.safe", "dcp.split"):
+        checkpoint = read_checkpoint(tmp_path / layout)
+        assert checkpoint.format.name == "torch-distributed"
+        tensors = select_one(find_weight_sets(checkpoint.root), None).tensors
+        for name in ("by0", "by1", "copied"):
+            assert np.array_equal(read_array(tensors[f"{name}.weight"]), whole)
+        assert np.array_equal(read_array(tensors["one.weight"]), whole[:1])
+
+    (tmp_path / "dcp.by_rank" / "__1.metadata").unlink()
+    assert "files of every rank" in cli_error("audit", tmp_path / "dcp.by_rank")
+    first = min((tmp_path / "dcp.hub").glob("*.safetensors"))
+    assert "one shard of several" in cli_error("audit", first)
+    first.unlink()
+    assert "some ranks are missing" in cli_error("audit", tmp_path / "dcp.hub")
 
     local = read_checkpoint(tmp_path / "dcp.rank0").root.get("by0.weight")
     assert (local.form, local.shape, local.subclass.rpartition(".")[2]) == ("opaque", (3, 5), "DTensor")

@@ -18,7 +18,16 @@ from hypothesis import strategies as st
 from torch.utils.serialization import config
 
 from sbnconv import SbnconvError
-from sbnconv._checkpoint import count_devices, move_tensors, read_checkpoint, tensors_in, write_checkpoint
+from sbnconv._checkpoint import (
+    Global,
+    Storage,
+    count_devices,
+    move_tensors,
+    read_checkpoint,
+    tensors_in,
+    walk,
+    write_checkpoint,
+)
 from sbnconv._checkpoint.values import read_array, stored_values
 from tests.equality import assert_same
 from tests.helpers import load, save
@@ -337,3 +346,13 @@ def test_a_file_replaced_between_reading_and_writing_is_refused(tmp_path):
     save({"w": torch.ones(5)}, path, _use_new_zipfile_serialization=False)
     with pytest.raises(SbnconvError, match="changed while"):
         write_checkpoint(checkpoint, tmp_path / "out.pt")
+
+
+@settings(max_examples=60)
+@given(value=TREES)
+def test_the_inventory_has_all_that_a_full_walk_meets(tmp_path_factory, value):
+    checkpoint = read_checkpoint(save(value, tmp_path_factory.getbasetemp() / "in.pt"))
+    nodes = [node for _, node in walk(checkpoint.root)]
+    assert checkpoint.inventory.tensors == list(tensors_in(checkpoint.root))
+    assert checkpoint.inventory.imports.keys() == {str(node) for node in nodes if isinstance(node, Global)}
+    assert checkpoint.inventory.storages.keys() == {node for node in nodes if isinstance(node, Storage)}

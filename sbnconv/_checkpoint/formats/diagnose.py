@@ -1,14 +1,15 @@
 """Files that are mistaken for checkpoints, and what to tell their owner."""
 
 import re
-from pathlib import Path
 
+from sbnconv._checkpoint.damage import truncated, unsupported
+from sbnconv._checkpoint.formats import distributed_safetensors
 from sbnconv._checkpoint.formats.archive import MAGIC
 from sbnconv._checkpoint.formats.source import OpenedFile
 from sbnconv._errors import SbnconvError
 from sbnconv._text import listing
 
-_WEIGHTS_FILE = re.compile(r"\.(pth?|th|ckpt|bin|pkl|pt2|safetensors|onnx|pth\.tar)$")
+_WEIGHTS_FILE = re.compile(r"\.(pth?|th|ckpt|bin|pkl|pt2|ptl|npz|pdparams|distcp|safetensors|onnx|pth\.tar)$")
 _NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(safetensors|bin)$")
 _COMPRESSED = {
     b"BZh": "bzip2",
@@ -18,7 +19,18 @@ _COMPRESSED = {
     b"Rar!": "RAR",
     b"\x1f\x8b": "gzip inside gzip",
 }
-_OTHER_FRAMEWORKS = {b"\x89HDF": "HDF5 (Keras)", b"\x93NUMPY": "numpy", b"GGUF": "GGUF"}
+_OTHER_FRAMEWORKS = {
+    b"\x89HDF": "an HDF5 (Keras)",
+    b"\x93NUMPY": "a numpy",
+    b"GGUF": "a GGUF",
+    b"\x04\0\0\0\x01\0\0\0\x03\0\0\0V 1": "a Lua Torch",
+    b"\x12\x01\0\0\0\0\0\0": "an MXNet",
+}
+_FLATBUFFERS = {
+    b"PTMF": "TorchScript in the flatbuffer format for mobile",
+    b"ET12": "an ExecuTorch program",
+    b"TFL3": "a TensorFlow Lite model",
+}
 
 
 def refuse_lone_shard(source: OpenedFile) -> None:
@@ -29,11 +41,15 @@ def refuse_lone_shard(source: OpenedFile) -> None:
             "it is one shard of a distributed checkpoint, or several files joined together. "
             "Pass the folder that holds .metadata and all the shards."
         )
-    if _NUMBERED_SHARD.search(name):
-        raise SbnconvError("it is one shard of several. Pass its folder, or the *.index.json in it.")
+    if _NUMBERED_SHARD.search(name) or distributed_safetensors.matches(source):
+        raise SbnconvError("it is one shard of several. Pass its folder.")
 
 
 def unrecognised(source: OpenedFile) -> SbnconvError:
+    if source.has_record("model.json") and source.has_record("version"):
+        return unsupported("it is TorchScript from torch 1.2 or earlier")
+    if program := _FLATBUFFERS.get(source.head[4:8]):
+        return unsupported(f"it is {program}", "Pass the model that it was made from.")
     return SbnconvError(_diagnose(source))
 
 
@@ -48,38 +64,28 @@ def _diagnose(source: OpenedFile) -> str:
     if head.startswith(MAGIC):
         return _archive("zip", source.archive.paths)
     if head[257:262] == b"ustar":
-        return _tar(source.path)
+        return _unfinished_tar(source) or _archive("tar", list(source.tar_members))
     for magic, name in _COMPRESSED.items():
         if head.startswith(magic):
             return f"it is compressed with {name}. Unpack it, and pass the checkpoint inside."
     for magic, name in _OTHER_FRAMEWORKS.items():
         if head.startswith(magic):
-            return f"it is a {name} file, not a PyTorch checkpoint. Pass a file that torch saved."
+            return f"it is {name} file, not a PyTorch checkpoint. Pass a file that torch saved."
     if not any(head):
         return "it starts with nothing but zeros. The save or download did not finish: do it again."
     return (
-        f"it is not a checkpoint in any format that sbnconv reads (it starts {head[:16]!r}). "
+        f"its format is unsupported, or it is not a checkpoint (it starts {head[:16]!r}). "
         "Pass a file from torch.save, a safetensors file or an ONNX file."
     )
 
 
-def _tar(path: Path) -> str:
-    import tarfile
-
-    try:
-        with tarfile.open(path, "r:") as archive:
-            names = [member.name for member, _ in zip(archive, range(1000), strict=False)]
-    except tarfile.TarError:
-        names = []
-    if {"pickle", "storages", "tensors"} <= set(names):
-        return "it is in the tar format of torch 0.1. Load it with torch, and save it again."
-    return _archive("tar", names)
+def _unfinished_tar(source: OpenedFile) -> str | None:
+    if "sys_info" not in source.tar_members:  # the first member of torch 0.1's format
+        return None
+    return str(truncated("its tar archive stops in the middle"))
 
 
 def _archive(kind: str, names: list[str]) -> str:
     if inside := [name for name in names if _WEIGHTS_FILE.search(name)]:
         return f"it is a {kind} archive that holds {listing(inside)}. Unpack it, and pass the file inside."
-    return (
-        f"it is a {kind} archive, not a checkpoint (it holds {listing(names) or 'nothing'}). "
-        "Unpack it, and pass the checkpoint inside."
-    )
+    return f"it is a {kind} archive of an unsupported kind: it holds {listing(names) or 'nothing'}."

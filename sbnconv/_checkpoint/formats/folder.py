@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from sbnconv._checkpoint.formats.distributed_safetensors import SHARD
 from sbnconv._errors import SbnconvError
 from sbnconv._text import listing
 
 # In the order that Hugging Face's own loaders prefer.
 _ENTRY_POINTS = (
     ".metadata",
+    "__0.metadata",
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -43,6 +45,8 @@ def entry_point(folder: Path) -> Path:
     for name in _ENTRY_POINTS:
         if (folder / name).is_file():
             return folder / name
+    if shards := [path for path in sorted(folder.glob("shard-*")) if SHARD.fullmatch(path.name)]:
+        return shards[0]
     if any(folder.glob("*.distcp")):
         raise SbnconvError(
             "the distributed checkpoint has no .metadata file. The save did not finish, or the copy "

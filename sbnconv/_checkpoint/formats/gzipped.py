@@ -1,10 +1,10 @@
 """Any single-file format inside gzip."""
 
-import gzip
+import zlib
 
 from sbnconv import _progress
 from sbnconv._checkpoint.damage import damaged, truncated
-from sbnconv._checkpoint.data import inflated
+from sbnconv._checkpoint.data import CHUNK, inflated
 from sbnconv._checkpoint.formats.source import OpenedFile
 
 
@@ -13,10 +13,13 @@ def matches(source: OpenedFile) -> bool:
 
 
 def unwrap(source: OpenedFile) -> OpenedFile:
+    import gzip
+
     try:
         with _progress.task("Decompressing"), gzip.open(source.path) as stream:
-            return OpenedFile(inflated([stream], source.file.size, "If it is genuine, gunzip it first."))
+            chunks = iter(lambda: stream.read(CHUNK), b"")
+            return OpenedFile(inflated(chunks, source.file.size, "If it is genuine, gunzip it first."))
     except EOFError as error:
         raise truncated("its gzip stream stops in the middle") from error
-    except gzip.BadGzipFile as error:
+    except (gzip.BadGzipFile, zlib.error) as error:
         raise damaged(f"its gzip stream is corrupt ({error})") from error

@@ -8,6 +8,7 @@ from typing import Any
 from sbnconv import _progress
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.damage import damaged
+from sbnconv._checkpoint.data import Data
 from sbnconv._checkpoint.formats.source import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor
 from sbnconv._checkpoint.tree import Checkpoint
@@ -19,12 +20,22 @@ _PACKED = "float4_e2m1fn_x2"
 
 
 def matches(source: OpenedFile) -> bool:
-    return source.head[4:9] == b"\0\0\0\0{"
+    return is_start(source.head)
+
+
+def is_start(head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"
 
 
 def read(source: OpenedFile) -> Checkpoint:
-    (length,) = _LENGTH.unpack_from(source.head)
-    header = read_json(source.file.part(_LENGTH.size, length), "its header")
+    checkpoint = read_data(source.file)
+    _validate(source.path)
+    return checkpoint
+
+
+def read_data(file: Data) -> Checkpoint:
+    (length,) = _LENGTH.unpack(file.read(0, _LENGTH.size))
+    header = read_json(file.part(_LENGTH.size, length), "its header")
     metadata = header.pop("__metadata__", None)
     tensors = {}
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -32,11 +43,10 @@ def read(source: OpenedFile) -> Checkpoint:
         if dtype is None:
             raise SbnconvError(f"{name} has the dtype {entry['dtype']}, which torch lacks. Cast it first.")
         start, stop = entry["data_offsets"]
-        data = source.file.part(_LENGTH.size + length + start, stop - start)
+        data = file.part(_LENGTH.size + length + start, stop - start)
         shape = entry["shape"]
         shape = [*shape[:-1], shape[-1] // 2] if dtype.name == _PACKED else shape
         tensors[name] = dense_tensor(data, dtype.name, shape)
-    _validate(source.path)
     return Checkpoint(tensors, metadata=metadata)
 
 

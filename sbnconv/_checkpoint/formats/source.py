@@ -1,6 +1,8 @@
 """A file or folder whose format is still to be recognised."""
 
+import itertools
 import json
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,19 @@ class OpenedFile:
     @cached_property
     def archive(self) -> Archive:
         return Archive(self.file)
+
+    @cached_property
+    def tar_members(self) -> dict[str, tuple[int, int]]:
+        """The offset and size of each of the first members, if it is a tar archive."""
+        if self.head[257:262] != b"ustar":
+            return {}
+        import tarfile
+
+        members = {}
+        with suppress(tarfile.TarError), tarfile.open(self.path, "r:") as archive:
+            for member in itertools.islice(archive, 1000):
+                members[member.name] = member.offset_data, member.size
+        return members
 
     def has_record(self, name: str) -> bool:
         return self.head.startswith(MAGIC) and name in self.archive

@@ -1,14 +1,13 @@
 """What `torch.save` has written since torch 1.6."""
 
 import struct
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sbnconv import _progress
 from sbnconv._checkpoint import dtypes, repickle
-from sbnconv._checkpoint.damage import damaged
+from sbnconv._checkpoint.damage import damaged, unsupported
 from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.source import OpenedFile
@@ -16,6 +15,9 @@ from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Checkpoint, Global, Storage
 from sbnconv._checkpoint.unpickle import Unpickler
 from sbnconv._errors import SbnconvError
+
+if TYPE_CHECKING:
+    import zipfile
 
 _ALIGNMENT = 64
 # These describe the exact bytes of the original, and `torch.load(mmap=True)` may believe them.
@@ -27,48 +29,61 @@ def matches(source: OpenedFile) -> bool:
 
 
 def read(source: OpenedFile) -> Checkpoint:
-    return read_archive(source.archive)
+    archive = source.archive
+    checkpoint = read_archive(archive)
+    others = [name for name in archive.names if not name.startswith("data/") and name != "data.pkl"]
+    checkpoint.records = {name: archive.record(name) for name in others if name not in _STALE_RECORDS}
+    return checkpoint
 
 
 def read_archive(archive: Archive, pickle_name: str = "data") -> Checkpoint:
     """Read `<pickle_name>.pkl`, whose storages are the records under `<pickle_name>/`."""
-    archive.require_little_endian()
-    records: dict[str, Data] = {}
-    storages: dict[tuple[str, str | None], Storage] = {}
+    unpickler = Unpickler(storage_loader(archive, f"{pickle_name}/{{}}"))
+    with archive.open(f"{pickle_name}.pkl") as file:
+        root = unpickler.load(file)
+    return Checkpoint(root, unwritable=unpickler.unwritable)
 
-    def load_storage(identifier: Any) -> Storage:
+
+def storage_loader(archive: Archive, record_name: str) -> Callable[[Any], Storage]:
+    """Turns persistent ids into storages. `record_name` has `{}` in the place of a storage's key."""
+    archive.require_little_endian()
+    storages: dict[tuple[Any, str | None], Storage] = {}
+
+    def load(identifier: Any) -> Storage:
         if isinstance(identifier, str):
             raise SbnconvError("it was saved with pickle protocol 0, which torch itself cannot load again.")
-        _, storage_type, key, device, length = identifier
+        # TorchScript added an unused sixth field until torch 1.4.
+        _, storage_type, key, device, length = identifier[:5]
         dtype, size = storage_size(storage_type, key, device, length)
-        name = f"{pickle_name}/{key}"
-        if name not in records:
-            records[name] = archive.record(name)
-        if records[name].size != size:
-            raise damaged(f"its record {name} has {records[name].size:,} bytes where {size:,} are expected")
-        return storages.setdefault((name, dtype), Storage(dtype, device, records[name]))
+        if storage := storages.get((key, dtype)):
+            return storage
+        name = record_name.format(key)
+        # TorchScript need not write a record for a storage that has no bytes.
+        data = Memory(b"") if device == "meta" or (not size and name not in archive) else archive.record(name)
+        if data.size < size and device != "meta":
+            raise damaged(f"its record {name} has {data.size:,} bytes where {size:,} are expected")
+        storage = storages[key, dtype] = Storage(dtype, device, data)
+        return storage
 
-    unpickler = Unpickler(load_storage)
-    with archive.checked(f"{pickle_name}.pkl").stream() as file:
-        root = unpickler.load(file)
-    others = [name for name in archive.names if name != "data.pkl" and not name.startswith("data/")]
-    kept = {name: archive.record(name) for name in others if name not in _STALE_RECORDS}
-    return Checkpoint(root, unwritable=unpickler.unwritable, records=kept)
+    return load
 
 
 def storage_size(storage_type: Any, key: Any, device: Any, length: Any) -> tuple[str | None, int]:
     """The dtype and byte count of the storage in a persistent id."""
-    if not (isinstance(key, str | int) and isinstance(device, str) and isinstance(length, int)):
-        raise damaged("a storage is described wrongly")
+    if not (isinstance(key, (str, int)) and isinstance(device, str) and isinstance(length, int)):
+        raise unsupported("a storage is described in an unknown way")
+    if dtype := dtypes.BY_STORAGE.get(storage_type.name):
+        return dtype.name, length * dtype.itemsize
     if storage_type.name in ("UntypedStorage", "_UntypedStorage"):
         return None, length
-    dtype = dtypes.BY_STORAGE.get(storage_type.name)
-    if dtype is None:
-        raise damaged(f"a storage has the unknown type {storage_type}")
-    return dtype.name, length * dtype.itemsize
+    if scripted := dtypes.BY_NAME.get(storage_type.name.removesuffix("Storage").lower()):
+        return scripted.name, length * scripted.itemsize  # TorchScript has a type for each: `UInt16Storage`
+    raise unsupported(f"a storage has the unknown type {storage_type}")
 
 
 def write(checkpoint: Checkpoint, path: Path, substitutes: Mapping[Any, Any]) -> None:
+    import zipfile
+
     keys: dict[Data, str] = {}
     types = {dtype.name: Global("torch", name) for name, dtype in dtypes.BY_STORAGE.items()}
     untyped = Global("torch.storage", "UntypedStorage")
@@ -110,8 +125,10 @@ def corrupt(root: Any, data: Data, otherwise: str = "a tensor") -> SbnconvError:
     return damaged(f"the bytes of {next(owners, None) or otherwise} do not match their checksum")
 
 
-def _aligned_member(name: str, size: int, position: int) -> tuple[zipfile.ZipInfo, bool]:
+def _aligned_member(name: str, size: int, position: int) -> "tuple[zipfile.ZipInfo, bool]":
     """A stored member whose header is padded so that its data can be memory-mapped."""
+    import zipfile
+
     member = zipfile.ZipInfo(name)
     member.CRC = member.compress_size = 0
     member.file_size = size

@@ -1,0 +1,88 @@
+"""Weights that are numpy arrays, as Paddle and Detectron save them, become tensors of the tree."""
+
+from typing import Any
+
+from sbnconv._checkpoint import dtypes
+from sbnconv._checkpoint.damage import MALFORMED
+from sbnconv._checkpoint.data import Data, Memory
+from sbnconv._checkpoint.key_names import foreign_layers, names_weight
+from sbnconv._checkpoint.tensors import contiguous_stride, dense_tensor
+from sbnconv._checkpoint.traversal import walk
+from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
+
+UNKNOWN_NAMES = "its numpy arrays may come from a framework that names or stores BatchNorm in another way"
+_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+
+
+def adopt_arrays(checkpoint: Checkpoint) -> None:
+    """Put tensors in the place of the arrays in each dict of weights.
+
+    Beside torch's own weights, arrays are random state or metrics, and stay as they are.
+    """
+    inventory = checkpoint.inventory
+    if not any(map(_builds_array, inventory.imports)):
+        return
+    if any(names_weight(path) for path, _ in inventory.tensors):
+        return
+    checkpoint.hidden_layers = UNKNOWN_NAMES
+    adopted: dict[int, Tensor | None] = {}
+    for entries in _dicts(checkpoint.root):
+        arrays = {key: value for key, value in entries.items() if type(key) is str and _holds_array(value)}
+        if not (any(map(names_weight, arrays)) or foreign_layers(arrays)):
+            continue
+        for key, value in arrays.items():
+            if id(value) not in adopted:
+                adopted[id(value)] = _as_tensor(value[1] if isinstance(value, tuple) else value)
+            if tensor := adopted[id(value)]:
+                entries[key] = tensor
+                checkpoint.arrays[tensor] = value
+
+
+def array_tensor(data: Data, descriptor: str, shape: Any, *, is_fortran: bool) -> Tensor | None:
+    """None if torch has no such dtype. `descriptor` is numpy's name for it, such as `<f4`."""
+    order, kind, size = descriptor[0], descriptor[1], descriptor[2:]
+    name = "bool" if kind == "b" else f"{_KINDS.get(kind)}{int(size) * 8 if size.isdecimal() else ''}"
+    if order == ">" or name not in dtypes.BY_NAME:
+        return None
+    return dense_tensor(data, name, shape, contiguous_stride(shape[::-1])[::-1] if is_fortran else None)
+
+
+def _dicts(root: Any) -> list[dict[Any, Any]]:
+    """Not those inside other objects, whose classes expect arrays when they are loaded."""
+
+    def is_container(node: Any) -> bool:
+        return not isinstance(node, Object) or entries_of(node) is not None
+
+    return [node for _, node in walk(root, is_container) if isinstance(node, dict)]
+
+
+def _builds_array(name: str) -> bool:
+    return name.startswith("numpy.") and name.endswith(("._reconstruct", "._frombuffer"))
+
+
+def is_array(node: Any) -> bool:
+    """Whether it is the stand-in for a numpy array."""
+    return isinstance(node, Object) and _builds_array(node.class_name)
+
+
+def _holds_array(node: Any) -> bool:
+    """Below the top of a file, Paddle pairs each array with its name."""
+    is_pair = isinstance(node, tuple) and len(node) == 2 and isinstance(node[0], str)
+    return is_array(node[1] if is_pair else node)
+
+
+def _as_tensor(array: Object) -> Tensor | None:
+    try:
+        if array.func.name == "_frombuffer":
+            content, dtype, shape, order = array.args
+            is_fortran = order == "F"
+        else:
+            shape, dtype, is_fortran, content = array.state[-4:]
+        if isinstance(content, Object):  # Below protocol 3, bytes are `_codecs.encode(text, "latin1")`.
+            content = content.args[0] if content.args else b""
+        if not isinstance(content, bytes | bytearray | str):
+            return None
+        descriptor = "".join((dtype.state[1], dtype.args[0]))
+        return array_tensor(Memory(content), descriptor, shape, is_fortran=bool(is_fortran))
+    except MALFORMED:
+        return None  # It stays an array, which audit reports as unchecked.
