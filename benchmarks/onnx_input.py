@@ -4,12 +4,16 @@ python -m benchmarks.onnx_input
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+
+import sbnconv
 
 # In a process of its own, since a child's peak memory starts at its parent's.
 WRITE = """
@@ -46,6 +50,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
+    compileall.compile_dir(Path(sbnconv.__file__).parent, quiet=1)  # as pip has done for the peer
     runs = {name: [] for name in CONTENDERS}
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-c", WRITE, f"{folder}/model.onnx"], check=True)

@@ -1,7 +1,6 @@
 """Folds a file that is ONNX already. Never imports torch."""
 
 import math
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +35,7 @@ from sbnconv._onnx import (
     select_outputs,
     set_input_shapes,
 )
+from sbnconv._output import temporary_folder
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report
 from sbnconv._text import count, listing
@@ -158,8 +158,8 @@ def _change_interface(model: ir.Model, inputs: GraphInputs, options: ExportOptio
 @contextmanager
 def _saved(model: ir.Model) -> Iterator[Path]:
     """A temporary file of `model`, with only what its outputs need."""
-    with tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
-        path, needed = Path(folder) / "original.onnx", model.clone()
+    with temporary_folder() as folder:
+        path, needed = folder / "original.onnx", model.clone()
         needed.ir_version = max(needed.ir_version, 4)  # Before 4, an initializer had to be an input.
         remove_leftovers(needed)
         save_onnx(needed, path)

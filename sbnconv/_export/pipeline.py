@@ -21,6 +21,7 @@ from sbnconv._onnx import (
     float_type,
     module_paths,
     needs_external_data,
+    release_weights,
     save_onnx,
 )
 from sbnconv._output import atomic_output, check_destination, temporary_folder
@@ -129,7 +130,7 @@ def fold_verify_write(
         if flaw := output_check.flaw_in_original():
             _refuse_original(flaw, result, source, report)
         save_onnx(model, scratch)
-        del model
+        release_weights(model)
         with temporary_folder() as folder:
             versions = _Versions(source, output_check, options.precision, folder)
             with task("Verifying in onnxruntime"):

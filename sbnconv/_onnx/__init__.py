@@ -3,7 +3,14 @@
 from sbnconv._onnx.constants import compute_constants
 from sbnconv._onnx.dims import Dim, dims_of, product
 from sbnconv._onnx.evaluate import Evaluator
-from sbnconv._onnx.files import external_data_path, external_files, load_onnx, needs_external_data, save_onnx
+from sbnconv._onnx.files import (
+    external_data_path,
+    external_files,
+    load_onnx,
+    needs_external_data,
+    release_weights,
+    save_onnx,
+)
 from sbnconv._onnx.graph import (
     WEIGHTED,
     attribute,
@@ -101,6 +108,7 @@ __all__ = [
     "optimize",
     "product",
     "readers",
+    "release_weights",
     "remove_if_unused",
     "remove_leftovers",
     "rename_sizes",

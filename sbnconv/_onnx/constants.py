@@ -17,7 +17,7 @@ import onnx_ir.passes.common as passes
 from sbnconv._data import Array
 from sbnconv._errors import CannotRun
 from sbnconv._onnx.evaluate import Evaluator
-from sbnconv._onnx.graph import REARRANGING, attribute, is_used, operand, operator, replace
+from sbnconv._onnx.graph import REARRANGING, attribute, is_used, operand, operator, replace, subgraphs
 from sbnconv._onnx.shapes import complete_shapes
 from sbnconv._onnx.storage import Scaled, is_large_and_narrow, set_storage, storage_of
 
@@ -29,6 +29,7 @@ _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a Dropout that is off.
 _MISREAD_BY_THE_REFERENCE = ("MaxPool", "AveragePool", "Resize", "Upsample")
 _OLDEST_OPSET_OF_THE_REFERENCE = 14
+_RESOLVED_BY_ONNXSCRIPT = ("Shape", "Size", "Identity", "Cast", "CastLike", "Dropout", "Expand")
 _ONLY_MOVE_NUMBERS = (*REARRANGING, "Slice", "Split", "Gather")
 
 
@@ -40,9 +41,14 @@ def compute_constants(model: ir.Model, *, copy_shared: bool, keep_narrow: bool =
         copy_shared: Also compute from large tensors that have other uses, though the file then grows.
         keep_narrow: Weights that are stored in a narrower type than they are used in stay so.
     """
-    from onnxscript import optimizer  # Not needed to read a file, and slow to import.
-
     model.ir_version = max(model.ir_version, 4)  # Before 4, an initializer had to be an input.
+    if not any(map(_may_give_a_constant, model.graph.all_nodes())):
+        with _without_defaults(model):
+            _remove_unused(model, [])
+            complete_shapes(model)
+        return
+    from onnxscript import optimizer  # Slow to import.
+
     compute = partial(
         optimizer.fold_constants,
         model,
@@ -108,6 +114,13 @@ class _Computer:
             if value.const_value is not None and (self._copy_shared or len(value.uses()) == 1)
         )
         return math.prod(shape.numpy()) <= max(_SMALL, freed)
+
+
+def _may_give_a_constant(node: ir.Node) -> bool:
+    """Or may go: onnxscript also removes what does nothing, and takes sequences apart."""
+    if operator(node) in _RESOLVED_BY_ONNXSCRIPT or "Sequence" in node.op_type or subgraphs(node):
+        return True
+    return all(value is None or value.is_initializer() for value in node.inputs)
 
 
 def _numbers(value: ir.Value) -> Array:

@@ -67,6 +67,13 @@ def save_onnx(model: ir.Model, path: Path) -> None:
         write_model(file, proto, list(large.values()))
 
 
+def release_weights(model: ir.Model) -> None:
+    """For a model that is done with. A graph is full of cycles, so dropping it frees nothing for a while."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            value.const_value = None
+
+
 def needs_external_data(model: ir.Model) -> bool:
     return sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES
 
