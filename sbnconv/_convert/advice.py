@@ -1,6 +1,7 @@
 """What to do with a file that has only weights, and so no class to change."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sbnconv._architectures import Part, Recognition, recognise
 from sbnconv._checkpoint import WeightSet, candidates
@@ -14,6 +15,14 @@ _MOST_COMMANDS = 3
 
 def advise(contents: Contents, options: ConvertOptions, report: Report) -> None:
     """Add the ways on to the notes of `report`, and the architecture if the weights show it."""
+    if _is_numpy(contents):
+        reason = "only its weights are in the file, as numpy arrays"
+        report.layers = [replace(layer, reason=reason) for layer in report.layers]
+        report.notes.append(
+            "The weights are numpy arrays, which record no class to change. Load them into a torch model "
+            f"with their own project's tools, and convert that: {_python_call(options)}"
+        )
+        return
     if contents.checkpoint.format.program:
         cause = "A program's layers are compiled, so there is no class"
     else:
@@ -35,6 +44,13 @@ def advise(contents: Contents, options: ConvertOptions, report: Report) -> None:
         report.notes.append(
             "To save a whole converted model, name the code that builds it: --model my_models.py:build"
         )
+
+
+def _is_numpy(contents: Contents) -> bool:
+    checkpoint = contents.checkpoint
+    # An npz archive is the one format that records no devices and may name its layers in another way.
+    is_archive = bool(checkpoint.hidden_layers) and not checkpoint.format.records_devices
+    return is_archive or bool(checkpoint.arrays)
 
 
 def _python_call(options: ConvertOptions) -> str:

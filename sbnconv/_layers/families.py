@@ -80,7 +80,8 @@ INPLACE_ABN = Family(
 
 FAMILIES = (
     *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", spatial_dims=n) for n in _SPATIAL_DIMS),
-    Family(("torch.nn.modules.batchnorm._BatchNorm",), "plain"),
+    # The second is what frozen TorchScript has in place of a class: the operator's name.
+    Family(("torch.nn.modules.batchnorm._BatchNorm", "torch.batch_norm"), "plain"),
     Family((TORCH_SYNC,), "torch-sync", synchronised=True, is_torch_sync=True, machinery=_TORCH_SYNC),
     *(
         Family((f"sbnconv.nn.SyncBatchNorm{n}d",), "sync", synchronised=True, spatial_dims=n, machinery=_OURS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sbnconv import _subclasses
-from sbnconv._checkpoint import Global, Object, Tensor, WeightSet
+from sbnconv._checkpoint import Global, Object, Tensor, WeightSet, foreign_layers
 from sbnconv._layers import modules
 from sbnconv._layers.families import ANY_NDIM, FROZEN, SCRIPTED, SPATIAL_DIMS, Family, family_of
 from sbnconv._layers.modules import AnyModule, FoundModule, Place
@@ -118,10 +118,13 @@ def layers_from_keys(weights: WeightSet, class_names: Mapping[str, str]) -> list
         class_names: The class of each module by its path, if the file's format records that.
     """
     by_path: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in weights.tensors.items():
+    named = weights.tensors
+    for key, tensor in named.items():
         path, _, role = key.rpartition(".")
         if role in ROLES:
             by_path.setdefault(path, {})[role] = tensor
+    for path, keys in foreign_layers(named).items():  # Paddle's `_variance`, and the like
+        by_path[path] = {role: named[key] for role, key in keys.items()}
     layers = []
     for path, tensors in by_path.items():
         place = Place(weights.name, path)

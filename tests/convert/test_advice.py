@@ -2,6 +2,7 @@
 
 import shlex
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,3 +39,12 @@ def test_a_known_backbone_under_an_unknown_head_gets_no_command(tmp_path):
     report = cli_json("convert", save(model.state_dict(), tmp_path / "in.pt"))
     assert (commands(report), report["architecture"]) == ([], None)
     assert "shufflenet_v2_x0_5" in report["notes"][-1]
+
+
+def test_another_frameworks_arrays_are_not_said_to_load_into_torch(tmp_path):
+    names = ("weight", "bias", "_mean", "_variance")
+    np.savez(tmp_path / "in.npz", **{f"bn.{name}": np.ones(4, "f4") for name in names})
+    report = cli_json("convert", tmp_path / "in.npz")
+    assert [(layer["name"], layer["channels"]) for layer in report["layers"]] == [("bn", 4)]
+    assert "numpy arrays" in report["notes"][0]
+    assert "either kind" not in str(report)
