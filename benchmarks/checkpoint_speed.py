@@ -2,6 +2,8 @@
 
 python -m benchmarks.checkpoint_speed [--runs 9] [--gigabytes 1 5]
 
+With `--runs 3 --gigabytes` and no sizes, it takes under two minutes.
+
 Peak memory needs a POSIX system. The large files are written to the temporary folder.
 """
 
@@ -25,6 +27,20 @@ model(torch.randn(4, 3, 64, 64))
 torch.save(model, sys.argv[1])
 torch.save(model.state_dict(), sys.argv[2])
 """
+MAKE_MANY = """
+import sys, torch
+from torch import nn
+model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)) for _ in range(3000)))
+for block in model:
+    block(torch.randn(4, 8, 2, 2))
+torch.save(model.state_dict(), sys.argv[1])
+"""
+MAKE_TOO_MANY = """
+import pickle, sys
+from sbnconv._checkpoint import limits
+with open(sys.argv[1], "wb") as file:
+    pickle.dump([MEMBER for n in range(limits.OBJECTS + 1)], file, 2)
+"""
 MAKE_LARGE = """
 import sys, torch
 from torch import nn
@@ -44,12 +60,15 @@ print([k for k, v in state.items() if not v.isfinite().all() or (k.endswith("_va
 """
 
 
-def measure(*arguments: object) -> tuple[float, float]:
+def measure(*arguments: object, expected_status: int = 0) -> tuple[float, float]:
     """Seconds, and peak resident MiB, of one Python process."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    errors = subprocess.DEVNULL if expected_status else None
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors
+    )
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) != expected_status:
         raise SystemExit(f"failed: {arguments}")
     return time.perf_counter() - start, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
 
@@ -73,6 +92,14 @@ def compare(command: str, label: str, path: Path, runs: int) -> None:
     )
 
 
+def refusals(path: Path) -> None:
+    print("\n| Refusing a file just past the object limit | Time | Peak |\n| --- | --- | --- |")
+    for label, member in {"Lists": "[]", "Strings": "str(n)", "Dicts": "{'step': n}"}.items():
+        measure("-c", MAKE_TOO_MANY.replace("MEMBER", member), path)
+        seconds, peak = min(measure("-m", "sbnconv", "audit", path, expected_status=2) for _ in range(2))
+        print(f"| {label} | {seconds:.2f} s | {peak:.0f} MiB |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=9)
@@ -88,10 +115,13 @@ def main() -> None:
         compare("convert", "ResNet-50, whole", whole, options.runs)
         compare("audit", "ResNet-50, whole", whole, options.runs)
         compare("audit", "ResNet-50, weights", weights, options.runs)
+        measure("-c", MAKE_MANY, weights)
+        compare("audit", "21,000 small tensors", weights, options.runs)
         for size in options.gigabytes:
             measure("-c", MAKE_LARGE, whole, size)
             for command in ("convert", "audit"):
                 compare(command, f"{size} GiB, whole", whole, runs=1)
+        refusals(weights)
 
 
 if __name__ == "__main__":

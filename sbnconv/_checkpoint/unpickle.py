@@ -30,7 +30,7 @@ _LONG_BINPUT, _BINPUT, _MEMOIZE = pickle.LONG_BINPUT[0], pickle.BINPUT[0], pickl
 _LONG_BINGET, _BINGET, _BININT1 = pickle.LONG_BINGET[0], pickle.BINGET[0], pickle.BININT1[0]
 _MARK, _TUPLE, _TUPLE1 = pickle.MARK[0], pickle.TUPLE[0], pickle.TUPLE1[0]
 _EMPTY_LIST, _EMPTY_DICT, _REDUCE = pickle.EMPTY_LIST[0], pickle.EMPTY_DICT[0], pickle.REDUCE[0]
-_POP, _STOP = pickle.POP[0], pickle.STOP[0]
+_BINPERSID, _POP, _STOP = pickle.BINPERSID[0], pickle.POP[0], pickle.STOP[0]
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False, ord(")"): ()}
 _uint4 = struct.Struct("<I").unpack
 
@@ -129,6 +129,8 @@ class Unpickler:
                 stack.append(memo[_uint4(read(4))[0]])
             elif code == _BINPUT:
                 memo[read(1)[0]] = stack[-1]
+            elif code == _BINPERSID:
+                stack[-1] = self._persistent_node(stack[-1])
             elif code in LITERALS:
                 stack.append(LITERALS[code](file))
             elif code == _POP and stack and type(stack[-1]) is not Object:
@@ -145,9 +147,9 @@ class Unpickler:
                 raise ValueError(f"{code:#04x} is not an instruction")
         return False
 
-    def _load_persistent(self) -> None:
+    def _persistent_node(self, identifier: Any) -> Any:
         try:
-            self._stack[-1] = self._persistent(self._stack[-1])
+            return self._persistent(identifier)
         except MALFORMED as error:
             raise unfamiliar("a reference to a storage", error) from error
 
@@ -221,8 +223,7 @@ class Unpickler:
             case "LIST":
                 self._push_new(self._pop_to_mark())
             case "PERSID":
-                stack.append(argument)
-                self._load_persistent()
+                stack.append(self._persistent_node(argument))
             case "NEWOBJ_EX":
                 cls, args, kwargs = self._pop(3)
                 self._push_new(Object(cls, _arguments(args), "new", kwargs))
@@ -311,7 +312,6 @@ class Unpickler:
 
 
 _STEPS: dict[int, Callable[[Unpickler], object]] = {
-    pickle.BINPERSID[0]: Unpickler._load_persistent,
     pickle.BUILD[0]: Unpickler._build,
     pickle.NEWOBJ[0]: Unpickler._new_object,
     pickle.POP[0]: Unpickler._discard,

@@ -1,5 +1,6 @@
 """The command line: the only code that prints. A job is imported only when its command runs."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -78,6 +79,9 @@ def _top(
 
 
 def main() -> None:
+    # Typer would build every command's parameters before it looks at the arguments.
+    called = [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]
+    app.registered_commands = called or app.registered_commands
     supervisor.allow_forking()
     with process.command_process():
         app(prog_name="sbnconv")

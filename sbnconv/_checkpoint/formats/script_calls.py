@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-_TOKEN = re.compile(
+_TOKEN = (
     r"""(?P<call>\b(?:torch|ops\.\w{1,40})\.\w{0,40}batch_norm\w{0,40}\()"""
     r"""|(?P<open>[(\[{])|(?P<close>[)\]}])|(?P<comma>,)|"(?:[^"\\\n]|\\.)*+"?"""
 )
@@ -16,7 +16,7 @@ def batch_norm_calls(code: str) -> Iterator[list[str]]:
     """The arguments of each call. Every variant starts with the input, weight, bias, mean and variance."""
     # For each open bracket, where its arguments start. None if it belongs to anything else.
     brackets: list[list[int] | None] = []
-    for token in _TOKEN.finditer(code):
+    for token in re.finditer(_TOKEN, code):
         if token.lastgroup in ("call", "open"):
             brackets.append([token.end()] if token.lastgroup == "call" else None)
         elif token.lastgroup and brackets:
