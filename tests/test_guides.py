@@ -85,3 +85,10 @@ def test_gate_in_ci(tmp_path):
     assert "status 1" in output
     assert "negative-variance ['block2.bn.running_var']" in output
     assert "<html" in (tmp_path / "report.html").read_text()
+
+
+def test_bad_in_eval(tmp_path):
+    output = follow("bad-in-eval.md", tmp_path)
+    assert output.count("warning[stale-statistics] block2.bn\n") == 1
+    accuracies = [round(float(number)) for number in re.findall(r"\.pt: ([\d.]+)%", output)]
+    assert accuracies == [100, 86, 100]
