@@ -14,7 +14,7 @@ from sbnconv._run import open_model_data, set_statistics
 def recalibrate_live(
     model: torch.nn.Module, data: DataOptions, patterns: LayerPatterns, limit: int | None, *, local: bool
 ) -> Report:
-    for module in model.modules():
+    for _, module in model.named_modules():
         if any(".fsdp." in cls.__module__ for cls in type(module).__mro__):
             raise SbnconvError(
                 f"the model is sharded ({class_name(module)}), so its ranks cannot run different batches. "

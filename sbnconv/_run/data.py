@@ -16,6 +16,7 @@ from sbnconv._inputs import InputSpec
 from sbnconv._run.arguments import parameter_names
 from sbnconv._run.batches import leading_weight
 from sbnconv._run.guess import guessed_inputs
+from sbnconv._run.shadows import unshadowed
 from sbnconv._run.statistics import measure_layers
 
 _IMAGE_SIZE = 224
@@ -46,7 +47,8 @@ def open_model_data(
         SbnconvError: The data cannot be read, or the model does not run on it.
     """
     inputs = _model_inputs(model, specs)
-    shapes = _image_shapes(model, specs[0].shape if specs else input_shape)
+    with unshadowed(model):
+        shapes = _image_shapes(model, specs[0].shape if specs else input_shape)
     failure = None
     read = partial(open_data, options, limit=limit, limit_bytes=limit_bytes, configured=configured)
     for samples in _readings(options, inputs, shapes, read):

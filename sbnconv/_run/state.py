@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from sbnconv._errors import SbnconvError
+from sbnconv._run.shadows import unshadowed
 
 
 @contextmanager
@@ -22,12 +23,19 @@ def preserved_state(module: torch.nn.Module, device: torch.device | str | None =
         module: The model, which no other thread may use meanwhile.
         device: Where to put the copies. By default each stays where its tensor is.
     """
+    with unshadowed(module), _restoring_everything(module, device):
+        yield
+
+
+@contextmanager
+def _restoring_everything(module: torch.nn.Module, device: torch.device | str | None) -> Iterator[None]:
     tensors = tensors_of(module)
     if any(torch.nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise SbnconvError("the model has lazy modules, and so tensors without values. Run it once first.")
     if device is not None and any(tensor.is_meta for tensor in tensors):
         raise SbnconvError("the model has tensors without values. Load its weights first.")
     modes = [(child, child.training) for child in module.modules() if hasattr(child, "training")]
+    learnt = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
     attributes = [vars(child) for child in module.modules()]
     caches = (value for own in attributes for value in own.values() if isinstance(value, dict | list | set))
     containers: list[tuple[Any, Any]] = [(each, each.copy()) for each in (*attributes, *caches)]
@@ -47,20 +55,19 @@ def preserved_state(module: torch.nn.Module, device: torch.device | str | None =
                 container.update(contents)
         for child, training in modes:  # TorchScript keeps the flag outside `vars`.
             child.training = training
+        for parameter, requires_grad in learnt:  # A model's own train() or eval() may freeze some.
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad = requires_grad
 
 
 def held_in_eval(model: torch.nn.Module, modules: Collection[torch.nn.Module]) -> set[torch.nn.Module]:
     """Those in eval mode in a training model. A model in eval mode is asked what its train() would leave."""
     if model.training:
         return {module for module in modules if not module.training}
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     with preserved_state(model):
         with suppress(Exception):  # The model's own train() may refuse.
             model.train()
-        held = {module for module in modules if model.training and not module.training}
-    for parameter, requires_grad in flags:  # Such a train() often freezes parameters too.
-        parameter.requires_grad = requires_grad
-    return held
+        return {module for module in modules if model.training and not module.training}
 
 
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:

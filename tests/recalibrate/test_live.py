@@ -181,3 +181,27 @@ def test_after_an_error_nothing_has_changed(build, data, options, match):
     with pytest.raises(SbnconvError, match=match):
         recalibrate(model, data(), **options)
     assert_same(before, model)
+
+
+class ShadowsModules(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = network()
+        self.modules = list(self.body)
+
+    def train(self, mode=True):
+        self.body[0].requires_grad_(False)
+        return super().train(mode)
+
+    def forward(self, x):
+        for module in self.modules:
+            x = module(x)
+        return x
+
+
+def test_a_model_that_shadows_a_method_and_freezes_in_train():
+    model = ShadowsModules()
+    recalibrate(model, X)
+    assert_statistics(model.body, as_one_batch(network(), X))
+    assert model.modules == list(model.body)
+    assert model.body[0].weight.requires_grad
