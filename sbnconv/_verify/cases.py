@@ -9,7 +9,7 @@ from itertools import chain
 from sbnconv._data import BATCH, MOST_NUMBERS, Examples, Sizes
 from sbnconv._errors import CannotRun
 from sbnconv._verify.case import CALLERS_EXAMPLE, Case, count_infinite, has_nan
-from sbnconv._verify.made_up_cases import NOISE, OTHER_RECIPES, SHAPES, CaseMaker
+from sbnconv._verify.made_up_cases import NOISE, OTHER_RECIPES, SHAPES, VARIED_RECIPES, CaseMaker
 from sbnconv._verify.real_cases import data_cases, example_case
 from sbnconv._verify.runner import Runner
 from sbnconv._verify.signal import Signal, liveliness, signals
@@ -22,6 +22,8 @@ _MOST_SAMPLES = 256
 _MOST_DATA_NUMBERS = 16 * 3 * 224 * 224
 _LEAST_SAMPLES = 4
 _SEARCH = 8
+# Made-up cases are added while the inputs and outputs of all cases hold fewer numbers than this.
+_CHEAP_NUMBERS = 4 * 3 * 224 * 224
 
 
 class FixedAxis(CannotRun):
@@ -49,6 +51,7 @@ def make_cases(original: Runner, examples: Examples) -> list[Case]:
     if examples.is_given:
         cases.append(example_case(original, examples))
     cases += _from_data(data_cases(original, examples, cases[0].batch_size), cases)
+    cases += _while_cheap(maker, small, cases)
     cases += _more_telling(_other_recipes(maker, small), cases)
     if small != large and liveliness(most_informative(cases)) > liveliness(cases[1]):
         cases = with_sizes(cases, [{**large, BATCH: cases[1].batch_size}], original, examples, again=True)
@@ -143,13 +146,32 @@ def _other_recipes(maker: CaseMaker, sizes: Sizes) -> Iterator[Case]:
             yield maker.make_exactly(sizes, recipe, seed)
 
 
+def _while_cheap(maker: CaseMaker, sizes: Sizes, cases: list[Case]) -> list[Case]:
+    """More cases for a small model. A fault in one channel shows only on an input that excites it."""
+    each = _numbers(cases[0])
+    wanted = min((_CHEAP_NUMBERS - sum(map(_numbers, cases))) // max(each, 1), len(VARIED_RECIPES))
+    more = []
+    for seed, recipe in enumerate(VARIED_RECIPES[: max(wanted, 0)], 200):
+        with suppress(CannotRun):
+            more.append(maker.make_exactly(sizes, recipe, seed))
+    return [case for case in more if _is_finite_like(case, cases[0])]
+
+
+def _numbers(case: Case) -> int:
+    return sum(array.size for array in (*case.inputs, *case.expected))
+
+
+def _is_finite_like(case: Case, first: Case) -> bool:
+    return not has_nan(case.expected) and count_infinite(case.expected) <= count_infinite(first.expected)
+
+
 def _more_telling(candidates: Iterator[Case], cases: list[Case]) -> list[Case]:
     """Those candidates that make an output show more. None is drawn once every output is clear."""
     cases = _usable(cases)
     shown = signals(cases)
     kept: list[Case] = []
     while min(shown) < Signal.CLEAR and (case := next(candidates, None)) is not None:
-        if has_nan(case.expected) or count_infinite(case.expected) > count_infinite(cases[0].expected):
+        if not _is_finite_like(case, cases[0]):
             continue
         with_it = signals([*cases, *kept, case])
         if any(after > before for before, after in zip(shown, with_it, strict=True)):

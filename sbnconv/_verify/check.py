@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -114,19 +115,28 @@ class OutputCheck:
                 return self.failure(
                     f"the graph has {count(len(arrays), 'output')} instead of {len(self._names)}"
                 )
+        runtime = None if unfolded is None else cache(unfolded)
         results = {reference: reference.compare(arrays) for reference, arrays in actual.items()}
-        runtime = None
-        for sample in _SAMPLES:
-            failing = [reference for reference, each in results.items() if any(c.problem for c in each)]
-            is_hopeless = any(c.problem and not c.may_be_rounding for each in results.values() for c in each)
-            if not failing or (sample.is_last_resort and is_hopeless):
-                break
-            untried = [reference for reference in failing if (reference, sample) not in self._taken]
-            if untried and sample.kind is _Kind.RUNTIME and unfolded is not None:
-                runtime = runtime or unfolded()
-            self._take(sample, untried, runtime)
-            results |= {reference: reference.compare(actual[reference]) for reference in untried}
-        return self._verdict(results)
+
+        def widen(sample: _Sample, references: Sequence[Reference]) -> None:
+            untried = [each for each in references if (each, sample) not in self._taken]
+            failing = [each for each in untried if _worst(results[each]).problem]
+            self._take(sample, failing, runtime)
+            results.update({each: each.compare(actual[each]) for each in failing})
+
+        while True:
+            # One case that no sample explains settles it, so the worst goes ahead of the others.
+            worst = max(results, key=lambda each: _worst(results[each]).nearness_to_failing)
+            if not _worst(results[worst]).problem:
+                return self._passed(results)
+            for sample in _SAMPLES:
+                if not sample.is_last_resort or all(each.may_be_rounding for each in results[worst]):
+                    widen(sample, [worst])
+            if _worst(results[worst]).problem:
+                return self._failed(worst.case, results[worst])
+            for sample in _SAMPLES:
+                if (worst, sample) in self._taken:
+                    widen(sample, self._references)
 
     def failure(self, problem: str, tolerance: float = 0.0) -> Verdict:
         """A verdict for a graph that could not be compared at all."""
@@ -149,7 +159,9 @@ class OutputCheck:
                 )
         return None
 
-    def _take(self, sample: _Sample, references: Sequence[Reference], runtime: Runner | None) -> None:
+    def _take(
+        self, sample: _Sample, references: Sequence[Reference], runtime: Callable[[], Runner] | None
+    ) -> None:
         if not references or (sample.kind is _Kind.RUNTIME and runtime is None):
             return
         _logger.debug("Measuring noise: %s, on %s", sample.kind.name.lower(), count(len(references), "case"))
@@ -157,7 +169,7 @@ class OutputCheck:
         if sample.kind is _Kind.RUNTIME:
             assert runtime is not None
             with suppress(CannotRun):  # A sample less can only make the tolerance tighter.
-                self._take_runtime_noise(sample.seed, references, runtime)
+                self._take_runtime_noise(sample.seed, references, runtime())
         elif sample.kind is _Kind.FIRM:
             for steps in (self._precision.firm_steps, -self._precision.firm_steps):
                 for reference, moved in self._perturbed(references, sample, steps):
@@ -194,18 +206,16 @@ class OutputCheck:
                         corrected = before - (after.astype(float) - expected)
                     output.add_runtime_noise(distance(output.values, corrected))
 
-    def _verdict(self, results: dict[Reference, list[Comparison]]) -> Verdict:
-        labelled = [
-            (comparison, name, reference.case)
-            for reference, comparisons in results.items()
-            for name, comparison in zip(self._names, comparisons, strict=True)
-        ]
-        worst, name, case = max(labelled, key=lambda entry: entry[0].nearness_to_failing)
-        if worst.problem:
-            problem = f"{name} {case} {worst.problem}, on {case.origin}"
-            return Verdict(self._verification(worst.error, worst.tolerance), problem)
+    def _passed(self, results: dict[Reference, list[Comparison]]) -> Verdict:
+        worst = _worst([_worst(comparisons) for comparisons in results.values()])
         unchecked, notes = caveats(self._names, self._references)
         return Verdict(self._verification(worst.error, worst.tolerance, unchecked), None, self._notes + notes)
+
+    def _failed(self, case: Case, comparisons: list[Comparison]) -> Verdict:
+        worst = _worst(comparisons)
+        name = self._names[comparisons.index(worst)]
+        problem = f"{name} {case} {worst.problem}, on {case.origin}"
+        return Verdict(self._verification(worst.error, worst.tolerance), problem)
 
     def _verification(self, error: float, tolerance: float, unchecked: Sequence[str] = ()) -> Verification:
         axes = [name for name in self._cases[0].sizes if name != BATCH]
@@ -217,6 +227,10 @@ class OutputCheck:
             sizes={name: sorted({case.sizes[name] for case in self._cases}) for name in axes},
             real_samples=sum(case.real_samples for case in self._cases),
         )
+
+
+def _worst(comparisons: Sequence[Comparison]) -> Comparison:
+    return max(comparisons, key=lambda each: each.nearness_to_failing)
 
 
 def _is_unusable_example(case: Case, cases: Sequence[Case]) -> bool:

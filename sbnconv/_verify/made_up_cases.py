@@ -54,9 +54,17 @@ SHAPES = Recipe("made-up shapes", natural_like)
 NOISE = Recipe("made-up noise", noise)
 _POSITIVE = Recipe("made-up noise from 0 to 1", noise, span=(0.05, 0.95))
 _UNCHANGED = Recipe("the example's values", None)
+_HIGH_CONTRAST = Recipe("made-up shapes of high contrast", natural_like, gain=2)
+# Within the range of real inputs.
+VARIED_RECIPES = 3 * (
+    _HIGH_CONTRAST,
+    SHAPES,
+    Recipe("made-up noise of high contrast", noise, gain=2),
+    Recipe("made-up shapes of low contrast", natural_like, gain=0.5),
+)
 # For outputs that show nothing. Detectors need contrast, and a saturated output needs less of it.
 OTHER_RECIPES = (
-    Recipe("made-up shapes of high contrast", natural_like, gain=2),
+    _HIGH_CONTRAST,
     Recipe("faint made-up shapes", natural_like, gain=1 / 8),
     Recipe("bright made-up shapes", natural_like, shift=2),
     Recipe("dark made-up shapes", natural_like, shift=-2),

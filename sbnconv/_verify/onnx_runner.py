@@ -2,7 +2,6 @@
 
 import logging
 import re
-import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -17,6 +16,7 @@ from sbnconv._data import Array, Arrays, LayerFit
 from sbnconv._errors import CannotRun
 from sbnconv._log import is_verbose
 from sbnconv._onnx import load_onnx, save_onnx
+from sbnconv._output import temporary_folder
 from sbnconv._verify.onnx_probes import first_layer, perturb_weights, table_sizes
 from sbnconv._verify.runner import Perturbation
 
@@ -50,8 +50,8 @@ class OnnxRunner:
     def run(self, batches: Sequence[Arrays], perturbation: Perturbation | None = None) -> list[Arrays]:
         if perturbation is None:
             return [self._run(self._session, inputs) for inputs in batches]
-        with tempfile.TemporaryDirectory(prefix="sbnconv-") as folder:
-            perturbed = OnnxRunner(Path(folder) / "perturbed.onnx", self._input_names)
+        with temporary_folder() as folder:
+            perturbed = OnnxRunner(folder / "perturbed.onnx", self._input_names)
             model = load_onnx(self._path)
             perturb_weights(model, perturbation)
             save_onnx(model, perturbed._path)

@@ -39,10 +39,10 @@ class Precision:
 # A whole unit in every weight is several times what rounding the folded ones amounts to.
 SINGLE = Precision(_FLOAT32_EPSILON, margin=8, weight_share=0.5, jump=0.01, firm_steps=32)
 # Here a real fault may be only ten times the noise, so the margins are narrower.
-HALF = Precision(float(np.finfo(np.float16).eps), margin=4, weight_share=1, jump=0.1, firm_steps=4)
+HALF = Precision(float(np.finfo(np.float16).eps), margin=3, weight_share=1, jump=0.1, firm_steps=4)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     """One output of one case. `problem` continues a sentence that begins with the output's name."""
 
