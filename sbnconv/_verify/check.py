@@ -23,6 +23,7 @@ from sbnconv._errors import CannotRun
 from sbnconv._report import Verification
 from sbnconv._text import count
 from sbnconv._verify.case import CALLERS_EXAMPLE, Case, count_infinite, has_nan
+from sbnconv._verify.cases import most_informative
 from sbnconv._verify.caveats import caveats
 from sbnconv._verify.reference import HALF, SINGLE, Comparison, Reference, distance
 from sbnconv._verify.runner import Perturbation, Runner
@@ -93,10 +94,8 @@ class OutputCheck:
         self._least_unit = HALF.epsilon / 4 if becomes_half else 0.0
         self._references = [Reference(case, self._precision) for case in self._cases]
         self._taken: set[tuple[Reference, _Sample]] = set()
-        # Most graphs pass on this, and then the original can be unloaded from here on.
-        self._flaw = self._find_flaw()
-        if self._flaw is None:
-            self._take(_SAMPLES[0], self._references[:2], None)
+        # Most graphs pass on what this measures, so the original can be unloaded from here on.
+        self._flaw = self._first_look()
 
     def flaw_in_original(self) -> Verdict | None:
         """What makes the original useless as a reference, if anything does."""
@@ -142,16 +141,23 @@ class OutputCheck:
         """A verdict for a graph that could not be compared at all."""
         return Verdict(self._verification(float("nan"), tolerance), problem)
 
-    def _find_flaw(self) -> str | None:
+    def _first_look(self) -> str | None:
+        """Takes one sample of the noise. Returns what is wrong with the original, if anything."""
         for case in self._cases:
             if has_nan(case.expected):
                 return f"the original model itself gives NaN on {case.origin}"
+        first = self._references[0]
+        self._take(_SAMPLES[0], [first], None)
+        if all(output.is_quiet for output in first.outputs):
+            for reference in self._references[1:]:
+                for output, measured in zip(reference.outputs, first.outputs, strict=True):
+                    output.borrow_noise(measured)
+            return None
         # Randomness would pass for rounding noise, and then any graph would be within tolerance.
-        smallest = min(self._references, key=lambda each: sum(array.size for array in each.case.inputs))
-        filled = [each for each in self._references if all(array.size for array in each.case.expected)]
-        reference = smallest if smallest in filled or not filled else filled[0]
-        [again] = self._original.run([reference.case.inputs])
-        for name, comparison in zip(self._names, reference.compare(again), strict=True):
+        case = most_informative(self._cases)
+        [again] = self._original.run([case.inputs])
+        comparisons = Reference(case, self._precision).compare(again)
+        for name, comparison in zip(self._names, comparisons, strict=True):
             if comparison.problem:
                 return (
                     f"the original model gives a different {name} each time for the same input. "

@@ -13,6 +13,7 @@ _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 _MOST_TIES = 0.25
 # Shares of a magnitude.
 _WEAK = 0.1
+_QUIET = 2**-16
 _MOST_RUNTIME_NOISE = 1e-4
 _APPROXIMATION = 2e-5  # by which runtimes' own exp, erf and the like may differ in a small part
 
@@ -96,6 +97,17 @@ class ExpectedOutput:
         if not self.is_compared or np.count_nonzero(self.ties) > _MOST_TIES * self.values.size:
             return True
         return bool(0 < _WEAK * self.magnitude < self.tolerances[0])
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it has values, and the samples so far moved only their last few digits."""
+        is_steady = not self.ties.any() and not self._most_size_change
+        return bool(self.values.size and is_steady and self._noise.max() <= _QUIET * self.magnitude)
+
+    def borrow_noise(self, other: "ExpectedOutput") -> None:
+        """Assumes half the noise of the same output in another case, which is less than a sample would find."""
+        if other.magnitude:
+            np.maximum(self._noise, other._noise * self.magnitude / other.magnitude / 2, out=self._noise)
 
     def add_noise(self, moved: Array, distances: Array | None, share: float) -> None:
         """From a run that was perturbed about as much as rounding does. That share of it counts."""
