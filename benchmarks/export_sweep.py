@@ -1,9 +1,10 @@
 """Exports one small member of many model families, beside torch.onnx.export followed by onnxslim.
 
-    python -m benchmarks.export_sweep [timm:NAME | torchvision:NAME ...]
+    python -m benchmarks.export_sweep [--alone] [timm:NAME | torchvision:NAME ...]
 
-Each file is checked here again, apart from sbnconv's own proof: at another batch size, against the model in
-float64. Exits with 1 on a wrong output, a refused model, or more BatchNorm nodes left than the peer leaves.
+Each file is checked here again, apart from sbnconv's own check: at another batch size, against the model in
+float64. Exits with 1 on a wrong output, a refused model, an output left unchecked, or more BatchNorm nodes
+left than the peer leaves.
 Latency is at batch size 1. Our file has a dynamic batch and torch's has not; the last column shows the noise.
 """
 
@@ -68,7 +69,7 @@ COLUMNS = (
 WRONG = 10
 
 
-def measure(spec: str, size: int, folder: Path) -> tuple[list[str], list[str]]:
+def measure(spec: str, size: int, folder: Path, *, alone: bool) -> tuple[list[str], list[str]]:
     """The table's cells, and what is amiss."""
     model = build(spec, size)
     image, images = torch.randn(1, 3, size, size), torch.randn(2, 3, size, size)
@@ -77,21 +78,26 @@ def measure(spec: str, size: int, folder: Path) -> tuple[list[str], list[str]]:
         report = sbnconv.export_onnx(model, image, ours)
     except sbnconv.SbnconvError as error:
         return [spec, "refused"], [f"refused: {error}"]
-    with silence():
-        torch.onnx.export(model, (image,), plain, dynamo=True, external_data=False, verbose=False)
-        onnxslim.slim(str(plain), str(slim))
     with torch.no_grad():
         exact = copy.deepcopy(model).double()(images.double()).numpy()
         own_error = abs(model(images).numpy() - exact).max()
     error_ratio = abs(run(session(ours), images.numpy()) - exact).max() / own_error
-    left, peer_left = batchnorms_in(ours), batchnorms_in(slim)
+    left = batchnorms_in(ours)
     checks = {
         "wrong output": not error_ratio < WRONG,
-        "more left than the peer": left > peer_left,
+        "unchecked output": bool(report.verification.unchecked),
         "the report disagrees with the file": left
         != sum(layer.action == "kept" and "not in the graph" not in layer.reason for layer in report.layers),
     }
-    our_time, their_time, their_time_again = latencies([ours, plain, plain], image.numpy(), seconds=1.2)
+    peer_left, speeds = "", ["", ""]
+    if not alone:
+        with silence():
+            torch.onnx.export(model, (image,), plain, dynamo=True, external_data=False, verbose=False)
+            onnxslim.slim(str(plain), str(slim))
+        peer_left = batchnorms_in(slim)
+        checks["more left than the peer"] = left > peer_left
+        our_time, their_time, their_time_again = latencies([ours, plain, plain], image.numpy(), seconds=1.2)
+        speeds = [f"{our_time / their_time:.2f}", f"{their_time_again / their_time:.2f}"]
     cells = [
         spec,
         len(report.layers),
@@ -99,8 +105,7 @@ def measure(spec: str, size: int, folder: Path) -> tuple[list[str], list[str]]:
         peer_left,
         f"{report.verification.max_error / report.verification.tolerance:.2f}",
         f"{error_ratio:.1f}",
-        f"{our_time / their_time:.2f}",
-        f"{their_time_again / their_time:.2f}",
+        *speeds,
     ]
     return list(map(str, cells)), [fault for fault, found in checks.items() if found]
 
@@ -110,15 +115,17 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="*", default=list(FAMILIES))
-    models = parser.parse_args().models
+    parser.add_argument("--alone", action="store_true", help="skip the peer and the latencies")
+    options = parser.parse_args()
+    models = options.models
     print(f"| {' | '.join(COLUMNS)} |\n| --- |{' ---: |' * (len(COLUMNS) - 1)}")
     faults = []
     for spec in models:
         with tempfile.TemporaryDirectory() as folder:
-            cells, amiss = measure(spec, FAMILIES.get(spec, 224), Path(folder))
+            cells, amiss = measure(spec, FAMILIES.get(spec, 224), Path(folder), alone=options.alone)
         print(f"| {' | '.join(cells)} |", flush=True)
         faults += [f"- {spec}: {fault}" for fault in amiss]
-    print("", *faults or [f"{len(models)} models: none wrong, none refused, none with more left."], sep="\n")
+    print("", *faults or [f"{len(models)} models: nothing amiss."], sep="\n")
     return bool(faults)
 
 

@@ -25,10 +25,11 @@ class Subject:
     model: nn.Module
     real: tuple[torch.Tensor, ...]
     parts: Callable[[list[np.ndarray]], list[np.ndarray]] = list
+    cost: int = 1  # It gets this many times fewer faults.
 
 
 def scenes(count: int, most_digits: int = 3):
-    """Digits written on photographs, from 0 to 255; a class for each pixel; and (class, x, y, side) by cell."""
+    """Digits written on photographs, from 0 to 255; each pixel's class; and (class, x, y, side) by cell."""
     images = np.empty((count, 3, SIDE, SIDE), np.float32)
     pixels = np.zeros((count, SIDE, SIDE), np.int64)
     cells = np.full((count, 4, SIDE // CELL, SIDE // CELL), -1, np.float32)
@@ -213,10 +214,10 @@ def on_sequences(kind):
 def resnet18(samples, steps):
     import timm
 
-    corners = np.random.randint(170, size=(min(samples, 8), 2))
-    crops = [PHOTOGRAPHS[i % 2, :, y : y + 256 : 2, x : x + 256 : 2] for i, (y, x) in enumerate(corners)]
+    corners = np.random.randint(200, size=(min(samples, 4), 2))
+    crops = [PHOTOGRAPHS[i % 2, :, y : y + 224, x : x + 224] for i, (y, x) in enumerate(corners)]
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    return Subject(model, ((torch.from_numpy(np.stack(crops)) - 0.45) / 0.225,))
+    return Subject(model, ((torch.from_numpy(np.stack(crops)) - 0.45) / 0.225,), cost=4)
 
 
 SUBJECTS = {

@@ -105,7 +105,7 @@ class ExpectedOutput:
         return bool(self.values.size and is_steady and self._noise.max() <= _QUIET * self.magnitude)
 
     def borrow_noise(self, other: "ExpectedOutput") -> None:
-        """Assumes half the noise of the same output in another case, which is less than a sample would find."""
+        """Assumes half the noise of this output in another case, which is less than a sample would find."""
         if other.magnitude:
             np.maximum(self._noise, other._noise * self.magnitude / other.magnitude / 2, out=self._noise)
 
