@@ -1,6 +1,7 @@
 """Small pieces of wording shared by all messages."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable
 
@@ -46,3 +47,8 @@ def shell_word(text: str) -> str:
 def join_path(*parts: str) -> str:
     """A dotted path. The top of a file or model is the empty path."""
     return ".".join(part for part in parts if part)
+
+
+def natural_order(text: str) -> list[str]:
+    """A key that sorts `layer2` before `layer10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", text)]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sbnconv._audit.facts import DataRun, Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.folders import checkpoints_in
 from sbnconv._audit.gather import gather_facts
 from sbnconv._audit.job import AuditResult, run_rules
 from sbnconv._audit.options import AuditOptions, data_options
@@ -34,6 +35,7 @@ __all__ = [
     "Spread",
     "WeightFacts",
     "audit",
+    "checkpoints_in",
     "choose_rules",
     "data_options",
     "gather_facts",

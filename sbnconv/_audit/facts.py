@@ -66,6 +66,8 @@ class LayerFacts:
     counter_promised: bool = False
     # The channels that reach it, where a Sequential shows that.
     incoming: int | None = None
+    # In a graph: why its node cannot take the input that it gets.
+    misfit: str | None = None
     lost_activation: LostActivation | None = None
     eps: float | None = None
     # In torch's sense: the weight of the newest batch.
@@ -238,6 +240,11 @@ class Facts:
     @property
     def records_devices(self) -> bool:
         return self.format is None or self.format.records_devices
+
+    @property
+    def hidden_layers(self) -> str | None:
+        """Why there may be layers beyond those that were found, if there may."""
+        return self.contents.checkpoint.hidden_layers if self.contents else None
 
     @property
     def rewritable(self) -> bool:

@@ -9,7 +9,7 @@ from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, 
 from sbnconv._checkpoint import ONNX, Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
 from sbnconv._layers import Layer, Place
 from sbnconv._log import quiet
-from sbnconv._onnx import Site, batchnorm_nodes, load_onnx, node_name, operator
+from sbnconv._onnx import Site, batchnorm_nodes, load_onnx, misfit_layers, node_name, operator
 from sbnconv._text import count
 
 # Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.
@@ -30,6 +30,8 @@ def gather_onnx(path: Path) -> Facts:
             for value, tensor in _constants(model)
         }
         layers = [_layer_facts(site, entries) for site in _layer_sites(model)]
+        if layers:
+            _note_misfits(model, layers)
     weights = WeightFacts("", "graph", list(entries.values()), layers)
     facts = Facts(path, ONNX, [weights], weights.entries)
     if computed := [layer.name for layer in layers if layer.waived]:
@@ -38,6 +40,16 @@ def gather_onnx(path: Path) -> Facts:
             f"checked: {', '.join(computed)}"
         )
     return facts
+
+
+def _note_misfits(model: ir.Model, layers: list[LayerFacts]) -> None:
+    """A layer is judged at each of its uses."""
+    sites = batchnorm_nodes(model)
+    with quiet():
+        misfits = misfit_layers(model)
+    reasons = {site.name: misfits[site.nodes[0]] for site in reversed(sites) if site.nodes[0] in misfits}
+    for layer in layers:
+        layer.misfit = reasons.get(layer.name)
 
 
 def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:

@@ -81,7 +81,52 @@ class TestChoices:
         )
 
 
+class TestFolders:
+    @pytest.fixture
+    def run(self, tmp_path):
+        (tmp_path / "last" / "hub").mkdir(parents=True)
+        shutil.copy(HEALTHY, tmp_path / "epoch2.pt")
+        shutil.copy(FAULTY, tmp_path / "epoch10.pth.tar")
+        (tmp_path / "last" / "cut.ckpt").write_bytes(HEALTHY.read_bytes()[:2000])
+        shutil.copy(HEALTHY, tmp_path / "last" / "hub" / "pytorch_model.bin")
+        shutil.copy(HEALTHY, tmp_path / "last" / "hub" / "optimizer.pt")
+        for other in ("log.txt", "tokens.bin", "._epoch2.pt"):
+            (tmp_path / other).write_text("no checkpoint")
+        return tmp_path
+
+    def test_each_checkpoint_is_audited_in_natural_order(self, run):
+        result = cli("audit", run, "--json")
+        paths = [json.loads(line)["input"]["path"] for line in result.stdout.splitlines()]
+        assert paths == [
+            str(run / name) for name in ("epoch2.pt", "epoch10.pth.tar", "last/cut.ckpt", "last/hub")
+        ]
+        assert result.exit_code == 2
+
+    def test_it_ends_with_a_table(self, run):
+        table = cli("audit", run).stdout.partition("\nInput ")[2]
+        assert re.search(r"epoch2\.pt +4 +ok\n", table)
+        assert re.search(r"epoch10\.pth\.tar +4 +3 errors +mixed-devices", table)
+        assert re.search(r"cut\.ckpt +Could not be audited", table)
+        assert table.endswith("4 inputs: 2 passed, 1 failed, 1 could not be audited\n")
+
+    def test_a_folder_without_any_is_refused(self, tmp_path):
+        assert "folder" in cli_error("audit", tmp_path)
+
+    def test_the_remedy_for_a_folder_that_is_one_checkpoint(self, tmp_path):
+        (folder := tmp_path / "hub").mkdir()
+        save(torch.nn.DataParallel(load(HEALTHY)).state_dict(), folder / "pytorch_model.bin")
+        paste(found(folder, "wrapper-prefix"))
+        (written,) = (path for path in tmp_path.iterdir() if path.is_file())
+        assert "stem.bn.weight" in load(written)
+
+
 class TestTerminal:
+    def test_no_batchnorm_is_said_only_of_a_model(self, file):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2, track_running_stats=False))
+        assert "none that the keys show" in cli("audit", save(model.state_dict(), file)).stdout
+        assert "Layers   not known" in cli("audit", save(list(model.parameters()), file)).stdout
+        assert "no BatchNorm" in cli("audit", save(model[:1], file)).stdout
+
     @pytest.mark.parametrize("path", [HEALTHY, WRAPPED])
     def test_a_healthy_model_fits_a_screen(self, path):
         lines = cli("audit", path).stdout.splitlines()

@@ -49,7 +49,14 @@ class TestMixedDevices:
     def test_the_remedy_does_not_take_random_state_to_the_gpu(self, model, file):
         state = torch.get_rng_state()
         save_on({"model": model, "rng": state}, file, "cuda:0", cpu=[state, *tensors(model.head.out)])
-        assert found(file, "mixed-devices").remedy.endswith("\nmodel.to('cuda:0')")
+        repaired = sbnconv.audit(paste(found(file, "mixed-devices")))
+        assert repaired.ok
+        assert repaired.devices["cpu"] == 1
+
+    def test_the_remedy_keeps_a_mixture_of_classes(self, model, file):
+        sbnconv.convert(model, include=["stem"])
+        repaired = load(paste(found(save_on(model, file, cuda_0=tensors(model.head.out)), "mixed-devices")))
+        assert [type(each) for each in repaired.modules()] == [type(each) for each in model.modules()]
 
     def test_a_counter_alone_is_enough(self, model, file):
         save_on(model.state_dict(), file, "cuda:0", cpu=[model.stem.bn.num_batches_tracked])
@@ -196,6 +203,17 @@ class TestOptimizerPlacement:
             f"optimizer.state.{number}.{name}"
             for number in range(len(optimizer.state))
             for name in ("exp_avg", "exp_avg_sq")
+        ]
+
+    @pytest.mark.parametrize("pickled", [False, True])
+    def test_weights_copied_to_the_cpu_beside_a_state_dict_that_was_not(self, model, file, pickled):
+        optimizer = stepped(model)
+        state = state_of(optimizer, "exp_avg", "exp_avg_sq")
+        content = {"model": model if pickled else model.state_dict(), "optimizer": optimizer.state_dict()}
+        assert faults(save_on(content, file, cuda_0=state)) == []
+        # The optimizer itself keeps its state where it was saved.
+        assert faults(save_on({"model": model, "optimizer": optimizer}, file, cuda_0=state)) == [
+            "optimizer-placement"
         ]
 
     def test_split_state_without_any_weights(self, model, file):

@@ -32,6 +32,14 @@ def run(path):
     return onnxruntime.InferenceSession(path).run(None, {"x": np.ones((2, 3), np.float32)})[0]
 
 
+def test_a_layer_that_cannot_run_on_its_input(file):
+    graph(file, **{role: values[:2] for role, values in HEALTHY.items()})
+    with pytest.raises(Exception, match=r"(?i)dimension|shape"):
+        run(file)
+    assert faults(file) == ["shape-mismatch"]
+    assert "its input has 3 channels, but it has 2" in found(file, "shape-mismatch").message
+
+
 def test_healthy(file):
     report = sbnconv.audit(graph(file))
     assert (report.input.format, report.findings, report.notes) == ("onnx", [], [])

@@ -50,7 +50,7 @@ def mixed_devices(facts: Facts, _: AuditOptions) -> Results:
                 names(strays),
                 f"The weights{within(weights)} are split: {by_device(strays)}, against {by_device(rest)}. "
                 + (consequence if weights.kind == "model" else f"{consequence} {_COPIED_ON_LOAD}"),
-                _move(facts, group, home),
+                _move(facts, home, "after the last layer is added or replaced"),
                 severity="warning" if whole_layers else None,
             )
 
@@ -80,7 +80,7 @@ def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
             yield Violation(
                 names(strays),
                 f"The weights{within(weights)} should be on {expected}, but have {by_device(strays)}.",
-                Remedy("Move the model before saving it:", f"model.to({expected!r})"),
+                _move(facts, expected, "before saving"),
             )
         reported = set(strays)
         if weights.home_devices and options.applies("mixed-devices"):
@@ -92,7 +92,7 @@ def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
                 names(strays),
                 f"DataParallel needs its module on {home}, but it has {by_device(strays)}. Forward fails "
                 f'with "found one of them on device: {_device(strays[0])}".',
-                Remedy("Move the model to the wrapper's first device:", f"model.to({home!r})"),
+                _move(facts, home, "before wrapping it"),
             )
 
 
@@ -154,7 +154,8 @@ def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
     that moment, so the order of the two calls is the cure.
 
     Scalars such as Adam's `step` belong on the CPU. A state_dict does not say which parameter a state is
-    for, so they are matched by shape. A run that offloads its optimizer on purpose can ignore this rule.
+    for, so they are matched by shape. Weights that were copied to the CPU for saving, beside a state_dict
+    that was not, are let off. A run that offloads its optimizer on purpose can ignore this rule.
     """
     homes: dict[tuple[int, ...] | None, set[str]] = {}
     for weights in facts.weights:
@@ -174,15 +175,12 @@ def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
             )
 
 
-def _move(facts: Facts, group: TensorGroup, device: str) -> Remedy:
-    """`convert` moves a whole file, and random state must not go along."""
+def _move(facts: Facts, device: str, when: str) -> Remedy:
     call = f"model.to({device!r})"
-    if len({entry.tensor for entry in group.entries}) == len(facts.tensors):
-        with suppress(SbnconvError):
-            if command := rewrite_command(facts, ".moved", f"--device {parse_device(device)}"):
-                advice = f"Call {call} after the last layer is added or replaced. To repair this file:"
-                return Remedy(advice, command)
-    return Remedy("Move the model after its last layer is added or replaced:", call)
+    with suppress(SbnconvError):  # A file may name a device that convert does not know.
+        if command := rewrite_command(facts, ".moved", f"--device {parse_device(device)}"):
+            return Remedy(f"Call {call} {when}. To repair this file:", command)
+    return Remedy(f"Move the model {when}:", call)
 
 
 def _misplaced_state(optimizer: OptimizerFacts, homes: dict[tuple[int, ...] | None, set[str]]) -> list[Entry]:
@@ -195,7 +193,8 @@ def _misplaced_state(optimizer: OptimizerFacts, homes: dict[tuple[int, ...] | No
         away = []
         for entry in entries:
             home = {parameter_device} if parameter_device else homes.get(entry.tensor.shape, homes.get(None))
-            if home is None:
+            # Scripts copy the weights to the CPU for saving and leave the state. Loading reunites them.
+            if home is None or (home == {"cpu"} and not parameter_device):
                 unmatched.append(entry)
             elif _device(entry) not in home:
                 away.append(entry)

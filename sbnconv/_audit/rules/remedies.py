@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,8 +54,7 @@ def recalibration(
         blanks.insert(0, "DATA is training inputs, such as a folder of images or a .npy file")
     for pattern in patterns:
         flags += _flag("--include", pattern)
-    output = default_output(facts.path, ".recalibrated")
-    command = " ".join(["sbnconv recalibrate", path_word(facts.path), *flags, "-o", path_word(output)])
+    command = _command("recalibrate", facts.path, ".recalibrated", flags)
     return Remedy(f"{advice}. {'; '.join(blanks)}:" if blanks else f"{advice}:", command)
 
 
@@ -103,16 +103,21 @@ def _flag(name: str, value: str) -> list[str]:
     return [name, shell_word(printable(value))]
 
 
-def path_word(path: Path) -> str:
+def _command(name: str, path: Path, tag: str, flags: Sequence[str]) -> str:
+    # What a folder's output is called depends on what it holds, so that is left to the command.
+    output = [] if path.is_dir() else ["-o", _path_word(default_output(path, tag))]
+    return " ".join(["sbnconv", name, _path_word(path), *flags, *output])
+
+
+def _path_word(path: Path) -> str:
     return shell_word(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def convert_command(facts: Facts, tag: str, *flags: str) -> str | None:
     """None where `convert` cannot rewrite the input."""
-    if facts.path is None or not facts.rewritable or facts.path.is_dir():
+    if facts.path is None or not facts.rewritable:
         return None
-    output = default_output(facts.path, tag)
-    return " ".join(["sbnconv convert", path_word(facts.path), *flags, "-o", path_word(output)])
+    return _command("convert", facts.path, tag, flags)
 
 
 def rewrite_command(facts: Facts, tag: str, *flags: str) -> str | None:

@@ -48,11 +48,12 @@ def negative_variance(facts: Facts, options: AuditOptions) -> Results:
 
 @rule("error")
 def shape_mismatch(facts: Facts, _: AuditOptions) -> Results:
-    """A layer whose weight, bias, mean and variance differ in length.
+    """A layer whose weight, bias, mean and variance differ in length, or do not fit its input.
 
     Forward fails, and so does loading the weights into any BatchNorm. It is usually left by channel pruning
     that cut the parameters and forgot the buffers. In a whole model, a layer in an `nn.Sequential` is also
-    checked against the convolution just before it.
+    checked against the convolution just before it. In an ONNX graph, each is checked against the shape and
+    type of the input that reaches it.
     """
     for weights in facts.weights:
         lengths = {layer: _lengths(layer) for layer in weights.layers}
@@ -72,6 +73,13 @@ def shape_mismatch(facts: Facts, _: AuditOptions) -> Results:
                 f"fails. {layers[0].name} has {min(own[layers[0]]):,} channels and gets "
                 f"{layers[0].incoming:,}.",
                 Remedy("Keep the same channels in the convolution and in its BatchNorm."),
+            )
+        if layers := [layer for layer in weights.layers if layer.misfit]:
+            details = first_few(layers, lambda layer: f"{layer.name}: {layer.misfit}")
+            yield Violation(
+                names(layers),
+                f"{count(len(layers), 'layer')} cannot run, so onnxruntime refuses the graph. {details}.",
+                Remedy("Export the model again, or undo the edit that changed the node or its input."),
             )
 
 

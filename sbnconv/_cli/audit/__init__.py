@@ -11,7 +11,7 @@ EXAMPLES = options.examples(
     "sbnconv audit checkpoint.pt",
     "sbnconv audit checkpoint.pt --data photos/",
     "sbnconv audit checkpoint.pt --layers --html report.html",
-    "sbnconv audit runs/*.pt --json --strict --ignore half-overflow",
+    "sbnconv audit runs/ --json --strict --ignore half-overflow",
     "sbnconv audit weights.pth --model torchvision:resnet50",
     "sbnconv audit rank0.pt rank1.pt --compare",
 )
@@ -22,7 +22,7 @@ _RULES = "Choosing the checks"
 def command(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH", help="Checkpoint files or folders, or ONNX files.", readable=False),
+        typer.Argument(metavar="PATH", help="Checkpoints, ONNX files, or folders of them.", readable=False),
     ],
     layers: Annotated[
         bool,

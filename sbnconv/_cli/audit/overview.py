@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from sbnconv._audit import SEVERITIES, DataRun, Facts, LayerFacts
+from sbnconv._audit import SEVERITIES, AuditResult, DataRun, Facts, LayerFacts
 from sbnconv._report import Finding, Report
 from sbnconv._text import count, listing
 
@@ -17,6 +17,28 @@ class TensorTotal(NamedTuple):
     dtype: str
     tensors: int
     nbytes: int
+
+
+class Summary(NamedTuple):
+    """One input's row in the closing table."""
+
+    path: str
+    status: int
+    # None if it could not be audited.
+    layers: int | None
+    verdict: str
+    tone: str
+    # Those behind its errors and warnings.
+    rules: list[str]
+
+
+def summary(report: Report, result: AuditResult | None, status: int) -> Summary:
+    path = report.input.path or ""
+    if result is None:
+        return Summary(path, status, None, "Could not be audited", "error", [])
+    text, tone = verdict(report, result.facts)
+    rules = dict.fromkeys(finding.rule for finding in report.findings if finding.severity != "info")
+    return Summary(path, status, len(report.layers), text, tone, list(rules))
 
 
 def format_text(facts: Facts) -> str:
@@ -77,8 +99,16 @@ def sizes(facts: Facts) -> list[TensorTotal]:
 def layers_text(facts: Facts) -> str:
     layers = list(facts.layers)
     if not layers:
-        return "no BatchNorm"
+        return _without_layers(facts)
     return f"{len(layers):,} BatchNorm, {count(sum(layer.channels or 0 for layer in layers), 'channel')}"
+
+
+def _without_layers(facts: Facts) -> str:
+    """Only a model or a graph shows that there is none."""
+    kinds = {weights.kind for weights in facts.weights}
+    if facts.hidden_layers or facts.arrays or not kinds or "tensors" in kinds:
+        return "not known"
+    return "none that the keys show" if "state_dict" in kinds else "no BatchNorm"
 
 
 def layer_kinds(facts: Facts) -> list[tuple[str, int]]:

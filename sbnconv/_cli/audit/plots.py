@@ -1,11 +1,11 @@
 """The numbers behind the page's plots of statistics by depth."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from sbnconv._audit import DataRun, LayerFacts, Spread, WeightFacts
+from sbnconv._text import natural_order
 
 # Dead channels reach 1e-45, which would flatten everything else.
 _LEAST_EXPONENT = -8
@@ -47,7 +47,9 @@ def statistics_plots(weights: WeightFacts, faulty: set[str], *, sorted_keys: boo
         faulty: The paths that errors and warnings name.
         sorted_keys: The format has sorted the layers by name, which puts layer10 before layer2.
     """
-    layers = sorted(weights.layers, key=_natural_order) if sorted_keys else weights.layers
+    layers = (
+        sorted(weights.layers, key=lambda layer: natural_order(layer.name)) if sorted_keys else weights.layers
+    )
     plots = []
     for role, title, make_axis in (
         ("running_mean", "Running mean", _linear_axis),
@@ -91,10 +93,6 @@ def _range_bar(layer: LayerFacts, role: str, faulty: set[str]) -> Bar:
         f"{spread.low:.3g} to {spread.high:.3g}, median {spread.median:.3g}" if spread else "no finite values"
     )
     return Bar(layer.name, spread, is_faulty, tip)
-
-
-def _natural_order(layer: LayerFacts) -> list[str]:
-    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", layer.name)]
 
 
 def _linear_axis(values: list[float], start: float = 0) -> Axis:

@@ -1,7 +1,7 @@
 """Audits each path of one call. One bad file does not stop the rest."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from sbnconv._audit import (
     AuditOptions,
     AuditResult,
     Facts,
+    checkpoints_in,
     choose_rules,
     data_options,
     gather_facts,
@@ -17,6 +18,7 @@ from sbnconv._audit import (
 from sbnconv._caller import from_command_line
 from sbnconv._checkpoint import parse_device
 from sbnconv._cli import running
+from sbnconv._cli.audit.overview import Summary, summary
 from sbnconv._cli.options import load_options
 from sbnconv._errors import SbnconvError
 from sbnconv._inputs import parse_inputs
@@ -56,6 +58,8 @@ class Outcome:
 
 def run_audits(flags: AuditFlags) -> int:
     """Returns the exit status: the worst of all the paths'."""
+    named = flags.paths
+    flags = replace(flags, paths=[found for path in named for found in checkpoints_in(path)])
     try:
         with from_command_line():
             options = _audit_options(flags)
@@ -67,15 +71,17 @@ def run_audits(flags: AuditFlags) -> int:
             running.print_json(running.failure("audit", path, str(error)))
         running.print_error(str(error))
         return running.UNUSABLE
-    statuses: list[int] = []
+    summaries: list[Summary] = []
     for outcome in outcomes:
-        running.present(outcome.report, partial(_show, outcome, flags, bool(statuses)), as_json=flags.as_json)
-        statuses.append(outcome.status)
+        running.present(
+            outcome.report, partial(_show, outcome, flags, bool(summaries)), as_json=flags.as_json
+        )
+        summaries.append(summary(outcome.report, outcome.result, outcome.status))
     if not flags.as_json:
         from sbnconv._cli.audit.terminal import show_end
 
-        show_end(statuses, outcome.report.output)
-    return max(statuses)
+        show_end(summaries, outcome.report.output, with_table=len(summaries) > 1 or flags.paths != named)
+    return max(each.status for each in summaries)
 
 
 def _audit_options(flags: AuditFlags) -> AuditOptions:

@@ -1,5 +1,7 @@
 """The terminal view of an audit."""
 
+import os
+
 from rich.table import Column
 
 from sbnconv._audit import AuditResult, Facts, Remedy
@@ -39,17 +41,35 @@ def show_audit(result: AuditResult, *, with_layers: bool, follows_another: bool)
     terminal.line((verdict, STYLES.get(tone, "green")))
 
 
-def show_end(statuses: list[int], page: FileReport | None) -> None:
+def show_end(summaries: list[overview.Summary], page: FileReport | None, *, with_table: bool) -> None:
     terminal = Terminal()
-    if len(statuses) > 1:
+    if with_table:
+        terminal.line()
+        _show_summaries(terminal, summaries)
+        statuses = [each.status for each in summaries]
         labels = {running.DONE: "passed", running.FAILED: "failed", running.UNUSABLE: "could not be audited"}
         tally = (
             f"{statuses.count(status):,} {label}" for status, label in labels.items() if status in statuses
         )
-        terminal.line()
         terminal.line((f"{count(len(statuses), 'input')}: {', '.join(tally)}", "bold"))
     if page:
         terminal.line("Wrote ", (page.path or "", "bold"))
+
+
+def _show_summaries(terminal: Terminal, summaries: list[overview.Summary]) -> None:
+    shared = os.path.commonprefix([each.path for each in summaries])
+    folder = shared[: shared.rfind(os.sep) + 1]
+    rows: list[list[Span]] = []
+    for each in summaries:
+        layers = "" if each.layers is None else f"{each.layers:,}"
+        verdict = "ok" if each.tone == "ok" else each.verdict
+        style = STYLES.get(each.tone, "green")
+        rows.append([each.path.removeprefix(folder), layers, (verdict, style), listing(each.rules)])
+    if folder:
+        terminal.line("In ", (folder, "bold"))
+    terminal.table(
+        [Column("Input"), Column("Layers", justify="right"), Column("Result"), Column("Rules")], rows
+    )
 
 
 def _show_overview(terminal: Terminal, facts: Facts) -> None:
