@@ -25,7 +25,7 @@ VECTORS = ("weight", "bias", *STATISTICS)
 COUNTER = "num_batches_tracked"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Entry:
     """A tensor under one name: its dotted path from the top of the file."""
 
@@ -166,6 +166,10 @@ class WeightFacts:
     @property
     def all_entries(self) -> list[Entry]:
         return [*self.entries, *self.unregistered_tensors, *self.in_unregistered_modules]
+
+    @cached_property
+    def devices(self) -> set[str]:
+        return {entry.tensor.device for entry in self.entries}
 
     def key(self, name: str) -> str:
         """A path from the top of the file, as a key within these weights."""

@@ -25,6 +25,8 @@ from sbnconv._text import join_path
 _ARRAY_BUILDERS = ("_reconstruct", "_frombuffer")
 # A file may hold thousands of sets, and the overview has room for a few.
 _MOST_RECOGNISED = 8
+# Several times the tensors of the largest model that could be recognised.
+_LARGEST_RECOGNISED = 10_000
 
 
 def gather_file(contents: Contents) -> Facts:
@@ -54,7 +56,7 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
     for found in candidates(contents.sets):
         if found.kind == "state_dict":
             sets.append(_from_keys(found, contents.checkpoint))
-            if len(sets) <= _MOST_RECOGNISED:
+            if len(sets) <= _MOST_RECOGNISED and len(sets[-1].entries) <= _LARGEST_RECOGNISED:
                 sets[-1].recognition = recognise(contents, found)
         elif contents.models.get(found.name) is found.node:
             sets.append(models[found.name])
@@ -91,18 +93,23 @@ def _stand_in(value: object) -> Tensor | None:
 
 def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
     weights = WeightFacts(found.name, "state_dict")
-    weights.entries = [
-        Entry(join_path(found.name, key), tensor, tensor.is_parameter or None)
+    prefix = f"{found.name}." if found.name else ""
+    by_key = {
+        key: Entry(prefix + key if key else found.name, tensor, tensor.is_parameter or None)
         for key, tensor in found.tensors.items()
-    ]
-    members = Counter(entry.owner for entry in weights.entries)
+    }
+    weights.entries = list(by_key.values())
+    members = Counter(key.rpartition(".")[0] for key in by_key)
+    metadata = found.metadata or {}
     for layer in layers_from_keys(found, checkpoint.class_names):
-        entries = {role: Entry(join_path(layer.name, role), each) for role, each in layer.tensors.items()}
-        inferred = LayerFacts(layer, layer.channels, entries)
-        inferred.doubtful = layer.family is None and members[layer.name] > len(entries)
+        path = layer.places[0].path
+        inferred = LayerFacts(layer, layer.channels, {})
+        start = f"{inferred.name}." if inferred.name else ""
+        inferred.entries = entries = {role: Entry(start + role, each) for role, each in layer.tensors.items()}
+        inferred.doubtful = layer.family is None and members[path] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
             inferred.waived, inferred.untracked = frozenset(STATISTICS), True
-        record = (found.metadata or {}).get((found.prefix + layer.places[0].path).rstrip("."))
+        record = metadata.get((found.prefix + path).rstrip("."))
         inferred.counter_promised = (entries_of(record) or {}).get("version") == 2
         weights.layers.append(inferred)
     return weights

@@ -70,10 +70,16 @@ def _scan_values(facts: Facts) -> None:
     for layer in facts.layers:
         entries += layer.entries.values()
     facts.scan.run(dict.fromkeys(entry.tensor for entry in entries), facts.storages)
-    for layer in facts.layers:
-        for role in VECTORS:
-            if role in layer.entries and (spread := facts.scan.spread(layer.entries[role].tensor)):
-                layer.spreads[role] = spread
+    vectors = [
+        (layer, role, entry.tensor)
+        for layer in facts.layers
+        for role, entry in layer.entries.items()
+        if role in VECTORS
+    ]
+    spreads = facts.scan.spreads(tensor for _, _, tensor in vectors)
+    for layer, role, tensor in vectors:
+        if tensor in spreads:
+            layer.spreads[role] = spreads[tensor]
 
 
 def _limits_of_knowledge(facts: Facts) -> list[str]:

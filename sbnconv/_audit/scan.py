@@ -30,11 +30,18 @@ _WHOLE_BYTES = 4 << 20
 # Views can overlap without limit, so looking at them one by one has an allowance.
 _SPARE_BYTES = 256 << 20
 _REREADS = 8
+# Enough to pay for sorting a vector, and for the rules that read it again to name channels.
+_SORTING = 16
+_SMALL_BYTES = 32 << 10
+_JOINED = 256
 _LISTED_CHANNELS = 8
 _CHANNELS_UP_TO_BYTES = 64 << 20
 # numpy has no fast isfinite for these. With the sign masked off, infinity is the least bad value.
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _TOO_MUCH = "views that overlap too much to read one by one"
+
+# The tensors that look at each storage, by their dtype.
+Readers = dict[Data, dict[str, list[Tensor]]]
 
 
 class Spread(NamedTuple):
@@ -86,7 +93,7 @@ class Scan:
         self._allowance = _SPARE_BYTES
 
     def run(self, tensors: Iterable[Tensor], storages: Iterable[Storage] = ()) -> None:
-        readers: dict[Data, dict[str, list[Tensor]]] = {storage.data: {} for storage in storages}
+        readers: Readers = {storage.data: {} for storage in storages}
         for tensor in tensors:
             by_dtype = readers.setdefault(tensor.view.storage.data, {}) if tensor.view else {}
             if reason := _why_unreadable(tensor):
@@ -96,18 +103,81 @@ class Scan:
         total = sum(data.size for data in readers)
         self._allowance += _REREADS * total
         self.checksums += sum(data.crc is not None for data in readers)
-        with _progress.task("Checking values", total) as advance, ThreadPoolExecutor(_THREADS) as pool:
-            results = list(pool.map(lambda data: self._stream(data, set(readers[data]), advance), readers))
-        for by_dtype, dirty in zip(readers.values(), results, strict=True):
-            for dtype in dirty:
+        with _progress.task("Checking values", total) as advance:
+            dirty = self._check(readers, advance)
+        for data, by_dtype in readers.items():
+            for dtype in dirty.get(data, ()):
                 self._locate(by_dtype[dtype])
 
-    def spread(self, tensor: Tensor) -> Spread | None:
+    def spreads(self, tensors: Iterable[Tensor]) -> dict[Tensor, Spread]:
+        """Of those that have a finite value within reach. Plain vectors of one kind are sorted together."""
+        found = {}
+        alike: dict[tuple[str, int], list[Tensor]] = {}
+        for tensor in dict.fromkeys(tensors):
+            if _is_small_vector(tensor) and tensor not in self.nonfinite and tensor not in self.unchecked:
+                alike.setdefault((tensor.dtype, tensor.shape[0]), []).append(tensor)
+            elif spread := self._spread(tensor):
+                found[tensor] = spread
+        for (dtype, length), members in alike.items():
+            size = length * dtypes.BY_NAME[dtype].itemsize
+            for start in range(0, len(members), CHUNK // size):
+                found |= self._spreads_of_alike(members[start : start + CHUNK // size], size)
+        return found
+
+    def _spreads_of_alike(self, tensors: list[Tensor], size: int) -> dict[Tensor, Spread]:
+        if not self._afford(_SORTING * size * len(tensors)):
+            self.unchecked |= dict.fromkeys(tensors, _TOO_MUCH)
+            return {}
+        dtype, (length,) = tensors[0].dtype, tensors[0].shape
+        views = (tensor.view for tensor in tensors if tensor.view)
+        starts = ((view.storage.data, view.offset * size // length) for view in views)
+        content = b"".join([data.read(start, start + size) for data, start in starts])
+        rows = np.frombuffer(content, numpy_dtype(dtype)).astype(np.float64).reshape(-1, length)
+        figures = np.sort(rows)[:, [0, length // 2, -1]].tolist()
+        return {
+            tensor: Spread(low, median, high, True)
+            for tensor, (low, median, high) in zip(tensors, figures, strict=True)
+        }
+
+    def _check(self, readers: Readers, advance: _progress.Advance) -> dict[Data, set[str]]:
+        """For each storage that holds a NaN or an infinity, the dtypes under which it does."""
+        large = [data for data in readers if data.size > _SMALL_BYTES]
+        dirty = self._check_small([data for data in readers if data.size <= _SMALL_BYTES], readers, advance)
+        if large:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                results = pool.map(lambda data: self._stream(data, set(readers[data]), advance), large)
+                dirty |= dict(zip(large, results, strict=True))
+        return dirty
+
+    def _check_small(
+        self, small: list[Data], readers: Readers, advance: _progress.Advance
+    ) -> dict[Data, set[str]]:
+        """A call of numpy costs more than a small tensor's values, so many are joined and tested at once."""
+        dirty: dict[Data, set[str]] = {}
+        for start in range(0, len(small), _JOINED):
+            batch = small[start : start + _JOINED]
+            by_dtype: dict[str, dict[Data, bytes]] = {}
+            for data in batch:
+                content = data.read() if readers[data] or data.crc is not None else b""
+                if not data.intact_given(zlib.crc32(content)):
+                    self.damaged.add(data)
+                for dtype in readers[data]:
+                    spare = len(content) % dtypes.BY_NAME[dtype].itemsize
+                    by_dtype.setdefault(dtype, {})[data] = content[:-spare] if spare else content
+            for dtype, contents in by_dtype.items():
+                if _all_finite(b"".join(contents.values()), dtype):
+                    continue
+                for data, content in contents.items():
+                    if not _all_finite(content, dtype):
+                        dirty.setdefault(data, set()).add(dtype)
+            advance(sum(data.size for data in batch))
+        return dirty
+
+    def _spread(self, tensor: Tensor) -> Spread | None:
         """None if there is no finite value, or the values are out of reach."""
         if tensor.device == "meta" or tensor.form == "uninitialised" or tensor in self.unchecked:
             return None
-        # Enough to pay for sorting, and for the rules that read it again to name channels.
-        if not self._afford(16 * min(_tensor_extent(tensor), _WHOLE_BYTES)):
+        if not self._afford(_SORTING * min(_tensor_extent(tensor), _WHOLE_BYTES)):
             self.unchecked[tensor] = _TOO_MUCH
             return None
         values = vector(tensor)
@@ -196,6 +266,14 @@ def vector(tensor: Tensor) -> NDArray[np.float64] | None:
     values = read_array(tensor)
     with np.errstate(all="ignore"):
         return None if values is None else values.astype(np.float64).reshape(-1)
+
+
+def _is_small_vector(tensor: Tensor) -> bool:
+    """Real, contiguous, and stored as it reads."""
+    view = tensor.view
+    if view is None or tensor.form != "dense" or tensor.negated or view.stride != (1,):
+        return False
+    return "float" in tensor.dtype and 0 < view.shape[0] <= _SMALL_BYTES
 
 
 def _tensor_extent(tensor: Tensor) -> int:

@@ -32,7 +32,7 @@ def mixed_devices(facts: Facts, _: AuditOptions) -> Results:
     for weights in facts.weights:
         # Nothing says that a bare collection of tensors is ever used together.
         together = weights.kind != "tensors" or all(entry.tensor.is_parameter for entry in weights.entries)
-        for group in weights.groups if together else ():
+        for group in weights.groups if together and len(weights.devices) > 1 else ():
             everywhere = _minority(group.entries, _device)
             if not everywhere:
                 continue
@@ -125,7 +125,7 @@ def saved_on_accelerator(facts: Facts, _: AuditOptions) -> Results:
     `torch.load` puts each tensor back on the device that it was saved from. Without that device it fails,
     and with it every rank of a job fills the same GPU. This is normal, and no fault of the file.
     """
-    entries = [entry for entry in facts.tensors if entry.is_placed and _device(entry) != "cpu"]
+    entries = [entry for entry in facts.tensors if entry.tensor.device != "cpu" and entry.is_placed]
     if facts.format is None or not entries:
         return
     loader = facts.format.loader
@@ -157,6 +157,8 @@ def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
     for, so they are matched by shape. Weights that were copied to the CPU for saving, beside a state_dict
     that was not, are let off. A run that offloads its optimizer on purpose can ignore this rule.
     """
+    if not facts.optimizers:
+        return
     homes: dict[tuple[int, ...] | None, set[str]] = {}
     for weights in facts.weights:
         for entry in (entry for group in weights.groups if not group.is_copy for entry in group.entries):

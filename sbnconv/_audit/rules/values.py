@@ -136,7 +136,10 @@ def mixed_dtypes(facts: Facts, _: AuditOptions) -> Results:
     8-bit weights, and LoRA adapters. A model that casts in its own forward can ignore this rule.
     """
     for weights in facts.weights:
-        for group in weights.groups if weights.kind in ("model", "state_dict") else ():
+        precisions = {entry.tensor.dtype for entry in weights.entries}.intersection(_PRECISIONS)
+        if len(precisions) < 2 or weights.kind not in ("model", "state_dict"):
+            continue
+        for group in weights.groups:
             usual, strays = _stray_precisions(group.entries)
             if not strays:
                 continue

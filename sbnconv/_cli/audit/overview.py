@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from sbnconv._audit import SEVERITIES, AuditResult, DataRun, Facts, LayerFacts
+from sbnconv._checkpoint import Tensor
 from sbnconv._report import Finding, Report
 from sbnconv._text import count, listing
 
@@ -85,15 +86,16 @@ def data_text(facts: Facts) -> str | None:
 
 def sizes(facts: Facts) -> list[TensorTotal]:
     """By device and dtype, largest first. Tied weights count once."""
-    tensors: Counter[tuple[str, str]] = Counter()
-    nbytes: Counter[tuple[str, str]] = Counter()
-    views = set()
-    for tensor in (entry.tensor for entry in facts.tensors):
-        kind = (tensor.device if facts.records_devices else "", tensor.dtype)
-        tensors[kind] += 1
-        nbytes[kind] += 0 if tensor.view and tensor.view in views else tensor.nbytes
-        views.add(tensor.view)
-    return [TensorTotal(*kind, tensors[kind], total) for kind, total in nbytes.most_common()]
+    kinds: dict[tuple[str, str], list[Tensor]] = {}
+    records_devices = facts.records_devices
+    for entry in facts.tensors:
+        tensor = entry.tensor
+        kinds.setdefault((tensor.device if records_devices else "", tensor.dtype), []).append(tensor)
+    totals = []
+    for kind, tensors in kinds.items():
+        distinct = {tensor.view or tensor: tensor for tensor in tensors}
+        totals.append(TensorTotal(*kind, len(tensors), sum(tensor.nbytes for tensor in distinct.values())))
+    return sorted(totals, key=lambda total: -total.nbytes)
 
 
 def layers_text(facts: Facts) -> str:
