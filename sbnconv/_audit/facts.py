@@ -251,6 +251,11 @@ class Facts:
         return self.contents.checkpoint.hidden_layers if self.contents else None
 
     @property
+    def has_numpy_weights(self) -> bool:
+        """They come from another framework, or from a converter, and torch's remedies do not apply."""
+        return self.contents is not None and bool(self.contents.checkpoint.arrays)
+
+    @property
     def rewritable(self) -> bool:
         return self.contents is not None and self.contents.checkpoint.unwritable is None
 

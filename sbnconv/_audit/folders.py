@@ -23,8 +23,8 @@ def checkpoints_in(path: Path) -> list[Path]:
     if not os.path.isdir(path):  # noqa: PTH112 (never raises)
         return [path]
     found: list[Path] = []
-    # A folder that cannot be listed is kept, and its audit will say why.
-    for name, subfolders, files in os.walk(path, onerror=lambda error: found.append(Path(error.filename))):
+    errors: list[OSError] = []
+    for name, subfolders, files in os.walk(path, onerror=errors.append):
         folder = Path(name)
         if _can_be_opened(folder) or any(file.endswith(".distcp") for file in files):
             found.append(folder)
@@ -32,6 +32,7 @@ def checkpoints_in(path: Path) -> list[Path]:
         else:
             subfolders[:] = [each for each in subfolders if not each.startswith(".")]
             found += [folder / file for file in files if _is_checkpoint(folder / file)]
+    found += [Path(error.filename) for error in errors]  # Their audits will say why they cannot be listed.
     return sorted(found, key=lambda each: natural_order(str(each))) or [path]
 
 

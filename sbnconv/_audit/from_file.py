@@ -4,25 +4,33 @@ from collections import Counter
 
 from sbnconv._architectures import Recognition, recognise
 from sbnconv._audit import conventions
-from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, OptimizerFacts, WeightFacts
+from sbnconv._audit.facts import (
+    COUNTER,
+    STATISTICS,
+    VECTORS,
+    Entry,
+    Facts,
+    LayerFacts,
+    OptimizerFacts,
+    WeightFacts,
+)
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
     Checkpoint,
-    Global,
     Object,
-    Storage,
     Tensor,
     WeightSet,
     candidates,
     entries_of,
+    foreign_layers,
+    is_array,
     key_text,
-    tensors_in,
+    outside_tensors,
     walk,
 )
 from sbnconv._layers import Contents, layers_from_keys
 from sbnconv._text import join_path
 
-_ARRAY_BUILDERS = ("_reconstruct", "_frombuffer")
 # A file may hold thousands of sets, and the overview has room for a few.
 _MOST_RECOGNISED = 8
 # Several times the tensors of the largest model that could be recognised.
@@ -36,15 +44,17 @@ def gather_file(contents: Contents) -> Facts:
         contents.path,
         checkpoint.format,
         _sets_of_weights(contents),
-        [Entry(name, tensor) for name, tensor in tensors_in(checkpoint.root)],
+        [Entry(name, tensor) for name, tensor in checkpoint.inventory.tensors],
         [_optimizer(found, seen_states) for found in contents.sets if found.kind == "optimizer"],
+        imports=checkpoint.inventory.imports,
+        storages=checkpoint.inventory.storages,
         contents=contents,
     )
     _place_remaining_tensors(facts, contents.key)
     if not all(conventions.names_average(weights.name) for weights in facts.weights):
         for weights in facts.weights:
             weights.is_copy = conventions.names_average(weights.name)
-    _note_imports_and_arrays(facts, contents)
+    facts.arrays = _unchecked_arrays(facts, contents)
     known = (each.recognition for each in facts.weights if isinstance(each.recognition, Recognition))
     facts.architecture = next((each.architecture for each in known), None)
     return facts
@@ -63,24 +73,16 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
     return sets
 
 
-def _note_imports_and_arrays(facts: Facts, contents: Contents) -> None:
-    arrays = []
-    for where, node in walk(contents.checkpoint.root):
-        if isinstance(node, Global):
-            facts.imports.setdefault(str(node), where)
-        elif isinstance(node, Storage):
-            facts.storages[node] = where
-        elif type(node) is Object and _is_array(node) and _is_chosen(where, contents.key):
-            arrays.append(where)
-    # Beside torch's weights, arrays are random state and metrics, unless they are named like weights.
+def _unchecked_arrays(facts: Facts, contents: Contents) -> list[str]:
+    """Where the numpy arrays are that may be weights, and were not read as tensors."""
+    if not any(name.startswith("numpy.") for name in facts.imports):
+        return []
+    nodes = walk(contents.checkpoint.root, outside_tensors)
+    arrays = [where for where, node in nodes if is_array(node) and _is_chosen(where, contents.key)]
+    # Beside weights, arrays are random state and metrics, unless they are named like weights.
     has_weights = any(weights.kind != "tensors" for weights in facts.weights)
-    if not has_weights or any(where.rpartition(".")[2] in VECTORS for where in arrays):
-        facts.arrays = arrays
-
-
-def _is_array(node: Object) -> bool:
-    func = node.func
-    return isinstance(func, Global) and func.name in _ARRAY_BUILDERS and func.module.startswith("numpy.")
+    are_weights = not has_weights or any(where.rpartition(".")[2] in VECTORS for where in arrays)
+    return arrays if are_weights else []
 
 
 def _is_chosen(path: str, key: str | None) -> bool:
@@ -101,14 +103,17 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
     weights.entries = list(by_key.values())
     members = Counter(key.rpartition(".")[0] for key in by_key)
     metadata = found.metadata or {}
+    foreign = foreign_layers(by_key)
     for layer in layers_from_keys(found, checkpoint.class_names):
         path = layer.places[0].path
-        inferred = LayerFacts(layer, layer.channels, {})
-        start = f"{inferred.name}." if inferred.name else ""
-        inferred.entries = entries = {role: Entry(start + role, each) for role, each in layer.tensors.items()}
-        inferred.doubtful = layer.family is None and members[path] > len(entries)
+        keys = foreign.get(path) or {role: f"{path}.{role}" if path else role for role in layer.tensors}
+        entries = {role: by_key[key] for role, key in keys.items() if key in by_key}
+        inferred = LayerFacts(layer, layer.channels, entries)
+        inferred.doubtful = layer.family is None and path not in foreign and members[path] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
             inferred.waived, inferred.untracked = frozenset(STATISTICS), True
+        elif path in foreign or (checkpoint.format.program and layer.family is None):
+            inferred.waived = frozenset({COUNTER})  # Other frameworks and frozen programs keep none.
         record = metadata.get((found.prefix + path).rstrip("."))
         inferred.counter_promised = (entries_of(record) or {}).get("version") == 2
         weights.layers.append(inferred)

@@ -76,10 +76,10 @@ def _scan_values(facts: Facts) -> None:
         for role, entry in layer.entries.items()
         if role in VECTORS
     ]
-    spreads = facts.scan.spreads(tensor for _, _, tensor in vectors)
-    for layer, role, tensor in vectors:
-        if tensor in spreads:
-            layer.spreads[role] = spreads[tensor]
+    spreads = facts.scan.spreads([tensor for _, _, tensor in vectors])
+    for (layer, role, _), spread in zip(vectors, spreads, strict=True):
+        if spread:
+            layer.spreads[role] = spread
 
 
 def _limits_of_knowledge(facts: Facts) -> list[str]:
@@ -91,6 +91,8 @@ def _limits_of_knowledge(facts: Facts) -> list[str]:
         )
     elif not facts.tensors:
         notes.append("It holds no tensors, so there were no weights to check.")
+    if facts.hidden_layers and facts.tensors and not any(facts.layers):
+        notes.append(f"No BatchNorm was found, but there may be some: {facts.hidden_layers}.")
     state_dicts = (weights for weights in facts.weights if weights.kind == "state_dict")
     if any(not layer.class_name for weights in state_dicts for layer in weights.layers):
         notes.append("Layers are inferred from keys, which record no class, eps or mode.")

@@ -1,5 +1,6 @@
 """Looks at tensors' values, in flat memory and in time that follows the size of the file."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable
@@ -109,35 +110,40 @@ class Scan:
             for dtype in dirty.get(data, ()):
                 self._locate(by_dtype[dtype])
 
-    def spreads(self, tensors: Iterable[Tensor]) -> dict[Tensor, Spread]:
-        """Of those that have a finite value within reach. Plain vectors of one kind are sorted together."""
-        found = {}
-        alike: dict[tuple[str, int], list[Tensor]] = {}
-        for tensor in dict.fromkeys(tensors):
+    def spreads(self, tensors: list[Tensor]) -> list[Spread | None]:
+        """For each tensor, or None if it has no finite value within reach.
+
+        Plain vectors of one kind are sorted together. One that is listed twice is paid for twice, since rules
+        read it again for each layer.
+        """
+        found: list[Spread | None] = [None] * len(tensors)
+        alike: dict[tuple[str, int], list[int]] = {}
+        for index, tensor in enumerate(tensors):
             if _is_small_vector(tensor) and tensor not in self.nonfinite and tensor not in self.unchecked:
-                alike.setdefault((tensor.dtype, tensor.shape[0]), []).append(tensor)
-            elif spread := self._spread(tensor):
-                found[tensor] = spread
-        for (dtype, length), members in alike.items():
+                alike.setdefault((tensor.dtype, tensor.shape[0]), []).append(index)
+            else:
+                found[index] = self._spread(tensor)
+        for (dtype, length), indices in alike.items():
             size = length * dtypes.BY_NAME[dtype].itemsize
-            for start in range(0, len(members), CHUNK // size):
-                found |= self._spreads_of_alike(members[start : start + CHUNK // size], size)
+            for start in range(0, len(indices), CHUNK // size):
+                batch = indices[start : start + CHUNK // size]
+                spreads = self._spreads_of_alike([tensors[index] for index in batch], size)
+                for index, spread in zip(batch, spreads, strict=False):
+                    found[index] = spread
         return found
 
-    def _spreads_of_alike(self, tensors: list[Tensor], size: int) -> dict[Tensor, Spread]:
+    def _spreads_of_alike(self, tensors: list[Tensor], size: int) -> list[Spread]:
+        """Empty if they are beyond the allowance. Each has `size` bytes."""
         if not self._afford(_SORTING * size * len(tensors)):
             self.unchecked |= dict.fromkeys(tensors, _TOO_MUCH)
-            return {}
+            return []
         dtype, (length,) = tensors[0].dtype, tensors[0].shape
         views = (tensor.view for tensor in tensors if tensor.view)
         starts = ((view.storage.data, view.offset * size // length) for view in views)
         content = b"".join([data.read(start, start + size) for data, start in starts])
         rows = np.frombuffer(content, numpy_dtype(dtype)).astype(np.float64).reshape(-1, length)
         figures = np.sort(rows)[:, [0, length // 2, -1]].tolist()
-        return {
-            tensor: Spread(low, median, high, True)
-            for tensor, (low, median, high) in zip(tensors, figures, strict=True)
-        }
+        return [Spread(low, median, high, True) for low, median, high in figures]
 
     def _check(self, readers: Readers, advance: _progress.Advance) -> dict[Data, set[str]]:
         """For each storage that holds a NaN or an infinity, the dtypes under which it does."""
@@ -297,7 +303,12 @@ def _why_unreadable(tensor: Tensor) -> str | None:
         return "quantized"
     if tensor.view is None:
         return tensor.subclass or "stored in a form that only torch can read"
-    return tensor.dtype if _is_inexact(tensor.dtype) and numpy_dtype(tensor.dtype) is None else None
+    return tensor.dtype if _only_torch_reads(tensor.dtype) else None
+
+
+@functools.cache
+def _only_torch_reads(dtype: str) -> bool:
+    return _is_inexact(dtype) and numpy_dtype(dtype) is None
 
 
 def _all_finite(chunk: bytes, dtype: str) -> bool:

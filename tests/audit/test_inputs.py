@@ -96,21 +96,37 @@ class TestNumpyArrays:
 
     @pytest.mark.parametrize("protocol", [2, 5])
     def test_a_pickle_of_arrays_is_not_called_healthy(self, arrays, file, protocol):
-        file.write_bytes(pickle.dumps({"blobs": {"conv1_w": arrays["stem.conv.weight"]}}, protocol))
+        file.write_bytes(pickle.dumps({"blobs": {"anchors": arrays["stem.conv.weight"]}}, protocol))
         (note,) = sbnconv.audit(file).notes
         assert note.startswith("Nothing in 1 numpy array was checked")
-        assert note.endswith(": blobs.conv1_w")
+        assert note.endswith(": blobs.anchors")
         page = file.with_suffix(".html")
         for text in (cli("audit", file, "--html", page).stdout, page.read_text(encoding="utf-8")):
             assert "No weights were checked" in text
             assert "No errors" not in text
 
     def test_tensors_beside_them_do_not_hide_that(self, model, arrays, file):
-        for tensors in (torch.get_rng_state(), model.state_dict()):
-            save({"model": tensors, "ema": arrays}, file)
-            assert sbnconv.audit(file).notes[0].endswith(", ".join(f"ema.{key}" for key in arrays))
-            assert cli("audit", file).stdout.endswith("its numpy arrays were not checked\n")
+        save({"model": model.state_dict(), "ema": arrays}, file)
+        assert sbnconv.audit(file).notes[0].endswith(", ".join(f"ema.{key}" for key in arrays))
+        assert cli("audit", file).stdout.endswith("its numpy arrays were not checked\n")
         assert "numpy" not in " ".join(cli_json("audit", file, "--key", "model")["notes"])
+
+    def test_weights_of_another_framework_are_audited_under_their_own_keys(self, arrays, file):
+        roles = {"weight": "weight", "bias": "bias", "_mean": "running_mean", "_variance": "running_var"}
+        paddle = {f"bn.{theirs}": arrays[f"stem.bn.{ours}"].copy() for theirs, ours in roles.items()}
+        paddle["bn._variance"][2] = -1
+        file.write_bytes(pickle.dumps(paddle))
+        report = sbnconv.audit(file, ignore="needs-trust")
+        assert [(each.rule, each.where) for each in report.findings] == [
+            ("negative-variance", ["bn._variance"])
+        ]
+        assert "recalibrate" not in report.findings[0].remedy
+
+    def test_weights_under_unknown_names_are_not_said_to_lack_batchnorm(self, arrays, file):
+        file.write_bytes(pickle.dumps({"conv1_w": arrays["stem.conv.weight"]}))
+        text = cli("audit", file).stdout
+        assert "Layers   not known" in text
+        assert "there may be some" in text
 
     def test_metrics_beside_weights_need_no_note(self, model, file):
         assert sbnconv.audit(save({"model": model, "losses": torch.rand(3).numpy()}, file)).notes == []

@@ -138,7 +138,7 @@ def saved_on_accelerator(facts: Facts, _: AuditOptions) -> Results:
         other_way = ", or pass map_location='cpu' to torch.load" if takes_map_location else ""
         remedy = Remedy(f"Save a copy that loads anywhere{other_way}:", command)
     elif takes_map_location:
-        remedy = Remedy("Pass map_location='cpu' to torch.load.")
+        remedy = Remedy(f"Pass map_location='cpu' to {loader or 'whatever loads it'}.")
     else:
         remedy = Remedy("Move the model to the CPU, and save it again.")
     need = "needs map_location" if takes_map_location else "cannot be loaded"

@@ -5,7 +5,7 @@ from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, rewrite_command
 from sbnconv._audit.rules.wording import names
-from sbnconv._checkpoint import REBUILDER_NAMES, dtypes
+from sbnconv._checkpoint import COMPILED_CHILD, REBUILDER_NAMES, dtypes
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import prefix_remover
 from sbnconv._text import count
@@ -32,6 +32,10 @@ _DATA_NAMES = frozenset(
         *("torch.per_channel_affine_float_qparams", "torch.serialization._get_layout"),
     }
 )
+_UNSAFE_LOADERS: dict[str | None, str] = {
+    "pickle.load": "pickle.load",
+    "torch.load": "torch.load with weights_only=False",
+}
 
 
 @rule("error")
@@ -80,10 +84,14 @@ def wrapper_prefix(facts: Facts, _: AuditOptions) -> Results:
     `module.` counts only if every key has it. Otherwise it is a real child.
     """
     for weights in facts.weights:
+        if not (weights.kind == "state_dict" or weights.wrappers):
+            continue
+        if not any("module." in entry.name or COMPILED_CHILD in entry.name for entry in weights.entries):
+            continue
         keys = {entry: weights.key(entry.name) for entry in weights.entries}
         unwrapped = prefix_remover(keys.values())
         wrapped = [entry for entry, key in keys.items() if unwrapped(key) != key]
-        if not wrapped or not (weights.kind == "state_dict" or weights.wrappers):
+        if not wrapped:
             continue
         command = rewrite_command(facts, ".bare", "--strip-prefix")
         yield Violation(
@@ -119,10 +127,12 @@ def needs_trust(facts: Facts, _: AuditOptions) -> Results:
     if imports:
         # The least familiar first, since a terminal shows only the start.
         ordered = sorted(imports, key=lambda name: (name.startswith("torch.nn."), name))
-        is_plain_pickle = facts.format.loader == "pickle.load"
-        loader = "pickle.load" if is_plain_pickle else "torch.load with weights_only=False"
+        if loader := _UNSAFE_LOADERS.get(facts.format.loader):
+            advice = f"Only if you trust its source, use {loader}."
+        else:
+            advice = "Load it only if you trust its source."
         yield Violation(
             list(dict.fromkeys(imports[name] for name in ordered)),
             f"Loading it imports {count(len(ordered), 'name')} beyond plain data: {', '.join(ordered)}.",
-            Remedy(f"Only if you trust its source, use {loader}."),
+            Remedy(advice),
         )

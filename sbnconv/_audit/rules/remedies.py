@@ -37,6 +37,8 @@ def recalibration(
     Args:
         first: What to do before, or instead. The advice goes on from it.
     """
+    if facts.has_numpy_weights:
+        return Remedy("Estimate the statistics again from training data, in the framework that wrote them.")
     patterns = _patterns(weights, layers)
     if patterns and not first:
         first = "Frozen layers are best loaded again from the pretrained weights. Failing that,"

@@ -1,6 +1,7 @@
 """The terminal view of an audit."""
 
 import os
+from pathlib import Path
 
 from rich.table import Column
 
@@ -57,8 +58,8 @@ def show_end(summaries: list[overview.Summary], page: FileReport | None, *, with
 
 
 def _show_summaries(terminal: Terminal, summaries: list[overview.Summary]) -> None:
-    shared = os.path.commonprefix([each.path for each in summaries])
-    folder = shared[: shared.rfind(os.sep) + 1]
+    above = (f"{parent}{os.sep}" for parent in Path(summaries[0].path).parents)
+    folder = next((start for start in above if all(each.path.startswith(start) for each in summaries)), "")
     rows: list[list[Span]] = []
     for each in summaries:
         layers = "" if each.layers is None else f"{each.layers:,}"
