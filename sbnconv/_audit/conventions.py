@@ -3,15 +3,14 @@
 import re
 
 _AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?)(?![a-z])|emamodel|modelema", re.IGNORECASE)
-_UNBOUNDED = re.compile(
+# These are needed only once a value is not finite, so they are compiled then.
+_UNBOUNDED = (
     r"mask|observer|activation_post_process|fake_quant"
-    r"|(?<![a-z])(a?min|a?max|best|bins?|bounds?|boundaries|edges|limits?|low(er)?|high|upper|inf)(?![a-z])",
-    re.IGNORECASE,
+    r"|(?<![a-z])(a?min|a?max|best|bins?|bounds?|boundaries|edges|limits?|low(er)?|high|upper|inf)(?![a-z])"
 )
-_METRIC = re.compile(
+_METRIC = (
     r"loss|metric|score|best|acc|err|precision|recall|iou|psnr|ssim|dice"
-    r"|(?<![a-z])(m?ap|auc|f1|fid|[cw]er|r?mse|mae|ppl|val(id)?|test)(?![a-z])",
-    re.IGNORECASE,
+    r"|(?<![a-z])(m?ap|auc|f1|fid|[cw]er|r?mse|mae|ppl|val(id)?|test)(?![a-z])"
 )
 # What torch calls a weight or bias in recurrent and attention layers, and under pruning or a weight norm.
 _OTHER_WEIGHTS = re.compile(
@@ -39,11 +38,11 @@ def names_loose_weights(path: str) -> bool:
 
 def may_be_infinite(name: str) -> bool:
     """A mask, an observer's range, or a bound."""
-    return _UNBOUNDED.search(name) is not None
+    return re.search(_UNBOUNDED, name, re.IGNORECASE) is not None
 
 
 def names_metric(name: str) -> bool:
-    return _METRIC.search(name) is not None
+    return re.search(_METRIC, name, re.IGNORECASE) is not None
 
 
 def owner_of_other_weight(name: str) -> str | None:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sbnconv._architectures import Part, Recognition
 from sbnconv._audit import conventions
-from sbnconv._audit.activations import LostActivation
 from sbnconv._audit.scan import Scan, Spread
 from sbnconv._checkpoint import Format, Storage, Tensor, belongs_on_cpu
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Family, Layer, prefix_remover
 from sbnconv._report import Architecture
 
-if TYPE_CHECKING:  # An audit without data starts sooner for not importing these.
+if TYPE_CHECKING:  # An audit of plain weights starts sooner for not importing these.
+    from sbnconv._audit.activations import LostActivation
     from sbnconv._audit.drift import LayerDrift
     from sbnconv._audit.scaling import Rescaling
     from sbnconv._data import Normalization
@@ -68,7 +68,7 @@ class LayerFacts:
     incoming: int | None = None
     # In a graph: why its node cannot take the input that it gets.
     misfit: str | None = None
-    lost_activation: LostActivation | None = None
+    lost_activation: "LostActivation | None" = None
     eps: float | None = None
     # In torch's sense: the weight of the newest batch.
     momentum: float | None = None

@@ -14,7 +14,6 @@ from sbnconv._audit.facts import (
     OptimizerFacts,
     WeightFacts,
 )
-from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
     Checkpoint,
     Object,
@@ -61,7 +60,7 @@ def gather_file(contents: Contents) -> Facts:
 
 
 def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
-    models = {each.name: each for each in gather_models(contents.models, contents.modules, _stand_in)}
+    models = _whole_models(contents) if contents.models else {}
     sets = []
     for found in candidates(contents.sets):
         if found.kind == "state_dict":
@@ -71,6 +70,12 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
         elif contents.models.get(found.name) is found.node:
             sets.append(models[found.name])
     return sets
+
+
+def _whole_models(contents: Contents) -> dict[str, WeightFacts]:
+    from sbnconv._audit.from_modules import gather_models
+
+    return {each.name: each for each in gather_models(contents.models, contents.modules, _stand_in)}
 
 
 def _unchecked_arrays(facts: Facts, contents: Contents) -> list[str]:

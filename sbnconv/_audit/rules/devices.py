@@ -76,7 +76,7 @@ def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
             if expected not in (_device(entry), _device_type(entry))
             and not (group.is_copy and _device(entry) == "cpu")
         ]
-        if strays:
+        if expected and strays:
             yield Violation(
                 names(strays),
                 f"The weights{within(weights)} should be on {expected}, but have {by_device(strays)}.",

@@ -1,9 +1,10 @@
 """Audits each path of one call. One bad file does not stop the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sbnconv._audit import (
     AuditOptions,
@@ -21,9 +22,11 @@ from sbnconv._cli import running
 from sbnconv._cli.audit.overview import Summary, summary
 from sbnconv._cli.options import load_options
 from sbnconv._errors import SbnconvError
-from sbnconv._inputs import parse_inputs
 from sbnconv._output import atomic_output, check_destination
 from sbnconv._report import FileReport, Report
+
+if TYPE_CHECKING:
+    from sbnconv._inputs import InputSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +113,14 @@ def _audit_options(flags: AuditFlags) -> AuditOptions:
         expected_device=device,
         load=load,
         data=data_options(flags.data, flags.normalize),
-        inputs=parse_inputs(flags.inputs),
+        inputs=_parsed(flags.inputs) if flags.inputs else (),
     )
+
+
+def _parsed(inputs: list[str]) -> "Sequence[InputSpec]":
+    from sbnconv._inputs import parse_inputs
+
+    return parse_inputs(inputs)
 
 
 def _audit_each(flags: AuditFlags, options: AuditOptions) -> Iterator[Outcome]:
