@@ -52,7 +52,8 @@ def fill_old_tensor(tensor: Tensor, state: tuple[Any, ...]) -> None:
     if len(state) == 4:
         filled = tensor_in(*state)
     else:
-        filled = _as_parameter(state[0], state[3]) if tensor.is_parameter else state[0]
+        data = dataclasses.replace(plain_tensor(state[0]))  # A copy, or a tensor could hold itself.
+        filled = _as_parameter(data, state[3]) if tensor.is_parameter else data
     for field in dataclasses.fields(Tensor):
         setattr(tensor, field.name, getattr(filled, field.name))
 

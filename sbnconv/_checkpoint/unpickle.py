@@ -166,7 +166,8 @@ class Unpickler:
     def _build(self) -> None:
         state = self._stack.pop()
         target = self._stack[-1]
-        if isinstance(target, Tensor) and isinstance(state, tuple) and len(state) in (4, 5):
+        is_empty = isinstance(target, Tensor) and target.shape == (0,)
+        if is_empty and isinstance(state, tuple) and len(state) in (4, 5):
             try:
                 fill_old_tensor(target, state)
             except MALFORMED as error:

@@ -128,10 +128,28 @@ WRITERS = {
 }
 
 
+def _frozen(model, path):
+    torch.jit.freeze(torch.jit.script(nn.Sequential(nn.ReLU(), model[1]).eval())).save(str(path))
+
+
+def _paddle(model, path):
+    names = {"weight": "weight", "bias": "bias", "running_mean": "_mean", "running_var": "_variance"}
+    arrays = {f"bn.{key}": getattr(model[1], role).detach().numpy() for role, key in names.items()}
+    path.write_bytes(pickle.dumps(arrays, 2))
+
+
+# Other forms of those formats, whose keys are not the model's.
+OTHER_FORMS = {
+    "frozen": _frozen,
+    "paddle": _paddle,
+    "by-rank": lambda model, path: dcp.save(model.state_dict(), checkpoint_id=path, use_collectives=False),
+}
+
+
 def saved_as(name, folder):
     """The file's name says nothing of its format."""
     path = folder / "checkpoint.data"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        WRITERS[name](small_model(), path)
+        (WRITERS | OTHER_FORMS)[name](small_model(), path)
     return path

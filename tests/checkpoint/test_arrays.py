@@ -11,9 +11,9 @@ from sbnconv._checkpoint import Tensor, foreign_layers, read_array, read_checkpo
 from sbnconv._layers import Contents
 from sbnconv._load import load_model
 from sbnconv._load_options import LoadOptions
-from tests.checkpoint.files import small_model
+from tests.checkpoint.files import saved_as, small_model
 from tests.equality import assert_same
-from tests.helpers import cli, cli_error, load, save
+from tests.helpers import cli, cli_error, cli_json, load, save
 
 ARRAYS = {key: value.numpy() for key, value in small_model().state_dict().items()}
 
@@ -90,6 +90,14 @@ def test_arrays_that_are_no_weights_stay_arrays(tmp_path):
 def test_other_frameworks_names(path, keys):
     roles = dict(zip(("weight", "bias", "running_mean", "running_var"), keys.split(), strict=True))
     assert foreign_layers({*keys.split(), "conv.weight"}) == {path: roles}
+
+
+def test_paddles_layers_are_audited(tmp_path):
+    arrays = pickle.loads(saved_as("paddle", tmp_path).read_bytes())
+    arrays["bn._variance"][1] = -1
+    report = cli_json("audit", pickled(arrays, tmp_path), status=1)
+    assert [(layer["name"], layer["channels"]) for layer in report["layers"]] == [("bn", 4)]
+    assert report["findings"][0]["rule"] == "negative-variance"
 
 
 def test_names_that_only_look_like_a_layers():

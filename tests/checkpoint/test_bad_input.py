@@ -16,7 +16,7 @@ from sbnconv import SbnconvError
 from sbnconv._checkpoint import limits, read_checkpoint, unpickle, write_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers.targets import Goal
-from tests.checkpoint.files import WRITERS, saved_as, with_record
+from tests.checkpoint.files import OTHER_FORMS, WRITERS, saved_as, with_record
 from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
 
 SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
@@ -214,6 +214,14 @@ def test_a_zip_that_declares_too_much_is_refused_before_it_is_unpacked(tmp_path,
     assert "decompresses to more than 1.0 MiB" in cli_error("convert", tmp_path / "in.pt")
 
 
+def test_an_old_parameter_cannot_hold_itself(tmp_path):
+    path = tmp_path / "in.pkl"
+    path.write_bytes(b"\x80\x02ctorch.nn.parameter\nParameter\n)Rq\x00(h\x00NN\x88\x89tb.")
+    parameter = read_checkpoint(path).root
+    assert parameter.is_parameter
+    assert not parameter.args[0].is_parameter
+
+
 def test_huge_claims_allocate_nothing(tmp_path):
     path = tmp_path / "in.pkl"
     path.write_bytes(b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little") + b"abc.")
@@ -256,7 +264,7 @@ def mutated(content, rng):
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape")
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", WRITERS | OTHER_FORMS)
 def test_mutations_give_a_result_or_our_error(tmp_path, name):
     path = saved_as(name, tmp_path)
     originals = {file: file.read_bytes() for file in (sorted(path.iterdir()) if path.is_dir() else [path])}

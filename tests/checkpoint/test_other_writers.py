@@ -91,7 +91,7 @@ def test_an_object_that_is_given_its_state_twice(tmp_path):
     assert (copy.rank, copy.owner[0] is copy) == (3, True)
 
 
-def test_a_zip_with_an_extra_field_that_zipfile_refuses(tmp_path):
+def test_a_zip_version_that_zipfile_refuses(tmp_path):
     with (
         zipfile.ZipFile(saved_as("torch-zip", tmp_path)) as source,
         zipfile.ZipFile(tmp_path / "in.pt", "w") as out,
@@ -103,6 +103,13 @@ def test_a_zip_with_an_extra_field_that_zipfile_refuses(tmp_path):
         zipfile.ZipFile(tmp_path / "in.pt")
     load(tmp_path / "in.pt")
     assert_has_small_models_layer(tmp_path / "in.pt")
+
+
+def test_a_record_that_is_longer_than_its_storage_is_judged_as_torch_judges_it(tmp_path):
+    path = with_record(save(torch.ones(3), tmp_path / "in.pt"), "data/0", lambda content: content + bytes(4))
+    with pytest.raises(RuntimeError, match="size"):
+        load(path)
+    assert "16 bytes where 12 are expected" in cli_error("audit", path)
 
 
 def test_an_unknown_reference_to_a_storage_is_unsupported(tmp_path):

@@ -60,7 +60,7 @@ def storage_loader(archive: Archive, record_name: str) -> Callable[[Any], Storag
         name = record_name.format(key)
         # TorchScript need not write a record for a storage that has no bytes.
         data = Memory(b"") if device == "meta" or (not size and name not in archive) else archive.record(name)
-        if data.size < size and device != "meta":
+        if data.size != size and device != "meta":
             raise damaged(f"its record {name} has {data.size:,} bytes where {size:,} are expected")
         storage = storages[key, dtype] = Storage(dtype, device, data)
         return storage

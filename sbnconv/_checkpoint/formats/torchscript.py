@@ -59,10 +59,10 @@ def _add_frozen_layers(checkpoint: Checkpoint, archive: Archive, constants: Any)
 
 
 def _calls(archive: Archive) -> Iterator[list[str]]:
-    records = [archive.checked(name) for name in archive.names if re.fullmatch(r"code/.*\.py", name)]
-    if sum(record.size for record in records) > limits.CODE_BYTES:
-        raise limits.exceeded(f"its code is larger than {byte_size(limits.CODE_BYTES)}")
-    for record in records:
-        code = record.read().decode("latin-1")
-        if "batch_norm" in code:
-            yield from batch_norm_calls(code)
+    searched = 0
+    for name in archive.names:
+        if re.fullmatch(r"code/.*\.py", name) and b"batch_norm" in (code := archive.checked(name).read()):
+            searched += len(code)
+            if searched > limits.CODE_BYTES:
+                raise limits.exceeded(f"its code is larger than {byte_size(limits.CODE_BYTES)}")
+            yield from batch_norm_calls(code.decode("latin-1"))
