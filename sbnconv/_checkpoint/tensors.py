@@ -17,7 +17,7 @@ _MAX_SIZE = 1 << 63
 _FROM_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
 FROM_HOST = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy")
 _INHERITED = ("form", "dtype", "shape", "device", "view", "subclass", "negated", "conjugated")
-_REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
+REBUILD_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 _PARAMETER = "torch.nn.parameter.Parameter"
 # The classes that `fill_old_tensor` is for.
 MADE_EMPTY = frozenset(
@@ -60,7 +60,7 @@ def fill_old_tensor(tensor: Tensor, state: tuple[Any, ...]) -> None:
 
 def tensor_in(storage: Any, offset: Any, shape: Any, stride: Any) -> Object:
     """A tensor of a typed storage's elements."""
-    return stand_in(_REBUILD_V2, (storage, offset, shape, stride, False, Object(ORDERED_DICT)))
+    return stand_in(REBUILD_V2, (storage, offset, shape, stride, False, Object(ORDERED_DICT)))
 
 
 def meta_tensor(dtype: str, shape: Sequence[int]) -> Object:
@@ -89,7 +89,7 @@ def dense_tensor(
     storage = Storage(dtype if typed else None, device, data)
     args = (storage, offset, shape, tuple(stride), False, Object(ORDERED_DICT))
     if typed:
-        return Tensor(_REBUILD_V2, args, **_v2(*args))
+        return Tensor(REBUILD_V2, args, **_v2(*args))
     untyped = (*args, Global("torch", dtype))
     return Tensor(Global("torch._utils", "_rebuild_tensor_v3"), untyped, **_v3(*untyped))
 

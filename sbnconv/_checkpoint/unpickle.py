@@ -4,6 +4,7 @@
 """
 
 import _compat_pickle
+import io
 import os
 import pickle
 import struct
@@ -14,6 +15,7 @@ from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import MALFORMED, damaged, parsing, truncated, unfamiliar, unsupported
 from sbnconv._checkpoint.lookahead import refuse_if_too_large
 from sbnconv._checkpoint.opcodes import BYTES_LENGTH, LITERALS, OPCODES, ArgumentReader
+from sbnconv._checkpoint.shortcut import Shortcut
 from sbnconv._checkpoint.tensors import MADE_EMPTY, fill_old_tensor, stand_in
 from sbnconv._checkpoint.tree import NO_STATE, ORDERED_DICT, Global, Object, Python2String, Tensor
 from sbnconv._errors import SbnconvError
@@ -23,7 +25,9 @@ _RECONSTRUCTED = (Global("builtins", "object"), None)
 # dill's own unpickler looks for these two under their old names.
 _DILL_NAMES = (("__builtin__", "__main__"), ("__builtin__", "NoneType"))
 _INSTRUCTIONS_BETWEEN_CHECKS = 1_000
-# About 25,000 tensors. Few real files get this far.
+# Setting it up takes as long as this many do.
+_INSTRUCTIONS_BEFORE_SHORTCUT = 10_000
+# Few real files get this far.
 _INSTRUCTIONS_BEFORE_LOOKING_AHEAD = 800_000
 
 _LONG_BINPUT, _BINPUT, _MEMOIZE = pickle.LONG_BINPUT[0], pickle.BINPUT[0], pickle.MEMOIZE[0]
@@ -62,6 +66,7 @@ class Unpickler:
         self._memo: dict[int, Any] = {}
         self._discarded: list[tuple[Any, Object]] = []
         self._objects = 0
+        self._shortcut: Shortcut | None = None
         self.unwritable: str | None = None
 
     def load(self, file: IO[bytes]) -> Any:
@@ -78,6 +83,8 @@ class Unpickler:
 
     def _run(self) -> None:
         for done in range(0, limits.INSTRUCTIONS, _INSTRUCTIONS_BETWEEN_CHECKS):
+            if done == _INSTRUCTIONS_BEFORE_SHORTCUT and isinstance(self._file, io.BytesIO):
+                self._shortcut = Shortcut(self._file, self._memo, self._persistent_node)
             if done == _INSTRUCTIONS_BEFORE_LOOKING_AHEAD:
                 refuse_if_too_large(self._file, done, self._objects, len(self._memo))
             is_done = self._run_some()
@@ -95,6 +102,7 @@ class Unpickler:
         This loop is most of the time that a file takes, so the commonest instructions are spelled out in it.
         """
         file, read, memo, stack = self._file, self._file.read, self._memo, self._stack
+        shortcut = self._shortcut
         for _ in range(_INSTRUCTIONS_BETWEEN_CHECKS):
             code = read(1)[0]
             if code == _LONG_BINPUT:
@@ -108,6 +116,10 @@ class Unpickler:
             elif code in _CONSTANTS:
                 stack.append(_CONSTANTS[code])
             elif code == _MARK:
+                if shortcut and stack and (tensor := shortcut.tensor(stack[-1])):
+                    stack[-1] = tensor
+                    self._objects += shortcut.OBJECTS
+                    continue
                 self._outer_stacks.append(stack)
                 stack = self._stack = []
             elif code == _TUPLE:

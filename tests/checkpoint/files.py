@@ -100,6 +100,17 @@ def _tar(model, path):
             archive.addfile(member, io.BytesIO(content))
 
 
+def mutated(content, rng):
+    content = bytearray(content)
+    for _ in range(rng.choice([1, 1, 2, 6])):
+        at, size = rng.randrange(len(content)), rng.randint(1, 12)
+        source = rng.randrange(len(content))
+        content[at : at + rng.choice([0, 1, 1, 1, size])] = rng.choice(
+            [rng.randbytes(1), rng.randbytes(1), b"\xff" * size, b"0", content[source : source + size]]
+        )
+    return bytes(content[: rng.randrange(len(content))] if rng.random() < 0.05 else content)
+
+
 def with_record(path, name, change):
     """Rewrites the zip's records whose names end so, with right checksums."""
     with zipfile.ZipFile(path) as archive:

@@ -16,7 +16,7 @@ from sbnconv import SbnconvError
 from sbnconv._checkpoint import limits, read_checkpoint, unpickle, write_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers.targets import Goal
-from tests.checkpoint.files import OTHER_FORMS, WRITERS, saved_as, with_record
+from tests.checkpoint.files import OTHER_FORMS, WRITERS, mutated, saved_as, with_record
 from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
 
 SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
@@ -250,17 +250,6 @@ def test_a_module_with_two_to_the_sixty_names_converts(tmp_path):
 
 
 MUTATIONS = 300
-
-
-def mutated(content, rng):
-    content = bytearray(content)
-    for _ in range(rng.choice([1, 1, 2, 6])):
-        at, size = rng.randrange(len(content)), rng.randint(1, 12)
-        source = rng.randrange(len(content))
-        content[at : at + rng.choice([0, 1, 1, 1, size])] = rng.choice(
-            [rng.randbytes(1), rng.randbytes(1), b"\xff" * size, b"0", content[source : source + size]]
-        )
-    return bytes(content[: rng.randrange(len(content))] if rng.random() < 0.05 else content)
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape")

@@ -9,7 +9,7 @@ import itertools
 import struct
 import zlib
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import IO
 
 from sbnconv._checkpoint import limits
@@ -39,7 +39,7 @@ class Archive:
         self._records: dict[str, Data] = {}
         with parsing("its zip directory"):
             count, directory, self._start = _find_directory(data)
-            entries = list(_read_directory(directory, count))
+            entries = _read_directory(directory, count)
         # Only the last of several archives in one file can be found.
         self.is_concatenated = self._start > 0
         self.paths = [path for path, _ in entries]
@@ -143,7 +143,10 @@ def _find_directory(data: Data) -> tuple[int, bytes, int]:
     return count, data.read(start, start + size), start - offset
 
 
-def _read_directory(directory: bytes, count: int) -> Iterator[tuple[str, _Member]]:
+# A file is usually opened twice: to recognise it, then to read it.
+@lru_cache(maxsize=1)
+def _read_directory(directory: bytes, count: int) -> tuple[tuple[str, _Member], ...]:
+    entries = []
     at = 0
     for _ in range(count):
         magic, flags, compression, crc, stored_size, size, name_size, extra_size, comment_size, offset = (
@@ -159,7 +162,8 @@ def _read_directory(directory: bytes, count: int) -> Iterator[tuple[str, _Member
             size, stored_size, offset = _widened(directory[at : at + extra_size], size, stored_size, offset)
         at += extra_size + comment_size
         if not path.endswith("/"):
-            yield path, (offset, size, stored_size, compression, crc)
+            entries.append((path, (offset, size, stored_size, compression, crc)))
+    return tuple(entries)
 
 
 def _widened(extra: bytes, *numbers: int) -> list[int]:

@@ -1,0 +1,100 @@
+"""Reads a whole tensor in one step, where its instructions are exactly those that `torch.save` repeats.
+
+This is only for speed. Whatever does not match is left to the unpickler's own loop.
+"""
+
+import functools
+import io
+import re
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from sbnconv._checkpoint import dtypes
+from sbnconv._checkpoint.tensors import REBUILD_V2, stand_in
+from sbnconv._checkpoint.tree import ORDERED_DICT, Global, Object, Tensor, View
+
+_NUMBER = r"(?:K.|M..|J...[\0-\x7f])"
+_GET, _PUT = r"(h.|j....)", r"r(....)"
+# A scalar's size is the empty tuple, which is not put in the memo.
+_SIZES = rf"(?:\)|({_NUMBER}\x85|{_NUMBER}{{2}}\x86|{_NUMBER}{{3}}\x87|\({_NUMBER}{{4,8}}t){_PUT})"
+# ("storage", type, key, device, length). torch makes the name of a GPU anew each time.
+_DEVICE = rf"(?:{_GET}|X\x06\0\0\0(cuda:[0-9]){_PUT})"
+_STORAGE = rf"\({_GET}{_GET}X(.)\0\0\0([0-9]+){_PUT}{_DEVICE}({_NUMBER})t{_PUT}Q"
+# Then the offset, size and stride, requires_grad=False, an empty OrderedDict of hooks, and the call.
+_TENSOR = rf"{_STORAGE}({_NUMBER}){_SIZES}{_SIZES}\x89{_GET}\)R{_PUT}t{_PUT}R"
+_uint4 = struct.Struct("<I").unpack
+
+
+class Shortcut:
+    """For one pickle that is held in memory. `memo` and `persistent` are its unpickler's."""
+
+    # How many containers and objects one tensor's instructions make.
+    OBJECTS = 6
+
+    def __init__(self, file: io.BytesIO, memo: dict[int, Any], persistent: Callable[[Any], Any]) -> None:
+        self._file = file
+        self._content = file.getvalue()
+        self._memo = memo
+        self._persistent = persistent
+        self._match = re.compile(_TENSOR.encode(), re.DOTALL).match
+
+    def tensor(self, func: Any) -> Object | None:
+        """Just after the MARK that follows `func`. With a result, the file is moved past the call."""
+        found = self._match(self._content, self._file.tell())
+        if found is None or type(func) is not Global or func.path != REBUILD_V2.path:
+            return None
+        tag, kind, key_size, key, key_at, device, gpu, gpu_at, length, identifier_at, *rest = found.groups()
+        offset, shape, shape_at, stride, stride_at, mapping, hooks_at, args_at = rest
+        memo = self._memo
+        try:
+            tag, kind, mapping = memo[_number(tag)], memo[_number(kind)], memo[_number(mapping)]
+            device = gpu.decode() if gpu else memo[_number(device)]
+        except KeyError:
+            return None
+        if key_size[0] != len(key) or type(mapping) is not Global or mapping.path != ORDERED_DICT.path:
+            return None
+        offset, shape, stride, needed = _layout(offset, shape, stride)
+        identifier = (tag, kind, key.decode(), device, _number(length))
+        storage, hooks = self._persistent(identifier), Object(mapping, ())
+        args = (storage, offset, shape, stride, False, hooks)
+        places = (key_at, gpu_at, identifier_at, shape_at, stride_at, hooks_at, args_at)
+        for place, value in zip(
+            places, (identifier[2], device, identifier, shape, stride, hooks, args), strict=True
+        ):
+            if place:
+                memo[_uint4(place)[0]] = value
+        self._file.seek(found.end())
+        dtype = getattr(storage, "dtype", None)
+        if (
+            not dtype
+            or device == "meta"
+            or not 0 < needed * dtypes.BY_NAME[dtype].itemsize <= storage.data.size
+        ):
+            return stand_in(func, args)  # It has the rules for every other case.
+        view = View(storage, offset, shape, stride)
+        return Tensor(func, args, form="dense", dtype=dtype, shape=shape, device=storage.device, view=view)
+
+
+@functools.lru_cache(maxsize=1024)
+def _number(instruction: bytes) -> int:
+    return int.from_bytes(instruction[1:], "little")
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    start: bytes, sizes: bytes | None, steps: bytes | None
+) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
+    """The offset, shape and stride, and how many elements they reach over: 0 if that is not plain."""
+    shape, stride = (
+        tuple(map(_number, re.findall(_NUMBER.encode(), each or b"", re.DOTALL))) for each in (sizes, steps)
+    )
+    offset = _number(start)
+    if len(shape) != len(stride) or not all(shape):
+        return offset, shape, stride, 0
+    return (
+        offset,
+        shape,
+        stride,
+        offset + 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True)),
+    )
