@@ -12,7 +12,8 @@ def find_parts(output: Array) -> Array:
     """For each element, the number of its part. Part 0 has the largest values.
 
     An element belongs with the quietest slice that it lies in, along any axis. So it is never small
-    merely by chance, unless its slices are. Slices of zeros tell no scale, and join the last part.
+    merely by chance, unless its slices are. Slices of zeros tell no scale. They go with values
+    of 1, as scores that were cut off should, or with the last part if that is smaller.
     """
     parts = np.zeros(output.shape, np.int8)
     magnitudes = np.abs(finite(output))
@@ -23,11 +24,15 @@ def find_parts(output: Array) -> Array:
     for axis in range(output.ndim):
         others = tuple(each for each in range(output.ndim) if each != axis)
         slices = magnitudes.max(others, keepdims=True).astype(float)
-        levels = np.log(whole / np.where(slices > 0, slices, whole)) // np.log(_RATIO)
-        np.maximum(parts, np.minimum(levels, _MOST_PARTS - 1).astype(np.int8), out=parts)
+        np.maximum(parts, _part_of(np.where(slices > 0, slices, whole) / whole), out=parts)
         is_in_empty_slice |= slices == 0
-    parts[is_in_empty_slice] = parts.max()
+    parts[is_in_empty_slice] = max(parts.max(), _part_of(np.array(1 / max(whole, 1))))
     return parts
+
+
+def _part_of(shares: Array) -> Array:
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.clip(np.floor(-np.log(shares) / np.log(_RATIO)), 0, _MOST_PARTS - 1), np.int8)
 
 
 def largest_by_part(values: Array, parts: Array) -> Array:

@@ -37,7 +37,12 @@ def find_rankings(case: Case) -> list[Ranking]:
     for index, array in enumerate(outputs):
         for axis in range(min(array.ndim, 2)):
             is_batch = axis == 0 and len(array) == case.batch_size
-            if array.size and 1 < array.shape[axis] <= _MOST_ROWS and not is_batch:
+            if (
+                array.size
+                and array.dtype.kind in "biuf"
+                and 1 < array.shape[axis] <= _MOST_ROWS
+                and not is_batch
+            ):
                 groups[array.shape[: axis + 1]].append(index)
     rankings: list[Ranking] = []
     for shape in sorted(groups, key=lambda shape: -shape[-1]):

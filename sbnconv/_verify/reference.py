@@ -74,6 +74,8 @@ class ExpectedOutput:
         self._magnitudes = largest_by_part(magnitudes, self._parts)
         self._noise = np.zeros_like(self._magnitudes)
         self.magnitude = largest(self._magnitudes)
+        last = int(self._parts.max(initial=0))
+        self._magnitudes[last] = self._magnitudes[last] or min(self.magnitude, 1)  # It may hold only zeros.
 
     @property
     def tolerances(self) -> Array:

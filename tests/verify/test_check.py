@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from sbnconv._data import Examples, placeholder
 from tests.verify.runners import image, sigmoid, verdict
 
 
@@ -162,3 +163,37 @@ def test_a_few_wrong_labels_are_a_mismatch():
         return labels
 
     assert "differs in" in verdict(lambda x: x.argmax(1), wrong).problem
+
+
+def test_scores_that_are_all_zero_do_not_hide_behind_boxes_either():
+    def model(score):
+        return lambda x: np.concatenate([640 * sigmoid(x), np.full_like(x[:, :1], score)], 1)
+
+    assert verdict(model(0), model(0), image("f2")).problem is None
+    assert verdict(model(0), model(0.1), image("f2")).problem
+
+
+ODD_OUTPUTS = {
+    "a scalar": lambda x: x.sum(),
+    "a whole scalar": lambda x: np.int64(1000 * x.max()),
+    "booleans": lambda x: x > 0,
+    "text": lambda x: np.where(x[:, 0, 0] > 0, "yes", "no").astype(object),
+    "doubles": lambda x: x.astype("f8") ** 3,
+}
+
+
+@pytest.mark.parametrize("model", ODD_OUTPUTS.values(), ids=ODD_OUTPUTS)
+def test_outputs_of_any_type_and_shape(model):
+    result = verdict(model, model)
+    assert (result.problem, result.verification.unchecked) == (None, [])
+    assert verdict(model, lambda x: model(x + 0.5)).problem
+
+
+def test_scalar_and_empty_inputs():
+    examples = Examples([placeholder((), "f4"), placeholder((), "i8"), placeholder((2, 0), "f4")])
+
+    def model(gain, steps, nothing):
+        return gain * steps + nothing.sum()
+
+    assert verdict(model, model, examples).problem is None
+    assert verdict(model, lambda *inputs: model(*inputs) * 1.001, examples).problem
