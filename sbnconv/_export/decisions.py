@@ -5,11 +5,14 @@ once more, and each such read is followed back to the input's values or to sizes
 """
 
 import ast
+import dis
 import inspect
 import linecache
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,7 +24,9 @@ from sbnconv._torch_compat import run_under_tracer, traced_value
 
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__index__", "__float__")
-_SIZE_OPERATORS = ("aten::size", "aten::numel")
+# As in torchvision's `if boxes.numel() > 4000 and not torchvision._is_tracing():`.
+_UNLESS_TRACING = re.compile(r"not [\w.]*(is_tracing|is_in_onnx_export)\(\)")
+_SIZE_OPERATORS = ("aten::size", "aten::numel", "aten::_shape_as_tensor")
 # The shape of their result, or of whatever is made with it, depends on the values that they are given.
 _SHAPED_BY_VALUES = (
     *("nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave", "nms"),
@@ -52,7 +57,7 @@ class Decision:
         return self.origin.values or self.origin.count
 
     def __str__(self) -> str:
-        what = "a number" if self.answer is None else "the code's path"
+        what = "a number" if self.answer is None else "a branch"
         cause = "the values in a tensor" if self.depends_on_data else "a size"
         return f"{what} depends on {cause}, at {self.line}" if self.line else f"{what} depends on {cause}"
 
@@ -114,7 +119,7 @@ class _Reads(TorchFunctionMode):
         frame = inspect.currentframe()
         while frame is not None and frame.f_code.co_filename == __file__:
             frame = frame.f_back
-        if frame is None or frame.f_lineno not in _lines_of_checks(frame.f_code.co_filename):
+        if frame is None or not _is_harmless(frame):
             self._decisions.append(Decision(users_line(frame), origin, answer))
 
     def _origin_of(self, args: Sequence[object]) -> Origin:
@@ -170,15 +175,29 @@ def _merged(origins: Sequence[Origin]) -> Origin:
     )
 
 
+def _is_harmless(frame: FrameType) -> bool:
+    """Whether the read that `frame` is making only goes into a message, or cannot change the result."""
+    is_formatting = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("FORMAT_")
+    return is_formatting or frame.f_lineno in _lines_without_choice(frame.f_code.co_filename)
+
+
 @cache
-def _lines_of_checks(file: str) -> frozenset[int]:
-    """The lines of each `assert`, and of each `if` that does nothing but raise."""
+def _lines_without_choice(file: str) -> frozenset[int]:
+    """The lines of each `assert`, and of each `if` that only raises or that tracing is meant to skip."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # The file has changed since it was imported.
         return frozenset()
     lines: set[int] = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _offers_no_choice(node)):
             lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
     return frozenset(lines)
+
+
+def _offers_no_choice(branch: ast.If) -> bool:
+    if isinstance(branch.body[0], ast.Raise):
+        return True
+    if isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And):
+        return any(_UNLESS_TRACING.fullmatch(ast.unparse(term)) for term in branch.test.values)
+    return False

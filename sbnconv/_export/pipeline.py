@@ -218,7 +218,7 @@ def _report_single_path(
     """Tracing may have followed the path for "nothing found", and an output that stays empty cannot tell."""
     if not verification.unchecked:
         report.notes.append(
-            f"The graph holds only the path that one input took through the code, in which {dependence}. "
+            f"The graph holds only the path that one input took through the code, while {dependence}. "
             "It matched the model on every input tried, but others may take another path."
         )
         return

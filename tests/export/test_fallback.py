@@ -85,13 +85,15 @@ def test_a_branch_on_values_is_put_to_the_test(out):
 
 class ChecksItsInput(Custom):
     def forward(self, x):
-        assert x.shape[0] < 5000
+        torch._assert(x.shape[0] < 5000, f"too many: {x.shape}")
         if x.isnan().any():
             raise ValueError("NaN")
+        if x.abs().sum() == 0 and not torch.jit.is_tracing():
+            x = torch.zeros_like(x)
         return super().forward(x)
 
 
-def test_checks_that_can_only_raise_are_no_other_path(out):
+def test_checks_and_shortcuts_that_tracing_skips_are_no_other_path(out):
     [note] = export_onnx(ChecksItsInput(nn.ReLU()), images(), out).notes
     assert "older TorchScript exporter" in note
     assert interface(out)[0] == {"x": ["batch", 3, 8, 8]}
