@@ -129,7 +129,7 @@ def fold_verify_write(
             )
         if flaw := output_check.flaw_in_original():
             _refuse_original(flaw, result, source, report)
-        save_onnx(model, scratch)
+        _save(model, scratch)
         release_weights(model)
         with temporary_folder() as folder:
             versions = _Versions(source, output_check, options.precision, folder)
@@ -203,13 +203,18 @@ class _Versions:
 
     def _passes(self, model: ir.Model) -> bool:
         path = self._folder / "candidate.onnx"
-        save_onnx(model, path)
+        _save(model, path)
         return self.check_file(path).problem is None
 
     def _unfolded(self) -> OnnxRunner:
         path = self._folder / "unfolded.onnx"
-        save_onnx(self._source.model, path)
+        _save(self._source.model, path)
         return OnnxRunner(path, self._source.input_names)
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    with quiet():  # onnx_ir warns of each value whose shape is known but whose type is not.
+        save_onnx(model, path)
 
 
 def _report_single_path(
