@@ -38,8 +38,11 @@ def run_live_model(facts: Facts, model: torch.nn.Module, options: AuditOptions) 
     _require_layers(inner, layers, weights)
     by_module = {id(each.layer.module): each for each in weights.layers}
     known = {layer: by_module[id(layer.module)] for layer in layers}
-    if known:
-        weights.run = _run(inner, known, _open_samples(inner, options), facts.notes)
+    weights.run = _run(inner, known, _open_samples(inner, options), facts.notes)
+    watched = set(known.values())
+    if compiled := [each.name for each in weights.layers if each.has_statistics and each not in watched]:
+        number = count(len(compiled), "compiled layer")
+        facts.notes.append(f"{number} could not be watched on the data: {', '.join(compiled)}")
 
 
 def run_saved_models(facts: Facts, contents: Contents, options: AuditOptions) -> None:

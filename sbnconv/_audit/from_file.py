@@ -30,6 +30,8 @@ from sbnconv._checkpoint import (
 from sbnconv._layers import Contents, layers_from_keys
 from sbnconv._text import join_path
 
+# The "class" of a layer in a frozen program.
+_FROZEN_CALL = "torch.batch_norm"
 # A file may hold thousands of sets, and the overview has room for a few.
 _MOST_RECOGNISED = 8
 # Several times the tensors of the largest model that could be recognised.
@@ -117,7 +119,7 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
         inferred.doubtful = layer.family is None and path not in foreign and members[path] > len(entries)
         if layer.family and entries.keys() <= {"weight", "bias"}:
             inferred.waived, inferred.untracked = frozenset(STATISTICS), True
-        elif path in foreign or (checkpoint.format.program and layer.family is None):
+        elif path in foreign or layer.class_name == _FROZEN_CALL:
             inferred.waived = frozenset({COUNTER})  # Other frameworks and frozen programs keep none.
         record = metadata.get((found.prefix + path).rstrip("."))
         inferred.counter_promised = (entries_of(record) or {}).get("version") == 2

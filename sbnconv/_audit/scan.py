@@ -2,16 +2,14 @@
 
 import functools
 import math
-import zlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sbnconv import _progress
+from sbnconv._audit.sweep import Sweep
 from sbnconv._checkpoint import (
     CHUNK,
     Data,
@@ -25,24 +23,16 @@ from sbnconv._checkpoint import (
     stored_values,
 )
 
-# Reading, checksums and numpy all release the GIL.
-_THREADS = 2
 _WHOLE_BYTES = 4 << 20
 # Views can overlap without limit, so looking at them one by one has an allowance.
 _SPARE_BYTES = 256 << 20
 _REREADS = 8
 # Enough to pay for sorting a vector, and for the rules that read it again to name channels.
 _SORTING = 16
-_SMALL_BYTES = 32 << 10
-_JOINED = 256
+_LONGEST_SORTED_TOGETHER = 1 << 15
 _LISTED_CHANNELS = 8
 _CHANNELS_UP_TO_BYTES = 64 << 20
-# numpy has no fast isfinite for these. With the sign masked off, infinity is the least bad value.
-_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 _TOO_MUCH = "views that overlap too much to read one by one"
-
-# The tensors that look at each storage, by their dtype.
-Readers = dict[Data, dict[str, list[Tensor]]]
 
 
 class Spread(NamedTuple):
@@ -94,7 +84,7 @@ class Scan:
         self._allowance = _SPARE_BYTES
 
     def run(self, tensors: Iterable[Tensor], storages: Iterable[Storage] = ()) -> None:
-        readers: Readers = {storage.data: {} for storage in storages}
+        readers: dict[Data, dict[str, list[Tensor]]] = {storage.data: {} for storage in storages}
         for tensor in tensors:
             by_dtype = readers.setdefault(tensor.view.storage.data, {}) if tensor.view else {}
             if reason := _why_unreadable(tensor):
@@ -104,10 +94,10 @@ class Scan:
         total = sum(data.size for data in readers)
         self._allowance += _REREADS * total
         self.checksums += sum(data.crc is not None for data in readers)
-        with _progress.task("Checking values", total) as advance:
-            dirty = self._check(readers, advance)
+        sweep = Sweep(readers)
+        self.damaged |= sweep.damaged
         for data, by_dtype in readers.items():
-            for dtype in dirty.get(data, ()):
+            for dtype in sweep.nonfinite.get(data, ()):
                 self._locate(by_dtype[dtype])
 
     def spreads(self, tensors: list[Tensor]) -> list[Spread | None]:
@@ -145,40 +135,6 @@ class Scan:
         figures = np.sort(rows)[:, [0, length // 2, -1]].tolist()
         return [Spread(low, median, high, True) for low, median, high in figures]
 
-    def _check(self, readers: Readers, advance: _progress.Advance) -> dict[Data, set[str]]:
-        """For each storage that holds a NaN or an infinity, the dtypes under which it does."""
-        large = [data for data in readers if data.size > _SMALL_BYTES]
-        dirty = self._check_small([data for data in readers if data.size <= _SMALL_BYTES], readers, advance)
-        if large:
-            with ThreadPoolExecutor(_THREADS) as pool:
-                results = pool.map(lambda data: self._stream(data, set(readers[data]), advance), large)
-                dirty |= dict(zip(large, results, strict=True))
-        return dirty
-
-    def _check_small(
-        self, small: list[Data], readers: Readers, advance: _progress.Advance
-    ) -> dict[Data, set[str]]:
-        """A call of numpy costs more than a small tensor's values, so many are joined and tested at once."""
-        dirty: dict[Data, set[str]] = {}
-        for start in range(0, len(small), _JOINED):
-            batch = small[start : start + _JOINED]
-            by_dtype: dict[str, dict[Data, bytes]] = {}
-            for data in batch:
-                content = data.read() if readers[data] or data.crc is not None else b""
-                if not data.intact_given(zlib.crc32(content)):
-                    self.damaged.add(data)
-                for dtype in readers[data]:
-                    spare = len(content) % dtypes.BY_NAME[dtype].itemsize
-                    by_dtype.setdefault(dtype, {})[data] = content[:-spare] if spare else content
-            for dtype, contents in by_dtype.items():
-                if _all_finite(b"".join(contents.values()), dtype):
-                    continue
-                for data, content in contents.items():
-                    if not _all_finite(content, dtype):
-                        dirty.setdefault(data, set()).add(dtype)
-            advance(sum(data.size for data in batch))
-        return dirty
-
     def _spread(self, tensor: Tensor) -> Spread | None:
         """None if there is no finite value, or the values are out of reach."""
         if tensor.device == "meta" or tensor.form == "uninitialised" or tensor in self.unchecked:
@@ -195,19 +151,6 @@ class Scan:
             return None
         low, median, high = finite[[0, finite.size // 2, -1]].tolist()
         return Spread(low, median, high, finite.size == values.size)
-
-    def _stream(self, data: Data, clean: set[str], advance: _progress.Advance) -> set[str]:
-        """Returns the dtypes under which the bytes hold a NaN or an infinity."""
-        dirty: set[str] = set()
-        crc = 0
-        for chunk in data.chunks() if clean or data.crc is not None else ():
-            if data.crc is not None:
-                crc = zlib.crc32(chunk, crc)
-            dirty |= {dtype for dtype in clean - dirty if not _all_finite(chunk, dtype)}
-            advance(len(chunk))
-        if not data.intact_given(crc):
-            self.damaged.add(data)
-        return dirty
 
     def _locate(self, tensors: list[Tensor]) -> None:
         seen: dict[object, Nonfinite | None] = {}
@@ -279,7 +222,7 @@ def _is_small_vector(tensor: Tensor) -> bool:
     view = tensor.view
     if view is None or tensor.form != "dense" or tensor.negated or view.stride != (1,):
         return False
-    return "float" in tensor.dtype and 0 < view.shape[0] <= _SMALL_BYTES
+    return "float" in tensor.dtype and 0 < view.shape[0] <= _LONGEST_SORTED_TOGETHER
 
 
 def _tensor_extent(tensor: Tensor) -> int:
@@ -309,12 +252,3 @@ def _why_unreadable(tensor: Tensor) -> str | None:
 @functools.cache
 def _only_torch_reads(dtype: str) -> bool:
     return _is_inexact(dtype) and numpy_dtype(dtype) is None
-
-
-def _all_finite(chunk: bytes, dtype: str) -> bool:
-    length = len(chunk) // dtypes.BY_NAME[dtype].itemsize
-    if dtype in _INFINITY_BITS:
-        magnitudes = np.frombuffer(chunk, np.uint16, length) & 0x7FFF
-        return bool(magnitudes.max(initial=0) < _INFINITY_BITS[dtype])
-    with np.errstate(all="ignore"):
-        return bool(np.isfinite(np.frombuffer(chunk, numpy_dtype(dtype), length)).all())

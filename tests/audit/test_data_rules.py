@@ -17,6 +17,7 @@ from tests.audit.test_command import Page
 from tests.helpers import cli, cli_error, cli_json, load, save
 
 datasets = pytest.importorskip("sklearn.datasets")
+pytestmark = pytest.mark.slow
 
 DATA_RULES = ["stale-statistics", "input-mismatch"]
 SHAPES = ("--model", "sample_models.shapes:build")
@@ -240,6 +241,11 @@ class TestRunning:
     def test_a_layer_that_never_runs_is_noted(self, net, x):
         net[0].spare = nn.BatchNorm1d(2)
         assert "1 layer did not run on the data in eval mode: 0.spare" in sbnconv.audit(net, data=x).notes
+
+    @pytest.mark.filterwarnings("ignore::FutureWarning")
+    def test_a_scripted_layer_is_noted(self, net, x):
+        net[7] = torch.jit.script(net[7])
+        assert "1 compiled layer could not be watched on the data: 7" in sbnconv.audit(net, data=x).notes
 
     def test_data_that_the_model_refuses(self, net):
         with pytest.raises(sbnconv.SbnconvError, match="does not run on the data"):

@@ -234,3 +234,12 @@ def test_public_checkpoints(public_checkpoints, name, layers, channels, devices,
 def test_pretrained_models_are_healthy(hub_folder, name, layers):
     report = sbnconv.audit(hub_folder(name))
     assert (len(report.layers), rules(report, "error", "warning")) == (layers, [])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_frozen_program_needs_no_counter(file):
+    model = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(4))
+    model(torch.randn(8, 4))
+    torch.jit.freeze(torch.jit.script(model.eval())).save(file)
+    report = sbnconv.audit(file)
+    assert (len(report.layers), [each.rule for each in report.findings]) == (1, ["needs-trust"])

@@ -6,7 +6,7 @@ from sbnconv._audit.facts import DataRun, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, recalibration
-from sbnconv._audit.rules.wording import first_few, names, verb, within
+from sbnconv._audit.rules.wording import first_few, names, within
 from sbnconv._caller import option
 from sbnconv._text import count
 
@@ -87,15 +87,15 @@ def _stale(facts: Facts, options: AuditOptions, weights: WeightFacts, run: DataR
             options = replace(options, data=replace(options.data, normalize=str(run.mismatch[1].wanted)))
     return Violation(
         names(stale),
-        f"The statistics of {len(stale):,} of {count(len(run.drifts), 'layer')}{within(weights)} do not fit "
-        f"what {verb(stale, 'it receives', 'they receive')}: {details}.{gap}{cause}",
+        f"In {len(stale):,} of {count(len(run.drifts), 'layer')}{within(weights, 'of')} the statistics do "
+        f"not fit the data: {details}.{gap}{cause}",
         recalibration(facts, options, weights, stale, first=first),
     )
 
 
 def _drift_text(layer: LayerFacts, run: DataRun) -> str:
     found = run.drifts[layer]
-    name = layer.name if layer.name[:1].isalpha() else f"layer {layer.name}".strip()
+    name = layer.name if layer.name[:1].isalpha() else f"the layer {layer.name}".strip()
     if found.is_partial:
         return f"{name} is far off in a tenth of its channels or more"
     parts = []
