@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fold.graphs import Graph, fold
+from sbnconv._onnx import convert_precision
+from tests.fold.graphs import Graph, fold, fold_unchecked
 
 
 @dataclass
@@ -186,3 +189,13 @@ def test_the_graphs_hold_both_folds_and_traps():
     actions = [use.action for folded in results for use in folded.verdicts.values()]
     assert min(actions.count("folded"), actions.count("kept")) > len(actions) / 5
     assert any(folded.notes for folded in results)
+
+
+@pytest.mark.slow
+def test_no_fold_fails_its_own_check_in_float16():
+    actions = []
+    for seed in range(60):
+        model = ir.from_proto(Grower(seed, 13).grow(10))
+        convert_precision(model, ir.DataType.FLOAT16)
+        actions += [use.action for use in fold_unchecked(ir.to_proto(model)).verdicts.values()]
+    assert actions.count("folded") > len(actions) / 5
