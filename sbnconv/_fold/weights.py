@@ -65,8 +65,8 @@ class WeightStore:
         # Single dead channels may underflow. When even the largest weight does, all have lost digits.
         if array.ndim > 1 and largest < float(limits.smallest_normal) and exact.astype(np.float64).any():
             raise CannotFold(f"the folded weights would underflow {kind.name}")
-        # CPUs are many times slower on subnormal numbers. Those of float16 reach up to 6e-5, where a trained
-        # layer has weights that it needs, and they are ordinary numbers in the float32 that CPUs compute in.
+        # CPUs are many times slower on subnormal numbers. Those of float16 reach up to 6e-5, where the faint
+        # channels of a trained layer lie, and are ordinary numbers in the float32 that CPUs compute in.
         if dtype == ir.DataType.FLOAT16:
             return Rounded(array, was_flushed=False)
         subnormal = sizes < ml_dtypes.finfo(array.dtype).smallest_normal

@@ -33,6 +33,7 @@ def assert_same(path, model, tolerance=1e-5, batch_size=2):
         np.testing.assert_allclose(actual, expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_real_process_folds_without_torch_and_prints_only_a_summary(path):
     before = path.read_bytes()
     result = cli_process("export", "--onnx", path.name, python_args=["-X", "importtime"], cwd=path.parent)
@@ -45,6 +46,7 @@ def test_a_real_process_folds_without_torch_and_prints_only_a_summary(path):
     assert operators(path.with_name("model.folded.onnx")) == ["Conv", "Relu"]
 
 
+@pytest.mark.slow
 def test_the_public_face_detector(public_checkpoints, out):
     source = public_checkpoints / "ultraface_rfb320.onnx"
     result = cli_json("export", source, "-o", out)

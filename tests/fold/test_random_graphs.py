@@ -178,12 +178,14 @@ def check(seed, opset, steps):
     return folded
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(st.integers(0, 2**32), st.sampled_from([9, 13, 20]), st.integers(2, 14))
 def test_outputs_never_change(seed, opset, steps):
     check(seed, opset, steps)
 
 
+@pytest.mark.slow
 def test_the_graphs_hold_both_folds_and_traps():
     results = [check(seed, 20, 10) for seed in range(60)]
     actions = [use.action for folded in results for use in folded.verdicts.values()]
