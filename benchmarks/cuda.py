@@ -1,141 +1,253 @@
-"""The Triton kernels beside torch's SyncBatchNorm function, forward plus backward, on ResNet-50's shapes.
+"""The layers on a GPU beside torch's SyncBatchNorm: alone, and in a whole ResNet-50 training step.
 
-    python -m benchmarks.cuda
+    torchrun --nproc-per-node 2 -m benchmarks.cuda      over NCCL
+    python -m benchmarks.cuda                           one GPU, which pretends to have a peer
 
-On one GPU both modules would fall back to plain BatchNorm, so this calls their autograd functions, each
-with its collectives, in a process group of one. Times are wall-clock, so they include launch overhead.
+Both layers are plain BatchNorm without a peer, so one GPU joins a group that copies its packet instead of
+sending it. `wall` is the time of a step. `device` is the sum of its kernels' times, from the profiler.
+`host` is how long the calls took to return, which includes any wait for the GPU that they force.
 """
 
 import argparse
+import copy
 import functools
-import inspect
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm as TorchFunction
+from torch import Tensor, nn
 
+import sbnconv
+from benchmarks import stub_gpu
 from benchmarks.layer_common import LAYOUTS, RESNET50_LAYERS, interleaved_medians, print_table
-from sbnconv._sync import selection
-from sbnconv._sync.backend import Epsilon, Running
-from sbnconv._sync.exchange import Exchange
-from sbnconv._sync.function import Step, SyncBatchNormFunction
+from sbnconv.nn import SyncBatchNorm
 
-LARGE_BYTES = 50e6  # too large for the L2 cache of an A100 or H100
-TRAFFIC = {False: 3 + 5, True: 4 + 7}  # plain and fused, in activations read or written
-Forward = Callable[[torch.nn.BatchNorm2d, Tensor, Tensor | None], Tensor]
+SMALL_BATCH = 8  # and below
+Job = Callable[[], object]
 
 
-def ours(layer: torch.nn.BatchNorm2d, x: Tensor, z: Tensor | None) -> Tensor:
-    running = Running(layer.running_mean, layer.running_var, None, layer.momentum)
-    eps, relu = Epsilon(layer.eps, clamp=False), z is not None
-    backend = selection.choose("triton", x, z, layer.weight, layer.bias, running, eps, relu)
-    step = Step(backend, Exchange(dist.group.WORLD, "the benchmark"), eps, relu)
-    return SyncBatchNormFunction.apply(x, z, layer.weight, layer.bias, running, step)
+class Times(NamedTuple):
+    """Of one step, in milliseconds."""
+
+    wall: float
+    host: float
+    device: float
 
 
-def torchs(layer: torch.nn.BatchNorm2d, x: Tensor, z: Tensor | None) -> Tensor:
-    tensors = (x, layer.weight, layer.bias, layer.running_mean, layer.running_var)
-    arguments = (*tensors, layer.eps, layer.momentum, dist.group.WORLD, 1)
-    if x.is_cuda:
-        y = TorchFunction.apply(*arguments)
-    else:  # it has no CPU kernels, so a dry run can only check the call
-        inspect.signature(TorchFunction.forward).bind("ctx", *arguments)
-        y = layer(x)
-    return y if z is None else y.add_(z).relu_()
+class Row(NamedTuple):
+    title: str
+    batch: int
+    fused: bool
+    ours: Times
+    torchs: Times
+
+    @property
+    def speedup(self) -> float:
+        return self.torchs.wall / self.ours.wall
 
 
-def step(
-    forward: Forward, layer: torch.nn.BatchNorm2d, x: Tensor, z: Tensor | None, dy: Tensor
-) -> tuple[Tensor, ...]:
-    y = forward(layer, x, z)
-    return y.detach(), *torch.autograd.grad(y, [x, layer.weight, layer.bias, *([] if z is None else [z])], dy)
+class TorchsLayer(nn.SyncBatchNorm):
+    """With a residual, it adds and applies ReLU in place, as a ResNet does."""
+
+    def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
+        y = super().forward(input)
+        return y if z is None else y.add_(z).relu_()
 
 
-def seconds(job: Callable[[], object], device: str, repeats: int) -> float:
-    wait = torch.get_device_module(device).synchronize
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
+class Bench:
+    def __init__(self, options: argparse.Namespace, device: torch.device) -> None:
+        self.options, self.device = options, device
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
+
+    def layer_row(self, shape: tuple[int, ...], fused: bool, compiled: bool) -> Row:
+        x, z, dy = (self._activation(shape, self.dtype) for _ in range(3))
+        inputs = [x.requires_grad_(), z.requires_grad_()] if fused else [x.requires_grad_()]
+
+        def job(layer: nn.Module) -> Job:
+            call, wanted = self._compile(layer.to(self.device), compiled), [*inputs, *layer.parameters()]
+            return lambda: (y := call(*inputs), *torch.autograd.grad(y, wanted, dy))
+
+        ours, torchs = job(SyncBatchNorm(shape[1], fuse_relu=fused)), job(TorchsLayer(shape[1]))
+        if not self.options.dry_run:
+            _require_agreement(ours(), torchs(), shape)
+        title = "x".join(map(str, shape)) + (", add and ReLU" if fused else "")
+        return Row(title, shape[0], fused, *self._measure(ours, torchs))
+
+    def model_row(self, model: nn.Module, batch: int, side: int, compiled: bool) -> Row:
+        images = self._activation((batch, 3, side, side), torch.float32)
+        labels = torch.zeros(batch, dtype=torch.long, device=self.device)
+
+        def job(convert: Callable[[nn.Module], nn.Module]) -> Job:
+            net = convert(copy.deepcopy(model)).to(self.device, memory_format=LAYOUTS[self.options.layout])
+            call, optimizer = self._compile(net, compiled), torch.optim.SGD(net.parameters(), lr=1e-6)
+
+            def step() -> None:
+                optimizer.zero_grad()
+                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                    loss = nn.functional.cross_entropy(call(images), labels)
+                loss.backward()
+                optimizer.step()
+
+            return step
+
+        ours, torchs = job(sbnconv.convert), job(nn.SyncBatchNorm.convert_sync_batchnorm)
+        return Row(f"Batch of {batch}", batch, False, *self._measure(ours, torchs))
+
+    def _activation(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        values = torch.randn(shape, device=self.device, dtype=dtype)
+        return values.contiguous(memory_format=LAYOUTS[self.options.layout])
+
+    def _compile(self, module: nn.Module, compiled: bool) -> Callable[..., Tensor]:
+        # Not fullgraph, which torch's layer may refuse.
+        backend = "eager" if self.options.dry_run else "inductor"
+        return torch.compile(module, backend=backend, dynamic=False) if compiled else module
+
+    def _measure(self, ours: Job, torchs: Job) -> tuple[Times, Times]:
+        jobs = {"ours": ours, "torch": torchs}
+        medians = [
+            interleaved_medians(
+                {name: functools.partial(clock, job) for name, job in jobs.items()}, self.options.rounds
+            )
+            for clock in (self._wall_time, self._host_time)
+        ]
+        times = [
+            Times(medians[0][name], medians[1][name], self._device_time(job)) for name, job in jobs.items()
+        ]
+        torch.compiler.reset()  # or later shapes would pass the limit on compilations, and run eagerly
+        return times[0], times[1]
+
+    def _wait(self) -> None:
+        torch.get_device_module(self.device).synchronize()
+
+    def _wall_time(self, job: Job) -> float:
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(self.options.repeats):
+            job()
+        self._wait()
+        return (time.perf_counter() - start) / self.options.repeats * 1e3
+
+    def _host_time(self, job: Job) -> float:
+        """One step from an idle GPU, as a full queue of launches would block the host."""
+        self._wait()
+        start = time.perf_counter()
         job()
-    wait()
-    return (time.perf_counter() - start) / repeats
+        return (time.perf_counter() - start) * 1e3
+
+    def _device_time(self, job: Job) -> float:
+        activity = torch.profiler.ProfilerActivity
+        with torch.profiler.profile(
+            activities=[activity.CPU if self.options.dry_run else activity.CUDA]
+        ) as profile:
+            self._wall_time(job)
+        kernels = [
+            event
+            for event in profile.events()
+            if event.device_type == torch.profiler.DeviceType.CUDA and not event.is_user_annotation
+        ]
+        return sum(event.device_time_total for event in kernels) / self.options.repeats / 1e3
 
 
-def compare(x: Tensor, fused: bool, options: argparse.Namespace) -> tuple[float, float, float]:
-    """Our time, torch's time over ours, and our memory bandwidth over that of a copy."""
-    layer = torch.nn.BatchNorm2d(x.shape[1], device=x.device)
-    z, dy = torch.randn_like(x).requires_grad_() if fused else None, torch.randn_like(x)
-    jobs = {
-        "ours": functools.partial(step, ours, layer, x, z, dy),
-        "torch": functools.partial(step, torchs, layer, x, z, dy),
-        "copy": functools.partial(torch.empty_like(dy).copy_, dy),
-    }
-    for found, expected in zip(jobs["ours"](), jobs["torch"](), strict=True):
+def _require_agreement(ours: tuple[Tensor, ...], torchs: tuple[Tensor, ...], shape: tuple[int, ...]) -> None:
+    for found, expected in zip(ours, torchs, strict=True):
         # In the mean, because torch rounds before the ReLU and so masks a few values differently.
         error = (found.float() - expected.float()).abs().mean() / expected.float().abs().mean()
         if not error < 0.1:
-            raise SystemExit(f"The results differ from torch's by {error:.2g} at shape {list(x.shape)}.")
-    timed = {
-        name: functools.partial(seconds, job, x.device.type, options.repeats) for name, job in jobs.items()
-    }
-    times = interleaved_medians(timed, options.rounds)
-    return times["ours"], times["torch"] / times["ours"], TRAFFIC[fused] / 2 * times["copy"] / times["ours"]
+            raise SystemExit(f"The results differ from torch's by {error:.2g} at shape {list(shape)}.")
 
 
-def measure(layout: str, shapes: list[tuple[int, ...]], device: str, options: argparse.Namespace) -> None:
-    rows, speedups, large = [], {False: [], True: []}, []
-    for shape in shapes:
-        x = torch.randn(shape, device=device, dtype=getattr(torch, options.dtype))
-        x = x.contiguous(memory_format=LAYOUTS[layout]).requires_grad_()
-        rows.append(["x".join(map(str, shape))])
-        for fused in (False, True):
-            taken, speedup, bandwidth = compare(x, fused, options)
-            rows[-1] += [f"{taken * 1e3:.3f}", f"{speedup:.2f}", f"{bandwidth:.0%}"]
-            speedups[fused].append(speedup)
-            if x.nbytes >= LARGE_BYTES:
-                large.append(bandwidth)
-    columns = ["ms", "speed-up over torch", "of copy bandwidth"]
-    print_table([layout, *(f"{kind}: {name}" for kind in ("Plain", "Fused") for name in columns)], rows)
-    print_table(
-        [f"{layout}, the worst shape", "Target", "Measured"],
-        [
-            ["Speed-up, plain", "1.00", f"{min(speedups[False]):.2f}"],
-            ["Speed-up with add and ReLU", "1.30", f"{min(speedups[True]):.2f}"],
-            [
-                "Of copy bandwidth, layers over 50 MB",
-                "80%",
-                f"{min(large):.0%}" if large else "none so large",
-            ],
-        ],
-    )
+def print_rows(title: str, rows: list[Row]) -> None:
+    clocks = [f"{who}: {clock}" for who in ("sbnconv", "torch") for clock in Times._fields]
+    cells = [
+        [row.title, *(f"{ms:.3f}" for ms in row.ours + row.torchs), f"{row.speedup:.2f}"] for row in rows
+    ]
+    print_table([f"{title}, ms", *clocks, "Speed-up"], cells)
+
+
+def print_targets(layers: list[Row], models: list[Row]) -> None:
+    targets = [
+        (
+            f"The layer at batches up to {SMALL_BATCH}",
+            2.0,
+            [row for row in layers if row.batch <= SMALL_BATCH],
+        ),
+        ("The layer with add and ReLU", 1.3, [row for row in layers if row.fused]),
+        ("Anywhere", 1.0, layers + models),
+    ]
+    cells = [
+        [title, f"{target:.2f}", f"{min(row.speedup for row in rows):.2f}"]
+        for title, target, rows in targets
+        if rows
+    ]
+    print_table(["The least speed-up", "Target", "Measured"], cells)
+
+
+def join_group(dry_run: bool) -> torch.device:
+    if dry_run:
+        stub_gpu.install_primitives()
+        device = torch.device("cpu")
+    else:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        dist.init_process_group("gloo" if dry_run else "nccl")
+    else:
+        stub_gpu.join_fake_group(2, echo=True)
+    return device
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--batches", type=int, nargs="+", default=[2, 8, 32], help="on each rank")
+    parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
+    parser.add_argument("--layout", default="NCHW", choices=list(LAYOUTS))
+    parser.add_argument("--modes", nargs="+", default=["eager", "compiled"], choices=["eager", "compiled"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=10, help="steps between two waits for the GPU")
+    parser.add_argument("--dry-run", action="store_true", help="tiny shapes on the CPU, to check this script")
+    options = parser.parse_args()
+    if not options.dry_run and not torch.cuda.is_available():
+        parser.error("there is no CUDA device; --dry-run checks this script without one")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--repeats", type=int, default=20, help="steps between two waits for the GPU")
-    parser.add_argument("--dry-run", action="store_true", help="tiny shapes in the interpreter; needs no GPU")
-    options = parser.parse_args()
+    options = parse_options()
+    bench = Bench(options, join_group(options.dry_run))
     if options.dry_run:
-        os.environ["TRITON_INTERPRET"] = "1"
-        device, shapes, options.rounds, options.repeats = "cpu", [(4, 2, 4, 4)], 1, 1
-        print("A dry run in Triton's interpreter: these figures mean nothing.\n")
-    elif torch.cuda.is_available():
-        device, shapes = "cuda", [(options.batch, channels, side, side) for channels, side in RESNET50_LAYERS]
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.dtype}\n")
+        options.batches, options.rounds, options.repeats, bench.dtype = [2], 1, 1, torch.float32
+        model, shapes, side = nn.Sequential(nn.Conv2d(3, 4, 4), nn.BatchNorm2d(4), nn.Flatten()), [(4, 4)], 4
+        heading = "A dry run on the CPU: these figures mean nothing."
     else:
-        parser.error("there is no CUDA device; --dry-run checks this script without one")
-    dist.init_process_group(
-        "gloo" if options.dry_run else "nccl", store=dist.HashStore(), rank=0, world_size=1
-    )
-    for layout in LAYOUTS:
-        measure(layout, shapes, device, options)
+        import torchvision
+
+        model, shapes, side = torchvision.models.resnet50(), list(RESNET50_LAYERS), 224
+        heading = (
+            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.dtype}, {options.layout}"
+        )
+    prints = dist.get_rank() == 0
+    if prints:
+        print(f"{heading}\n{dist.get_world_size()} ranks over {dist.get_backend()}\n")
+
+    all_layers, all_models = [], []
+    for mode in options.modes:
+        compiled = mode == "compiled"
+        layers = [
+            bench.layer_row((batch, channels, size, size), fused, compiled)
+            for batch in options.batches
+            for channels, size in shapes
+            for fused in (False, True)
+        ]
+        models = [bench.model_row(model, batch, side, compiled) for batch in options.batches]
+        all_layers, all_models = all_layers + layers, all_models + models
+        if prints:
+            print_rows(f"One layer, {mode}", layers)
+            print_rows(f"ResNet-50, {mode}", models)
+    if prints:
+        print_targets(all_layers, all_models)
     dist.destroy_process_group()
 
 

@@ -1,9 +1,10 @@
 """The machinery behind `sbnconv.nn`.
 
-`training` picks a route for each call. The usual one is `function`, which runs the primitives of a
-`backend` (`portable` or `cuda`) around an `exchange` between ranks. `differentiable` is the same
-mathematics in autograd's own operators, for double backward and for the threads of `replicas`.
-`local` is torch's BatchNorm, for when there is nothing to synchronise.
+`training` picks a route for each call. The usual one is `function`, which runs the four primitives of a
+`backend` (`portable`, or one in `cuda`) around an `exchange` between ranks. `operators` presents those
+primitives to torch.compile. `differentiable` is the same mathematics in autograd's own operators, for double
+backward and for the threads of `replicas`. With nothing to synchronise the layer is torch's BatchNorm:
+`alone` in training, and `local` in eval.
 """
 
 from sbnconv._sync.checks import check_eps_mode, check_input, check_ndim

@@ -1,26 +1,20 @@
 """What a backend implements, and the bytes that all backends put on the wire.
 
-Activations have channels on axis 1 and are dense (see `layout`). Each rank sends one float64 vector each way:
+Activations have channels on axis 1 and are dense (see `layout`). Each rank sends one packet each way, a
+single row of float64. Forward packets are gathered, and backward packets are summed:
 
     forward     [count, mean of each channel..., M2 of each channel...]     M2 = sum((x - mean)^2)
     backward    [sum(dy) of each channel..., sum(dy * (x - mean)) of each channel...]
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-Saved = tuple[Tensor, ...]  # a backend's own per-channel notes, from forward to backward
+from sbnconv._sync.running import Running
 
-
-class Running(NamedTuple):
-    """The buffers that a training step updates. With `momentum=None` they hold a cumulative average."""
-
-    mean: Tensor | None
-    var: Tensor | None
-    batches: Tensor | None
-    momentum: float | None
+Saved = tuple[Tensor, ...]  # a backend's own notes, from one primitive to a later one
 
 
 class Epsilon(NamedTuple):
@@ -30,51 +24,77 @@ class Epsilon(NamedTuple):
     clamp: bool
 
 
+class Signature(NamedTuple):
+    """A kind of call, whatever its input's shape. An absent tensor has the type None."""
+
+    dtype: torch.dtype
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+    running_mean: torch.dtype | None
+    running_var: torch.dtype | None
+    batches: torch.dtype | None
+    residual: bool
+    relu: bool
+    world_size: int
+
+
+class Table(NamedTuple):
+    """The per-channel vectors that forward leaves for backward, in the type that sums are taken in.
+
+        y  = (x - origin) * scale + shift
+        dx = dy * scale + (x - origin - rest) * per_sum * through_var * sum(dy * (x - mean))
+                        + per_sum * sum(dy)
+
+    The mean is `origin + rest`, so that one far larger than the spread loses nothing in float32.
+    """
+
+    origin: Tensor
+    rest: Tensor
+    invstd: Tensor
+    scale: Tensor
+    shift: Tensor
+    per_sum: Tensor  # -scale / count
+    through_var: Tensor  # invstd^2, or 0 where the variance is clamped
+
+
 class Reduction(NamedTuple):
     """This rank's part of the backward pass."""
 
-    dy: Tensor  # after the ReLU's mask, so it is also the residual's gradient
     packet: Tensor
     dweight: Tensor | None
     dbias: Tensor | None
+    masked_dy: Tensor | None  # after the ReLU. With a residual it is always written out, as its gradient.
 
 
 class Backend(Protocol):
-    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Any]:
-        """Counts the batch. Returns this rank's forward packet, and `x` in the form `normalize` wants."""
+    """Made for one `Signature`, so it knows whether ReLU follows."""
+
+    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Saved]:
+        """Counts the batch. Returns this rank's forward packet, and work that `normalize` can reuse."""
 
     def normalize(
         self,
-        prepared: Any,
+        x: Tensor,
+        reusable: Saved,
         packets: Tensor,
         z: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
         running: Running,
         eps: Epsilon,
-        relu: bool,
     ) -> tuple[Tensor, Saved]:
-        """Merges all ranks' packets, updates `running`, and computes the output."""
+        """Merges all ranks' packets, updates `running`, and computes the output. `reusable` may be empty."""
 
     def backward_reduce(
         self,
         dy: Tensor,
         x: Tensor,
-        relu_output: Tensor | None,
+        y: Tensor | None,
         saved: Saved,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduction:
-        """Sums over this rank's values."""
+        """Sums over this rank's values. `y` is given for a ReLU after a residual; else `x` tells the mask."""
 
-    def backward_elementwise(self, dy: Tensor, x: Tensor, packets: Tensor, saved: Saved) -> Tensor:
-        """The input's gradient, from all ranks' backward packets."""
-
-
-def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def wire_dtype(device: torch.device) -> torch.dtype:
-    """float64 keeps counts exact, and is the same on ranks whose inputs differ in type. MPS lacks it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
+        """The input's gradient, from the sum of all backward packets. `masked` says `dy` is a `masked_dy`."""

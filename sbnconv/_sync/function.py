@@ -1,25 +1,25 @@
 """The autograd function: a backend's four primitives, with one exchange in each direction."""
 
-import contextlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from sbnconv._sync import differentiable
-from sbnconv._sync.backend import Backend, Epsilon, Running
+from sbnconv._sync.backend import Backend, Epsilon
 from sbnconv._sync.exchange import Exchange
 from sbnconv._sync.layout import laid_out_like
+from sbnconv._sync.running import Running
 from sbnconv._torch_compat import profiler_enabled
 
-_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # x, z, weight, bias
+_Target = TypeVar("_Target")
 
 
 class Step(NamedTuple):
-    """Everything about one call that has no gradient."""
+    """Everything that calls of one kind have in common."""
 
     backend: Backend
-    exchange: Exchange
     eps: Epsilon
     relu: bool
 
@@ -36,63 +36,68 @@ class SyncBatchNormFunction(torch.autograd.Function):
         bias: Tensor | None,
         running: Running,
         step: Step,
+        exchange: Exchange,
     ) -> Tensor:
-        with _phase("statistics"):
-            packet, prepared = step.backend.statistics(x, running)
-        with _phase("exchange"):
-            packets = step.exchange.gather(packet, "forward")
-        with _phase("normalize"):
-            y, saved = step.backend.normalize(
-                prepared, packets, z, weight, bias, running, step.eps, step.relu
-            )
-        if torch.compiler.is_compiling():
-            # torch 2.11 would silently drop the gradient of an output that was written in place.
-            y = y.clone()
-        ctx.step = step
-        ctx.save_for_backward(x, weight, bias, y if step.relu else None, *saved)
+        ctx.step, ctx.exchange = step, exchange
+        backend, eps, relu = step
+        if not exchange.traced and profiler_enabled():
+            backend, exchange = _in_ranges(backend), _in_ranges(exchange)
+        packet, reusable = backend.statistics(x, running)
+        packets = exchange.gather(packet, "forward")
+        y, saved = backend.normalize(x, reusable, packets, z, weight, bias, running, eps)
+        # Without a residual, x is enough to tell where the ReLU cut.
+        ctx.save_for_backward(x, weight, bias, y if relu and z is not None else None, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        # Grad mode is on in a backward pass only under create_graph=True.
-        gradients = _differentiable_backward(ctx, dy) if torch.is_grad_enabled() else _backward(ctx, dy)
-        wanted = [grad if ctx.needs_input_grad[index] else None for index, grad in enumerate(gradients)]
-        return *wanted, None, None
-
-
-def _backward(ctx: Any, dy: Tensor) -> _Gradients:
-    step: Step = ctx.step
-    x, weight, bias, relu_output, *saved = ctx.saved_tensors
-    with _phase("backward_reduce"):
-        local = step.backend.backward_reduce(laid_out_like(dy, x), x, relu_output, tuple(saved), weight, bias)
-    # Even if this rank's input needs no gradient, as with an empty stand-in batch: another's may.
-    with _phase("backward_exchange"):
-        packets = step.exchange.gather(local.packet, "backward")
-    dx = None
-    if ctx.needs_input_grad[0]:
-        with _phase("backward_elementwise"):
-            dx = step.backend.backward_elementwise(local.dy, x, packets, tuple(saved))
-    return dx, local.dy, local.dweight, local.dbias
+        if torch.is_grad_enabled():  # as it is in a backward pass only under create_graph=True
+            with torch.profiler.record_function("sbnconv::differentiable_backward"):
+                return *_differentiable_backward(ctx, dy), None, None, None
+        backend: Backend = ctx.step.backend
+        exchange: Exchange = ctx.exchange
+        if not exchange.traced and profiler_enabled():
+            backend, exchange = _in_ranges(backend), _in_ranges(exchange)
+        tensors, needs_grad = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight, bias, y), saved = tensors[:4], tensors[4:]
+        dy = laid_out_like(dy, x)
+        packet, dweight, dbias, masked_dy = backend.backward_reduce(dy, x, y, saved, weight, bias)
+        # Even if this rank's input needs no gradient, as with an empty stand-in batch: another's may.
+        sums = exchange.sum(packet, "backward")
+        if masked_dy is not None:
+            dy = masked_dy
+        dx = (
+            backend.backward_elementwise(dy, masked_dy is not None, x, sums, saved) if needs_grad[0] else None
+        )
+        return dx, dy if needs_grad[1] else None, dweight, dbias, None, None, None
 
 
 def _differentiable_backward(ctx: Any, dy: Tensor) -> _Gradients:
     """Repeats the forward pass under autograd, so that first-order training saves nothing for this."""
     step: Step = ctx.step
     x, weight, bias, relu_output, *_ = ctx.saved_tensors
-    with _phase("differentiable_backward"):
-        if relu_output is not None:
-            dy = dy.masked_fill(relu_output <= 0, 0)
-        # Fresh views, or a weight that also produced x would be credited with that path twice.
-        x = x.view_as(x).requires_grad_()
-        weight, bias = (None if tensor is None else tensor.view_as(tensor) for tensor in (weight, bias))
-        wanted = [tensor for tensor in (x, weight, bias) if tensor is not None and tensor.requires_grad]
-        y, _ = differentiable.batch_norm(x, weight, bias, step.eps, step.exchange.differentiable_gather)
-        found = dict(zip(wanted, torch.autograd.grad(y, wanted, dy, create_graph=True), strict=True))
-    return found[x], dy, found.get(weight), found.get(bias)
+    # Fresh views, or a weight that also produced x would be credited with that path twice.
+    x = x.view_as(x).requires_grad_()
+    weight, bias = (None if tensor is None else tensor.view_as(tensor) for tensor in (weight, bias))
+    wanted = [tensor for tensor in (x, weight, bias) if tensor is not None and tensor.requires_grad]
+    y, _ = differentiable.batch_norm(x, weight, bias, step.eps, ctx.exchange.differentiable_gather)
+    if step.relu:
+        dy = dy.masked_fill((y if relu_output is None else relu_output) <= 0, 0)
+    found = dict(zip(wanted, torch.autograd.grad(y, wanted, dy, create_graph=True), strict=True))
+    return found[x], dy if ctx.needs_input_grad[1] else None, found.get(weight), found.get(bias)
 
 
-def _phase(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A profiler range, skipped while no profiler runs because it costs as much as a small kernel."""
-    if torch.compiler.is_compiling() or not profiler_enabled():
-        return contextlib.nullcontext()
-    return torch.profiler.record_function(f"sbnconv::{name}")
+def _in_ranges(target: _Target) -> _Target:
+    """Only while a profiler runs, because each range costs as much as a launch."""
+    return cast(_Target, _Ranges(target))
+
+
+class _Ranges:
+    """Calls the methods of `target`, each inside a profiler range."""
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+
+    def __getattr__(self, method: str) -> object:
+        name = {"gather": "exchange", "sum": "backward_exchange"}.get(method, method)
+        return torch.profiler.record_function(f"sbnconv::{name}")(getattr(self._target, method))

@@ -4,15 +4,23 @@ import warnings
 from typing import TypeAlias
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from sbnconv._torch_compat import process_group_ranks
 
 # What a layer holds: a group, the ranks of one that a pickle could not restore, or None for all ranks.
-SavedGroup: TypeAlias = "dist.ProcessGroup | tuple[int, ...] | None"
+SavedGroup: TypeAlias = "dist.ProcessGroup | DeviceMesh | tuple[int, ...] | None"
+
+_AVAILABLE = dist.is_available()
+
+
+def world() -> "dist.ProcessGroup | None":
+    """The group of all ranks, or None outside a distributed job."""
+    return dist.GroupMember.WORLD if _AVAILABLE else None
 
 
 def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return world() is not None
 
 
 def consecutive_group(group_size: int) -> "dist.ProcessGroup":
@@ -29,13 +37,28 @@ def check_group(group: object) -> "dist.ProcessGroup | None":
     """What a layer should hold, given a user's `process_group` argument. Raises if that is no group."""
     if group is None or (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         return group
+    if isinstance(group, DeviceMesh):
+        return _group_of_mesh(group)
     if dist.is_available() and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not a member of the process_group that it was given")
-    raise TypeError(f"process_group must be a torch.distributed.ProcessGroup or None, not {group!r}")
+    raise TypeError(f"process_group must be a ProcessGroup, a 1-D DeviceMesh or None, not {group!r}")
 
 
-def peers(group: SavedGroup, name: str) -> "dist.ProcessGroup | None":
-    """The group that the layer `name` synchronises over, or None if this process is alone in it."""
+def _group_of_mesh(mesh: DeviceMesh) -> "dist.ProcessGroup":
+    if mesh.ndim != 1:
+        names = mesh.mesh_dim_names
+        example = f"mesh[{names[0]!r}]" if names else "mesh.get_group(0)"
+        raise ValueError(
+            f"process_group must be a 1-D DeviceMesh, but this one has {mesh.ndim} dimensions. "
+            f"Pass the one along which the batch is split, such as {example}."
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError("this rank is not a member of the DeviceMesh that it was given as process_group")
+    return mesh.get_group()
+
+
+def resolve(group: SavedGroup, name: str) -> "dist.ProcessGroup | None":
+    """For the layer `name`, whose `group` is not simply a live one. None means that it trains alone."""
     if isinstance(group, tuple):
         lost = f"{name} was saved with a process group of ranks {list(group)}, which could not be restored"
         if is_distributed() and dist.get_world_size() > 1:
@@ -47,24 +70,24 @@ def peers(group: SavedGroup, name: str) -> "dist.ProcessGroup | None":
         return None
     if not is_distributed():
         return None
-    if group is None:
-        group = dist.group.WORLD
-    elif not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"{name}: rank {dist.get_rank()} is not a member of its process_group ({group!r})")
-    return group if dist.get_world_size(group) > 1 else None
+    if isinstance(group, DeviceMesh):  # assigned to the attribute, past `check_group`
+        return _group_of_mesh(group)
+    raise ValueError(f"{name}: rank {dist.get_rank()} is not a member of its process_group ({group!r})")
 
 
 def group_to_ranks(group: SavedGroup) -> tuple[int, ...] | None:
     """`group` as plain data. None stands for all ranks, and () for a group whose ranks are not known."""
     if group is None or isinstance(group, tuple):
         return group
+    if is_distributed() and isinstance(group, DeviceMesh):
+        group = _group_of_mesh(group)
     if is_distributed() and group is dist.group.WORLD:
         return None
     return _live_groups().get(group, ())
 
 
 def group_from_ranks(saved: SavedGroup) -> SavedGroup:
-    """This rank's group of exactly the saved ranks. Without one they are kept, for `peers` to report."""
+    """This rank's group of exactly the saved ranks. Without one they are kept, for `resolve` to report."""
     if not isinstance(saved, tuple):
         return saved
     for group, ranks in _live_groups().items():
@@ -73,7 +96,7 @@ def group_from_ranks(saved: SavedGroup) -> SavedGroup:
     return saved
 
 
-def _live_groups() -> "dict[dist.ProcessGroup, tuple[int, ...]]":
+def _live_groups() -> "dict[SavedGroup, tuple[int, ...]]":
     """This rank's groups, oldest first, so that ranks which search them agree."""
     if not is_distributed():
         return {}

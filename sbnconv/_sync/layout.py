@@ -37,7 +37,7 @@ def laid_out_like(other: Tensor, x: Tensor) -> Tensor:
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     """`vector`, shaped to broadcast over the channels of `x`."""
-    return vector.view([-1] + [1] * (x.dim() - 2))
+    return vector.view(-1, *[1] * (x.dim() - 2))
 
 
 def other_axes(x: Tensor) -> list[int]:

@@ -1,15 +1,19 @@
-"""The backend in torch operators, for any device and for torch.compile.
+"""The backend in torch operators, for any device.
 
 Each direction allocates one activation and works on it in place. Sums and the output are computed from the
 centred input, so that a mean far larger than the spread costs them no precision.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from sbnconv._sync import moments
-from sbnconv._sync.backend import Epsilon, Reduction, Running, Saved
+from sbnconv._sync.backend import Epsilon, Reduction, Saved, Table
+from sbnconv._sync.dtypes import accumulator_dtype, cast, wire_dtype
 from sbnconv._sync.layout import is_interleaved, other_axes, per_channel, plane_size, values_per_channel
+from sbnconv._sync.running import Running, count_batch
 
 # torch's CPU kernel adds float32 values one after another, which is 4% off after 20 million of them.
 _LONGEST_SUM = 2**15
@@ -19,81 +23,107 @@ _CACHED_VALUES = 2**19
 _SMALLEST_PLANE = 32
 
 
-class Portable:
-    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, tuple[Tensor, Tensor, torch.dtype]]:
-        moments.count_batch(running)
+class Portable(NamedTuple):
+    relu: bool
+
+    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Saved]:
+        count_batch(running)
         origin = moments.rough_mean(x)
         centered = x - per_channel(origin, x)
         total, squares = _sums(centered, centered, torch.zeros_like(origin))
-        return moments.pack(values_per_channel(x), origin, total, squares), (centered, origin, x.dtype)
+        return moments.pack(values_per_channel(x), origin, total, squares), (origin, centered)
 
     def normalize(
         self,
-        prepared: tuple[Tensor, Tensor, torch.dtype],
+        x: Tensor,
+        reusable: Saved,
         packets: Tensor,
         z: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
         running: Running,
         eps: Epsilon,
-        relu: bool,
     ) -> tuple[Tensor, Saved]:
-        centered, origin, dtype = prepared
         batch = moments.merge(packets)
         moments.update_running(running, batch)
-        invstd, gap = moments.inverse_std(batch.var, eps), origin - batch.mean
-        scale, shift = moments.affine_map(gap, invstd, weight, bias, origin.dtype)
-        through_var = invstd * invstd
-        if eps.clamp:
-            through_var = through_var * (batch.var >= eps.value)
-        y = _multiply_add(centered, scale, shift, in_place=True)
+        if reusable:
+            origin, centered = reusable
+        else:
+            origin = cast(batch.mean, accumulator_dtype(x.dtype))
+            centered = x - per_channel(origin, x)
+        table = _tabulate(batch, origin, weight, bias, eps)
+        y = _multiply_add(centered, table.scale, table.shift, in_place=True)
         if z is not None:
             y.add_(z)
-        if relu:
+        if self.relu:
             y.relu_()
-        return _cast(y, dtype), (origin, gap, invstd, scale, batch.mean, batch.size, through_var)
+        return cast(y, x.dtype), table
 
     def backward_reduce(
         self,
         dy: Tensor,
         x: Tensor,
-        relu_output: Tensor | None,
+        y: Tensor | None,
         saved: Saved,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduction:
-        origin, gap, invstd = saved[:3]
-        if relu_output is not None:
-            dy = torch.ops.aten.threshold_backward.default(dy, relu_output, 0)
-        total, products = _sums(dy, x, origin)
-        wide_total = total.to(gap.dtype)
-        products = torch.addcmul(products, gap, wide_total)
-        dweight = None if weight is None else (products * invstd).to(weight.dtype)
-        dbias = None if bias is None else _cast(total, bias.dtype)
-        return Reduction(dy, torch.cat([wide_total, products]), dweight, dbias)
+        table = _as_table(saved)
+        if self.relu:
+            dy = relu_gradient(dy, _before_relu(x, table) if y is None else y)
+        total, products = _sums(dy, x, table.origin)
+        products.addcmul_(table.rest, total, value=-1)
+        packet = cast(torch.cat([total, products]), wire_dtype(x))
+        dweight = None if weight is None else cast(products.mul_(table.invstd), weight.dtype)
+        dbias = None if bias is None else cast(total, bias.dtype)
+        return Reduction(packet, dweight, dbias, dy if self.relu else None)
 
-    def backward_elementwise(self, dy: Tensor, x: Tensor, packets: Tensor, saved: Saved) -> Tensor:
-        scale, mean, count, through_var = saved[3:]
-        total, products = packets.sum(0).chunk(2)
-        factor = scale / -count
-        slope = products * through_var * factor
+    def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
+        table = _as_table(saved)
+        if self.relu and not masked:
+            dy = relu_gradient(dy, _before_relu(x, table))
+        total, products = cast(sums, table.scale.dtype).chunk(2)
+        slope = (products * table.through_var).mul_(table.per_sum)
         # Not centring x saves a pass. The error is no larger than that of rounding x itself.
-        offset = torch.addcmul(total * factor, mean, slope, value=-1)
-        dx = _multiply_add(x, slope.to(scale.dtype), offset.to(scale.dtype), in_place=False)
-        return _cast(dx.addcmul_(dy, per_channel(scale, x)), x.dtype)
+        offset = (total * table.per_sum).addcmul_(table.origin + table.rest, slope, value=-1)
+        dx = _multiply_add(x, slope, offset, in_place=False)
+        return cast(dx.addcmul_(dy, per_channel(table.scale, x)), x.dtype)
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
+def relu_gradient(dy: Tensor, y: Tensor) -> Tensor:
+    """`dy`, with 0 wherever `y` is not positive. `y` is the ReLU's input or its output."""
+    masked: Tensor = torch.ops.aten.threshold_backward.default(dy, y, 0)
+    return masked
+
+
+def _as_table(saved: Saved) -> Table:
+    """A compiled graph carries the table as one tensor."""
+    return Table._make(saved[0].unbind() if len(saved) == 1 else saved)
+
+
+def _tabulate(
+    batch: moments.Moments, origin: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Epsilon
+) -> Table:
+    rest, var = cast(batch.mean - origin, origin.dtype), batch.m2 / batch.size
+    invstd = cast(moments.inverse_std(var, eps), origin.dtype)
+    scale, shift = moments.affine_map(rest, invstd, weight, bias)
+    through_var = invstd * invstd
+    if eps.clamp:
+        through_var *= var >= eps.value
+    return Table(origin, rest, invstd, scale, shift, scale / -batch.size, through_var)
+
+
+def _before_relu(x: Tensor, table: Table) -> Tensor:
+    """By the very steps of the forward pass, so that no value changes its sign."""
+    centered = x - per_channel(table.origin, x)
+    return cast(_multiply_add(centered, table.scale, table.shift, in_place=True), x.dtype)
 
 
 def _has_uncached_planes(x: Tensor) -> bool:
-    return x.is_cpu and x.is_contiguous() and x.numel() >= _CACHED_VALUES and plane_size(x) >= _SMALLEST_PLANE
+    return x.numel() >= _CACHED_VALUES and x.is_cpu and x.is_contiguous() and plane_size(x) >= _SMALLEST_PLANE
 
 
 def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tensor:
-    if torch.compiler.is_compiling():
-        return x * per_channel(scale, x) + per_channel(shift, x)
     out = x if in_place else torch.empty_like(x, dtype=scale.dtype)
     if _has_uncached_planes(x) and x.dtype == out.dtype:
         # One vectorised pass: a BatchNorm in eval mode whose mean is 0 and whose variance is 1.
@@ -109,11 +139,9 @@ def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Te
 
 def _sums(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     """Per channel, `sum(a)` and `sum(a * (b - origin))`."""
-    if (
-        torch.compiler.is_compiling()
-        or a.numel() == 0
-        or (b.is_contiguous() and plane_size(b) > _LARGEST_PLANE)
-    ):
+    if _LONGEST_SUM >= a.numel() > 0 and a.dim() != 3:  # the common case at small batches, decided quickly
+        return _sums_in_one_pass(a, b, origin)
+    if a.numel() == 0 or (b.is_contiguous() and plane_size(b) > _LARGEST_PLANE):
         axes = other_axes(a)
         return a.sum(axes, dtype=origin.dtype), (a * (b - per_channel(origin, b))).sum(axes)
     if _has_uncached_planes(b):

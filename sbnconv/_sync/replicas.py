@@ -20,7 +20,13 @@ from sbnconv._sync.rank_check import whereabouts
 
 _DEFAULT_PATIENCE = 600.0  # seconds
 _END = "the end of the model"
-_thread = threading.local()
+
+
+class _ThreadState(threading.local):
+    replica: "ReplicaContext | None" = None
+
+
+_thread = _ThreadState()
 
 
 class _PeerFailedError(Exception):
@@ -108,7 +114,7 @@ class ReplicaContext:
             # A copy between GPUs waits for the source's current stream, and that is set per thread.
             with contextlib.nullcontext() if arrival.stream is None else torch.cuda.stream(arrival.stream):
                 rows.append(arrival.packet.to(packet.device))
-        return torch.stack(rows)
+        return torch.cat(rows)
 
 
 def synchronise_replicas(replicas: Sequence[Module]) -> list[ReplicaContext]:
@@ -118,4 +124,4 @@ def synchronise_replicas(replicas: Sequence[Module]) -> list[ReplicaContext]:
 
 
 def current_replica() -> ReplicaContext | None:
-    return getattr(_thread, "replica", None)
+    return _thread.replica

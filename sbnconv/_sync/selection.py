@@ -4,74 +4,128 @@ import functools
 import importlib
 import logging
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from sbnconv._errors import describe
-from sbnconv._sync.backend import Backend, Epsilon, Running
-from sbnconv._sync.cuda import self_check
-from sbnconv._sync.cuda.self_check import Variant
-from sbnconv._sync.cuda.tiling import Tiling
+from sbnconv._sync.backend import Backend, Signature
+from sbnconv._sync.cuda import native, self_check
+from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.portable import Portable
 from sbnconv._torch_compat import disable_dispatch_modes
 
 logger = logging.getLogger(__name__)
 
-_AUTO_DEVICE = "cuda"
-_PORTABLE = Portable()
-_checked: dict[Variant, Backend] = {}
+Vectors = tuple[Tensor | None, ...]  # the weight, the bias, the running mean and variance, and the counter
+
+_GPU = "cuda"  # tests and benchmarks let the CPU stand in
+_MOST_CHOICES = 4096  # as for plans
+_in_graphs: dict[tuple[object, ...], Backend] = {}
+_verdicts: dict[tuple[object, ...], bool] = {}  # of the self-check
+
+
+class _CapturingError(Exception):
+    """A self-check is due, but it reads values back, which the capture of a CUDA graph forbids."""
 
 
 def choose(
-    name: str,
-    x: Tensor,
-    z: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running,
-    eps: Epsilon,
-    relu: bool,
-) -> Backend:
-    """`name` is the value of SBNCONV_BACKEND."""
-    if name == "torch" or torch.compiler.is_compiling() or (name == "auto" and x.device.type != _AUTO_DEVICE):
-        return _PORTABLE
-    vectors = (weight, bias, running.mean, running.batches)
-    obstacle = _obstacle(x, z, (*vectors, running.var))
-    if obstacle and name == "triton":
-        raise RuntimeError(f"SBNCONV_BACKEND=triton, but {obstacle}")
-    launcher = _launcher()
-    if obstacle or isinstance(launcher, str):
-        return _PORTABLE
+    backend_name: str, layer: str, x: Tensor, z: Tensor | None, vectors: Vectors, relu: bool, world_size: int
+) -> tuple[Backend, bool]:
+    """The backend for these tensors, and whether such a call will always get it.
 
-    tiling = Tiling.of(x)
-    kernels: Backend = launcher.Triton(tiling)
-    if name == "triton":
-        return kernels
-    dtypes = [None if vector is None else vector.dtype for vector in vectors]
-    flags = (running.momentum is None, eps.clamp, z is not None, relu)
-    variant = Variant._make((x.device, tiling, x.dtype, *dtypes, *flags))
-    if variant not in _checked:
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            return _PORTABLE  # the check reads values back, which a capture forbids
-        _checked[variant] = kernels if _passes(kernels, variant) else _PORTABLE
-    return _checked[variant]
-
-
-def _obstacle(x: Tensor, z: Tensor | None, vectors: tuple[Tensor | None, ...]) -> str:
-    """Why the kernels cannot take these tensors, if they cannot."""
-    launcher = _launcher()
-    if isinstance(launcher, str):
-        return f"Triton cannot be imported ({launcher}). Install it with: pip install triton"
-    if not (x.is_cuda or (x.is_cpu and launcher.INTERPRETED)):
-        return f"the input is on {x.device}. Use CUDA, or the CPU with TRITON_INTERPRET=1 set from the start"
+    Args:
+        backend_name: The value of SBNCONV_BACKEND.
+        layer: How errors name the layer.
+        x, z: The dense input, and a residual of the same shape, type and layout.
+        vectors: The layer's own tensors.
+        relu: Whether ReLU is applied last.
+        world_size: How many ranks exchange packets.
+    """
+    backend_name = check_tensors(backend_name, layer, x, z, vectors)
     for tensor in (x, z, *vectors):
         if tensor is not None and type(tensor) not in (Tensor, torch.nn.Parameter):
-            return f"the kernels cannot read a {type(tensor).__name__}"
-    if not all(vector is None or vector.is_contiguous() for vector in vectors):
-        return "the layer's parameters and buffers are not contiguous"
-    return ""
+            _refuse_if_named(backend_name, f"the kernels cannot read a {type(tensor).__name__}")
+            return Portable(relu), True
+    if backend_name == "torch" or (backend_name == "auto" and torch.jit.is_tracing()):
+        return Portable(relu), True
+    signature = signature_of(x, z, vectors, relu, world_size)
+    try:
+        return _kernels(backend_name, signature, x) or _native(signature, x) or Portable(relu), True
+    except _CapturingError:
+        return Portable(relu), False
+
+
+def choose_in_graph(backend_name: str, signature: Signature, x: Tensor) -> Backend:
+    """For an operator in a compiled graph, whose tensors were checked while tracing.
+
+    Never `native`: the graph fixes what forward leaves for backward, and that is a `Table`.
+    """
+    key = (backend_name, signature, x.shape, x.is_contiguous(), x.device)
+    backend = _in_graphs.get(key)
+    if backend is None:
+        try:
+            backend = _kernels(backend_name, signature, x) or Portable(signature.relu)
+        except _CapturingError:
+            return Portable(signature.relu)
+        if len(_in_graphs) >= _MOST_CHOICES:
+            _in_graphs.clear()
+        _in_graphs[key] = backend
+    return backend
+
+
+def signature_of(x: Tensor, z: Tensor | None, vectors: Vectors, relu: bool, world_size: int) -> Signature:
+    weight, bias, mean, var, batches = (None if vector is None else vector.dtype for vector in vectors)
+    return Signature(x.dtype, weight, bias, mean, var, batches, z is not None, relu, world_size)
+
+
+def check_tensors(backend_name: str, layer: str, x: Tensor, z: Tensor | None, vectors: Vectors) -> str:
+    """Raises if the tensors cannot be used. Returns `backend_name`, or "torch" if no other can read them."""
+    for tensor in (z, *vectors):
+        if tensor is not None and tensor.device != x.device:
+            raise RuntimeError(
+                f"{layer}: the input is on {x.device}, but z or the layer is on {tensor.device}"
+            )
+    if all(vector is None or vector.is_contiguous() for vector in vectors):
+        return backend_name
+    _refuse_if_named(backend_name, "the layer's parameters and buffers are not contiguous")
+    return "torch"
+
+
+def _refuse_if_named(backend_name: str, obstacle: str) -> None:
+    if backend_name == "triton":
+        raise RuntimeError(f"SBNCONV_BACKEND=triton, but {obstacle}")
+
+
+def _kernels(backend_name: str, signature: Signature, x: Tensor) -> Backend | None:
+    """The Triton backend, if it is wanted and can be trusted."""
+    if backend_name == "torch" or (backend_name == "auto" and x.device.type != _GPU):
+        return None
+    launcher = _launcher()
+    if isinstance(launcher, str):
+        advice = "Install it with: pip install triton"
+        _refuse_if_named(backend_name, f"Triton cannot be imported ({launcher}). {advice}")
+        return None
+    if x.device.type != _GPU and not (x.is_cpu and launcher.INTERPRETED):
+        advice = "Use CUDA, or the CPU with TRITON_INTERPRET=1 set from the start"
+        _refuse_if_named(backend_name, f"the input is on {x.device}. {advice}")
+    schedule = Schedule.of(x, signature.world_size)
+    build: Callable[[Tensor], Backend] = functools.partial(launcher.Triton, signature, schedule)
+    if backend_name == "triton" or _passes("sbnconv's Triton kernels", build, signature, schedule, x.device):
+        return build(x)
+    return None
+
+
+def _native(signature: Signature, x: Tensor) -> Backend | None:
+    """torch's own CUDA primitives, if they take this input."""
+    if x.device.type != _GPU or not native.takes(x, signature.world_size):
+        return None
+    backend = native.Native(signature.relu)
+    schedule = Schedule.simplest(x)
+    passes = _passes("torch's BatchNorm primitives", lambda _: backend, signature, schedule, x.device)
+    return backend if passes else None
 
 
 @functools.cache
@@ -84,19 +138,32 @@ def _launcher() -> ModuleType | str:
         return describe(error)
 
 
-def _passes(kernels: Backend, variant: Variant) -> bool:
+def _passes(
+    what: str,
+    build: Callable[[Tensor], Backend],
+    signature: Signature,
+    schedule: Schedule,
+    device: torch.device,
+) -> bool:
+    """Whether the backend that `build` makes for an input passes the self-check, which runs only once."""
+    key = (what, signature, schedule, device)
+    if key in _verdicts:
+        return _verdicts[key]
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise _CapturingError
     try:
         # Dispatch modes that record operators, as selective checkpointing does, must not see a one-off.
         with torch.no_grad(), disable_dispatch_modes():
-            self_check.compare(kernels, variant)
+            self_check.compare(build, signature, schedule, device)
     except Exception as error:
+        _verdicts[key] = False
         warnings.warn(
-            f"sbnconv's Triton kernels failed their self-check for {variant.dtype} on {variant.device} "
-            f"({describe(error)}). The slower portable backend takes over; results are not affected. "
-            "SBNCONV_BACKEND=torch skips the kernels and this warning.",
+            f"{what} failed their self-check for {signature.dtype} on {device} ({describe(error)}). "
+            "A slower backend takes over. SBNCONV_BACKEND=torch skips the check and this warning.",
             RuntimeWarning,
             stacklevel=2,
         )
-        return False
-    logger.debug("The kernels passed their self-check for %s", variant)
-    return True
+    else:
+        _verdicts[key] = True
+        logger.debug("%s passed their self-check on %s: %s, %s", what, device, signature, schedule)
+    return _verdicts[key]

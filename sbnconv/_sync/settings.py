@@ -4,6 +4,9 @@ import os
 
 BACKENDS = ("auto", "torch", "triton")
 
+_RAW = vars(os.environ)["_data"]
+_RAW_BACKEND, _RAW_CHECK_RANKS = map(os.environ.encodekey, ("SBNCONV_BACKEND", "SBNCONV_CHECK_RANKS"))
+
 
 def backend_name() -> str:
     name = os.environ.get("SBNCONV_BACKEND") or "auto"
@@ -24,3 +27,8 @@ def check_ranks_seconds() -> float:
     if not 0 <= seconds < float("inf"):
         raise ValueError(f"SBNCONV_CHECK_RANKS must be a number of seconds, not {text!r}")
     return seconds
+
+
+def fingerprint() -> object:
+    """Changes when either variable does. `os.environ.get` takes twenty times as long over an unset one."""
+    return _RAW.get(_RAW_BACKEND), _RAW.get(_RAW_CHECK_RANKS)

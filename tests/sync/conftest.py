@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.sync.ranks import Pool, Target
+from tests.sync.ranks import Pool, Target, forget_choices
 
 _TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 _CUDA = pytest.mark.cuda
@@ -16,6 +16,10 @@ _CUDA_AUTO = [
     pytest.param(Target("cuda", "auto"), id="cuda-auto", marks=_CUDA),
     pytest.param(Target("cuda", "auto", "nccl"), id="cuda-nccl", marks=_CUDA),
 ]
+_NATIVE = [
+    pytest.param(Target("cpu", without_triton=True), id="native"),
+    pytest.param(Target("cuda", without_triton=True), id="cuda-native", marks=_CUDA),
+]
 _CUDA_PORTABLE = pytest.param(Target("cuda", "torch"), id="cuda-portable", marks=_CUDA)
 
 
@@ -23,6 +27,7 @@ _CUDA_PORTABLE = pytest.param(Target("cuda", "torch"), id="cuda-portable", marks
 def _default_settings(monkeypatch):
     monkeypatch.delenv("SBNCONV_BACKEND", raising=False)
     monkeypatch.delenv("SBNCONV_CHECK_RANKS", raising=False)
+    forget_choices()
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +35,7 @@ def pools(tmp_path_factory):
     """Workers start on first use. Triton reads TRITON_INTERPRET on import, so each device has its own."""
     by_device = {
         device: Pool(tmp_path_factory.mktemp(device), {"TRITON_INTERPRET": interpret})
-        for device, interpret in (("cpu", "1"), ("cuda", "0"))
+        for device, interpret in (("cpu", "1"), ("cuda", "0"), ("stub", "0"))
     }
     yield by_device
     for pool in by_device.values():
@@ -59,7 +64,9 @@ def _runner(params):
     return run_on_target
 
 
-on_backends = _runner([_PORTABLE, *_KERNELS, _CUDA_PORTABLE, *_CUDA_AUTO])
+on_backends = _runner([_PORTABLE, *_KERNELS, *_NATIVE, _CUDA_PORTABLE, *_CUDA_AUTO])
 on_kernels = _runner(_KERNELS)
+on_own_backends = _runner([_PORTABLE, *_KERNELS, _CUDA_PORTABLE, *_CUDA_AUTO])
+on_native = _runner(_NATIVE)
 on_devices = _runner([pytest.param(Target(), id="cpu"), *_CUDA_AUTO])
 on_cuda = _runner(_CUDA_AUTO[:1])

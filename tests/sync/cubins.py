@@ -12,9 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sbnconv._sync.backend import Epsilon, Running
+from sbnconv._sync.backend import Epsilon
 from sbnconv._sync.cuda.launcher import Triton
-from sbnconv._sync.cuda.tiling import Tiling
+from sbnconv._sync.cuda.tiling import Schedule
+from sbnconv._sync.running import UNTRACKED
+from sbnconv._sync.selection import signature_of
+from tests.sync.operators import intercepted_launches
 
 
 class Launch(NamedTuple):
@@ -22,6 +25,7 @@ class Launch(NamedTuple):
     programs: int
     arguments: dict
     compiled: object
+    owner: object  # the object that would launch `compiled` directly
 
 
 class AbsentGpu:
@@ -43,41 +47,65 @@ class AbsentGpu:
 @contextlib.contextmanager
 def recorded_launches(capability=None):
     """Turns each launch into an entry of the yielded list, compiled if a compute capability is given."""
-    launches, run = [], triton.JITFunction.run
+    launches = []
 
-    def record(kernel, *args, grid, warmup):
-        compiled = run(kernel, *args, grid=grid, warmup=True) if capability else None
-        launches.append(
-            Launch(kernel.__name__, grid[0], dict(zip(kernel.arg_names, args, strict=True)), compiled)
-        )
+    def record(launch, _, programs, *args):
+        kernel, args = launch._kernel, args + launch._constants
+        compiled = kernel.run(*args, grid=(programs,), warmup=True, **launch._options) if capability else None
+        arguments = dict(zip(kernel.arg_names, args, strict=True))
+        launches.append(Launch(kernel.__name__, programs, arguments, compiled, launch))
 
     with (
-        mock.patch.object(triton.JITFunction, "run", record),
+        intercepted_launches(record),
         mock.patch.object(triton.runtime.driver, "_active", AbsentGpu(capability)),
     ):
         yield launches
 
 
-def launch_step(shape, dtype, *, channels_last=False, fused=False, weight=None, bias=None, running=None):
-    """One forward and backward pass on tensors that have no memory."""
+def launch_step(
+    shape, dtype, *, channels_last=False, fused="", ranks=2, weight=None, bias=None, running=UNTRACKED, x=None
+):
+    """One forward and backward pass, on tensors that have no memory. `fused` may hold "add" and "relu"."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
-    backend, running = Triton(Tiling.of(x)), running or Running(None, None, None, None)
+    x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout) if x is None else x
+    z, relu = x if "add" in fused else None, "relu" in fused
+    signature = signature_of(x, z, (weight, bias, *running[:3]), relu, ranks)
+    backend = Triton(signature, Schedule.of(x, ranks), x)
     packet, _ = backend.statistics(x, running)
-    z, eps = x if fused else None, Epsilon(1e-5, False)
-    y, saved = backend.normalize(x, torch.stack([packet] * 2), z, weight, bias, running, eps, fused)
-    local = backend.backward_reduce(x, x, y if fused else None, saved, weight, bias)
-    backend.backward_elementwise(local.dy, x, torch.stack([local.packet] * 2), saved)
+    packets = packet.new_empty(ranks, packet.numel())
+    y, saved = backend.normalize(x, (), packets, z, weight, bias, running, Epsilon(1e-5, False))
+    local = backend.backward_reduce(x, x, y if relu and z is not None else None, saved, weight, bias)
+    backend.backward_elementwise(x, local.masked_dy is not None, x, local.packet, saved)
 
 
 def cuobjdump(compiled, option):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def resources(compiled):
     """`{"REG": 40, "STACK": 0, ...}`. Spilled registers go to the stack."""
     usage = cuobjdump(compiled, "--dump-resource-usage")
     return {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
+
+
+def float64_instructions(compiled):
+    """How many each thread runs outside loops, and how many stand inside one. Loads and stores are free."""
+    code = re.findall(r"/\*([0-9a-f]{4})\*/\s+(.*?);", cuobjdump(compiled, "--dump-sass"))
+    loops, found = [], []
+    for address, instruction in ((int(address, 16), text) for address, text in code):
+        branch = re.search(r"\bBRA\b.*0x([0-9a-f]+)", instruction)
+        if branch and int(branch[1], 16) < address and _is_loop(code, int(branch[1], 16), address):
+            loops.append(range(int(branch[1], 16), address))
+        if re.search(r"\b(DADD|DMUL|DFMA|DSETP|DMNMX|MUFU\.\w*64H)\b|\.F64\b", instruction):
+            found.append(address)
+    inside = sum(any(address in loop for loop in loops) for address in found)
+    return len(found) - inside, inside
+
+
+def _is_loop(code, start, end):
+    """A jump back may also return from a rare path, which the assembler puts after the kernel's end."""
+    return not any(text.strip() == "EXIT" for at, text in code if start <= int(at, 16) < end)

@@ -1,6 +1,7 @@
 """Records of what a call runs."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import torch
@@ -17,29 +18,47 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
     def sent(self):
-        return [(args[1].dtype, args[1].numel()) for op, args in self.calls if op.namespace == "c10d"]
+        """The type and length of what each collective was given."""
+        inputs = [args[0][0] if "reduce" in op.name() else args[1] for op, args in self.collectives()]
+        return [(tensor.dtype, tensor.numel()) for tensor in inputs]
+
+    def collectives(self):
+        return [(op, args) for op, args in self.calls if op.namespace == "c10d"]
+
+    def work(self):
+        """The calls that would each be a launch on a GPU."""
+        return [
+            op
+            for op, _ in self.calls
+            if op.namespace == "aten" and not op.is_view and "empty" not in op.name()
+        ]
 
     def host_reads(self):
         tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
         return [op for op, _ in self.calls if tags & set(op.tags)]
 
 
+def intercepted_launches(intercept):
+    """Within it, `intercept(launch, run, programs, *args)` replaces each `run(programs, *args)`."""
+    from sbnconv._sync.cuda.launch import Launch
+
+    run = property(
+        lambda launch: functools.partial(intercept, launch, vars(launch)["run"]),
+        lambda launch, function: vars(launch).update(run=function),
+    )
+    return mock.patch.object(Launch, "run", run, create=True)
+
+
 @contextlib.contextmanager
 def counted_launches():
     """Yields the names of the kernels launched, and the torch operators that ran between them."""
-    from sbnconv._sync.cuda import kernels
+    names, operators = [], Operators()
 
-    kernel_type = type(kernels.welford)  # compiled or interpreted
-    names, operators, bind = [], Operators(), kernel_type.__getitem__
+    def count(launch, run, *args):
+        names.append(launch._kernel.fn.__name__)
+        before = len(operators.calls)
+        run(*args)
+        del operators.calls[before:]  # the interpreter's own copying
 
-    def counting(kernel, grid):
-        def launch(*args):
-            names.append(kernel.fn.__name__)
-            before = len(operators.calls)
-            bind(kernel, grid)(*args)
-            del operators.calls[before:]  # the interpreter's own copying
-
-        return launch
-
-    with mock.patch.object(kernel_type, "__getitem__", counting), operators:
+    with intercepted_launches(count), operators:
         yield names, operators

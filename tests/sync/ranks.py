@@ -1,5 +1,6 @@
 """Long-lived worker processes that tests use as ranks, because importing torch takes seconds."""
 
+import contextlib
 import datetime
 import itertools
 import multiprocessing.connection
@@ -14,6 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from sbnconv._sync import plan, selection
+from tests.sync.primitives import primitives_on_the_cpu
+
 _PATIENCE = 300  # seconds; only a hang should reach it, however loaded the machine
 
 
@@ -23,6 +27,7 @@ class Target(NamedTuple):
     device: str = "cpu"
     backend: str = "auto"
     transport: str = "gloo"
+    without_triton: bool = False  # as on a GPU that lacks it
 
 
 class Pool:
@@ -76,6 +81,21 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def forget_choices():
+    """For tests that change what the choice of a backend reads."""
+    plan._plans.clear()
+    selection._in_graphs.clear()
+
+
+@contextlib.contextmanager
+def _without_triton(device):
+    with (
+        primitives_on_the_cpu() if device == "cpu" else contextlib.nullcontext(),
+        mock.patch.multiple(selection, _GPU=device, _launcher=lambda: "it is left out"),
+    ):
+        yield
+
+
 def _serve(pipe):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
@@ -104,7 +124,9 @@ def _run_job(rank, world_size, store, target, function, args, kwargs):
         )
         dist.barrier()
     torch.manual_seed(0)
-    result = function(*args, **kwargs)
+    forget_choices()
+    with _without_triton(target.device) if target.without_triton else contextlib.nullcontext():
+        result = function(*args, **kwargs)
     if dist.is_initialized():
         dist.barrier()  # a rank that leaves early would break the others' connections
         dist.destroy_process_group()

@@ -1,5 +1,7 @@
 """The benchmarks still run. Their figures are not judged here."""
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +13,27 @@ from benchmarks import layer
 from benchmarks.layer_common import SumOfSquaresBatchNorm2d, backend
 
 
+def run(*arguments):
+    return subprocess.check_output(
+        [sys.executable, "-m", *arguments], cwd=Path(__file__).parents[2], text=True
+    )
+
+
+@pytest.mark.slow
 def test_the_cuda_benchmark_has_a_dry_run():
+    output = run("benchmarks.cuda", "--dry-run")
+    assert output.count("| 2x4x4x4 |") == output.count("| 2x4x4x4, add and ReLU |") == 2
+    assert output.count("| Batch of 2 |") == 2
+    assert "| The layer with add and ReLU | 1.30 |" in output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_host_cost_comes_as_json():
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "benchmarks.cuda", "--dry-run"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert output.count("| 4x2x4x4 |") == output.count("| Speed-up with add and ReLU | 1.30 |") == 2
+    result = json.loads(run("benchmarks.host_cost", "--json", "--rounds", "1", "--steps", "1"))
+    assert result["cases"]["small"] == {"sbnconv": result["sbnconv"], "torch": result["torch"]}
+    assert all(time > 0 for times in result["cases"].values() for time in times.values())
 
 
 def test_the_cpu_benchmark_prints_a_row_for_each_shape(monkeypatch, capsys):

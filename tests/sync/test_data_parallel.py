@@ -178,3 +178,11 @@ def test_replicas_inside_a_distributed_job_are_refused(on_ranks):
 def _both_kinds():
     with pytest.raises(RuntimeError, match="over DataParallel replicas and over processes at once"):
         run_scripts("a", "a")
+
+
+def test_an_overflow_on_one_replica_stays_out_of_the_statistics():
+    layer, x = SyncBatchNorm1d(2), torch.randn(6, 2)
+    x[-1, 0] = torch.inf
+    assert not OnCpu(layer)(x)[:, 0].isfinite().any()
+    assert (layer.running_mean[0], layer.running_var[0]) == (0, 1)
+    assert_close(layer.running_mean[1], x[:, 1].mean() / 10, "the other channel's mean")

@@ -38,7 +38,12 @@ class Summed(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     ("sizes", "fused", "eps_mode"),
-    [([1, 2], False, "plus"), ([2, 1], True, "clamp"), ([2, 0, 1], True, "plus")],
+    [
+        ([1, 2], "", "plus"),
+        ([2, 1], "add relu", "clamp"),
+        ([2, 0, 1], "add relu", "plus"),
+        ([1, 2], "relu", "plus"),
+    ],
 )
 def test_gradcheck_and_gradgradcheck(on_devices, sizes, fused, eps_mode):
     on_devices(len(sizes), _gradcheck, sizes, fused, eps_mode)
@@ -46,13 +51,17 @@ def test_gradcheck_and_gradgradcheck(on_devices, sizes, fused, eps_mode):
 
 def _gradcheck(sizes, fused, eps_mode, device):
     """All ranks together compute one function of the whole batch, so they perturb its inputs in step."""
-    layer = SyncBatchNorm(2, eps=0.1, eps_mode=eps_mode, fuse_relu=fused, device=device, dtype=torch.float64)
+    layer = SyncBatchNorm(
+        2, eps=0.1, eps_mode=eps_mode, fuse_relu="relu" in fused, device=device, dtype=torch.float64
+    )
     before, after = sum(sizes[: rank()]), sum(sizes[rank() + 1 :])
 
     def whole_batch(*inputs):
         x, z, weight, bias = map(Shared.apply, inputs)
         x, z = x.split(sizes)[rank()], z.split(sizes)[rank()]
-        y = torch.func.functional_call(layer, {"weight": weight, "bias": bias}, (x, z if fused else None))
+        y = torch.func.functional_call(
+            layer, {"weight": weight, "bias": bias}, (x, z if "add" in fused else None)
+        )
         return Summed.apply(torch.nn.functional.pad(y, (0, 0, before, after)))
 
     x = torch.randn(sum(sizes), 2) * torch.tensor([0.1, 2.0])  # one variance on each side of eps
@@ -104,13 +113,15 @@ def _third_derivative(device):
     assert_close(Summed.apply(dweight), all_dweight, "weight gradient", 1e-9)
 
 
-@pytest.mark.parametrize(("relu", "activations"), [(False, 1), (True, 2)])
-def test_first_order_training_saves_no_more_activations_than_torch(on_backends, relu, activations):
-    assert on_backends(2, _saved_activations, relu) == [activations] * 2
+@pytest.mark.parametrize(
+    ("residual", "relu", "activations"), [(True, False, 1), (False, True, 1), (True, True, 2)]
+)
+def test_only_a_relu_after_a_residual_saves_a_second_activation(on_backends, residual, relu, activations):
+    assert on_backends(2, _saved_activations, residual, relu) == [activations] * 2
 
 
-def _saved_activations(relu, device):
+def _saved_activations(residual, relu, device):
     saved, x = [], torch.randn(4, 3, 8, 8, device=device, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
-        SyncBatchNorm(3, fuse_relu=relu, device=device)(x, x * 2)
+        SyncBatchNorm(3, fuse_relu=relu, device=device)(x, x * 2 if residual else None)
     return sum(tensor.numel() for tensor in saved) // x.numel()

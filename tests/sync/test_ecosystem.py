@@ -1,19 +1,14 @@
-"""Training under DDP, FSDP2, torch.compile, checkpointing and the profiler."""
-
-import importlib
-import os
-import shutil
+"""Training under DDP, FSDP2, torch.func and the profiler."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 from sbnconv.nn import SyncBatchNorm, make_process_group
 from tests.sync.models import assert_same_state, plain_twin, small_net
 from tests.sync.ranks import rank
-from tests.sync.reference import Case, assert_close, check
+from tests.sync.reference import assert_close
 
 
 def train_beside_twin(wrapped, twin, device, forwards=1):
@@ -73,108 +68,6 @@ def _fsdp2():
     assert_same_state(state, twin.state_dict())
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-def test_inductor_compiles_a_whole_graph_on_two_ranks(on_devices):
-    on_devices(2, _compiled, Case([(4, 3, 5, 5)] * 2, residual=True, relu=True, steps=2), "inductor")
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case([(2, 3, 4), (0, 3, 4)], torch.float64, options={"affine": False, "momentum": None}, steps=2),
-        Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True),
-        Case([(2, 3, 4), (3, 3, 2)], torch.bfloat16, layout="channel_last", options={"eps_mode": "clamp"}),
-    ],
-    ids=["an empty rank", "fused", "channel_last"],
-)
-@pytest.mark.parametrize("eager_rank", [None, 1])
-def test_compiled_ranks_mix_with_each_other_and_with_eager_ones(on_ranks, case, eager_rank):
-    on_ranks(2, _compiled, case, "aot_eager", eager_rank=eager_rank)
-
-
-def _compiled(case, compiler, device="cpu", eager_rank=None):
-    torch.compiler.reset()
-    wrap = None if rank() == eager_rank else torch.compile(backend=compiler, fullgraph=True)
-    # These skip set-up that pays off only for larger programs, and takes half a minute.
-    quick = {"compile_threads": 1, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": False}
-    with importlib.import_module("torch._inductor.config").patch(quick):
-        check(case, device, wrap=wrap)
-
-
-def test_a_compiled_ddp_model_with_changing_batch_sizes(on_ranks):
-    on_ranks(2, _compiled_ddp)
-
-
-def _compiled_ddp():
-    torch.compiler.reset()
-    model = small_net()
-    twin = plain_twin(model)
-    compiled = DistributedDataParallel(
-        torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
-    )
-    for size in (2, 5, 3):
-        batch = torch.randn(2, size, 2, 6, 6, dtype=torch.float64)
-        compiled(batch[rank()]).exp().mean().backward()
-        twin(batch.flatten(0, 1)).exp().mean().backward()
-    assert_close(model[0].weight.grad, twin[0].weight.grad, "gradient")
-    assert_same_state(model.state_dict(), twin.state_dict())
-
-
-def test_a_compiled_first_layer_makes_the_same_exchanges_as_an_eager_one(on_ranks):
-    on_ranks(2, _compiled_first_layer)
-
-
-def _compiled_first_layer():
-    torch.compiler.reset()
-    layer, twin, batches = SyncBatchNorm(3), torch.nn.BatchNorm1d(3), torch.randn(2, 2, 4, 3)
-    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if rank() == 0 else layer
-    for batch in batches:
-        y = call(batch[rank()])
-        y.sum().backward()
-        assert_close(y, twin(batch.flatten(0, 1)).chunk(2)[rank()], "output")
-
-
-def test_layers_that_differ_only_in_path_share_one_compiled_graph(monkeypatch):
-    monkeypatch.setenv("SBNCONV_BACKEND", "torch")
-    torch.compiler.reset()
-    graphs = []
-
-    def count_graphs(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    for path in ("block1.bn", "block2.bn"):
-        layer = SyncBatchNorm(3)
-        layer._sbnconv_path = path
-        torch.compile(layer, backend=count_graphs, fullgraph=True)(torch.randn(2, 3))
-    assert len(graphs) == 1
-
-
-def test_the_ranks_are_still_checked_under_compile(on_ranks):
-    on_ranks(2, _compiled_and_out_of_step)
-
-
-def _compiled_and_out_of_step():
-    torch.compiler.reset()
-    os.environ["SBNCONV_CHECK_RANKS"] = "120"
-    layer = SyncBatchNorm(3)
-    layer._sbnconv_path = f"bn{rank()}"
-    with pytest.raises(RuntimeError, match="out of step"):
-        torch.compile(layer, backend="eager")(torch.randn(2, 3))
-
-
-def test_activation_checkpointing(on_devices):
-    on_devices(2, _checkpointed)
-
-
-def _checkpointed(device):
-    model, batch = small_net(device), torch.randn(2, 3, 2, 6, 6, dtype=torch.float64)
-    x, all_x = batch[rank()].to(device).requires_grad_(), batch.flatten(0, 1).requires_grad_()
-    plain_twin(model)(all_x).exp().sum().backward()
-    checkpoint(model, x, use_reentrant=False).exp().sum().backward()
-    assert_close(x.grad, all_x.grad.chunk(2)[rank()], "gradient")
-
-
 def test_the_profiler_shows_each_phase(on_ranks):
     forward = ["statistics", "exchange", "normalize"]
     backward = ["backward_reduce", "backward_exchange", "backward_elementwise"]
@@ -185,3 +78,87 @@ def _profiled():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         SyncBatchNorm(3)(torch.randn(2, 3, requires_grad=True)).sum().backward()
     return [event.name for event in profile.events() if event.name.startswith("sbnconv")]
+
+
+def test_a_silent_join_is_refused_on_every_rank_at_the_first_batch(on_ranks):
+    on_ranks(2, _joined, False)
+
+
+@pytest.mark.slow
+def test_so_it_is_in_a_compiled_model(on_ranks):
+    on_ranks(2, _joined, True)
+
+
+def _joined(compiled):
+    torch.compiler.reset()
+    net = torch.compile(small_net(), backend="aot_eager", fullgraph=True) if compiled else small_net()
+    model = DistributedDataParallel(net)
+    with pytest.raises(RuntimeError, match=r"inside DDP's join\(\).*throw_on_early_termination=True"):
+        _train_in_join(model, 1 + rank())
+
+
+def _train_in_join(model, batches, **options):
+    with model.join(**options):
+        for _ in range(batches):
+            model(torch.randn(2, 2, 6, 6, dtype=torch.float64)).sum().backward()
+
+
+def test_the_flag_that_it_names_works(on_ranks):
+    assert on_ranks(2, _joined_with_the_flag) == [2, 2]
+
+
+def _joined_with_the_flag():
+    model = DistributedDataParallel(small_net())
+    with pytest.raises(RuntimeError, match="exhausted"):
+        _train_in_join(model, 2 + rank(), throw_on_early_termination=True)
+    return int(model.module[1].num_batches_tracked)
+
+
+def test_a_join_that_has_ended_or_that_synchronises_nothing_is_no_obstacle(on_ranks):
+    on_ranks(2, _after_a_join)
+
+
+def _after_a_join():
+    model = DistributedDataParallel(small_net())
+    twin = plain_twin(model.module)
+    _train_in_join(model.eval(), 1 + rank())
+    _train_in_join(model.eval(), 1, enable=False)
+    _train_in_join(model.eval(), 1)
+    torch.manual_seed(0)  # the ranks have drawn different amounts
+    train_beside_twin(model.train(), twin, "cpu")
+    assert_same_state(model.module.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("transform", ["grad", "vmap", "jvp"])
+def test_torch_func_in_training_is_a_clear_error(on_ranks, world_size, transform):
+    on_ranks(world_size, _transformed, transform)
+
+
+def _transformed(name):
+    layer, x = SyncBatchNorm(3), torch.randn(4, 3, 3)
+    transform = {
+        "grad": torch.func.grad(lambda x: layer(x).square().sum()),
+        "vmap": torch.func.vmap(layer),
+        "jvp": lambda x: torch.func.jvp(layer, (x,), (x,))[1],
+    }[name]
+    with pytest.raises(RuntimeError, match=r"SyncBatchNorm\(3\) cannot train under torch.func.*eval\(\)"):
+        transform(x)
+    assert not layer.running_mean.any()
+    layer.eval()
+    assert transform(x).shape == x.shape
+
+
+def test_alone_torch_func_still_does_what_it_does_for_torchs_layer():
+    def ensemble(layer_class):
+        layers = [layer_class(3), layer_class(3)]
+        state = torch.func.stack_module_state(layers)
+        y = torch.func.vmap(lambda state, x: torch.func.functional_call(layers[0], state, x))(state, x)
+        return (
+            y,
+            state[1],
+            torch.func.grad(lambda x: layer_class(3, track_running_stats=False)(x)[0, 0])(x[0]),
+        )
+
+    x = torch.randn(2, 4, 3)
+    torch.testing.assert_close(ensemble(SyncBatchNorm), ensemble(torch.nn.BatchNorm1d), rtol=0, atol=0)

@@ -150,3 +150,15 @@ def _bad_times():
         os.environ["SBNCONV_CHECK_RANKS"] = text
         with pytest.raises(ValueError, match="SBNCONV_CHECK_RANKS must be a number of seconds"):
             named_layer("bn")(torch.randn(2, 3))
+
+
+def test_the_backward_exchange_does_not_grow_with_the_world(on_ranks):
+    assert on_ranks(2, _backward_bytes)[0] == on_ranks(4, _backward_bytes)[0] == 2 * 3 * 8
+
+
+def _backward_bytes():
+    y = SyncBatchNorm(3)(torch.randn(2, 3, requires_grad=True))
+    with Operators() as operators:
+        y.sum().backward()
+    arguments = torch.utils._pytree.tree_leaves([args for _, args in operators.collectives()])
+    return sum(argument.nbytes for argument in arguments if isinstance(argument, torch.Tensor))

@@ -7,7 +7,9 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
+import sbnconv
 from sbnconv.nn import SyncBatchNorm1d, make_process_group
 from tests.sync.ranks import rank
 from tests.sync.reference import Case, check
@@ -99,3 +101,18 @@ def test_the_world_is_saved_as_all_ranks_of_any_job(on_ranks):
 
 def _save_with_the_world():
     return pickle.dumps(SyncBatchNorm1d(1, process_group=dist.group.WORLD))
+
+
+def test_a_mesh_of_one_dimension_serves_as_a_group(on_ranks):
+    assert on_ranks(4, _meshes) == [[1.0] * 4, [2.0] * 4] * 2
+
+
+def _meshes():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    with pytest.raises(ValueError, match=r"has 2 dimensions.*such as mesh\['data'\]"):
+        SyncBatchNorm1d(1, process_group=mesh)
+    converted = sbnconv.convert(torch.nn.BatchNorm1d(1), process_group=mesh["data"])
+    assigned = SyncBatchNorm1d(1)
+    assigned.process_group = mesh["data"]
+    layers = [SyncBatchNorm1d(1, process_group=mesh["data"]), converted, assigned]
+    return [synchronised_mean(layer) for layer in (*layers, pickle.loads(pickle.dumps(assigned)))]

@@ -5,39 +5,86 @@ from unittest import mock
 import pytest
 import torch
 
-from sbnconv._sync.cuda.tiling import Tiling, Walk
-from sbnconv.nn import SyncBatchNorm
+from sbnconv._sync.backend import Epsilon, Table
+from sbnconv._sync.cuda.tiling import Schedule, Tiling, Walk
+from sbnconv._sync.running import Running
+from sbnconv._sync.selection import signature_of
+from sbnconv.nn import SyncBatchNorm, SyncBatchNormAct2d
 from tests.sync.guards import guarded_allocations
 from tests.sync.operators import counted_launches
+from tests.sync.ranks import rank
 from tests.sync.reference import Case, assert_close, check
 
 _NO_WORK = {"new_empty", "empty_like", "unsqueeze", "view", "detach"}
 
 
-def test_a_step_of_the_layer_is_eight_launches_and_nothing_else(on_kernels):
-    on_kernels(1, _count_launches)
+@pytest.mark.parametrize(("plane", "forward", "backward"), [(9, 2, 2), (4201, 4, 3)], ids=["small", "large"])
+def test_a_step_of_the_layer_is_its_launches_and_nothing_else(on_kernels, plane, forward, backward):
+    on_kernels(1, _count_launches, plane, forward, backward)
 
 
-def _count_launches(device):
-    layer = SyncBatchNorm(4, momentum=None, fuse_relu=True, device=device)
-    x, z, dy = (torch.randn(2, 4, 3, 3, device=device).half().requires_grad_() for _ in range(3))
+def _count_launches(plane, forward, backward, device):
+    layer = SyncBatchNorm(2, momentum=None, fuse_relu=True, device=device)
+    x, z, dy = (torch.randn(2, 2, plane, device=device).half().requires_grad_() for _ in range(3))
     with counted_launches() as (names, operators):
         y = layer(x, z)
-        assert len(names) == 4
+        assert len(names) == forward
         torch.autograd.grad(y, [x, z, *layer.parameters()], dy)
-    assert len(names) == 8
+    assert len(names) == forward + backward
     assert {operator.overloadpacket.__name__ for operator, _ in operators.calls} <= _NO_WORK
 
 
-def test_more_partial_results_than_one_tile_of_the_pooling_kernels(on_kernels):
-    on_kernels(3, _tiny_tiles)
+def test_a_timm_style_layer_gets_its_relu_from_the_kernels(on_kernels):
+    on_kernels(2, _with_activation)
 
 
-def _tiny_tiles(device):
-    from sbnconv._sync.cuda import launcher
+def _with_activation(device):
+    layer, whole = SyncBatchNormAct2d(3, device=device), torch.randn(2, 2, 3, 4, 4)
+    x, all_x = whole[rank()].to(device).requires_grad_(), whole.flatten(0, 1).double().requires_grad_()
+    with counted_launches() as (names, operators):
+        y = layer(x)
+        (dx,) = torch.autograd.grad(y, x, x.detach())
+    assert len(names) == 4
+    assert {op.overloadpacket.__name__ for op, _ in operators.calls if op.namespace == "aten"} <= _NO_WORK
+    all_y = torch.nn.BatchNorm2d(3).double()(all_x).relu()
+    assert_close(y, all_y.chunk(2)[rank()], "output")
+    assert_close(dx, torch.autograd.grad(all_y, all_x, all_x.detach())[0].chunk(2)[rank()], "gradient")
 
-    with mock.patch.multiple(launcher, _OVER_SPLITS=(2, 2), _OVER_RANKS=(2, 2)):
-        check(Case([(300, 3), (2, 3), (5, 3)]), device)
+
+@pytest.mark.parametrize("shape", [(3, 2, 5), (6, 20)], ids=["planar", "interleaved"])
+def test_more_ranks_than_the_normalizing_kernel_pools(on_kernels, shape):
+    on_kernels(1, _twenty_ranks, shape)
+
+
+def _twenty_ranks(shape, device):
+    from sbnconv._sync.cuda.launcher import Triton
+
+    batches = [torch.randn(index % 3 * shape[0], *shape[1:]) + 1e3 + index for index in range(20)]
+    layer = torch.nn.BatchNorm1d(shape[1], dtype=torch.float64)
+    running = Running(*(torch.full(shape[1:2], value, device=device) for value in (0.0, 1.0)), None, 0.1)
+    expected = layer(torch.cat(batches).double())[-shape[0] :]
+    backends, packets = [], []
+    with guarded_allocations():
+        for x in (batch.to(device) for batch in batches):
+            signature = signature_of(x, None, (None, None, *running[:3]), False, len(batches))
+            backends.append(Triton(signature, Schedule.of(x, len(batches)), x))
+            packets.append(backends[-1].statistics(x, running)[0])
+        y, _ = backends[-1].normalize(
+            x, (), torch.cat(packets), None, None, None, running, Epsilon(1e-5, False)
+        )
+    assert_close(y, expected, "output")
+    assert_close(running.var, layer.running_var, "running variance")
+
+
+def test_ranks_whose_kernels_differ_keep_the_same_statistics_to_the_bit(on_kernels):
+    first, *others = on_kernels(3, _unlike_ranks)
+    assert others == [first, first]
+
+
+def _unlike_ranks(device):
+    layer = SyncBatchNorm(3, device=device)
+    layer(torch.randn([(3, 3, 2999), (7, 3), (2, 3, 8)][rank()], device=device) + rank())
+    return layer.running_mean.tolist(), layer.running_var.tolist()
 
 
 def test_a_program_may_take_many_tiles(on_kernels):
@@ -46,7 +93,7 @@ def test_a_program_may_take_many_tiles(on_kernels):
 
 def _few_programs(device):
     with mock.patch("sbnconv._sync.cuda.tiling._REDUCTION_PROGRAMS", 2):
-        check(Case([(11, 1, 701)], mean=100), device)
+        check(Case([(21, 1, 701)], mean=100), device)
 
 
 @pytest.mark.parametrize("offset", [-1, 6])
@@ -82,7 +129,7 @@ def _far_offsets(shape, device):
     except RuntimeError:
         return "no memory"
     tiling, channels = Tiling.of(x), shape[1]
-    walk = Walk.of(x, tiling, reduction=False)
+    walk = Walk.of(x, tiling)
 
     def tiles(tensor):
         if tiling.planar:
@@ -91,18 +138,21 @@ def _far_offsets(shape, device):
 
     assert tiles(x)[3].storage_offset() > 2**31
     values = tiles(x).copy_(torch.randn(tiles(x).shape) + torch.arange(4).view(4, 1, 1)).double()
-    stats = torch.ones(kernels.STATS_ROWS, channels, device=device)
-    moments, sums = (stats.new_empty(2 * channels + extra, dtype=torch.float64) for extra in (1, 0))
-    grid, sizes = (walk.blocks,), (*walk, channels, *tiling)
-    kernels.welford[grid](x, moments, *sizes)
-    kernels.normalize[grid](x, x, y, stats, 0, *sizes)
-    kernels.reduce_gradient[grid](x, x, None, None, stats, sums, *sizes)
-    kernels.input_gradient[grid](y, x, dx, stats, stats, *sizes)
+    table = torch.ones(len(Table._fields), channels, device=device)
+    moments, sums, no_sums = (
+        table.new_zeros(2 * channels + extra, dtype=torch.float64) for extra in (1, 0, 0)
+    )
+    table[Table._fields.index("rest")] = 0
+    grid, sizes = (walk.blocks,), (*walk, *tiling[:4])
+    kernels.welford[grid](x, moments, None, None, 0, *sizes)
+    kernels.normalize[grid](x, x, y, table, *sizes, False)
+    kernels.reduce_gradient[grid](x, x, None, None, table, sums, None, None, None, *sizes, False)
+    kernels.input_gradient[grid](y, x, dx, table, no_sums, *sizes, False)
 
     assert_close(moments[1 : 1 + channels], values.mean((0, 2)), "mean", 1e-5)
     assert_close(sums[:channels], values.sum((0, 2)), "sum", 1e-5)
     assert_close(tiles(y), 2 * values, "output")
-    assert_close(tiles(dx), 3 * values, "input gradient")
+    assert_close(tiles(dx), 2 * values, "input gradient")
     return None
 
 

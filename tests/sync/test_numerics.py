@@ -42,10 +42,23 @@ CASES = {
     "all ranks empty": Case([(0, 3, 4, 4), (0, 3, 2, 2)], steps=2),
     "empty and alone": Case([(0, 3)]),
     "relu alone": Case(UNEVEN, relu=True),
+    "relu alone, channels-last": Case(UNEVEN, torch.float16, layout="channels_last", relu=True),
+    "relu alone, unaligned": Case(UNEVEN, layout="unaligned", relu=True),
+    "relu alone, not affine": Case(UNEVEN, relu=True, options={"affine": False}),
+    "a large layer beside a small one": Case([(3, 2, 2777), (2, 2, 5)], relu=True, steps=2),
+    "a large layer, fused": Case([(5, 2, 60, 60)] * 2, residual=True, relu=True, options={"momentum": None}),
+    "a large layer, interleaved": Case([(4200, 3), (0, 3)], relu=True),
+    "tall tiles": Case([(700, 24), (3, 24)], torch.float16, torch.float32, relu=True),
+    "the first rank empty": Case([(0, 3, 4, 4), (3, 3, 4, 4)], steps=2),
+    "a constant channel": Case(UNEVEN, spread=(0.0, 1.0, 1.0), gradient_tolerance=1e-4),
     "residual alone": Case(UNEVEN, residual=True),
     "z and dy channels-last": Case(UNEVEN, other_layout="channels_last", residual=True, relu=True),
     "z and dy contiguous": Case(UNEVEN, layout="channels_last", other_layout="contiguous", residual=True),
     "autocast": Case(UNEVEN, torch.bfloat16, torch.float32, autocast=True, residual=True, relu=True),
+    "autocast to bfloat16, float16 buffers": Case(UNEVEN, torch.bfloat16, torch.float16, autocast=True),
+    "autocast to float16, bfloat16 buffers": Case(
+        UNEVEN, torch.float16, torch.bfloat16, autocast=True, options={"momentum": None}
+    ),
 }
 if "bias" in inspect.signature(torch.nn.BatchNorm1d).parameters:
     CASES["no bias"] = Case(UNEVEN, options={"bias": False})
@@ -75,11 +88,21 @@ def test_clamp_has_its_true_gradient_on_both_sides_of_eps(on_backends, world_siz
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-def test_a_mean_of_ten_thousand_with_a_spread_of_one(on_backends, layout):
+def test_a_mean_of_ten_thousand_with_a_spread_of_one(on_own_backends, layout):
     # float32 resolves 1e4 to 1e-3. Only the input's gradient is allowed an error of that size.
     shapes = [(4, 3, 16, 16), (2, 3, 9, 9)]
     case = Case(shapes, layout=layout, mean=1e4, options={"momentum": 1.0}, gradient_tolerance=1e-3)
-    on_backends(2, check, case)
+    on_own_backends(2, check, case)
+
+
+def test_torchs_primitives_lose_no_more_than_the_rounding_of_such_a_mean(on_native):
+    on_native(2, _large_mean)
+
+
+def _large_mean(device):
+    x = torch.randn(2, 4, 3, 16, 16) + 1e4
+    expected = torch.nn.BatchNorm2d(3).double()(x.flatten(0, 1).double()).chunk(2)[rank()]
+    assert_close(SyncBatchNorm(3, device=device)(x[rank()].to(device)), expected, "output", 1e-3)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import warnings
 from unittest import mock
@@ -14,8 +15,9 @@ import torch
 from sbnconv._sync import selection
 from sbnconv._sync.cuda import self_check
 from sbnconv.nn import SyncBatchNorm
-from tests.sync.operators import counted_launches
-from tests.sync.ranks import rank
+from tests.sync.operators import Operators, counted_launches, intercepted_launches
+from tests.sync.primitives import primitives_on_the_cpu
+from tests.sync.ranks import forget_choices, rank
 from tests.sync.reference import Case, check
 
 FUSED = Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True)
@@ -23,7 +25,8 @@ FUSED = Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True)
 
 @contextlib.contextmanager
 def fresh_auto(device):
-    with mock.patch.multiple(selection, _AUTO_DEVICE=device, _checked={}):
+    with mock.patch.multiple(selection, _GPU=device, _verdicts={}):
+        forget_choices()
         os.environ["SBNCONV_BACKEND"] = "auto"
         yield
 
@@ -42,7 +45,7 @@ def _checks_once(device):
             for batch in (x, x[:2], x.half() if rank() == 0 else x):
                 layer(batch)
         assert compare.call_count == (2 if rank() == 0 else 1)
-    assert len(names) == 8 * compare.call_count + 3 * 4
+    assert len(names) == 2 * 4 * compare.call_count + 3 * 2
     assert int(layer.num_batches_tracked) == 3
     torch.testing.assert_close([state() for state in random_states], before)
 
@@ -56,56 +59,113 @@ def _no_false_alarm(dtype, device):
     with fresh_auto(device):
         check(Case([(3, 2, 8)], dtype, residual=True, relu=True, options={"eps_mode": "clamp"}), device)
         check(Case([(5, 3)], dtype, torch.float32, options={"eps_mode": "clamp", "momentum": None}), device)
-        assert [type(backend).__name__ for backend in selection._checked.values()] == ["Triton"] * 2
+        check(Case([(600, 24)], dtype, relu=True, options={"eps_mode": "clamp"}), device)
+        check(Case([(3, 1, 2777)], dtype, options={"eps_mode": "clamp", "affine": False}), device)
+        assert list(selection._verdicts.values()) == [True] * 4
 
 
-@pytest.mark.parametrize(
-    ("kernel", "right", "wrong", "symptom"),
-    [
-        ("welford", "m2s += delta * (value - means)", "m2s += delta * delta", "the output is off"),
-        ("merge_moments", "count - 1.0", "count / 2", "the running variance is off"),
-        ("reduce_gradient", "<= 0, 0.0", "<= -9, 0.0", "the input's gradient is off"),
-        ("normalize", "tl.store(", "tl.no_such_store(", "Error"),
-    ],
-    ids=["statistics", "running variance", "relu mask", "does not compile"],
-)
-def test_a_wrong_kernel_is_caught_and_the_result_is_still_right(
-    on_kernels, tmp_path, kernel, right, wrong, symptom
-):
-    on_kernels(2, _wrong_kernel, tmp_path, kernel, right, wrong, symptom)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_torchs_primitives_are_checked_too_and_pass(on_native, dtype):
+    on_native(3, _primitives_pass, dtype)
 
 
-def _wrong_kernel(folder, kernel, right, wrong, symptom, device):
-    from sbnconv._sync.cuda import kernels
+def _primitives_pass(dtype, device):
+    with fresh_auto(device):
+        check(Case([(3, 2, 8)] * 3, dtype, residual=True, relu=True), device)
+        check(Case([(5, 3)] * 3, dtype, torch.float32, options={"momentum": None}), device)
+        assert list(selection._verdicts.values()) == [True] * 2
 
-    source, path = inspect.getsource(kernels), folder / f"broken{rank()}.py"
-    assert right in inspect.getsource(getattr(kernels, kernel).fn)
+
+def test_without_triton_a_step_takes_fewer_than_half_the_portable_backends_operators(on_native):
+    on_native(2, _count_operators)
+
+
+def _count_operators(device):
+    layer, counts = SyncBatchNorm(3, device=device), {}
+    x = torch.randn(4, 3, 4, 4, device=device).half().requires_grad_()
+    for name in ("auto", "torch"):
+        os.environ["SBNCONV_BACKEND"] = name
+        layer(x)
+        with Operators() as operators:
+            torch.autograd.grad(layer(x), x, x)
+        counts[name] = len(operators.work())
+    assert counts["auto"] < counts["torch"] / 2, counts
+
+
+def test_the_check_passes_misaligned_tensors(on_kernels):
+    on_kernels(2, _misaligned)
+
+
+def _misaligned(device):
+    from sbnconv._sync.cuda import launcher
+
+    activations, vectors = [], []
+
+    def note(launch, run, programs, *args):
+        for name, value in zip(launch._kernel.arg_names, args, strict=False):
+            if isinstance(value, torch.Tensor):
+                (activations if value.dim() == 3 else vectors).append((name, value.data_ptr() % 16))
+        run(programs, *args)
+
+    copying = mock.patch.object(launcher, "_aligned", wraps=launcher._aligned)
+    with fresh_auto(device), intercepted_launches(note), copying as aligned:
+        check(FUSED, device)
+    assert any(call.args[0].data_ptr() % 16 for call in aligned.call_args_list)
+    assert not any(offset for _, offset in activations)
+    assert {name for name, offset in vectors if offset} >= {"weight", "bias", "running_mean", "running_var"}
+
+
+FAULTS = {
+    "statistics": ("tl.fma(delta, value - means, m2s)", "tl.fma(delta, delta, m2s)", "the output is off"),
+    "running variance": ("count - 1.0", "count / 2", "the running variance is off"),
+    "overflow": (" & mean_fits & var_fits", "", "the running mean is NaN in the wrong places"),
+    "relu mask": ("<= 0, 0.0", "<= -9, 0.0", "the input's gradient is off"),
+    "does not compile": ("tl.store(y +", "tl.no_such_store(y +", "Error"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_kernel_is_caught_and_the_result_is_still_right(on_kernels, tmp_path, fault):
+    on_kernels(2, _wrong_kernel, tmp_path, *FAULTS[fault])
+
+
+def _wrong_kernel(folder, right, wrong, symptom, device):
+    from sbnconv._sync.cuda import channel_kernels, kernels, launcher
+
+    source = inspect.getsource(channel_kernels) + re.sub(
+        r"from sbnconv.*?\)", "", inspect.getsource(kernels), count=1, flags=re.DOTALL
+    )
+    assert right in source
+    path = folder / f"broken{rank()}.py"
     path.write_text(source.replace(right, wrong))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     broken = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(broken)
-    with fresh_auto(device), mock.patch.object(kernels, kernel, getattr(broken, kernel)):
-        with pytest.warns(RuntimeWarning, match=f"failed their self-check.*{symptom}"):
+    patched = {"kernels": broken, "channel_kernels": broken, "_launches": launcher._Launches}
+    with (
+        fresh_auto(device),
+        mock.patch.multiple(launcher, **patched),
+        primitives_on_the_cpu() if device == "cpu" else contextlib.nullcontext(),
+    ):
+        with pytest.warns(RuntimeWarning, match=f"kernels failed their self-check.*{symptom}"):
             check(FUSED, device)
-        with warnings.catch_warnings(action="error"), counted_launches() as (names, _):
+        with warnings.catch_warnings(action="error"), counted_launches() as (names, operators):
             check(FUSED, device)
     assert names == []
+    assert torch.ops.aten.batch_norm_elemt.default in [operator for operator, _ in operators.calls]
 
 
-def test_under_compile_only_naming_triton_runs_the_kernels(on_kernels):
-    on_kernels(1, _compiled)
+def test_wrong_primitives_leave_the_portable_backend(on_native):
+    on_native(2, _wrong_primitives)
 
 
-def _compiled(device):
-    from sbnconv._sync.cuda.launcher import Triton
-
-    case = Case([(4, 3)], options={"eps_mode": "clamp"})
-    with mock.patch.object(Triton, "statistics", autospec=True, side_effect=Triton.statistics) as launched:
-        for context, fullgraph in ((contextlib.nullcontext(), False), (fresh_auto(device), True)):
-            torch.compiler.reset()
-            with context:
-                check(case, device, wrap=torch.compile(backend="aot_eager", fullgraph=fullgraph))
-            assert launched.call_count == 1
+def _wrong_primitives(device):
+    with (
+        fresh_auto(device),
+        mock.patch.object(torch, "batch_norm_elemt", lambda x, *_: x.clone()),
+        pytest.warns(RuntimeWarning, match="primitives failed their self-check.*the output"),
+    ):
+        check(FUSED, device)
 
 
 def test_auto_leaves_strided_parameters_to_the_portable_backend(on_kernels):
@@ -126,8 +186,9 @@ def test_without_triton_auto_is_silent_and_naming_it_is_an_error(monkeypatch, re
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, "sbnconv._sync.cuda.launcher", raising=False)
     monkeypatch.setattr(selection, "_launcher", selection._launcher.__wrapped__)
-    monkeypatch.setattr(selection, "_AUTO_DEVICE", "cpu")
-    check(Case([(4, 3)], options={"eps_mode": "clamp"}))
+    monkeypatch.setattr(selection, "_GPU", "cpu")
+    with primitives_on_the_cpu():
+        check(Case([(4, 3)], options={"eps_mode": "clamp"}))
     assert not recwarn
     monkeypatch.setenv("SBNCONV_BACKEND", "triton")
     with pytest.raises(RuntimeError, match=r"Triton cannot be imported .* pip install triton"):

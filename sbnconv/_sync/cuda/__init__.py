@@ -1,1 +1,4 @@
-"""The Triton backend. Only `kernels` and `launcher` import Triton."""
+"""The backends for CUDA tensors: Triton kernels (`launcher`), and torch's primitives (`native`) without them.
+
+Only `kernels`, `channel_kernels`, `launch` and `launcher` import Triton.
+"""

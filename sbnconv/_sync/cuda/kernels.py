@@ -1,33 +1,31 @@
-"""The Triton kernels: four launches each way, with the collective between the second and the third.
+"""The Triton kernels that walk the activation (see `tiling`). `|` is the exchange:
 
-    forward     welford -> pack_moments | merge_moments -> normalize
-    backward    reduce_gradient -> pack_gradient | merge_gradient -> input_gradient
+                small layer on few ranks            otherwise
+    forward     welford | merge_and_normalize       welford, pack_moments | merge_moments, normalize
+    backward    reduce_gradient | input_gradient    reduce_gradient, pack_gradient | input_gradient
 
-The first and last of each walk the activation (see `tiling`), in float32 or float64. The middle two handle
-per-channel vectors in float64. Programs write partial results to rows of their own, so there are no atomics
-and the order of every sum is fixed. An absent tensor is passed as None, which compiles its code away.
+The others are in `channel_kernels`. Programs write partial results to rows of their own, so there are no
+atomics and the order of every sum is fixed. An absent tensor is passed as None, which compiles its code away.
 
-Loops are `while` loops because Triton 3.6 cannot interpret a run-time `range` under numpy 2.4.
+The compiler is told not to fuse multiplications with additions, so that an expression gives the same bits in
+every kernel; the loops ask for it by name. They are `while` loops because Triton 3.6 cannot interpret a
+run-time `range` under numpy 2.4.
 """
 
 import triton
 import triton.language as tl
 
-# Rows of `stats`, the table that forward leaves for backward. The mean is kept as a rounded value and the
-# remainder, so that a mean far larger than the spread loses nothing in float32.
-MEAN = tl.constexpr(0)
-MEAN_REST = tl.constexpr(1)
-INVSTD = tl.constexpr(2)
-PER_VALUE = tl.constexpr(3)  # 1 / count
-THROUGH_VAR = tl.constexpr(4)  # invstd^2, or 0 where the variance is clamped
-SCALE = tl.constexpr(5)
-SHIFT = tl.constexpr(6)
-STATS_ROWS = 7
-
-# Sizes, and the alignment of small vectors, must not select a variant: `self_check` would never see it.
-_kernel = triton.jit(
-    do_not_specialize=["rows", "vectors", "blocks", "splits", "channels", "parts", "relu", "clamp"],
-    do_not_specialize_on_alignment=["weight", "bias", "running_mean", "running_var", "batches"],
+from sbnconv._sync.cuda.channel_kernels import (
+    ORIGIN,
+    PER_SUM,
+    REST,
+    SCALE,
+    SHIFT,
+    THROUGH_VAR,
+    kernel,
+    load_row,
+    merge,
+    store_gradient,
 )
 
 
@@ -70,79 +68,39 @@ def _fold(tile, PLANAR: tl.constexpr):
 
 
 @triton.jit
-def _load_wide(pointer, mask):
-    """Loads values of any floating type as float64."""
-    value = tl.load(pointer, mask, other=0.0)
-    if value.dtype != tl.float64:
-        value = value.to(tl.float32)
-    return value.to(tl.float64)
+def _write_output(
+    x, z, y, origin, scale, shift, split, channel, rows, vectors, splits, channels,
+    PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, RELU: tl.constexpr,
+):  # fmt: skip
+    """`y = relu(bn(x) + z)`."""
+    start = split * ROWS
+    while start < rows:
+        offsets, mask = _tile(start, channel, rows, vectors, channels, PLANAR, VECTOR, ROWS)
+        value = tl.fma(tl.load(x + offsets, mask).to(origin.dtype) - origin, scale, shift)
+        if z is not None:
+            value += tl.load(z + offsets, mask).to(origin.dtype)
+        if RELU:
+            value = tl.where(value < 0, 0.0, value)  # keeps NaN, which tl.maximum may not
+        tl.store(y + offsets, value, mask)
+        start += splits * ROWS
 
 
-@triton.jit
-def _store_wide(pointer, value, mask):
-    """Stores float64 values as any floating type. There is no direct conversion to the half types."""
-    if pointer.dtype.element_ty != tl.float64:
-        value = value.to(tl.float32)
-    tl.store(pointer, value, mask)
-
-
-@triton.jit
-def _pool(packets, parts, channel, channels, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """The count, mean and M2 of the union of `parts` forward packets."""
-    counts = tl.zeros((ROWS, 1), tl.float64)
-    totals = tl.zeros((ROWS, COLS), tl.float64)
-    start = 0
-    while start < parts:
-        part = start + tl.arange(0, ROWS)[:, None]
-        packet = packets + part * (2 * channels + 1)
-        n = tl.load(packet, part < parts, other=0.0)
-        counts += n
-        totals += n * tl.load(packet + 1 + channel, (part < parts) & (channel < channels), other=0.0)
-        start += ROWS
-    count = tl.sum(counts, 0, keep_dims=True)
-    mean = tl.sum(totals, 0, keep_dims=True) / tl.maximum(count, 1.0)
-
-    m2s = tl.zeros((ROWS, COLS), tl.float64)
-    start = 0
-    while start < parts:
-        part = start + tl.arange(0, ROWS)[:, None]
-        packet = packets + part * (2 * channels + 1)
-        mask = (part < parts) & (channel < channels)
-        apart = tl.load(packet + 1 + channel, mask, other=0.0) - mean
-        m2s += tl.load(packet, part < parts, other=0.0) * apart * apart
-        m2s += tl.load(packet + 1 + channels + channel, mask, other=0.0)
-        start += ROWS
-    return count, mean, tl.sum(m2s, 0, keep_dims=True)
-
-
-@triton.jit
-def _add_up(packets, parts, channel, channels, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Both halves of the sum of `parts` backward packets."""
-    totals = tl.zeros((ROWS, COLS), tl.float64)
-    products = tl.zeros((ROWS, COLS), tl.float64)
-    start = 0
-    while start < parts:
-        part = start + tl.arange(0, ROWS)[:, None]
-        first = packets + part * (2 * channels) + channel
-        mask = (part < parts) & (channel < channels)
-        totals += tl.load(first, mask, other=0.0)
-        products += tl.load(first + channels, mask, other=0.0)
-        start += ROWS
-    return tl.sum(totals, 0, keep_dims=True), tl.sum(products, 0, keep_dims=True)
-
-
-@_kernel
+@kernel
 def welford(
-    x, partials, rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
+    x, packet, partials, batches, increment: tl.int32,
+    rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """One forward packet per split. Each lane runs Welford's update, and the lanes are pooled at the end."""
+    """The forward `packet`, or else one row of `partials` per split. It also counts the batch.
+
+    Each lane runs Welford's update, and the lanes are pooled at the end.
+    """
     dtype: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)
     known = channel < channels
     # Measuring from the channel's first value keeps the running means small, and so precise.
-    first = channel * vectors * VECTOR if PLANAR else channel
-    origin = tl.load(x + first, known & (rows > 0), other=0.0).to(dtype)
+    first = tl.load(x + (channel * vectors * VECTOR if PLANAR else channel), known & (rows > 0), other=0.0)
+    first = first.to(dtype)
 
     means = tl.zeros((ROWS, COLS), dtype)
     m2s = tl.zeros((ROWS, COLS), dtype)
@@ -150,189 +108,136 @@ def welford(
     start = split * ROWS
     while start < rows:
         offsets, mask = _tile(start, channel, rows, vectors, channels, PLANAR, VECTOR, ROWS)
-        value = tl.load(x + offsets, mask, other=0.0).to(dtype) - origin
+        value = tl.load(x + offsets, mask, other=0.0).to(dtype) - first
         steps += 1.0
         delta = tl.where(mask, value - means, 0.0)
-        means += delta * (1.0 / steps)
-        m2s += delta * (value - means)
+        means = tl.fma(delta, 1.0 / steps, means)
+        m2s = tl.fma(delta, value - means, m2s)
         start += splits * ROWS
 
     # Only the last tile can have been cut short.
     last_row = start - splits * ROWS + tl.arange(0, ROWS)[:, None]
     counts = tl.where(last_row < rows, steps, tl.maximum(steps - 1.0, 0.0))
-    count = tl.sum(counts.to(tl.int64)) * (VECTOR if PLANAR else 1)
-    mean = _fold(counts * means, PLANAR) / tl.maximum(count, 1).to(dtype)
+    count = tl.sum(counts) * (VECTOR if PLANAR else 1)
+    mean = _fold(counts * means, PLANAR) / tl.maximum(count, 1.0)
     m2 = _fold(m2s + counts * (means - mean) * (means - mean), PLANAR)
 
-    packet = partials + split * (2 * channels + 1)
-    tl.store(packet + channel, count.to(tl.float64), channel == 0)
-    tl.store(packet + 1 + channel, origin.to(tl.float64) + mean.to(tl.float64), known)
-    tl.store(packet + 1 + channels + channel, m2.to(tl.float64), known)
-
-
-@_kernel
-def pack_moments(partials, packet, batches, parts, channels, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """This rank's forward packet. Counts the batch here, as every program of `merge_moments` reads that."""
-    channel = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
-    count, mean, m2 = _pool(partials, parts, channel, channels, ROWS, COLS)
-    tl.store(packet + channel, count, channel == 0)
-    tl.store(packet + 1 + channel, mean, channel < channels)
-    tl.store(packet + 1 + channels + channel, m2, channel < channels)
+    if packet is not None:
+        tl.store(packet + channel, (rows * (VECTOR if PLANAR else 1)).to(tl.float64), channel == 0)
+        tl.store(packet + 1 + channel, first.to(tl.float64) + mean.to(tl.float64), known)
+        tl.store(packet + 1 + channels + channel, m2, known)
+    else:
+        row = partials + split * (2 * channels + 1)
+        tl.store(row + channel, count, channel == 0)
+        tl.store(row + 1 + channel, mean, known)
+        tl.store(row + 1 + channels + channel, m2, known)
+        tl.store(partials + splits * (2 * channels + 1) + channel, first, known & (split == 0))
     if batches is not None:  # noqa: SIM102 (the outer test is made at compile time)
-        if tl.program_id(0) == 0:
-            tl.store(batches, tl.load(batches) + 1)
+        if tl.program_id(0) == 0:  # not in a later kernel, where other programs read the counter
+            tl.store(batches, tl.load(batches) + increment)
 
 
-@_kernel
-def merge_moments(
-    packets, stats, weight, bias, running_mean, running_var, batches,
-    momentum: tl.float64, eps: tl.float64, clamp, parts, channels, ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
-    """Pools the ranks, fills `stats` and updates the buffers. `batches` is given for a cumulative average."""
-    channel = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
-    known = channel < channels
-    count, mean, m2 = _pool(packets, parts, channel, channels, ROWS, COLS)
-    per_value = 1.0 / tl.maximum(count, 1.0)
-    var = m2 * per_value
-
-    if running_mean is not None:
-        rate = tl.zeros((1, 1), tl.float64) + momentum
-        if batches is not None:
-            rate += 1.0 / tl.load(batches).to(tl.float64)
-        update = known & (count > 1.0)
-        old_mean, old_var = (
-            _load_wide(running_mean + channel, known),
-            _load_wide(running_var + channel, known),
-        )
-        # Several threads hold each channel, and all must have read the old value before one overwrites it.
-        tl.debug_barrier()
-        _store_wide(running_mean + channel, (1.0 - rate) * old_mean + rate * mean, update)
-        unbiased = m2 / tl.maximum(count - 1.0, 1.0)
-        _store_wide(running_var + channel, (1.0 - rate) * old_var + rate * unbiased, update)
-
-    floor = tl.zeros((1, COLS), tl.float64) + eps
-    invstd = 1.0 / tl.sqrt(tl.where(clamp != 0, tl.where(var < floor, floor, var), var + floor))
-    through_var = tl.where((var < floor) & (clamp != 0), 0.0, invstd * invstd)
-    rounded = mean.to(stats.dtype.element_ty)
-    rest = mean - rounded.to(tl.float64)
-    scale = invstd
-    if weight is not None:
-        scale *= _load_wide(weight + channel, known)
-    shift = -rest * scale
-    if bias is not None:
-        shift += _load_wide(bias + channel, known)
-
-    column = stats + channel
-    tl.store(column + MEAN * channels, rounded, known)
-    tl.store(column + MEAN_REST * channels, rest, known)
-    tl.store(column + INVSTD * channels, invstd, known)
-    tl.store(column + PER_VALUE * channels, per_value, known)
-    tl.store(column + THROUGH_VAR * channels, through_var, known)
-    tl.store(column + SCALE * channels, scale, known)
-    tl.store(column + SHIFT * channels, shift, known)
-
-
-@_kernel
+@kernel
 def normalize(
-    x, z, y, stats, relu, rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
-    PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    x, z, y, table,
+    rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
+    PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
-    """`y = relu(bn(x) + z)`."""
     split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)
-    mean = tl.load(stats + MEAN * channels + channel, channel < channels, other=0.0)
-    scale = tl.load(stats + SCALE * channels + channel, channel < channels, other=0.0)
-    shift = tl.load(stats + SHIFT * channels + channel, channel < channels, other=0.0)
-    start = split * ROWS
-    while start < rows:
-        offsets, mask = _tile(start, channel, rows, vectors, channels, PLANAR, VECTOR, ROWS)
-        value = (tl.load(x + offsets, mask).to(mean.dtype) - mean) * scale + shift
-        if z is not None:
-            value += tl.load(z + offsets, mask).to(mean.dtype)
-        if relu != 0:
-            value = tl.where(value < 0, 0.0, value)  # keeps NaN, which tl.maximum may not
-        tl.store(y + offsets, value, mask)
-        start += splits * ROWS
+    origin = load_row(table, ORIGIN, channel, channels)
+    scale = load_row(table, SCALE, channel, channels)
+    shift = load_row(table, SHIFT, channel, channels)
+    _write_output(
+        x, z, y, origin, scale, shift, split, channel, rows, vectors, splits, channels,
+        PLANAR, VECTOR, ROWS, RELU,
+    )  # fmt: skip
 
 
-@_kernel
-def reduce_gradient(
-    dy, x, relu_output, masked_dy, stats, partials,
-    rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
-    PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+@kernel
+def merge_and_normalize(
+    x, z, y, packets, table, weight, bias, running_mean, running_var, batches,
+    momentum: tl.float64, cumulative: tl.int32, eps: tl.float64, clamp: tl.int32,
+    rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
+    world_size: tl.int32, PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    RELU: tl.constexpr, RANKS: tl.constexpr,
 ):  # fmt: skip
-    """One backward packet per split, about the rounded mean.
+    """Every program pools the ranks for its own channels. The first split of each also stores the results."""
+    split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)
+    origin, scale, shift = merge(
+        packets, table, weight, bias, running_mean, running_var, batches, momentum, cumulative, eps, clamp,
+        world_size, channel, channels, split == 0, RANKS,
+    )  # fmt: skip
+    _write_output(
+        x, z, y, origin, scale, shift, split, channel, rows, vectors, splits, channels,
+        PLANAR, VECTOR, ROWS, RELU,
+    )  # fmt: skip
 
-    The ReLU's mask is applied here. `masked_dy` is the residual's gradient and `input_gradient`'s input
-    at once, which saves reading the output a second time.
+
+@kernel
+def reduce_gradient(
+    dy, x, y, masked_dy, table, packet, partials, dweight, dbias,
+    rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
+    PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    RECOMPUTE: tl.constexpr,
+):  # fmt: skip
+    """The backward `packet` and the parameters' gradients, or else one row of `partials` per split.
+
+    A ReLU's mask is recomputed from `x`, or after a residual read from `y`. Then `masked_dy` is both the
+    residual's gradient and the input of `input_gradient`, which saves reading `y` again.
     """
     split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)
-    known = channel < channels
-    mean = tl.load(stats + MEAN * channels + channel, known, other=0.0)
-    totals = tl.zeros((ROWS, COLS), mean.dtype)
-    products = tl.zeros((ROWS, COLS), mean.dtype)
+    origin = load_row(table, ORIGIN, channel, channels)
+    if RECOMPUTE:
+        scale = load_row(table, SCALE, channel, channels)
+        shift = load_row(table, SHIFT, channel, channels)
+    totals = tl.zeros((ROWS, COLS), origin.dtype)
+    products = tl.zeros((ROWS, COLS), origin.dtype)
     start = split * ROWS
     while start < rows:
         offsets, mask = _tile(start, channel, rows, vectors, channels, PLANAR, VECTOR, ROWS)
-        grad = tl.load(dy + offsets, mask, other=0.0).to(mean.dtype)
-        value = tl.load(x + offsets, mask, other=0.0).to(mean.dtype)
-        if relu_output is not None:
-            grad = tl.where(tl.load(relu_output + offsets, mask).to(mean.dtype) <= 0, 0.0, grad)
+        grad = tl.load(dy + offsets, mask, other=0.0).to(origin.dtype)
+        centered = tl.load(x + offsets, mask, other=0.0).to(origin.dtype) - origin
+        if RECOMPUTE:
+            grad = tl.where(tl.fma(centered, scale, shift) <= 0, 0.0, grad)
+        if y is not None:
+            grad = tl.where(tl.load(y + offsets, mask).to(origin.dtype) <= 0, 0.0, grad)
             tl.store(masked_dy + offsets, grad, mask)
         totals += grad
-        products += grad * (value - mean)
+        products = tl.fma(grad, centered, products)
         start += splits * ROWS
-    packet = partials + split * (2 * channels)
-    tl.store(packet + channel, _fold(totals, PLANAR).to(tl.float64), known)
-    tl.store(packet + channels + channel, _fold(products, PLANAR).to(tl.float64), known)
+    total, product = _fold(totals, PLANAR), _fold(products, PLANAR)
+    if packet is not None:
+        store_gradient(total, product, packet, table, dweight, dbias, channel, channels)
+    else:
+        row = partials + split * (2 * channels)
+        tl.store(row + channel, total, channel < channels)
+        tl.store(row + channels + channel, product, channel < channels)
 
 
-@_kernel
-def pack_gradient(
-    partials, packet, stats, dweight, dbias, parts, channels, ROWS: tl.constexpr, COLS: tl.constexpr
-):
-    """This rank's backward packet, and its share of the parameters' gradients."""
-    channel = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
-    known = channel < channels
-    total, product = _add_up(partials, parts, channel, channels, ROWS, COLS)
-    product -= total * _load_wide(stats + MEAN_REST * channels + channel, known)
-    tl.store(packet + channel, total, known)
-    tl.store(packet + channels + channel, product, known)
-    if dweight is not None:
-        _store_wide(
-            dweight + channel, product * _load_wide(stats + INVSTD * channels + channel, known), known
-        )
-    if dbias is not None:
-        _store_wide(dbias + channel, total, known)
-
-
-@_kernel
-def merge_gradient(packets, stats, line, parts, channels, ROWS: tl.constexpr, COLS: tl.constexpr):
-    """Adds up the ranks, to the slope and offset in `dx = dy * scale + (x - mean) * slope + offset`."""
-    channel = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
-    known = channel < channels
-    total, product = _add_up(packets, parts, channel, channels, ROWS, COLS)
-    column = stats + channel
-    factor = -_load_wide(column + SCALE * channels, known) * _load_wide(column + PER_VALUE * channels, known)
-    slope = factor * product * _load_wide(column + THROUGH_VAR * channels, known)
-    offset = factor * total - slope * _load_wide(column + MEAN_REST * channels, known)
-    tl.store(line + channel, slope, known)
-    tl.store(line + channels + channel, offset, known)
-
-
-@_kernel
+@kernel
 def input_gradient(
-    dy, x, dx, stats, line, rows: tl.int64, vectors: tl.int64, blocks, splits: tl.int64, channels,
+    dy, x, dx, table, sums,
+    rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    RECOMPUTE: tl.constexpr,
 ):  # fmt: skip
+    """`dx = dy * scale + (x - origin) * slope + offset`, from the sum of all ranks' backward packets."""
     split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)
-    mean = tl.load(stats + MEAN * channels + channel, channel < channels, other=0.0)
-    scale = tl.load(stats + SCALE * channels + channel, channel < channels, other=0.0)
-    slope = tl.load(line + channel, channel < channels, other=0.0)
-    offset = tl.load(line + channels + channel, channel < channels, other=0.0)
+    origin = load_row(table, ORIGIN, channel, channels)
+    scale = load_row(table, SCALE, channel, channels)
+    per_sum = load_row(table, PER_SUM, channel, channels)
+    total = load_row(sums, 0, channel, channels).to(origin.dtype)
+    product = load_row(sums, 1, channel, channels).to(origin.dtype)
+    slope = product * load_row(table, THROUGH_VAR, channel, channels) * per_sum
+    offset = total * per_sum - slope * load_row(table, REST, channel, channels)
+    if RECOMPUTE:
+        shift = load_row(table, SHIFT, channel, channels)
     start = split * ROWS
     while start < rows:
         offsets, mask = _tile(start, channel, rows, vectors, channels, PLANAR, VECTOR, ROWS)
-        grad = tl.load(dy + offsets, mask).to(mean.dtype)
-        value = tl.load(x + offsets, mask).to(mean.dtype)
-        tl.store(dx + offsets, grad * scale + ((value - mean) * slope + offset), mask)
+        grad = tl.load(dy + offsets, mask).to(origin.dtype)
+        centered = tl.load(x + offsets, mask).to(origin.dtype) - origin
+        if RECOMPUTE:
+            grad = tl.where(tl.fma(centered, scale, shift) <= 0, 0.0, grad)
+        tl.store(dx + offsets, tl.fma(grad, scale, tl.fma(centered, slope, offset)), mask)
         start += splits * ROWS

@@ -1,92 +1,155 @@
 """The `Backend` that launches the kernels. It allocates and launches, and never waits for the device."""
 
-from typing import Any, NamedTuple
+import functools
 
 import torch
 import triton
 from torch import Tensor
 
-from sbnconv._sync.backend import Epsilon, Reduction, Running, Saved, accumulator_dtype
-from sbnconv._sync.cuda import kernels
-from sbnconv._sync.cuda.tiling import Tiling, Walk, ceil_div
+from sbnconv._sync.backend import Epsilon, Reduction, Saved, Signature, Table
+from sbnconv._sync.cuda import channel_kernels, kernels
+from sbnconv._sync.cuda.launch import Launch
+from sbnconv._sync.cuda.tiling import PoolTile, Schedule, Tiling, Walk, ceil_div
+from sbnconv._sync.dtypes import accumulator_dtype
+from sbnconv._sync.layout import values_per_channel
+from sbnconv._sync.running import Running
+from sbnconv._torch_compat import disable_dispatch_modes
 
 INTERPRETED = not isinstance(kernels.welford, triton.JITFunction)
 
-# The tiles of the per-channel kernels: a rank has up to a thousand splits, while ranks are usually few.
-_OVER_SPLITS = (256, 4)
-_OVER_RANKS = (8, 32)
+_TABLE_ROWS = len(Table._fields)
+_ALIGNMENT = 16  # bytes: what Triton assumes of an address, if the first that it sees allows
 
 
-class Triton(NamedTuple):
-    tiling: Tiling
+class _Launches:
+    """The kernels of one variant. Each is compiled when it is first launched, and some never are."""
 
-    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Tensor]:
-        channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=True)
-        partials = x.new_empty((walk.splits, 2 * channels + 1), dtype=torch.float64)
-        packet = partials.new_empty(2 * channels + 1)
-        with torch.cuda.device_of(x):
-            kernels.welford[(walk.programs,)](x, partials, *walk, channels, *self.tiling)
-            _per_channel(kernels.pack_moments, _OVER_SPLITS, channels, partials, packet, running.batches)
-        return packet, x
+    def __init__(self, signature: Signature, schedule: Schedule, device: torch.device) -> None:
+        def walking(kernel: object, tiling: Tiling, *constants: object) -> Launch:
+            tile = (tiling.planar, tiling.vector, tiling.rows, tiling.cols)
+            return Launch(kernel, device, tiling.warps, (*tile, *constants))
+
+        def pooling(kernel: object, tile: PoolTile) -> Launch:
+            return Launch(kernel, device, tile.warps, (tile.rows, tile.cols))
+
+        relu, recompute = signature.relu, signature.relu and not signature.residual
+        self.splits, self.ranks = PoolTile.of(schedule.splits), PoolTile.of(signature.world_size)
+        self.welford = walking(kernels.welford, schedule.reduction)
+        self.pack_moments = pooling(channel_kernels.pack_moments, self.splits)
+        self.merge_moments = pooling(channel_kernels.merge_moments, self.ranks)
+        self.normalize = walking(kernels.normalize, schedule.elementwise, relu)
+        self.merge_and_normalize = walking(
+            kernels.merge_and_normalize, schedule.elementwise, relu, self.ranks.rows
+        )
+        self.reduce_gradient = walking(kernels.reduce_gradient, schedule.reduction, recompute)
+        self.pack_gradient = pooling(channel_kernels.pack_gradient, self.splits)
+        self.input_gradient = walking(kernels.input_gradient, schedule.elementwise, recompute)
+
+
+_launches = functools.cache(_Launches)
+
+
+class Triton:
+    """For inputs with the shape, layout and device of `x`. All sizes are worked out here, once."""
+
+    def __init__(self, signature: Signature, schedule: Schedule, x: Tensor) -> None:
+        self._launch = _launches(signature, schedule, x.device)
+        self._splits, self._merges_inline = schedule.splits, schedule.merges_inline
+        self._world_size = signature.world_size
+        self._wire, self._sums = _empty(torch.float64, x.device), _empty(accumulator_dtype(x.dtype), x.device)
+        self._channels, self._count = x.shape[1], values_per_channel(x)
+        self._reduction = Walk.of(x, schedule.reduction, schedule.splits)
+        self._elementwise = Walk.of(x, schedule.elementwise)
+        self._reduction_programs = self._reduction.programs
+        self._elementwise_programs = self._elementwise.programs
+        self._pack_programs = ceil_div(self._channels, self._launch.splits.cols)
+        self._merge_programs = ceil_div(self._channels, self._launch.ranks.cols)
+
+    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Saved]:
+        if x.data_ptr() % _ALIGNMENT:
+            x = _aligned(x)
+        launch, length = self._launch, 2 * self._channels + 1
+        packet = self._wire.new_empty(1, length)
+        others = (running.batches, running.increment, *self._reduction)
+        if self._splits == 1:
+            launch.welford.run(self._reduction_programs, x, packet, None, *others)
+        else:
+            partials = self._sums.new_empty(self._splits + 1, length)
+            launch.welford.run(self._reduction_programs, x, None, partials, *others)
+            launch.pack_moments.run(self._pack_programs, partials, packet, self._channels, self._count)
+        return packet, (x,)
 
     def normalize(
         self,
-        prepared: Tensor,
+        x: Tensor,
+        reusable: Saved,
         packets: Tensor,
         z: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
         running: Running,
         eps: Epsilon,
-        relu: bool,
     ) -> tuple[Tensor, Saved]:
-        x = prepared
-        channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=False)
-        stats = x.new_empty((kernels.STATS_ROWS, channels), dtype=accumulator_dtype(x.dtype))
-        y = torch.empty_like(x)
-        batches = running.batches if running.momentum is None else None
-        tensors = (packets, stats, weight, bias, running.mean, running.var, batches)
-        numbers = (float(running.momentum or 0), float(eps.value), int(eps.clamp))
-        with torch.cuda.device_of(x):
-            _per_channel(kernels.merge_moments, _OVER_RANKS, channels, *tensors, *numbers)
-            kernels.normalize[(walk.programs,)](x, z, y, stats, int(relu), *walk, channels, *self.tiling)
-        return y, (stats,)
+        x, z = reusable[0] if reusable else _aligned(x), None if z is None else _aligned(z)
+        y, table = torch.empty_like(x), self._sums.new_empty(_TABLE_ROWS, self._channels)
+        mean, var, batches, momentum, increment = running
+        rate = (0.0, increment) if momentum is None else (float(momentum), 0)  # fixed, or by the counter
+        numbers = (*rate, float(eps.value), int(eps.clamp))
+        merging = (packets, table, weight, bias, mean, var, batches, *numbers)
+        launch, programs, walk = self._launch, self._elementwise_programs, self._elementwise
+        if self._merges_inline:
+            launch.merge_and_normalize.run(programs, x, z, y, *merging, *walk, self._world_size)
+        else:
+            launch.merge_moments.run(self._merge_programs, *merging, self._channels, self._world_size)
+            if self._count:
+                launch.normalize.run(programs, x, z, y, table, *walk)
+        return y, (table,)
 
     def backward_reduce(
         self,
         dy: Tensor,
         x: Tensor,
-        relu_output: Tensor | None,
+        y: Tensor | None,
         saved: Saved,
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Reduction:
-        (stats,) = saved
-        channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=True)
-        partials = x.new_empty((walk.splits, 2 * channels), dtype=torch.float64)
-        packet = partials.new_empty(2 * channels)
-        masked_dy, dweight, dbias = (
-            None if tensor is None else torch.empty_like(tensor) for tensor in (relu_output, weight, bias)
-        )
-        with torch.cuda.device_of(x):
-            tensors = (dy, x, relu_output, masked_dy, stats, partials)
-            kernels.reduce_gradient[(walk.programs,)](*tensors, *walk, channels, *self.tiling)
-            _per_channel(
-                kernels.pack_gradient, _OVER_SPLITS, channels, partials, packet, stats, dweight, dbias
+        launch, table, length = self._launch, saved[0], 2 * self._channels
+        packet = self._wire.new_empty(length)
+        dweight = None if weight is None else torch.empty_like(weight)
+        dbias = None if bias is None else torch.empty_like(bias)
+        masked_dy = None if y is None else torch.empty_like(x)
+        if (dy.data_ptr() | x.data_ptr()) % _ALIGNMENT:
+            dy, x = _aligned(dy), _aligned(x)
+        sources = (dy, x, None if y is None else _aligned(y), masked_dy, table)
+        programs, walk = self._reduction_programs, self._reduction
+        if self._splits == 1:
+            launch.reduce_gradient.run(programs, *sources, packet, None, dweight, dbias, *walk)
+        else:
+            partials = self._sums.new_empty(self._splits, length)
+            launch.reduce_gradient.run(programs, *sources, None, partials, None, None, *walk)
+            launch.pack_gradient.run(
+                self._pack_programs, partials, packet, table, dweight, dbias, self._channels
             )
-        return Reduction(dy if masked_dy is None else masked_dy, packet, dweight, dbias)
+        return Reduction(packet, dweight, dbias, masked_dy)
 
-    def backward_elementwise(self, dy: Tensor, x: Tensor, packets: Tensor, saved: Saved) -> Tensor:
-        (stats,) = saved
-        channels, walk = x.shape[1], Walk.of(x, self.tiling, reduction=False)
-        line = stats.new_empty((2, channels))
+    def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
+        if (dy.data_ptr() | x.data_ptr()) % _ALIGNMENT:
+            dy, x = _aligned(dy), _aligned(x)
         dx = torch.empty_like(x)
-        with torch.cuda.device_of(x):
-            _per_channel(kernels.merge_gradient, _OVER_RANKS, channels, packets, stats, line)
-            kernels.input_gradient[(walk.programs,)](dy, x, dx, stats, line, *walk, channels, *self.tiling)
+        if self._count:
+            tensors = (dy, x, dx, saved[0], sums)
+            self._launch.input_gradient.run(self._elementwise_programs, *tensors, *self._elementwise)
         return dx
 
 
-def _per_channel(kernel: Any, tile: tuple[int, int], channels: int, packets: Tensor, *others: object) -> None:
-    """Launches a kernel that pools the rows of `packets`."""
-    kernel[(ceil_div(channels, tile[1]),)](packets, *others, packets.shape[0], channels, *tile)
+@functools.cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """To allocate from: `new_empty` takes half as long if it need not be told a type."""
+    with disable_dispatch_modes():
+        return torch.empty(0, dtype=dtype, device=device)
+
+
+def _aligned(activation: Tensor) -> Tensor:
+    """Copies the rare one that starts at an odd address, so that each kernel has a single compiled form."""
+    return activation.clone() if activation.data_ptr() % _ALIGNMENT else activation
