@@ -236,7 +236,8 @@ class SyncBatchNorm(_SyncBatchNormBase):
 
     Args:
         num_features, eps, momentum, affine, track_running_stats, device, dtype: As in torch's BatchNorm.
-        process_group: The ranks that share statistics. By default, all.
+        process_group: The ranks that share statistics, as a ProcessGroup or a 1-D DeviceMesh. By default,
+            all.
         eps_mode: In training, "plus" divides by `sqrt(var + eps)` and "clamp" by `sqrt(max(var, eps))`.
         channel_last: Channels are the last axis of the shape. `torch.channels_last` memory needs no flag.
         fuse_relu: Apply ReLU to the result.

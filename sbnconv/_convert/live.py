@@ -58,7 +58,8 @@ def convert(
     Args:
         to: "sync" for the layers of `sbnconv.nn`, "plain" for `torch.nn.BatchNorm1d/2d/3d`,
             "torch-sync" for `torch.nn.SyncBatchNorm`, or "same" to change no class.
-        process_group: The ranks that share statistics. By default a layer keeps its own, or uses all.
+        process_group: The ranks that share statistics, as a ProcessGroup or a 1-D DeviceMesh. By default a
+            layer keeps its own, or uses all.
         include, exclude: Globs for the names of layers, or of modules that contain them.
         eps_mode: "clamp" trains as Synchronized-BatchNorm-PyTorch did.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The model is run on

@@ -148,8 +148,6 @@ FAMILIES = (
         package="fairscale",
         machinery=("_process_group", "saved_for_2nd_fwd", "disable_patch_batchnorm"),
         group_attribute="_process_group",
-        caveat="Under activation checkpointing fairscale updated the running statistics once. They are now "
-        "updated again by the recomputation, as in torch's layers.",
     ),
     Family(
         ("horovod.torch.sync_batch_norm.SyncBatchNorm",),

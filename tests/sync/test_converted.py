@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import sbnconv
@@ -138,3 +139,15 @@ def _accelerate():
     twin(x.flatten(0, 1)).exp().mean().backward()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+
+
+def test_convert_takes_a_device_mesh(on_ranks):
+    on_ranks(2, _device_mesh)
+
+
+def _device_mesh():
+    mesh, x = init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "model")), shares(4, 3)
+    for axis, batch in (("data", x.flatten(0, 1)), ("model", x[rank()])):
+        layer = sbnconv.convert(nn.BatchNorm1d(3, momentum=1.0), process_group=mesh[axis])
+        layer(x[rank()])
+        torch.testing.assert_close(layer.running_mean, batch.mean(0))
