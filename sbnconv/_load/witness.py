@@ -92,7 +92,7 @@ def read(model: torch.nn.Module, batch: Batch, activation: Activation | None = N
     """None if the model does not run on `batch`, or its statistics have nothing to say."""
     calls = min(len(layers_with_statistics(model)), _LAYERS)
     try:
-        with quiet(), _Replaced(activation) if activation else nullcontext():
+        with quiet(), OtherActivation(activation) if activation else nullcontext():
             # With the batch's own statistics, neither the input's scale nor an error carries on.
             seen = measure_layers(model, [batch], batch_statistics=True, most_calls=calls)
     except CannotRun as error:
@@ -177,7 +177,7 @@ def _have_settled(seen: Sequence[LayerInput]) -> bool:
     return False
 
 
-class _Replaced(TorchFunctionMode):
+class OtherActivation(TorchFunctionMode):
     """Runs `activation` in place of any other, whether a module calls it or a forward does."""
 
     def __init__(self, activation: Activation) -> None:
