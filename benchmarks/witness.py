@@ -2,13 +2,14 @@
 
     python -m benchmarks.witness
 
-Each model has random weights, and statistics from data that is unlike the witness's made-up images.
+Each model has random weights, and statistics from noise, handwritten digits or photographs.
 """
 
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 
 import torch
+from sklearn.datasets import load_digits, load_sample_images
 from torch.nn import functional
 
 from benchmarks.export_weights import FAMILIES
@@ -49,14 +50,20 @@ def train_statistics(model, images, steps=None, activation=None):
 
 def main():
     torch.manual_seed(0)
-    noise, dim = torch.randn(8, 3, 32, 32), torch.rand(4, 3, 64, 64)
+    noise = torch.randn(4, 3, 48, 48)
+    digits = functional.interpolate(
+        torch.tensor(load_digits().images[:16, None]).float() / 16, 32, mode="bilinear"
+    )
+    photographs = torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(
+        0, 3, 1, 2
+    )
+    photographs = functional.interpolate(torch.cat(photographs.chunk(2, 3)) / 64 - 2, 80, mode="area")
     cases = {
-        "right model, noise at 32x32": {"images": noise},
-        "right model, 0..1 at 64x64": {"images": dim},
-        "right model, 10 steps": {"images": dim, "steps": 10},
-        "right model, 30 steps": {"images": noise, "steps": 30},
-        "trained with ELU": {"images": dim, "activation": functional.elu},
-        "trained with SiLU": {"images": dim, "activation": functional.silu},
+        "right model, digits": {"images": digits.repeat(1, 3, 1, 1)},
+        "right model, photographs": {"images": photographs},
+        "right model, 30 steps of noise": {"images": noise, "steps": 30},
+        "trained with ELU": {"images": photographs, "activation": functional.elu},
+        "trained with SiLU": {"images": photographs, "activation": functional.silu},
     }
     verdicts = defaultdict(Counter)
     for spec in ("torchvision:resnet18", *FAMILIES):

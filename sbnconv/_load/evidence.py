@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from sbnconv import _progress
 from sbnconv._architectures import Shape
-from sbnconv._data import Batch, DataOptions, natural
+from sbnconv._data import Array, Batch, DataOptions, natural
 from sbnconv._errors import SbnconvError
 from sbnconv._inputs import InputSpec
 from sbnconv._load import witness
@@ -127,7 +127,9 @@ class Evidence:
         for shape in shapes:
             sides = _SIDES[len(shape) - 2]
             smaller = dict.fromkeys((*shape[:2], *(min(size, side) for size in shape[2:])) for side in sides)
-            yield module, [_batch(module, each, _MADE_UP_SAMPLES) for each in smaller]
+            smooth = [_batch(module, each, _MADE_UP_SAMPLES) for each in smaller]
+            grainy = [_batch(module, each, _MADE_UP_SAMPLES, _grain) for each in list(smaller)[-2:]]
+            yield module, smooth + grainy
             if shape not in smaller and np.prod(shape) < _MOST_VALUES:  # It may take only one size.
                 yield module, [_batch(module, shape, 2)]
 
@@ -148,8 +150,17 @@ def _has_trained_statistics(model: torch.nn.Module) -> bool:
     return any(layer.tensors["running_mean"].any() for layer in layers_with_statistics(model))
 
 
-def _batch(model: torch.nn.Module, shape: Shape, samples: int) -> Batch:
-    values = natural((samples, *shape[1:]), np.random.default_rng(0))
+def _grain(shape: Shape, random: np.random.Generator) -> Array:
+    return random.standard_normal(shape)
+
+
+def _batch(
+    model: torch.nn.Module,
+    shape: Shape,
+    samples: int,
+    draw: Callable[[Shape, np.random.Generator], Array] = natural,
+) -> Batch:
+    values = draw((samples, *shape[1:]), np.random.default_rng(0))
     wider = {torch.float16: np.float16, torch.float64: np.float64}
     name = next(iter(parameter_names(model)), "input")
     return {name: values.astype(wider.get(leading_weight(model).dtype, np.float32))}

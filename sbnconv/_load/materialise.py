@@ -1,5 +1,6 @@
 """Turns part of an inert tree into real objects, on the CPU. This is where a file's code can run."""
 
+import builtins
 import io
 import pickle
 import zlib
@@ -12,6 +13,8 @@ from sbnconv import _progress
 from sbnconv._checkpoint import Data, Storage, corrupt, move_tensors, pickle_tree
 from sbnconv._log import quiet
 from sbnconv._torch_compat import typed_storage, validate_loaded_sparse_tensors
+
+_MOVED = {"torch.tensor": "torch._tensor", "dill.dill": "dill._dill"}
 
 
 def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
@@ -33,6 +36,14 @@ def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
     with _progress.task("Loading weights", sum(data.size for data in sources)) as advance:
         loaded = {data: _read(data, node, advance) for data in sources}
 
+    # dill's names. The globals of the script that saved a class are never those of this process.
+    script = {"__name__": "__main__", "__builtins__": builtins}
+    special = {
+        ("__builtin__", "__main__"): script,
+        ("__main__", "__dict__"): script,
+        ("__builtin__", "NoneType"): type(None),
+    }
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, pid: int) -> Any:
             storage = storages[pid]
@@ -40,7 +51,9 @@ def materialise(node: Any, substitutes: Mapping[Any, Any] | None = None) -> Any:
             return typed_storage(loaded[storage.data], dtype)
 
         def find_class(self, module: str, name: str) -> Any:
-            return super().find_class("torch._tensor" if module == "torch.tensor" else module, name)
+            if (module, name) in special:
+                return special[module, name]
+            return super().find_class(_MOVED.get(module, module), name)
 
     with quiet():  # torch's deprecations of what old files hold
         result = Unpickler(io.BytesIO(instructions), encoding="latin-1").load()

@@ -20,7 +20,6 @@ from sbnconv._load.choosing import Chooser
 from sbnconv._load.evidence import Evidence
 from sbnconv._load.fitting import Fit, Fitter
 from sbnconv._load.libraries import library_model
-from sbnconv._load.mismatch import Mismatch
 from sbnconv._load.pickled import load_pickled
 from sbnconv._load.specs import constructors_for, names_one_constructor
 from sbnconv._load.state_dict import FileWeights
@@ -130,10 +129,6 @@ def try_fit(contents: Contents, options: LoadOptions) -> Fit:
             if not (solved := chooser.built_by(constructor)).mismatch:
                 fit.mismatch = replace(fit.mismatch, fitting_flags=solved.candidate.flags)
     return fit
-
-
-def check_fit(contents: Contents, options: LoadOptions) -> Mismatch:
-    return try_fit(contents, options).mismatch
 
 
 def _chooser(contents: Contents, options: LoadOptions, evidence: Evidence) -> Chooser:

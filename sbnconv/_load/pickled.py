@@ -20,11 +20,14 @@ from sbnconv._layers import (
     unwrap,
 )
 from sbnconv._load.materialise import materialise
+from sbnconv._load.packages import require
 from sbnconv._load.trust import unreviewed_names
 from sbnconv._user_code import make_importable
 
 logger = logging.getLogger(__name__)
 
+# They save a class by value, as calls of their own functions.
+_PICKLERS = ("dill", "cloudpickle")
 _USE_MODEL = "--model path/to/file.py:ModelClass, which takes only the tensors from this file"
 
 
@@ -48,7 +51,7 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
     replace_foreign_classes(node, "sync", substitutes)
     wanted = (unwrap(node), {layer.name: layer.module for layer in layers})
     names = unreviewed_names(wanted, substitutes)
-    if local := [name for name in names if name.startswith("__main__.")]:
+    if local := [name for name in names if name.startswith("__main__.") and name != "__main__.__dict__"]:
         raise SbnconvError(
             f"the model needs {', '.join(names)}, and {local[0]} was defined in the script that saved it, so "
             f"not even --trust can import it. Pass {_USE_MODEL}."
@@ -61,13 +64,18 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
     if names:
         logger.debug("Trusting %s", ", ".join(names))
         make_importable(Path.cwd())
+    for package in _PICKLERS:
+        if any(name.startswith(f"{package}.") for name in names):
+            require(package, "loading this model")
     try:
         loaded: tuple[torch.nn.Module, dict[str, torch.nn.Module]] = materialise(wanted, substitutes)
     except SbnconvError:
         raise
     except Exception as error:
+        lacks_code = isinstance(error, ImportError | AttributeError)
+        advice = "Run from the folder that holds its code, with" if lacks_code else "Use"
         raise SbnconvError(
-            f"the model cannot be loaded ({describe(error)}). Run from the folder that holds its code, with "
-            f"the versions that saved it, or pass {_USE_MODEL}."
+            f"the model cannot be loaded ({describe(error)}). {advice} the versions that saved it, or pass "
+            f"{_USE_MODEL}."
         ) from error
     return loaded

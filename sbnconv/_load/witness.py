@@ -65,6 +65,10 @@ class Reading:
     signal: float
 
     @property
+    def is_healthy(self) -> bool:
+        return self.mean < _HEALTHY * self.signal
+
+    @property
     def is_plausible(self) -> bool:
         return self.mean < _PLAUSIBLE * self.signal
 
@@ -106,34 +110,34 @@ def read(model: torch.nn.Module, batch: Batch, activation: Activation | None = N
     return reading if reading.signal > 0 and math.isfinite(mean + variance) else None
 
 
-def contradiction(model: torch.nn.Module, batches: Sequence[Batch], own: Reading) -> Contradiction | None:
+def contradiction(model: torch.nn.Module, batches: Sequence[Batch], first: Reading) -> Contradiction | None:
     """Another activation that clearly explains the statistics better, if there is one.
 
     Args:
         model: It is left as it was.
-        batches: The batch that gave `own`, then the same kind of input at other sizes. Padding lowers the
-            means on small inputs much as a softer activation would, so each side gets its best size.
-        own: The model's reading on the first batch.
+        batches: The batch that gave `first`, then others of another size or grain. Padding lowers the means
+            on small inputs much as a softer activation would, so each side gets the batch that suits it best.
+        first: The model's reading on the first batch.
     """
-    if own.mean < _HEALTHY * own.signal:
+    if first.is_healthy:
         return None
-    first, *others = batches
-    readings = {name: read(model, first, activation) for name, activation in _ACTIVATIONS.items()}
-    logger.debug("With its own activations: %s. With others: %s", own, readings)
-    better = {name: each for name, each in readings.items() if each and each.mean < own.mean - _CLEAR_GAP / 2}
+    readings = [first, *(read(model, batch) or first for batch in batches[1:])]
+    own = min(readings, key=lambda each: each.mean)
+    if own.is_healthy:
+        return None
+    # The variances depend more on the input than on the activation, so they show the likeliest input.
+    likeliest = min(range(len(batches)), key=lambda place: readings[place].variance)
+    rivals = {name: read(model, batches[likeliest], activation) for name, activation in _ACTIVATIONS.items()}
+    logger.debug("With its own activations: %s. With others: %s", readings, rivals)
+    bar = readings[likeliest].mean - _CLEAR_GAP / 2
+    better = {name: each for name, each in rivals.items() if each and each.mean < bar}
     if not better:
         return None
-
-    def at_best_size(reading: Reading, activation: Activation | None) -> Reading:
-        more = filter(None, (read(model, batch, activation) for batch in others))
-        return min((reading, *more), key=lambda each: each.mean)
-
-    own = at_best_size(own, None)
-    leading = sorted(better, key=lambda name: better[name].mean)[:3]
-    rivals = {name: at_best_size(better[name], _ACTIVATIONS[name]) for name in leading}
-    name = min(rivals, key=lambda name: rivals[name].mean)
-    if rivals[name].is_plausible and _is_clearly_less(rivals[name].mean, own.mean):
-        return Contradiction(name, own.mean, rivals[name].mean)
+    name = min(better, key=lambda name: better[name].mean)
+    others = (read(model, batch, _ACTIVATIONS[name]) for batch in batches if batch is not batches[likeliest])
+    best = min((better[name], *filter(None, others)), key=lambda each: each.mean)
+    if best.is_plausible and _is_clearly_less(best.mean, own.mean):
+        return Contradiction(name, own.mean, best.mean)
     return None
 
 

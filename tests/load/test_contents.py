@@ -8,7 +8,7 @@ from torch import nn
 
 from sbnconv._checkpoint import write_checkpoint
 from sbnconv._layers import Contents
-from sbnconv._load import UnloadableWeights, check_fit, load_model
+from sbnconv._load import UnloadableWeights, load_model, try_fit
 from sbnconv._load_options import LoadOptions
 from tests.helpers import SAMPLES, load, save
 
@@ -48,12 +48,12 @@ def test_gzipped_torchscript_is_a_program(tmp_path):
 
 def test_fit_is_judged_on_open_contents(tmp_path):
     contents = Contents(save({"net": load(SAMPLES / "shapes.pt").state_dict()}, tmp_path / "in.pt"))
-    assert not check_fit(contents, LoadOptions(BUILD))
-    mismatch = check_fit(contents, LoadOptions(BUILD, {"num_classes": 9}))
+    assert not try_fit(contents, LoadOptions(BUILD)).mismatch
+    mismatch = try_fit(contents, LoadOptions(BUILD, {"num_classes": 9})).mismatch
     assert mismatch.keys == ["net.head.out.weight", "net.head.out.bias"]
 
 
 def test_weights_without_values_cannot_be_judged(tmp_path):
     contents = Contents(save(load(SAMPLES / "shapes.pt").to("meta").state_dict(), tmp_path / "in.pt"))
     with pytest.raises(UnloadableWeights, match="no plain values"):
-        check_fit(contents, LoadOptions(BUILD))
+        try_fit(contents, LoadOptions(BUILD))

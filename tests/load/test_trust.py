@@ -168,3 +168,29 @@ def test_a_wrapper_keeps_its_hooks(tmp_path):
     model, values = nn.DataParallel(nn.Linear(2, 2)), torch.randn(3, 2)
     model.register_forward_hook(negate)
     assert torch.equal(loaded(tmp_path, model, trust=True)(values), model(values))
+
+
+DILL_SCRIPT = """
+import dill, torch
+GAIN = 3
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return torch.relu(self.bn(x)) * GAIN
+net = Net()
+net.bn = torch.nn.BatchNorm1d(2, eps=1e-20)
+dill.settings["recurse"] = True
+torch.save(net.eval(), "in.pt", pickle_module=dill)
+"""
+
+
+@pytest.mark.slow
+def test_a_class_that_dill_saved_by_value_needs_trust_and_dill(tmp_path, monkeypatch):
+    pytest.importorskip("dill")
+    subprocess.run([sys.executable, "-c", DILL_SCRIPT], cwd=tmp_path, check=True)
+    with pytest.raises(SbnconvError, match="--trust"):
+        load_model(tmp_path / "in.pt", LoadOptions())
+    model = load_model(tmp_path / "in.pt", LoadOptions(trust=True)).module
+    assert model(torch.tensor([[-1.0, 2.0]])).tolist() == [[0, 6]]
+    monkeypatch.setitem(sys.modules, "dill", None)
+    with pytest.raises(SbnconvError, match="pip install dill"):
+        load_model(tmp_path / "in.pt", LoadOptions(trust=True))

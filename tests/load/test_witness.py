@@ -52,6 +52,13 @@ def test_fine_tuning_with_another_activation_stops_recognition(tmp_path, pretrai
         loaded(tmp_path, calibrated(model, images(128)).state_dict())
 
 
+@pytest.mark.parametrize("activation", ["silu", "tanh"])
+def test_data_that_is_all_grain_shows_it_too(tmp_path, activation):
+    state = calibrated(small(act_layer=activation), torch.randn(8, 3, 64, 64)).state_dict()
+    with pytest.raises(SbnconvError, match="contradict"):
+        loaded(tmp_path, state)
+
+
 @pytest.mark.parametrize("has_data", [False, True])
 def test_naming_the_model_goes_on(tmp_path, has_data):
     state = calibrated(small(act_layer="elu"), images()).state_dict()
