@@ -48,25 +48,30 @@ def train_statistics(model, images, steps=None, activation=None):
         layer.num_batches_tracked.fill_(steps or 1000)
 
 
+def digits():
+    images = torch.tensor(load_digits().images[:16, None]).float() / 16
+    return functional.interpolate(images, 32, mode="bilinear").repeat(1, 3, 1, 1)
+
+
+def photographs():
+    """Each half of two, scaled much as for ImageNet."""
+    images = torch.stack([torch.tensor(image) for image in load_sample_images().images])
+    halves = torch.cat(images.permute(0, 3, 1, 2).chunk(2, 3))
+    return functional.interpolate(halves / 64 - 2, 64, mode="area")
+
+
 def main():
     torch.manual_seed(0)
-    noise = torch.randn(4, 3, 48, 48)
-    digits = functional.interpolate(
-        torch.tensor(load_digits().images[:16, None]).float() / 16, 32, mode="bilinear"
-    )
-    photographs = torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(
-        0, 3, 1, 2
-    )
-    photographs = functional.interpolate(torch.cat(photographs.chunk(2, 3)) / 64 - 2, 80, mode="area")
+    noise = torch.randn(8, 3, 32, 32)
     cases = {
-        "right model, digits": {"images": digits.repeat(1, 3, 1, 1)},
-        "right model, photographs": {"images": photographs},
+        "right model, digits": {"images": digits()},
+        "right model, photographs": {"images": photographs()},
         "right model, 30 steps of noise": {"images": noise, "steps": 30},
-        "trained with ELU": {"images": photographs, "activation": functional.elu},
-        "trained with SiLU": {"images": photographs, "activation": functional.silu},
+        "trained with ELU": {"images": photographs(), "activation": functional.elu},
+        "trained with SiLU": {"images": photographs(), "activation": functional.silu},
     }
     verdicts = defaultdict(Counter)
-    for spec in ("torchvision:resnet18", *FAMILIES):
+    for spec in ("torchvision:resnet18", *FAMILIES[::2]):
         model = with_random_weights(spec)
         own = {type(module).__name__ for module in model.modules()}
         for case, options in cases.items():

@@ -73,6 +73,8 @@ def read_record(contents: Contents) -> Record:
     holder = top.get("hparams_name")
     # safetensors' metadata is all text, so it gives no arguments.
     settings = _merged([section for section in sections if section != checkpoint.metadata])
+    weights = {id(found.node) for found in contents.all_sets if found.kind != "loose"}
+    settings = {name: value for name, value in settings.items() if id(value) not in weights}
     return Record(
         names=list(dict.fromkeys(name for name in names if isinstance(name, str) and len(name) < 200)),
         hyper_parameters=hyper_parameters,

@@ -2,22 +2,22 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
-from sbnconv._architectures import Candidate, Holding, Part, Recognition, shapes_of
+from sbnconv._architectures import Candidate, Part, Recognition
+from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
-from sbnconv._load import torchvision_models
+from sbnconv._load import refusals, torchvision_models
 from sbnconv._load.constructor import Constructor
 from sbnconv._load.evidence import Evidence
 from sbnconv._load.fitting import Fit, Fitter
 from sbnconv._load.libraries import LIBRARIES, find_name, library_model
-from sbnconv._load.mismatch import FOLDED
 from sbnconv._load.packages import is_installed
 from sbnconv._load.specs import constructors_for
 from sbnconv._load.strict import UnloadableWeights
-from sbnconv._text import join_path, listing, shell_word
+from sbnconv._text import listing
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,10 @@ class Chooser:
     def recognised(self) -> Fit:
         """The library model that the weights belong to, built and loaded. Raises if that is not clear."""
         if not isinstance(self.found, Recognition):
-            return self._recorded() or self._refuse()
+            if fit := self._recorded():
+                return fit
+            weights = self.contents.weights
+            raise refusals.only_a_part(self.found, weights) if self.found else refusals.unknown(weights)
         fit = self._variant(self.found)
         fit.alternatives = self.found.alternatives_to(fit.candidate.spec)
         if fit.candidate.library == "torchvision" and (
@@ -82,15 +85,11 @@ class Chooser:
             fit.notes.append("The weights have no classifier, so the model's output is its pooled features.")
         return fit
 
-    def heard(self, fit: Fit, *, is_assumed: bool) -> Fit:
+    def check_statistics(self, fit: Fit, *, is_assumed: bool) -> None:
         """Let the running statistics testify. They stop an assumed model, and give any other a note."""
         testimony = self.evidence.testimony(fit)
         if testimony.contradiction and is_assumed:
-            raise SbnconvError(
-                f"it has the keys and shapes of {fit.candidate}, but the running statistics contradict that "
-                f"model: {testimony.contradiction}. Name the model that was trained with --model (most of "
-                f"timm's take --model-arg act_layer=NAME), or go on all the same with {fit.candidate.flags}."
-            )
+            raise refusals.contradicted(fit.candidate, testimony.contradiction)
         if testimony.contradiction:
             fit.notes.append(
                 f"The running statistics contradict {fit.candidate.spec}: {testimony.contradiction}. Check "
@@ -101,7 +100,6 @@ class Chooser:
                 f"The running statistics do not confirm {fit.candidate.spec}. They may be stale, or from "
                 "very different data, or the trained model may have differed in a way that keys cannot show."
             )
-        return fit
 
     def _candidates(self) -> list[Candidate]:
         variants = self.found.variants if isinstance(self.found, Recognition) else []
@@ -112,22 +110,21 @@ class Chooser:
         others = [twins[0] for twins in found.variants[1:]]
         if found.is_recorded or not others:
             return usual
-        # Look-alikes of a usual model differ in their pooling, which only real data shows.
-        if not found.is_decided or self.evidence.has_data:
-            installed = [
-                twins
-                for twins in found.variants[1:]
-                if not found.is_decided or is_installed(twins[0].library)
-            ]
-            fits = [usual, *map(self._confirmed, installed)]
-            if len(fits) > 1 and (winner := self.evidence.clear_winner(fits)):
-                winner.notes.append(_chosen_note(winner, fits))
-                return winner
+        fits = [usual]
         if not found.is_decided:
-            raise self._undecided(found.choices)
+            fits += map(self._confirmed, found.variants[1:])
+        elif self.evidence.has_data:  # These differ in their pooling, which only real data shows.
+            with suppress(SbnconvError):
+                fits += [self._confirmed(twins) for twins in found.variants[1:]]
+        if len(fits) > 1 and (winner := self.evidence.clear_winner(fits)):
+            winner.notes.append(_chosen_note(winner, fits))
+            return winner
+        if not found.is_decided:
+            raise refusals.undecided(found.choices, had_data=self.evidence.data is not None)
+        names = " or ".join(each.spec for each in others)
+        remedy = option("say so with --model", "pass that model in place of the path")
         usual.notes.append(
-            f"Took {usual.candidate.spec}, the usual model with these keys. If it is "
-            f"{' or '.join(each.spec for each in others)}, say so with --model."
+            f"Took {usual.candidate.spec}, the usual model with these keys. If it is {names}, {remedy}."
         )
         return usual
 
@@ -182,45 +179,12 @@ class Chooser:
         if len(distinct) > 1:
             winner = self.evidence.clear_winner(distinct)
             if winner is None:
-                raise self._undecided([fit.candidate for fit in distinct])
+                choices = [fit.candidate for fit in distinct]
+                raise refusals.undecided(choices, had_data=self.evidence.data is not None)
             chosen = winner
             chosen.notes.append(_chosen_note(chosen, distinct))
         chosen.alternatives = [spec for spec in everyone if spec != chosen.candidate.spec]
         return chosen
-
-    def _undecided(self, choices: Sequence[Candidate]) -> SbnconvError:
-        flags = " or ".join(f"`{Candidate(each.spec).flags}`" for each in choices)
-        more = "" if self.evidence.data else " With --data, the running statistics may tell them apart."
-        return SbnconvError(
-            f"the weights fit {len(choices)} models that compute different things, and nothing shows which "
-            f"was trained. Run the command again with {flags}.{more}"
-        )
-
-    def _refuse(self) -> NoReturn:
-        found = self.found
-        if isinstance(found, Part) and found.match.is_folded:
-            raise SbnconvError(f"it holds {found.summary}. {FOLDED}")
-        if isinstance(found, Part):
-            message = (
-                f"it holds {found.summary}. Keys cannot show what the rest does, so complete this builder "
-                "in a file, and pass --model FILE.py."
-            )
-            if found.match.holding is Holding.ITSELF and found.match.path:
-                key = shell_word(join_path(self.contents.weights.name, found.match.path))
-                message += f" For that part alone, pass --key {key}."
-            error = SbnconvError(message)
-            error.add_note(found.builder)
-            raise error
-        has_batchnorm = any(key.endswith("running_mean") for key in shapes_of(self.contents.weights))
-        cause = (
-            "their keys and shapes are not those of any torchvision or timm model"
-            if has_batchnorm
-            else "only models with BatchNorm are recognised (these have none, or were already folded)"
-        )
-        raise SbnconvError(
-            f"it holds weights but not the model that they belong to, and {cause}. Say how to build it: "
-            "--model my_models.py for your own code, or a name like --model torchvision:resnet50."
-        )
 
 
 def _chosen_note(winner: Fit, fits: Sequence[Fit]) -> str:

@@ -44,7 +44,7 @@ def _of_timm(model: torch.nn.Module, arguments: Mapping[str, Any]) -> InputConfi
     if not isinstance(config, dict) or "input_size" not in config:
         return InputConfig()
     channels, *size = config["input_size"]
-    channels = arguments.get("in_chans") or channels
+    channels = arguments.get("in_chans") or getattr(model, "in_chans", channels)
     given = arguments.get("img_size")
     if isinstance(given, int):
         size = [given, given]

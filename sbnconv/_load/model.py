@@ -91,7 +91,7 @@ def load_model(
         chooser = _chooser(contents, options, Evidence(data, inputs))
         fit, is_assumed = _choose(chooser, options)
         fit.mismatch.raise_if_any(fit.candidate.spec)
-        chooser.heard(fit, is_assumed=is_assumed)
+        chooser.check_statistics(fit, is_assumed=is_assumed)
         return LoadedModel(
             fit.module,
             contents,

@@ -1,23 +1,26 @@
 """Weights alone become the live model that they came from, or a message says why not."""
 
 import argparse
+import contextvars
 import json
 import re
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+import sbnconv
 from sbnconv import SbnconvError
 from sbnconv._data import DataOptions, Normalization, natural
 from sbnconv._load import load_model
 from sbnconv._load_options import LoadOptions
 from sbnconv._report import Architecture
-from tests.helpers import SAMPLES, load
+from tests.helpers import SAMPLES, cli, load, save
 from tests.load.support import assert_computes_the_same, calibrated, library_model, loaded, prefixed
 
 SMALL = "timm:test_resnet"
@@ -112,6 +115,31 @@ def test_a_part_is_named_with_a_builder_and_a_key_that_works(tmp_path):
         loaded(tmp_path, {"net": state})
     assert 'timm.create_model("test_resnet", num_classes=0)' in error.value.__notes__[0]
     assert_computes_the_same(loaded(tmp_path, {"net": state}, key="net.backbone").module, backbone)
+
+
+def test_that_key_has_the_wrapper_s_prefix(tmp_path):
+    model = nn.ModuleDict({"backbone": library_model(SMALL, num_classes=0), "head": nn.Linear(96, 2)})
+    state = prefixed("module.", model.state_dict())
+    with pytest.raises(SbnconvError, match=r"--key module\.backbone\.\n"):
+        loaded(tmp_path, state)
+    assert_computes_the_same(loaded(tmp_path, state, key="module.backbone").module, model["backbone"])
+
+
+def test_a_python_caller_is_not_told_of_flags(tmp_path):
+    path = save(load(SAMPLES / "shapes.pt").state_dict(), tmp_path / "in.pt")
+    with pytest.raises(SbnconvError, match="pass that in place of the path"):
+        contextvars.Context().run(sbnconv.audit, path, data=images(size=32))
+
+
+@pytest.mark.slow
+def test_the_bare_command_says_what_it_assumed(tmp_path):
+    model = calibrated(library_model(SMALL, num_classes=3, zero_init_last=False), images())
+    result = cli("export", "--onnx", save(model.state_dict(), tmp_path / "in.pth"))
+    assert result.stdout.splitlines()[0].endswith("timm:test_resnet(num_classes=3)")
+    samples = images(2, 160)
+    graph = onnxruntime.InferenceSession(tmp_path / "in.onnx")
+    (output,) = graph.run(None, {graph.get_inputs()[0].name: samples.numpy()})
+    np.testing.assert_allclose(output, model(samples).detach(), atol=1e-4)
 
 
 def folded(model):
