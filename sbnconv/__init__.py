@@ -14,7 +14,7 @@ if _typing.TYPE_CHECKING:
     from sbnconv._recalibrate import recalibrate
     from sbnconv._report import Finding, Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx", "recalibrate"]
 
 _HOMES = {

@@ -15,9 +15,20 @@ from torch import nn
 
 import sbnconv
 from tests.compatibility.models import OwnBatchNorm, outputs, trained
+from tests.convert.foreign import installed
 from tests.helpers import SAMPLES, cli_json, load
 
 DIMENSIONS = {"one": 2, "two": 4, "three": 5, "any": 3, "act": 4, "fused": 3, "own": 2, "grouped": 4}
+DIMENSIONS |= {"frozen": 4, "any_ndim": 3, "fused_if_2d": 3}
+
+
+def converted_from_other_packages():
+    """Layers that remember how their originals treated an input's number of dimensions."""
+    with installed() as define:
+        any_ndim = define("sync_batchnorm.batchnorm.SynchronizedBatchNorm2d", nn.BatchNorm2d)(3)
+        apex = define("apex.parallel.optimized_sync_batchnorm.SyncBatchNorm", nn.BatchNorm1d)(3)
+    vars(apex).update(process_group=None, channel_last=False, fuse_relu=True)
+    return sbnconv.convert(nn.ModuleDict({"any_ndim": any_ndim, "fused_if_2d": apex}))
 
 
 def write_models(folder):
@@ -40,6 +51,8 @@ def write_models(folder):
         fused=sbnconv.nn.SyncBatchNorm(3, channel_last=True, fuse_relu=True),
         own=sbnconv.convert(OwnBatchNorm(3)),
         grouped=sbnconv.nn.SyncBatchNorm2d(3),
+        frozen=sbnconv.convert(nn.BatchNorm2d(3), freeze="*"),
+        **converted_from_other_packages(),
     )
     special["grouped"].process_group = (0, 1)  # as a group of two ranks is pickled
     torch.save(special, folder / "special.pt")

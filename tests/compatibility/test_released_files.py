@@ -43,7 +43,7 @@ def test_models_give_the_same_outputs(path):
 @pytest.mark.parametrize("path", MODELS, ids=label)
 def test_models_still_convert_back(path, tmp_path):
     pytest.importorskip("timm")
-    rankless = "fused" if path.name == "special.pt" else "any"
+    rankless = "fused*" if path.name == "special.pt" else "any"
     cli_json("convert", path, "--to", "plain", "--exclude", rankless, "-o", tmp_path / "plain.pt")
     model = load(tmp_path / "plain.pt")
     classes = {name: type(layer) for name, layer in getattr(model, "module", model).items()}
