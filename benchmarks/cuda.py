@@ -9,6 +9,7 @@ sending it. `wall` is the time of a step. `device` is the sum of its kernels' ti
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import os
@@ -70,7 +71,7 @@ class Bench:
             call, wanted = self._compile(layer.to(self.device), compiled), [*inputs, *layer.parameters()]
             return lambda: (y := call(*inputs), *torch.autograd.grad(y, wanted, dy))
 
-        ours, torchs = job(SyncBatchNorm(shape[1], fuse_relu=fused)), job(TorchsLayer(shape[1]))
+        ours, torchs = job(SyncBatchNorm(shape[1], fuse_relu=fused)), job(self._peer(TorchsLayer(shape[1])))
         if not self.options.dry_run:
             _require_agreement(ours(), torchs(), shape)
         title = "x".join(map(str, shape)) + (", add and ReLU" if fused else "")
@@ -86,15 +87,26 @@ class Bench:
 
             def step() -> None:
                 optimizer.zero_grad()
-                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                with self._precision():
                     loss = nn.functional.cross_entropy(call(images), labels)
                 loss.backward()
                 optimizer.step()
 
             return step
 
-        ours, torchs = job(sbnconv.convert), job(nn.SyncBatchNorm.convert_sync_batchnorm)
+        ours, torchs = job(sbnconv.convert), job(self._peer)
         return Row(f"Batch of {batch}", batch, False, *self._measure(ours, torchs))
+
+    def _peer(self, module: nn.Module) -> nn.Module:
+        """With torch's layers. They cannot train on the CPU, so a dry run has them in eval."""
+        if not isinstance(module, TorchsLayer):
+            module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        return module.train(not self.options.dry_run)
+
+    def _precision(self) -> contextlib.AbstractContextManager[object]:
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
 
     def _activation(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         values = torch.randn(shape, device=self.device, dtype=dtype)
@@ -187,7 +199,6 @@ def print_targets(layers: list[Row], models: list[Row]) -> None:
 
 def join_group(dry_run: bool) -> torch.device:
     if dry_run:
-        stub_gpu.install_primitives()
         device = torch.device("cpu")
     else:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))

@@ -4,6 +4,7 @@ Triton compiles the real kernels and runs its real launcher, C code included, ag
 CUDA primitives allocate their results and return. CPU tensors stand in for CUDA ones.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -53,6 +54,8 @@ def _build_library(cache: Path) -> Path:
         flags = ["-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", draft], check=True)
         draft.replace(path)
+    with contextlib.suppress(FileExistsError):
+        path.with_name("libcuda.so").symlink_to(path.name)  # what Triton 3.5 links to
     return path
 
 
