@@ -20,7 +20,8 @@ SIGNATURES = {
     "audit": "model_or_path, *, data=None, key=None, select=None, ignore=None, strict=False",
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
     "example_inputs=None, *, freeze=None",
-    "export_onnx": "model, example_inputs, path, fold=True",
+    "export_onnx": "model, example_inputs, path, fold=True, *, opset=None, static=False, "
+    "dynamic_axes=None, data=None, precision=None, outputs=None",
     "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False",
     **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, frozen=False, **kwargs" for rank in (1, 2, 3)},
     "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, frozen=False, **kwargs",
@@ -35,7 +36,7 @@ FLAGS = {
     "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare "
     "--data --normalize --input --trust",
     "convert": f"{WRITING} --to --include --exclude --freeze --eps-mode --strip-prefix --device --dry-run",
-    "export": f"{WRITING} --onnx --static --opset --no-fold",
+    "export": f"{WRITING} --onnx --static --opset --no-fold --data --normalize --precision --outputs",
     "recalibrate": f"{WRITING} --data --normalize --samples --include --exclude",
     "rules": "-v --verbose",
 }
