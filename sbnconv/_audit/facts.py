@@ -68,6 +68,8 @@ class LayerFacts:
     incoming: int | None = None
     # In a graph: why its node cannot take the input that it gets.
     misfit: str | None = None
+    # In a graph: `spatial=0` asks for parameters for each position, and it has them for each channel.
+    wrongly_per_position: bool = False
     lost_activation: "LostActivation | None" = None
     eps: float | None = None
     # In torch's sense: the weight of the newest batch.

@@ -9,7 +9,7 @@ from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, 
 from sbnconv._checkpoint import ONNX, Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
 from sbnconv._layers import Layer, Place
 from sbnconv._log import quiet
-from sbnconv._onnx import Site, batchnorm_nodes, load_onnx, misfit_layers, node_name, operator
+from sbnconv._onnx import Site, attribute, batchnorm_nodes, load_onnx, misfit_layers, node_name, operator
 from sbnconv._text import count
 
 # Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.
@@ -48,8 +48,18 @@ def _note_misfits(model: ir.Model, layers: list[LayerFacts]) -> None:
     with quiet():
         misfits = misfit_layers(model)
     reasons = {site.name: misfits[site.nodes[0]] for site in reversed(sites) if site.nodes[0] in misfits}
+    per_position = {site.name for site in sites if _is_wrongly_per_position(site.nodes[0])}
     for layer in layers:
         layer.misfit = reasons.get(layer.name)
+        layer.wrongly_per_position = layer.name in per_position
+
+
+def _is_wrongly_per_position(node: ir.Node) -> bool:
+    """MXNet wrote `spatial=0` on ordinary layers. That is harmless only where the input has no positions."""
+    if operator(node) != "BatchNormalization" or attribute(node, "spatial", 1):
+        return False
+    data, *parameters = (len(each.shape) if each and each.shape is not None else 0 for each in node.inputs)
+    return data > 2 and set(parameters) == {1}
 
 
 def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:

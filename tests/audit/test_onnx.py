@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import sbnconv
-from tests.audit.support import faults, found
+from tests.audit.support import faults, found, paste
 from tests.helpers import cli_error
 
 HEALTHY = {"weight": [1, 2, 3], "bias": [0, 1, 0], "running_mean": [1, 0, 2], "running_var": [1, 4, 9]}
@@ -38,6 +38,33 @@ def test_a_layer_that_cannot_run_on_its_input(file):
         run(file)
     assert faults(file) == ["shape-mismatch"]
     assert "its input has 3 channels, but it has 2" in found(file, "shape-mismatch").message
+
+
+def with_spatial_0(path, shape):
+    model = onnx.load(graph(path), format="protobuf")
+    model.opset_import[0].version = 8
+    model.graph.node[0].attribute.append(helper.make_attribute("spatial", 0))
+    for value in (*model.graph.input, *model.graph.output):
+        value.CopyFrom(helper.make_tensor_value_info(value.name, TensorProto.FLOAT, shape))
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.slow
+def test_spatial_0_on_an_ordinary_layer(tmp_path):
+    path, x = with_spatial_0(tmp_path / "mxnet.onnx", [2, 3, 4, 4]), np.ones((2, 3, 4, 4), np.float32)
+    with pytest.raises(Exception, match=r"(?i)dimension"):
+        onnxruntime.InferenceSession(path).run(None, {"x": x})
+    mended = paste(found(path, "shape-mismatch"))
+    assert faults(mended) == []
+    (y,) = onnxruntime.InferenceSession(mended).run(None, {"x": x})
+    np.testing.assert_allclose(y[0, :, 0, 0], [0, 2, -1], atol=1e-3)
+
+
+def test_spatial_0_without_positions_is_harmless(tmp_path):
+    path = with_spatial_0(tmp_path / "mxnet.onnx", [2, 3])
+    assert np.isfinite(run(path)).all()
+    assert faults(path) == []
 
 
 def test_healthy(file):

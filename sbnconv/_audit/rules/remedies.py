@@ -115,6 +115,11 @@ def _path_word(path: Path) -> str:
     return shell_word(f"./{path}" if str(path).startswith("-") else str(path))
 
 
+def export_command(facts: Facts, tag: str) -> str | None:
+    """For an ONNX file, which `export` mends and folds."""
+    return None if facts.path is None else _command("export", facts.path, tag, ["--onnx"])
+
+
 def convert_command(facts: Facts, tag: str, *flags: str) -> str | None:
     """None where `convert` cannot rewrite the input."""
     if facts.path is None or not facts.rewritable:

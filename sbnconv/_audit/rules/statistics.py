@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Facts, LayerFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
-from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, recalibration
+from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
 from sbnconv._audit.rules.wording import (
     channel_list,
     first_few,
@@ -53,7 +53,7 @@ def shape_mismatch(facts: Facts, _: AuditOptions) -> Results:
     Forward fails, and so does loading the weights into any BatchNorm. It is usually left by channel pruning
     that cut the parameters and forgot the buffers. In a whole model, a layer in an `nn.Sequential` is also
     checked against the convolution just before it. In an ONNX graph, each is checked against the shape and
-    type of the input that reaches it.
+    type of the input that reaches it, which also finds MXNet's `spatial=0`.
     """
     for weights in facts.weights:
         lengths = {layer: _lengths(layer) for layer in weights.layers}
@@ -80,6 +80,14 @@ def shape_mismatch(facts: Facts, _: AuditOptions) -> Results:
                 names(layers),
                 f"{count(len(layers), 'layer')} cannot run, so onnxruntime refuses the graph. {details}.",
                 Remedy("Export the model again, or undo the edit that changed the node or its input."),
+            )
+        if layers := [layer for layer in weights.layers if layer.wrongly_per_position]:
+            yield Violation(
+                names(layers),
+                f"{some_layers(layers, weights, 'has', 'have')} spatial=0, which asks for parameters for "
+                "each position, but only one number for each channel. MXNet wrote such graphs, and "
+                "onnxruntime cannot run them.",
+                Remedy("Export takes them as ordinary BatchNorm:", export_command(facts, ".mended")),
             )
 
 
