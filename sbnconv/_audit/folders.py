@@ -26,12 +26,13 @@ def checkpoints_in(path: Path) -> list[Path]:
     errors: list[OSError] = []
     for name, subfolders, files in os.walk(path, onerror=errors.append):
         folder = Path(name)
-        if _can_be_opened(folder) or any(file.endswith(".distcp") for file in files):
-            found.append(folder)
-            subfolders.clear()
-        else:
-            subfolders[:] = [each for each in subfolders if not each.startswith(".")]
+        subfolders[:] = [each for each in subfolders if not each.startswith(".")]
+        if not (_can_be_opened(folder) or any(file.endswith(".distcp") for file in files)):
             found += [folder / file for file in files if _is_checkpoint(folder / file)]
+        elif folder == path:
+            return [path]
+        else:  # The search goes on: a trainer keeps its earlier checkpoints below its last.
+            found.append(folder)
     found += [Path(error.filename) for error in errors]  # Their audits will say why they cannot be listed.
     return sorted(found, key=lambda each: natural_order(str(each))) or [path]
 

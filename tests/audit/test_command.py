@@ -109,6 +109,13 @@ class TestFolders:
         assert re.search(r"cut\.ckpt +Could not be audited", table)
         assert table.endswith("4 inputs: 2 passed, 1 failed, 1 could not be audited\n")
 
+    def test_checkpoints_below_a_checkpoint_are_found(self, tmp_path):
+        (earlier := tmp_path / "trainer" / "checkpoint-500").mkdir(parents=True)
+        shutil.copy(HEALTHY, earlier.parent / "pytorch_model.bin")
+        shutil.copy(FAULTY, earlier / "pytorch_model.bin")
+        assert cli("audit", tmp_path).stdout.endswith("2 inputs: 1 passed, 1 failed\n")
+        assert cli("audit", earlier.parent).exit_code == 0
+
     def test_a_folder_without_any_is_refused(self, tmp_path):
         assert "folder" in cli_error("audit", tmp_path)
 
