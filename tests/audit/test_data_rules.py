@@ -191,6 +191,12 @@ class TestInputMismatch:
             "stale-statistics": ["4"],
         }
 
+    def test_the_second_faults_remedy_does_not_take_the_wrong_data(self, pruned, x, file, tmp_path):
+        wrong, right = array_file(tmp_path / "wrong.npy", x * 255), array_file(tmp_path / "right.npy", x)
+        report = cli_json("audit", save(pruned, file), "--data", wrong, "--select", ",".join(DATA_RULES))
+        stale = next(each for each in report["findings"] if each["rule"] == "stale-statistics")
+        assert findings(load(run_remedy(stale, DATA=right)), x) == {}
+
     def test_image_files_get_the_flag_that_fits(self, net, x, file, tmp_path):
         image = pytest.importorskip("PIL.Image")
         (folder := tmp_path / "photos").mkdir()

@@ -79,12 +79,12 @@ def _stale(facts: Facts, options: AuditOptions, weights: WeightFacts, run: DataR
     cause = " An average of weights needs statistics of its own." if weights.is_copy else ""
     gap, first = _gap_text(run), ""
     if run.mismatch:  # The gap is then mostly the scaling's, which must not get into the new statistics.
-        gap, first = (
-            " That is so even when the data is scaled to fit.",
-            "Scale the data as it should be. Then",
-        )
+        gap = " That is so even when the data is scaled to fit."
+        first = "Scale the data as it should be. Then"
+        rescaled = None  # Only pixels can be scaled by a flag.
         if run.normalization and options.data:
-            options = replace(options, data=replace(options.data, normalize=str(run.mismatch[1].wanted)))
+            rescaled = replace(options.data, normalize=str(run.mismatch[1].wanted))
+        options = replace(options, data=rescaled)
     return Violation(
         names(stale),
         f"In {len(stale):,} of {count(len(run.drifts), 'layer')}{within(weights, 'of')} the statistics do "
