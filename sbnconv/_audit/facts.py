@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # An audit of plain weights starts sooner for not importing t
 STATISTICS = ("running_mean", "running_var")
 VECTORS = ("weight", "bias", *STATISTICS)
 COUNTER = "num_batches_tracked"
+# The default of torch and of ONNX.
+USUAL_EPS = 1e-5
 
 
 @dataclass(slots=True, eq=False)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.facts import STATISTICS, USUAL_EPS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
 from sbnconv._checkpoint import ONNX, Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
 from sbnconv._layers import Layer, Place
 from sbnconv._log import quiet
@@ -17,7 +17,6 @@ _WEIGHTED = frozenset(
     {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "LSTM", "GRU", "RNN"}
     | {f"{kind}Normalization" for kind in ("Batch", "Instance", "Layer", "Group", "RMS")}
 )
-_DEFAULT_EPS = 1e-5
 _STEPS_TO_A_VARIANCE = 8
 
 
@@ -121,7 +120,7 @@ def _layer_facts(site: Site, entries: dict[ir.Value, Entry]) -> LayerFacts:
         found,
         waived=frozenset(late),
         untracked=all(role in late and _comes_from(late[role], node.inputs[0]) for role in STATISTICS),
-        eps=node.attributes.get_float("epsilon", _DEFAULT_EPS),
+        eps=node.attributes.get_float("epsilon", USUAL_EPS),
         training=bool(node.attributes.get_int("training_mode", 0)) or outputs > 1,
     )
 

@@ -12,7 +12,7 @@ import torch
 
 from sbnconv import _progress
 from sbnconv._audit.drift import FEWEST_SAMPLES, LayerDrift, Statistics, assess
-from sbnconv._audit.facts import OutputGap
+from sbnconv._audit.facts import USUAL_EPS, OutputGap
 from sbnconv._audit.scaling import Rescaling, Response, fitting_rescaling
 from sbnconv._data import Array, Batch, Moments, Samples, pooled
 from sbnconv._layers import Layer
@@ -32,7 +32,6 @@ _logger = logging.getLogger(__name__)
 
 # The samples are dealt into this many shares, whose scatter shows the sampling noise.
 _SHARES = 16
-_USUAL_EPS = 1e-5
 
 
 @dataclass
@@ -208,4 +207,4 @@ def _with_first(batch: Batch, x: Array) -> Batch:
 
 def _eps(layer: Layer) -> float:
     eps = layer.attributes.get("eps")
-    return float(eps) if isinstance(eps, float) and eps > 0 else _USUAL_EPS
+    return float(eps) if isinstance(eps, float) and eps > 0 else USUAL_EPS

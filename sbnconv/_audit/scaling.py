@@ -151,7 +151,10 @@ def _between(current: Normalization, wanted: Normalization, channels: int) -> Re
 
 
 def _fit(x: Array, probe: Probe, running: Statistics) -> Rescaling | None:
-    """Gauss-Newton on the data's spread and centre. Padding keeps the two from being found one by one."""
+    """Gauss-Newton on the data's spread and centre. Padding keeps the two from being found one by one.
+
+    `_data.fit_scale` does that, in fewer runs. It suits made-up inputs, but not a figure to print.
+    """
     center, spread = float(x.mean(dtype=np.float64)), float(x.std(dtype=np.float64))
     if not spread:
         return None

@@ -122,6 +122,14 @@ class TestStaleStatistics:
         share = errors.square().mean().sqrt() / trained_on.std()
         assert int(relative) == pytest.approx(100 * share.item(), abs=1)
 
+    def test_dropout_just_before_a_layer(self):
+        torch.manual_seed(0)
+        model, rows = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), nn.BatchNorm1d(8)), torch.randn(2000, 8)
+        torch.optim.swa_utils.update_bn([rows], model)
+        assert only("stale-statistics", model, rows).where == ["2"]
+        sbnconv.recalibrate(model, rows)
+        assert findings(model, rows) == {}
+
     def test_a_minority_of_channels(self, net, x):
         net[6].weight.data[:4] = 0
         assert only("stale-statistics", net, x).where == ["7"]
@@ -177,6 +185,11 @@ class TestInputMismatch:
         wrong = x * scale + shift
         formula = re.search(r"As (x.*) it would fit", only("input-mismatch", net, wrong).message)[1]
         torch.testing.assert_close(eval(formula, {"x": wrong}), x, atol=0.1, rtol=0)
+
+    def test_a_frozen_model_has_no_gap_to_give(self, net, x):
+        finding = only("input-mismatch", sbnconv.convert(net, freeze=True), x * 16)
+        assert "train mode" not in finding.message
+        assert finding.remedy.startswith("Scale the inputs as x / 1")
 
     def test_a_table_that_was_standardised(self):
         rows = torch.tensor(datasets.load_wine().data, dtype=torch.float32)

@@ -45,8 +45,10 @@ def input_mismatch(facts: Facts, options: AuditOptions) -> Results:
             fix = f"Normalise the images as {rescaling.wanted}{flag}, here and wherever the model is used."
         elif rescaling.wanted:
             fix = f"Normalise the inputs as {rescaling.wanted}: {rescaling.formula}."
+        elif rescaling.standardises:
+            fix = "Standardise the inputs."
         else:
-            fix = "Scale the inputs so."
+            fix = f"Scale the inputs as {rescaling.formula}."
         remedy = recalibration(facts, options, weights, [layer], first=f"{fix} Or, if this data is as meant,")
         yield Violation([layer.name], message, Remedy(fix) if layer.is_left_alone else remedy)
 
@@ -56,8 +58,9 @@ def stale_statistics(facts: Facts, options: AuditOptions) -> Results:
     """With `--data`: running statistics that do not describe what their layer receives.
 
     The model then trains well and is bad in eval. The usual causes are pruning, averaging the weights of
-    several checkpoints (EMA, SWA, a soup), and data from a new domain. The model is run as in training, so
-    a fault does not spread: the finding names the layers where it begins.
+    several checkpoints (EMA, SWA, a soup), and data from a new domain. Dropout just before a layer does it
+    too, since it adds a variance in training that eval lacks. The model is run as in training, so a fault
+    does not spread: the finding names the layers where it begins.
 
     A layer is named if its median channel, or its worst tenth of channels, is further off than sampling
     noise explains. More data therefore shows smaller faults. Frozen layers are let off.
@@ -95,7 +98,7 @@ def _stale(facts: Facts, options: AuditOptions, weights: WeightFacts, run: DataR
 
 def _drift_text(layer: LayerFacts, run: DataRun) -> str:
     found = run.drifts[layer]
-    name = layer.name if layer.name[:1].isalpha() else f"the layer {layer.name}".strip()
+    name = f"layer {layer.name}" if layer.name[:1].isdigit() else layer.name or "the layer"
     if found.is_partial:
         return f"{name} is far off in a tenth of its channels or more"
     parts = []
@@ -108,7 +111,7 @@ def _drift_text(layer: LayerFacts, run: DataRun) -> str:
 
 
 def _gap_text(run: DataRun) -> str:
-    if run.gap is None:
+    if run.gap is None or not run.gap.largest:  # Frozen layers compute the same in both modes.
         return ""
     return (
         f" The outputs in train mode and in eval differ by up to {run.gap.largest:.3g}, and typically by "

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Facts, LayerFacts
+from sbnconv._audit.facts import COUNTER, STATISTICS, USUAL_EPS, VECTORS, Facts, LayerFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
@@ -20,7 +20,6 @@ from sbnconv._audit.rules.wording import (
 from sbnconv._audit.scan import Channels, Spread, vector
 from sbnconv._text import count, join_path, listing
 
-_USUAL_EPS = 1e-5
 # The least number that float16 rounds to infinity. Its largest is 65,504.
 _HALF_OVERFLOW = 65520.0
 _ALL_ZEROS = Spread(low=0, median=0, high=0, all_finite=True)
@@ -263,7 +262,7 @@ def _below_zero(layer: LayerFacts) -> str:
 
 
 def _eps(layer: LayerFacts) -> float:
-    return _USUAL_EPS if layer.eps is None else layer.eps
+    return USUAL_EPS if layer.eps is None else layer.eps
 
 
 def _count_tiny(layer: LayerFacts) -> int:
