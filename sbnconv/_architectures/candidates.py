@@ -36,10 +36,14 @@ class Candidate:
         return " ".join(shell_word(word) for word in words)
 
     @property
+    def is_headless(self) -> bool:
+        return self.arguments.get("num_classes") == 0 or "classifier" in self.arguments
+
+    @property
     def is_altered(self) -> bool:
         """Whether layers are replaced after building, since torchvision has no such argument."""
-        altered = {"in_chans", "aux_classes", "classifier"} & self.arguments.keys()
-        return self.library == "torchvision" and (bool(altered) or self.arguments.get("num_classes") == 0)
+        altered = {"in_chans", "aux_classes"} & self.arguments.keys()
+        return self.library == "torchvision" and (bool(altered) or self.is_headless)
 
 
 def variants_of(match: Match) -> list[list[Candidate]]:

@@ -10,7 +10,11 @@ Shape = tuple[int, ...]
 
 # The buffers that thop and its forks register on every module, and leave there.
 _FLOP_COUNTERS = (".total_ops", ".total_params")
-_LOSS = re.compile(r"[^.]*(loss(?!less)|criteri(on|a))[^.]*\.", re.IGNORECASE)
+# All of `ce_loss`, `loss_fn` or `criterion`. Of `loss_ce`, which might be a head, only weights of classes.
+_LOSS = re.compile(
+    r"(\w+_)?(loss(es)?|criteri(on|a))(_?(fn|func|function|module))?\.|(loss|criterion)_\w+\.(pos_)?weight$",
+    re.IGNORECASE,
+)
 
 # torchvision's published files still have these.
 _OLD_DENSENET = re.compile(r"(\.denselayer\d+\.(?:norm|conv))\.([12])\.")

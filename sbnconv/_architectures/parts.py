@@ -38,9 +38,7 @@ class Part:
     @property
     def summary(self) -> str:
         """`the body of torchvision:resnet18 under backbone, beside 2 other tensors (head.weight, ...)`."""
-        arguments = self.candidate.arguments
-        is_headless = arguments.get("num_classes") == 0 or "classifier" in arguments
-        text = f"the body of {self.candidate.spec}" if is_headless else self.candidate.spec
+        text = f"the body of {self.candidate.spec}" if self.candidate.is_headless else self.candidate.spec
         others = [twins[0].spec for twins in variants_of(self.match)[1:]]
         if others and not self.match.layout.has_usual:
             text += f" (or {listing(others)})"
@@ -80,12 +78,11 @@ class Part:
         if candidate.library == "timm":
             yield f"{variable} = {_call('timm.create_model', candidate.name, arguments)}"
         else:
-            is_headless = arguments.get("num_classes") == 0 or "classifier" in arguments
             by_hand = {name: arguments.pop(name) for name in ("in_chans", "aux_classes") if name in arguments}
-            if is_headless:
+            if candidate.is_headless:
                 arguments = {k: v for k, v in arguments.items() if k not in ("num_classes", "classifier")}
             yield f"{variable} = {_call('torchvision.models.get_model', candidate.name, arguments)}"
-            if is_headless and self.match.holding is Holding.ITSELF:
+            if candidate.is_headless and self.match.holding is Holding.ITSELF:
                 head = layout.children[-1]
                 yield f"{variable}.{head}{'[-1]' if head in layout.holders else ''} = torch.nn.Identity()"
             yield from (

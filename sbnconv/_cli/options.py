@@ -41,8 +41,8 @@ Model = Annotated[
     typer.Option(
         "--model",
         metavar="SPEC",
-        help="Build the model for a file of weights: torchvision:NAME, timm:NAME, package.module:callable "
-        "or file.py:callable.",
+        help="The model for a file of weights: auto, a name like resnet18 or timm:resnet18, or your own "
+        "file.py or package.module, with :callable if you like.",
         rich_help_panel=_LOADING,
     ),
 ]

@@ -81,7 +81,7 @@ class Chooser:
             caveat := torchvision_models.caveat(fit.candidate.name, fit.candidate.arguments)
         ):
             fit.notes.append(caveat)
-        if fit.candidate.arguments.get("num_classes") == 0 or "classifier" in fit.candidate.arguments:
+        if fit.candidate.is_headless:
             fit.notes.append("The weights have no classifier, so the model's output is its pooled features.")
         return fit
 

@@ -4,9 +4,13 @@ import ast
 import importlib
 import inspect
 import logging
+import re
+import sys
+import sysconfig
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from types import FunctionType, ModuleType
 
 import torch
@@ -21,6 +25,8 @@ _WORK = frozenset(
     {"backward", "step", "fit", "save", "save_file", "dump", "export", "parse_args", "init_process_group"}
     | {"write", "write_text", "write_bytes", "touch", "mkdir", "makedirs", "unlink", "rmtree", "system"}
 )
+# So does one that is named like a job.
+_JOBS = re.compile(r"_*(main|run|train|fit|finetune|fine_tune|evaluate|export)(_|$)")
 # Methods that return the module they are called on.
 _CHAINED = frozenset(
     {"to", "eval", "train", "cpu", "cuda", "float", "half", "double", "apply", "requires_grad_"}
@@ -50,9 +56,20 @@ def constructors_in(module: ModuleType, source: str) -> list[Constructor]:
 
 
 def _is_own(value: object, module: ModuleType) -> bool:
-    """Defined in the module, or in the package that it belongs to."""
-    home = getattr(value, "__module__", None) if inspect.isclass(value) or inspect.isfunction(value) else None
-    return isinstance(home, str) and home.partition(".")[0] == module.__name__.partition(".")[0]
+    """Defined in the module, in its package, or in any other file that is not an installed library's."""
+    if not (inspect.isclass(value) or inspect.isfunction(value)):
+        return False
+    home = str(value.__module__)
+    if home.partition(".")[0] == module.__name__.partition(".")[0]:
+        return True
+    return _is_users_file(getattr(sys.modules.get(home), "__file__", None))
+
+
+def _is_users_file(file: str | None) -> bool:
+    installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    if file is None or "site-packages" in Path(file).parts:
+        return False
+    return not any(Path(file).is_relative_to(folder) for folder in installed)
 
 
 def _builds_module(target: object, visiting: set[FunctionType]) -> bool:
@@ -63,7 +80,7 @@ def _builds_module(target: object, visiting: set[FunctionType]) -> bool:
     function = inspect.unwrap(target)
     if f"{function.__module__}.".startswith(_FACTORIES):
         return not function.__name__.startswith(_NOT_FACTORIES)
-    source = _Source.of(function)
+    source = None if _JOBS.match(function.__name__) else _Source.of(function)
     return source is not None and source.returns_module(visiting | {target}) and not source.does_work(set())
 
 
@@ -87,7 +104,7 @@ class _Source:
         return any(self._is_module(result, visiting, set()) for result in results)
 
     def does_work(self, seen: set[FunctionType]) -> bool:
-        """Whether it trains or writes, by itself or through the functions beside it."""
+        """Whether it trains or writes, by itself or through the user's other functions."""
         seen.add(self._function)
         for node in self._nodes:
             if not isinstance(node, ast.Call):
@@ -95,7 +112,10 @@ class _Source:
             if getattr(node.func, "attr", getattr(node.func, "id", None)) in _WORK:
                 return True
             called = self._resolve(node.func)
-            if inspect.isfunction(called) and called.__module__ == self._function.__module__:
+            if not inspect.isfunction(called):
+                continue
+            called = inspect.unwrap(called)
+            if called.__module__ == self._function.__module__ or _is_users_file(called.__code__.co_filename):
                 source = None if called in seen else _Source.of(called)
                 if source is not None and source.does_work(seen):
                     return True

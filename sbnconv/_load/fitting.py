@@ -2,7 +2,9 @@
 
 import json
 import logging
+import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +18,7 @@ from sbnconv._load.recorded import DOWNLOADS, recorded_arguments
 from sbnconv._load.solving import Solver
 from sbnconv._load.state_dict import FileWeights
 from sbnconv._load.strict import UnloadableWeights
+from sbnconv._load_options import CONFIG
 from sbnconv._report import Architecture
 from sbnconv._text import listing
 
@@ -84,26 +87,60 @@ class Fitter:
             constructor: What to build.
             known: Arguments that need no working out, such as those from the index.
         """
+        fixed = {**(known or {}), **self.overrides}
         recorded, unread = recorded_arguments(constructor, self.record, trust=self.trust)
-        start = {**recorded, **(known or {}), **self.overrides}
+        recorded = {name: value for name, value in recorded.items() if name not in fixed}
+        unread = [name for name in unread if name not in fixed]
         try:
-            fit = self._fit_from(constructor, start)
+            fit = self._fit_with_record(constructor, recorded, fixed)
         except SbnconvError as error:
-            if unread := [name for name in unread if name not in start]:
+            if unread:
                 error.args = (f"{error} {_unread_note(unread)}",)
-            elif used := [name for name in recorded if name not in self.overrides]:
-                error.args = (f"{error} It was given the recorded {listing(used, 8)}.",)
             raise
-        arguments = fit.candidate.arguments
-        given = {name for name, value in start.items() if arguments.get(name) is value}
-        if used := [
-            name for name in recorded if name in given and name not in {**(known or {}), **self.overrides}
-        ]:
-            fit.notes.append(f"Took {listing(used, 8)} from what the checkpoint or its config records.")
-        if solved := [name for name in arguments if name not in given]:
-            fit.notes.append(f"Worked out {listing(solved, 8)} from the shapes of the weights.")
-        if unread := [name for name in unread if name not in arguments]:
+        if unread:
             fit.notes.append(_unread_note(unread))
+        return fit
+
+    def _fit_with_record(self, constructor: Constructor, recorded: Arguments, fixed: Arguments) -> Fit:
+        """A script's setting may share its name with a parameter, and mean something else."""
+        if not recorded:
+            return self._noted(constructor, recorded, fixed)
+        fit = None
+        try:
+            fit = self._noted(constructor, recorded, fixed)
+        except SbnconvError as error:
+            failure = error
+        if fit is not None and not fit.mismatch:
+            return fit
+        with suppress(SbnconvError):
+            plain = self._noted(constructor, {}, fixed)
+            if not plain.mismatch:
+                plain.notes.append(
+                    f"Left out the recorded {_spelt(recorded)}: the weights load only without."
+                )
+                return plain
+        if fit is None:
+            failure.args = (f"{failure} It was given the recorded {_spelt(recorded)}.",)
+            raise failure
+        return fit
+
+    def _noted(self, constructor: Constructor, recorded: Arguments, fixed: Arguments) -> Fit:
+        """With notes on where its arguments came from."""
+        start = {**recorded, **fixed}
+        fit = self._fit_from(constructor, start)
+        taken, solved = {}, []
+        for name, value in fit.candidate.arguments.items():
+            if name not in start or start[name] is not value:
+                solved.append(name)
+            elif name in recorded:
+                taken[name] = value
+        if taken:
+            fit.notes.append(
+                f"Took {_spelt(taken)} from what the checkpoint, or the {CONFIG} beside it, records. "
+                "--model-arg overrides that."
+            )
+        if solved:
+            fit.notes.append(f"Worked out {listing(solved, 8)} from the shapes of the weights.")
         return fit
 
     def _fit_from(self, constructor: Constructor, start: Arguments) -> Fit:
@@ -166,6 +203,10 @@ def _has_forward(module: torch.nn.Module) -> bool:
     """A Lightning module may only train the network that it holds."""
     home = getattr(type(module).forward, "__module__", "")
     return not home.startswith(("torch.nn.modules.module", "lightning.", "pytorch_lightning."))
+
+
+def _spelt(arguments: Arguments) -> str:
+    return listing((f"{name}={reprlib.repr(value)}" for name, value in arguments.items()), 8)
 
 
 def _unread_note(names: list[str]) -> str:

@@ -22,6 +22,8 @@ _CLASSES = re.compile(r"class|label|categor|^nc$|n_?cls")
 _CHANNELS = re.compile(
     r"^(num_|n_)?(in|input)_?(ch|chan|chans|channels?|planes|dim|features)$|^(n_|num_)?channels$"
 )
+# A number for one of these could be taken for an open file.
+_NO_NUMBER = re.compile(r"path|file|dir$|folder|name|url|ckpt|checkpoint|weights|cfg|config|^(f|fp|fd|src)$")
 # Changing one of these would fetch, load or move something.
 _NEVER_CHANGED = re.compile(
     r"pretrain|download|weights|progress|load|resume|cuda|gpu|device|distributed|compile"
@@ -69,7 +71,9 @@ class Solver:
         self._pinned = pinned
         self._defaults = dict(constructor.defaults)
         self._guessed = constructor.required(start)
-        self.first = self._try({**start, **dict.fromkeys(self._guessed, _FIRST_GUESS)})
+        self.first: Trial | None = None
+        if not any(map(_NO_NUMBER.search, self._guessed)):
+            self.first = self._try({**start, **dict.fromkeys(self._guessed, _FIRST_GUESS)})
 
     def solve(self) -> Arguments | None:
         """The arguments that come nearest. None if a required one is not decided by any shape."""
@@ -95,7 +99,7 @@ class Solver:
         """The numbers and flags, with classes and input channels first."""
         names = []
         for name, value in {**self._defaults, **arguments}.items():
-            is_usual = bool(_CLASSES.search(name) or _CHANNELS.search(name))
+            is_usual = _is_usual(name)
             is_number = isinstance(value, int | float) or (value is None and is_usual)
             if is_number and name not in self._pinned and not _NEVER_CHANGED.search(name):
                 names.append((not is_usual, name))
@@ -109,7 +113,7 @@ class Solver:
             trial = min(filter(None, trials), key=lambda each: each.distance, default=None)
             if trial is None or trial.distance >= current.distance:
                 continue
-            if _CLASSES.search(name) or _CHANNELS.search(name):
+            if _is_usual(name):
                 return trial
             better[name] = trial
         if not better:
@@ -170,6 +174,11 @@ class Solver:
             if (shape := shapes[key]) is not None:
                 wrong_lengths += sum(ours != theirs for ours, theirs in zip_longest(shape, wanted[key]))
         return Trial(arguments, shapes, wanted, len(shapes.keys() ^ wanted.keys()), wrong_lengths)
+
+
+def _is_usual(name: str) -> bool:
+    """Whether it is named like one of the two things that fine-tuning changes."""
+    return bool(_CLASSES.search(name) or _CHANNELS.search(name))
 
 
 def _lengths(shapes: Mapping[str, Shape | None]) -> Lengths:

@@ -86,6 +86,31 @@ class TestFindingTheConstructor:
         assert loaded(tmp_path, own.Net().state_dict(), file).architecture.model == f"{file}:Net"
         assert not (tmp_path / "called").exists()
 
+    def test_a_script_that_imports_its_model_and_its_training(self, tmp_path, code):
+        net, own = code(NET)
+        engine, _ = code("""
+            def go(model):
+                open("called", "w").close()
+                model(torch.ones(2, 3, 4, 4)).sum().backward()
+            """)
+        sys.path.insert(0, str(tmp_path))
+        script, _ = code(f"""
+            from {net.removesuffix(".py")} import Net
+            from {engine.removesuffix(".py")} import go
+            def experiment():
+                model = Net()
+                go(model)
+                return model
+            def main():
+                open("called", "w").close()
+                return Net()
+            def restore(path):
+                open("called", "w").close()
+                return Net()
+            """)
+        assert loaded(tmp_path, own.Net().state_dict(), script).architecture.model == f"{script}:Net"
+        assert not (tmp_path / "called").exists()
+
     def test_a_function_that_alters_a_library_model(self, tmp_path, code):
         pytest.importorskip("timm")
         file, own = code("""
@@ -196,7 +221,7 @@ class TestRecordedArguments:
         value = {"state_dict": model.state_dict(), **record}
         result = loaded(tmp_path, value, f"{file}:Net")
         assert_computes_the_same(result.module, model)
-        assert "Took act from" in result.notes[0]
+        assert "Took act=" in result.notes[0]
         assert json.dumps(result.architecture.arguments)
         assert type(loaded(tmp_path, value, file, model_args={"act": "Tanh"}).module.body[0][2]) is nn.Tanh
 
@@ -209,6 +234,11 @@ class TestRecordedArguments:
         file, own = code("def norm(eps=1e-5):\n    return nn.BatchNorm1d(2, eps)")
         value = {"model": own.norm().state_dict(), "args": argparse.Namespace(eps=1e-8)}
         assert loaded(tmp_path, value, file).module.eps == 1e-5
+
+    def test_a_setting_that_means_something_else_is_left_out(self, tmp_path, code):
+        file, own = code("def made(norm=nn.BatchNorm1d):\n    return norm(2)")
+        value = {"model": own.made().state_dict(), "args": argparse.Namespace(norm="batch")}
+        assert "Left out the recorded norm='batch'" in loaded(tmp_path, value, f"{file}:made").notes[0]
 
     def test_a_namespace_is_passed_whole(self, tmp_path, code):
         file, own = code(NET, "def make(args):\n    return Net(act=args.activation)")

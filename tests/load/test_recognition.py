@@ -174,6 +174,11 @@ class TestParts:
         model = nn.ModuleDict({"encoder": blank(f"torchvision:{name}").features, "top": nn.Linear(4, 2)})
         self.assert_builder_fits(model, f"{name} under encoder")
 
+    @pytest.mark.parametrize("name", ["gloss_head", "loss3_classifier", "loss_head"])
+    def test_a_head_that_is_named_a_little_like_a_loss(self, name):
+        model = nn.ModuleDict({"backbone": blank("timm:test_resnet", num_classes=0), name: nn.Linear(96, 2)})
+        assert f"{name}.bias" in recognise_shapes(shapes(model)).match.rest
+
     def test_two_copies(self):
         model = blank("timm:test_resnet")
         found = recognise_shapes(shapes(nn.ModuleDict({"model": model, "ema": model})))
