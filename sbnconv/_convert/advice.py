@@ -35,14 +35,11 @@ def advise(contents: Contents, options: ConvertOptions, report: Report) -> None:
     if weights and isinstance(found, Recognition):
         report.architecture = found.architecture
         report.notes += _commands(contents, options, weights, found)
-    elif isinstance(found, Part):
-        report.notes.append(
-            f"The weights hold {found.summary}. To save a whole converted model, name the code that builds "
-            "it: --model my_models.py:build"
-        )
     else:
+        known = f"The weights hold {found.summary}. " if isinstance(found, Part) else ""
         report.notes.append(
-            "To save a whole converted model, name the code that builds it: --model my_models.py:build"
+            f"{known}To save a whole converted model, name the code that builds it: "
+            "--model my_models.py:build"
         )
 
 

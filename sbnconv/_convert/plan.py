@@ -112,7 +112,7 @@ def make_plan(
         decisions |= {layer: decide(layer, goals[layer], usage[layer]) for layer in undecided}
     else:
         _refuse_to_guess(decisions)
-    shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions, goal)
+    shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions, left_out, goal)
     for layer, decision in decisions.items():
         _logger.debug("%s (%s): %s", layer.name, layer.class_name, _outcome(decision))
         if isinstance(decision, Change):
@@ -150,11 +150,13 @@ def _refuse_to_guess(decisions: dict[Layer, Decision]) -> None:
         )
 
 
-def _not_frozen(wanted: list[Layer], decisions: dict[Layer, Decision], goal: Goal) -> dict[str, list[Layer]]:
+def _not_frozen(
+    wanted: list[Layer], decisions: dict[Layer, Decision], left_out: Mapping[Layer, str], goal: Goal
+) -> dict[str, list[Layer]]:
     """Those of `wanted` that will not be frozen, by the reason. It is an error if that is all of them."""
     failed: dict[str, list[Layer]] = {}
     for layer in wanted:
-        if reason := _why_not_frozen(layer, decisions[layer], goal):
+        if reason := _why_not_frozen(layer, decisions[layer], left_out.get(layer), goal):
             failed.setdefault(f"it cannot be frozen, because {reason}", []).append(layer)
     if wanted and sum(map(len, failed.values())) == len(wanted):
         reasons = (f"{listing(names_of(layers))}: {clause}." for clause, layers in failed.items())
@@ -162,7 +164,7 @@ def _not_frozen(wanted: list[Layer], decisions: dict[Layer, Decision], goal: Goa
     return failed
 
 
-def _why_not_frozen(layer: Layer, decision: Decision, goal: Goal) -> str | None:
+def _why_not_frozen(layer: Layer, decision: Decision, left_out: str | None, goal: Goal) -> str | None:
     if layer.module is None:
         if layer.class_name:
             return _PROGRAM
@@ -174,8 +176,13 @@ def _why_not_frozen(layer: Layer, decision: Decision, goal: Goal) -> str | None:
     if isinstance(decision, Change):
         is_frozen = decision.assign.get("frozen", layer.attributes.get("frozen"))
         return None if is_frozen else "only the bundled layers can be"
-    if layer.family and layer.family.kind == "sync":
-        return None if layer.attributes.get("frozen") else decision.reason
+    is_bundled = layer.family is not None and layer.family.kind == "sync"
+    if is_bundled and layer.attributes.get("frozen"):
+        return None
+    if left_out:
+        return f"it is left out ({left_out})"
+    if is_bundled:
+        return decision.reason
     if goal.to == "same":
         return f"only the bundled layers can be; leave {option('--to same', 'to')} out to convert it to one"
     return f"only the bundled layers can be, and it keeps its class ({decision.reason})"
