@@ -51,20 +51,19 @@ def save_onnx(model: ir.Model, path: Path) -> None:
         if (tensor := value.const_value) is not None and _is_plain(tensor.dtype) and tensor.nbytes >= LARGE
     }
     try:
-        for value, tensor in large.items():
-            tensor.name = value.name
+        for value in large:
             value.const_value = ir.tensor(np.empty(0))
         _bring_into_memory(model)
         proto = ir.to_proto(model)
     finally:
         for value, tensor in large.items():
             value.const_value = tensor
-    names = {value.name for value in large}
-    small = [each for each in proto.graph.initializer if each.name not in names]
+    by_name = {str(value.name): tensor for value, tensor in large.items()}
+    small = [each for each in proto.graph.initializer if each.name not in by_name]
     proto.graph.ClearField("initializer")
     proto.graph.initializer.extend(small)
     with path.open("wb") as file:
-        write_model(file, proto, list(large.values()))
+        write_model(file, proto, by_name)
 
 
 def release_weights(model: ir.Model) -> None:

@@ -5,7 +5,7 @@ them, and this module handles the three nested fields that lead there: model.gra
 """
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -64,26 +64,29 @@ def read_model(file: BinaryIO) -> tuple[onnx.ModelProto, dict[int, Array]]:
     return onnx.ModelProto.FromString(b"".join(parts)), weights
 
 
-def write_model(file: BinaryIO, model: onnx.ModelProto, weights: Sequence[ir.TensorProtocol]) -> None:
-    """Write `model`, with `weights` as further initializers of its graph. `model` loses its graph."""
+def write_model(file: BinaryIO, model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> None:
+    """Write `model`, with `weights` as further initializers of its graph. `model` loses its graph.
+
+    A tensor's own name does not count, as several initializers may share one tensor.
+    """
     graph = model.graph.SerializeToString()
     model.ClearField("graph")
     heads = []
-    for tensor in weights:
-        proto = onnx.TensorProto(name=tensor.name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+    for name, tensor in weights.items():
+        proto = onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
         head = proto.SerializeToString() + _prefix(_RAW_DATA, tensor.nbytes)
         heads.append(_prefix(_INITIALIZER, len(head) + tensor.nbytes) + head)
-    length = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for tensor in weights)
+    length = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for tensor in weights.values())
     # Programs tell an ONNX file by its first fields, so they keep their usual order.
     later = onnx.ModelProto()
     later.CopyFrom(model)
     for descriptor, _ in model.ListFields():
         (later if descriptor.number < _GRAPH else model).ClearField(descriptor.name)
     file.write(model.SerializeToString() + _prefix(_GRAPH, length) + graph)
-    for head, tensor in zip(heads, weights, strict=True):
+    for head, (name, tensor) in zip(heads, weights.items(), strict=True):
         data = tensor.tobytes()
         if len(data) != tensor.nbytes:
-            raise ValueError(f"{tensor.name} holds {len(data)} bytes where its shape needs {tensor.nbytes}")
+            raise ValueError(f"{name} holds {len(data)} bytes where its shape needs {tensor.nbytes}")
         file.write(head)
         file.write(data)
     file.write(later.SerializeToString())

@@ -76,3 +76,14 @@ def test_sizes_that_are_open_or_only_declared_accuse_no_layer():
     model = g.model(g.bn(inner, 4))
     model.graph.value_info.append(helper.make_tensor_value_info(inner, TensorProto.FLOAT, [1, 9, 5]))
     assert misfits(model) == []
+
+
+def test_two_initializers_may_share_one_tensor(tmp_path):
+    """As they do once a function with a Constant has been inlined twice."""
+    g = Graph(40)
+    first = g.op("MatMul", g.x, g.weight(40, 40, name="a"))
+    model = ir.from_proto(g.model(g.op("MatMul", first, g.weight(40, 40, name="b"))))
+    model.graph.initializers["b"].const_value = model.graph.initializers["a"].const_value
+    save_onnx(model, tmp_path / "out.onnx")
+    written = weights_of(onnx.load(tmp_path / "out.onnx"))
+    assert written["a"] == written["b"]
