@@ -122,8 +122,10 @@ def _layer_by_layer(
             found = _pool_by_key(ranks.gather(parts))
             if not found:
                 break
-            known.update(found)
-            advance(len(found))
+            # Batches that stopped at different layers may meet again, at the later of them.
+            earliest = min(found)
+            known[earliest] = found[earliest]
+            advance(1)
     return _pool_by_key([{layers[number]: moments} for (number, _), moments in known.items()])
 
 

@@ -205,3 +205,20 @@ def test_a_model_that_shadows_a_method_and_freezes_in_train():
     assert_statistics(model.body, as_one_batch(network(), X))
     assert model.modules == list(model.body)
     assert model.body[0].weight.requires_grad
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.step, self.head = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+
+    def forward(self, x):
+        for frame in x.unbind(1):
+            self.step(frame)
+        return self.head(x[:, 0])
+
+
+def test_batches_that_take_different_paths_all_count():
+    model, short, long = Recurrent(), torch.randn(5, 2, 2), torch.randn(7, 3, 2) + 4
+    recalibrate(model, [short, long])
+    torch.testing.assert_close(model.head.running_mean, torch.cat([short[:, 0], long[:, 0]]).mean(0))
