@@ -11,6 +11,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -35,6 +36,8 @@ _MOST_MEMORY = 8 << 30
 _LIVE_ACTIVATIONS = 4
 # Below this, a batch's own statistics are too rough a stand-in for the whole set's.
 _SMALLEST_BATCH = 16
+# Where a container finds its limit, under cgroups v2 and v1.
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 class Estimate(NamedTuple):
@@ -153,13 +156,17 @@ def _batches_that_fit(model: torch.nn.Module, samples: Samples, spare: int) -> l
 
 
 def _spare_memory(model: torch.nn.Module, ranks: Ranks) -> int:
-    """Half of what is free on a GPU, or this rank's part of a third of the machine's."""
+    """Half of what is free on a GPU, or this rank's part of a third of the machine's or container's."""
     device = leading_weight(model).device
     if device.type == "cuda":
         return min(torch.cuda.mem_get_info(device)[0] // 2, _MOST_MEMORY)
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         return _MEMORY
-    return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (3 * ranks.size), _MOST_MEMORY)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit it reads "max".
+            memory = min(memory, int(limit.read_text()))
+    return min(memory // (3 * ranks.size), _MOST_MEMORY)
 
 
 def _largest_activation(model: torch.nn.Module, sample: Batch) -> int:

@@ -222,3 +222,10 @@ def test_batches_that_take_different_paths_all_count():
     model, short, long = Recurrent(), torch.randn(5, 2, 2), torch.randn(7, 3, 2) + 4
     recalibrate(model, [short, long])
     torch.testing.assert_close(model.head.running_mean, torch.cat([short[:, 0], long[:, 0]]).mean(0))
+
+
+@pytest.mark.parametrize(("limit", "method"), [("max", "as one batch"), ("300000", "shuffled batches")])
+def test_a_container_s_memory_limit_counts(tmp_path, monkeypatch, limit, method):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(estimate, "_MEMORY_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
+    assert method in recalibrate(network(), X).notes[0]
