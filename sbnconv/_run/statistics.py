@@ -87,6 +87,8 @@ def watching(model: torch.nn.Module, layers: Sequence[Layer], watcher: Watcher) 
             model.eval()
         for module in model.modules():
             module.training = False
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                module.require_forward_param_sync = False  # or it broadcasts its buffers
         stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:  # A compiled child would hide its layers.
             stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import sbnconv
@@ -80,3 +81,17 @@ def one_fails(when):
 def test_an_error_on_one_rank_reaches_the_other(on_ranks, when):
     first, second = on_ranks(2, one_fails, when)
     assert first == f"recalibrate failed on rank 1, so nothing was changed: {second}"
+
+
+def with_ddp_inside():
+    model, x = nn.Sequential(DistributedDataParallel(network())), sorted_images()
+    if rank() == 1:
+        sbnconv.recalibrate(model, x[:20], local=True)
+        assert_statistics(model[0].module, as_one_batch(network(), x[:20]))
+    sbnconv.recalibrate(model, [] if rank() else x)
+    assert_statistics(model[0].module, as_one_batch(network(), x))
+    return model[0].require_forward_param_sync
+
+
+def test_ddp_inside_the_model_waits_for_no_rank(on_ranks):
+    assert all(on_ranks(2, with_ddp_inside))
