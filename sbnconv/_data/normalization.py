@@ -50,7 +50,7 @@ USUAL_NORMALIZATIONS = (
 
 
 def parse_normalization(text: str) -> Normalization:
-    """A usual name, or `MEAN/STD`. A mean above 1 shows that both are on the scale of 0 to 255."""
+    """A usual name, or `MEAN/STD`. Large numbers, as in `0/255`, are on the scale of 0 to 255."""
     bare = "".join(char for char in text.lower() if char not in " ()[]")
     for usual in USUAL_NORMALIZATIONS:
         if bare == usual.name:
@@ -65,6 +65,6 @@ def parse_normalization(text: str) -> Normalization:
         ) from None
     if not all(map(math.isfinite, (*mean, *std))) or min(std) <= 0:
         raise SbnconvError(f"--normalize {text!r} needs finite numbers, and a STD above zero.")
-    if max(mean) > 1:
+    if max(mean) > 1 or min(std) > 10:
         mean, std = (tuple(number / 255 for number in side) for side in (mean, std))
     return Normalization(mean, std)

@@ -68,6 +68,8 @@ def test_normalizations_as_people_type_them():
     assert str(parse_normalization("ImageNet")) == "imagenet"
     assert str(parse_normalization("[0.485, 0.456, 0.406] / (0.229, 0.224, 0.225)")) == "imagenet"
     assert str(parse_normalization("127.5/127.5")) == "-1..1"
+    assert str(parse_normalization("0/255")) == "0..1"
+    assert parse_normalization("0,0,0/255,255,255").apply(np.full((1, 3, 1, 1), 255)).min() == 1
     for text in ("coco", "0.5", "0.5/0", "nan/1"):
         with pytest.raises(SbnconvError, match="--normalize"):
             parse_normalization(text)
