@@ -82,7 +82,10 @@ class ImageStore:
         channels, height, width = self._shape
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # Converting would clip it to white.
+        # Converting would clip all of these to 255. Pillow holds a 16-bit PGM in 32 bits.
+        if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no fixed range, so save them as an array")
         image = ImageOps.fit(image.convert(_MODES[channels]), (width, height), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)

@@ -80,3 +80,11 @@ def test_normalize_is_refused_where_it_would_do_nothing(tmp_path):
         open_data(DataOptions(np.zeros((2, 3, 6, 8)), "imagenet"), RGB)
     with pytest.raises(SbnconvError, match="holds no images"):
         open_data(DataOptions(tmp_path), RGB)
+
+
+def test_deep_pixels_are_not_clipped(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 2 65535 " + bytes([40] * 8))
+    Image.fromarray(np.full((9, 9), 0.5, np.float32)).save(tmp_path / "depth.tif")
+    samples = open_data(DataOptions(tmp_path, "0..255"), RGB)
+    np.testing.assert_allclose(samples.first(2)["x"], np.full((1, 3, 6, 8), 40), atol=1e-3)
+    assert "no fixed range" in samples.notes()[-1]
