@@ -110,6 +110,11 @@ class Samples:
             _, height, width = self.inputs.image_shape
             notes.append(f"Images were scaled and cropped to {height}x{width}.")
             notes[-1] += option(" --input sets another size.", "")
+        if isinstance(self.store, SpooledStore) and self.store.may_hold_labels:
+            notes.append(
+                "The data's two tensors were taken for two batches. If the second holds labels, give the "
+                "first alone."
+            )
         return notes + self._omissions()
 
     @property

@@ -143,7 +143,9 @@ def _store_of(source: object, inputs: ModelInputs, limit: int | None, limit_byte
         [arrays] = unpack(source, inputs)
         return ArrayStore(arrays)
     with _progress.task("Reading the data", limit):
-        return SpooledStore(_batches(source, inputs), limit, limit_bytes)
+        store = SpooledStore(_batches(source, inputs), limit, limit_bytes)
+    store.may_hold_labels = _is_even_pair(source)
+    return store
 
 
 def _is_one_batch(source: object, inputs: ModelInputs) -> bool:
@@ -152,7 +154,17 @@ def _is_one_batch(source: object, inputs: ModelInputs) -> bool:
         return is_array(source) or isinstance(source, Mapping)
     if not source or not all(map(is_array, source)):
         return False
-    return inputs.required > 1 or len({len(each.shape) for each in source}) > 1
+    if inputs.required > 1 or len({len(each.shape) for each in source}) > 1:
+        return True
+    # A mask or a target has other channels or features. Only in sequences may that axis be a length.
+    return _is_even_pair(source) and len(source[0].shape) != 3 and source[0].shape[1:2] != source[1].shape[1:2]
+
+
+def _is_even_pair(source: object) -> bool:
+    """Two tensors of as many samples, which may be two batches, or inputs and labels."""
+    if not isinstance(source, tuple | list) or len(source) != 2 or not all(map(is_array, source)):
+        return False
+    return bool(source[0].shape[:1] == source[1].shape[:1])
 
 
 def _batches(source: object, inputs: ModelInputs) -> Iterator[Batch]:

@@ -52,6 +52,8 @@ class SpooledStore:
     def __init__(self, batches: Iterable[Batch], limit: int | None, limit_bytes: int | None = None) -> None:
         # Reading stopped at a limit, so there may have been more.
         self.is_cut_short = False
+        # The batches were two bare tensors, of which the second might as well be the first's labels.
+        self.may_hold_labels = False
         self._file = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY, prefix="sbnconv-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # By where it starts in the file, which is also its number: each sample's group.

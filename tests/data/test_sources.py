@@ -42,6 +42,7 @@ OBJECTS = {
     "tensor": lambda: X.clone().requires_grad_(),
     "array": X.numpy,
     "inputs and labels": lambda: (X, Y),
+    "inputs and masks": lambda: (X, X[:, :1]),
     "list of batches": lambda: list(X.split(3)),
     "loader": lambda: DataLoader(TensorDataset(X, Y), 3),
     "dataset": lambda: TensorDataset(X, Y),
@@ -131,3 +132,10 @@ def test_arrays_are_rearranged_only_if_the_model_refuses_them():
     )
     with pytest.raises(SbnconvError, match=r"does not run on the data \(2x3x4x4 float32\)"):
         open_model_data(conv(5), DataOptions(X))
+
+
+def test_two_like_tensors_are_two_batches_and_a_note_says_so():
+    samples, _ = read((X, -X))
+    assert len(samples) == 20
+    assert "If the second holds labels" in samples.notes()[0]
+    assert read([X[:7], X[7:]])[0].notes() == []
