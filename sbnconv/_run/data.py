@@ -100,6 +100,8 @@ def _model_inputs(model: torch.nn.Module, specs: Sequence[InputSpec]) -> ModelIn
         required = max(
             required, sum(name in names and each.default is each.empty for name, each in parameters.items())
         )
+        if names[0] in parameters:  # Made-up names go by position, so none can follow them.
+            names += [name for name, each in parameters.items() if each.kind == each.KEYWORD_ONLY]
     dtypes = {
         spec.name if spec.name in names else name: np.dtype(spec.dtype)
         for name, spec in zip(names, specs, strict=False)

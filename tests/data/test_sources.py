@@ -139,3 +139,13 @@ def test_two_like_tensors_are_two_batches_and_a_note_says_so():
     assert len(samples) == 20
     assert "If the second holds labels" in samples.notes()[0]
     assert read([X[:7], X[7:]])[0].notes() == []
+
+
+class Masked(nn.Module):
+    def forward(self, x, *, mask=1):
+        return x * mask
+
+
+def test_a_dict_reaches_a_keyword_only_input():
+    assert list(open_model_data(Masked(), DataOptions({"x": X, "mask": X > 9})).first()) == ["x", "mask"]
+    assert list(open_model_data(Masked(), DataOptions([(X, X)])).first()) == ["x"]
