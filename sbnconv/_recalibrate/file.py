@@ -13,7 +13,7 @@ from sbnconv._recalibrate.options import RecalibrateOptions
 from sbnconv._recalibrate.ranks import Ranks
 from sbnconv._report import Report
 from sbnconv._run import open_model_data, saved_layers
-from sbnconv._text import join_path
+from sbnconv._text import join_path, listing
 
 _ROLES = ("running_mean", "running_var")
 
@@ -46,9 +46,8 @@ def recalibrate_contents(
         configured=loaded.normalization,
         limit=options.samples,
     )
-    for layer, statistics in new_statistics(
-        model, layers, options.patterns, open_samples, Ranks(1), report
-    ).items():
+    found = new_statistics(model, layers, options.patterns, open_samples, Ranks(1), report)
+    for layer, statistics in found.items():
         if not saved[layer]:
             raise SbnconvError(
                 f"the model keeps the statistics of {layer.name} under another name than the file does, "
@@ -59,6 +58,24 @@ def recalibrate_contents(
                 tensor = each.tensors[role]
                 check_range(layer, statistics, tensor.dtype)
                 editor.replace_values(join_path(each.name, role), tensor, values.reshape(tensor.shape))
+    if others := _others_that_share([each for layer in found for each in saved[layer]], contents):
+        report.notes.append(
+            f"The file holds the same tensors as the statistics of {listing(others)}, which changed too. "
+            "To keep them apart, clone them before saving."
+        )
+
+
+def _others_that_share(changed: list[Layer], contents: Contents) -> list[str]:
+    """An EMA's state_dict, for one, often has parameters of its own but the model's buffers."""
+    names = {str(place) for layer in changed for place in layer.places}
+    views = {layer.tensors[role].view for layer in changed for role in _ROLES}
+    return [
+        str(place)
+        for layer in contents.part(None).layers
+        if any(role in layer.tensors and layer.tensors[role].view in views for role in _ROLES)
+        for place in layer.places
+        if str(place) not in names
+    ]
 
 
 def _check_apart(saved: dict[Layer, list[Layer]]) -> None:

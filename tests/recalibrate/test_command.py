@@ -115,3 +115,13 @@ def test_a_lightning_checkpoint_needs_no_model(tmp_path):
     assert report["architecture"]["arguments"] == {"num_classes": 3}
     result = load(tmp_path / "last.recalibrated.ckpt")["state_dict"]
     assert_statistics(result, nn.ModuleDict({"net": as_one_batch(model, images)}), 1e-3)
+
+
+@pytest.mark.parametrize("key", ["ema", "both.second"])
+def test_statistics_that_another_set_shares_are_named(tmp_path, data, key):
+    state = network().state_dict()
+    both = nn.ModuleDict({"first": network(), "second": network()}).state_dict()
+    path = save({"model": state, "ema": dict(state), "both": both}, tmp_path / "last.pt")
+    notes = cli_json("recalibrate", path, *data, *BUILD, "--key", key)["notes"]
+    shared = [note for note in notes if "changed too" in note]
+    assert ["model.1, model.5" in note for note in shared] == ([True] if key == "ema" else [])
