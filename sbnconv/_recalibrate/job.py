@@ -15,7 +15,7 @@ from sbnconv._recalibrate.estimate import estimate
 from sbnconv._recalibrate.ranks import Ranks
 from sbnconv._report import Report
 from sbnconv._run import held_in_eval, layers_with_statistics, preserved_state, statistics_of
-from sbnconv._text import count, listing
+from sbnconv._text import count
 
 _FEW_SAMPLES = 32
 
@@ -56,23 +56,21 @@ def new_statistics(
     if not used:
         raise SbnconvError(" ".join(["the data has no sample that can be used.", *samples.notes()]))
     if not found:
-        raise SbnconvError(
-            f"none of the chosen layers ({listing(each.name for each in chosen)}) ran in eval mode."
-        )
+        raise _nothing_to_do({layer: _why_unseen(layer) for layer in chosen} | kept)
     for layer, moments in found.items():
         _check(layer, moments)
     for layer in layers:
         if layer in found:
             report.layers.append(layer.report("recalibrated", _movement(layer, found[layer])))
         else:
-            report.layers.append(
-                layer.report("kept", kept.get(layer, "it did not run on the data in eval mode"))
-            )
+            report.layers.append(layer.report("kept", kept.get(layer) or _why_unseen(layer)))
     on_ranks = f" on {ranks.size} ranks" if ranks.size > 1 else ""
     report.notes += [
         *samples.notes(),
         f"The statistics are from {count(used, 'sample')}{on_ranks}, run {method}.",
     ]
+    if samples.is_cut_short:
+        report.notes.append("They are the loader's first, so it should be one that shuffles.")
     if used < _FEW_SAMPLES:
         report.notes.append("So few samples give rough statistics. A few hundred are usual.")
     return {layer: Statistics(each.mean, each.unbiased_variance) for layer, each in found.items()}
@@ -104,6 +102,13 @@ def _layers_to_keep(model: torch.nn.Module, layers: list[Layer], patterns: Layer
         elif layer.module in in_eval and not patterns.include:
             kept[layer] = f"it stays in eval mode while the model trains, and {naming_it} does not name it"
     return kept
+
+
+def _why_unseen(layer: Layer) -> str:
+    reason = "it did not run on the data in eval mode"
+    if type(layer.module).forward.__module__.startswith(("torch.", "sbnconv.")):
+        return reason
+    return f"{reason}, or its own forward normalises in a way that sbnconv cannot watch"
 
 
 def _nothing_to_do(kept: dict[Layer, str]) -> SbnconvError:

@@ -100,7 +100,8 @@ def test_a_frozen_class_that_does_its_own_arithmetic():
 
 def test_exclude_and_samples():
     model = network()
-    recalibrate(model, X.split(7), exclude="1", samples=20)
+    report = recalibrate(model, X.split(7), exclude="1", samples=20)
+    assert "the loader's first" in report.notes[1]
     assert_statistics(model, as_one_batch(network(), X[:20], frozen=["1"]))
 
 
@@ -229,3 +230,16 @@ def test_a_container_s_memory_limit_counts(tmp_path, monkeypatch, limit, method)
     (tmp_path / "memory.max").write_text(f"{limit}\n")
     monkeypatch.setattr(estimate, "_MEMORY_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
     assert method in recalibrate(network(), X).notes[0]
+
+
+class OwnArithmetic(nn.BatchNorm1d):
+    def forward(self, x):
+        return (x - self.running_mean) / self.running_var.sqrt()
+
+
+def test_a_layer_that_cannot_be_watched_is_not_said_to_be_idle():
+    model = network()
+    model[10] = OwnArithmetic(5)
+    assert "cannot watch" in recalibrate(model, X).layers[2].reason
+    with pytest.raises(SbnconvError, match=r"10 is kept: .* cannot watch"):
+        recalibrate(model, X, include="10")
