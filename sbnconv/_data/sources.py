@@ -156,8 +156,8 @@ def _is_one_batch(source: object, inputs: ModelInputs) -> bool:
         return False
     if inputs.required > 1 or len({len(each.shape) for each in source}) > 1:
         return True
-    # A mask or a target has other channels or features. Only in sequences may that axis be a length.
-    return _is_even_pair(source) and len(source[0].shape) != 3 and source[0].shape[1:2] != source[1].shape[1:2]
+    # Such as a mask. In a list, the two may be batches of different lengths.
+    return isinstance(source, tuple) and _is_even_pair(source) and source[0].shape != source[1].shape
 
 
 def _is_even_pair(source: object) -> bool:

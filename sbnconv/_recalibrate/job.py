@@ -106,7 +106,7 @@ def _layers_to_keep(model: torch.nn.Module, layers: list[Layer], patterns: Layer
 
 def _why_unseen(layer: Layer) -> str:
     reason = "it did not run on the data in eval mode"
-    if type(layer.module).forward.__module__.startswith(("torch.", "sbnconv.")):
+    if str(type(layer.module).forward.__module__).startswith(("torch.", "sbnconv.")):
         return reason
     return f"{reason}, or its own forward normalises in a way that sbnconv cannot watch"
 

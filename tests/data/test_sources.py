@@ -139,6 +139,7 @@ def test_two_like_tensors_are_two_batches_and_a_note_says_so():
     assert len(samples) == 20
     assert "If the second holds labels" in samples.notes()[0]
     assert read([X[:7], X[7:]])[0].notes() == []
+    assert len(read([torch.ones(2, 50), torch.ones(2, 60)])[0]) == 4
 
 
 class Masked(nn.Module):
