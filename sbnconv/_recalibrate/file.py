@@ -8,14 +8,12 @@ from sbnconv._edit import Editor
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Layer, find_layers
 from sbnconv._load import load_model
-from sbnconv._recalibrate.job import check_range, new_statistics
+from sbnconv._recalibrate.job import Statistics, check_range, new_statistics
 from sbnconv._recalibrate.options import RecalibrateOptions
 from sbnconv._recalibrate.ranks import Ranks
 from sbnconv._report import Report
 from sbnconv._run import open_model_data, saved_layers
 from sbnconv._text import join_path, listing
-
-_ROLES = ("running_mean", "running_var")
 
 
 def recalibrate_contents(
@@ -54,7 +52,7 @@ def recalibrate_contents(
                 "so they cannot be written back. Call sbnconv.recalibrate on the loaded model, and save that."
             )
         for each in saved[layer]:
-            for role, values in zip(_ROLES, statistics, strict=True):
+            for role, values in statistics._asdict().items():
                 tensor = each.tensors[role]
                 check_range(layer, statistics, tensor.dtype)
                 editor.replace_values(join_path(each.name, role), tensor, values.reshape(tensor.shape))
@@ -68,11 +66,11 @@ def recalibrate_contents(
 def _others_that_share(changed: list[Layer], contents: Contents) -> list[str]:
     """An EMA's state_dict, for one, often has parameters of its own but the model's buffers."""
     names = {str(place) for layer in changed for place in layer.places}
-    views = {layer.tensors[role].view for layer in changed for role in _ROLES}
+    views = {layer.tensors[role].view for layer in changed for role in Statistics._fields}
     return [
         str(place)
         for layer in contents.part(None).layers
-        if any(role in layer.tensors and layer.tensors[role].view in views for role in _ROLES)
+        if any(role in layer.tensors and layer.tensors[role].view in views for role in Statistics._fields)
         for place in layer.places
         if str(place) not in names
     ]
@@ -83,7 +81,7 @@ def _check_apart(saved: dict[Layer, list[Layer]]) -> None:
     owners: dict[object, tuple[Layer, str]] = {}
     for layer, own in saved.items():
         for each in own:
-            for role in _ROLES:
+            for role in Statistics._fields:
                 view = each.tensors[role].view
                 other = owners.setdefault(view, (layer, role))
                 if view is not None and other != (layer, role):

@@ -7,10 +7,8 @@ import numpy as np
 
 from sbnconv._checkpoint import read_array
 from sbnconv._layers import Contents, Layer, prefix_remover
-from sbnconv._run.statistics import statistics_of
+from sbnconv._run.statistics import STATISTICS, has_statistics, statistics_of
 from sbnconv._text import join_path
-
-_ROLES = ("running_mean", "running_var")
 
 
 def saved_layers(
@@ -21,19 +19,19 @@ def saved_layers(
     `file_keys` gives the file's key for each of the model's, as far as loading has recorded that.
     """
     root = contents.weights.name
-    in_file = [each for each in contents.layers if each.places[0].root == root and _has_statistics(each)]
-    by_key = {join_path(place.path, _ROLES[0]): each for each in in_file for place in each.places}
+    in_file = [each for each in contents.layers if each.places[0].root == root and has_statistics(each)]
+    by_key = {join_path(place.path, "running_mean"): each for each in in_file for place in each.places}
     by_name: dict[str, list[Layer]] = defaultdict(list)
     for each, names in _bare_names(in_file).items():
         for name in names:
             by_name[name].append(each)
     saved = {}
     for layer, names in _bare_names(layers).items():
-        keys = [(file_keys or {}).get(join_path(place.path, _ROLES[0])) for place in layer.places]
+        keys = [(file_keys or {}).get(join_path(place.path, "running_mean")) for place in layer.places]
         own = [by_key[key] for key in keys if key in by_key] or [
             each for name in names for each in by_name[name]
         ]
-        if not own and _has_statistics(layer):  # The model has renamed its keys on loading.
+        if not own and has_statistics(layer):  # The model has renamed its keys on loading.
             alike = [each for each in in_file if _same_statistics(layer, each)]
             own = alike if len(alike) == 1 else []
         saved[layer] = list(dict.fromkeys(own))
@@ -45,14 +43,10 @@ def _bare_names(layers: list[Layer]) -> dict[Layer, list[str]]:
     return {layer: [remove(place.path) for place in layer.places] for layer in layers}
 
 
-def _has_statistics(layer: Layer) -> bool:
-    return all(role in layer.tensors for role in _ROLES)
-
-
 def _same_statistics(live: Layer, saved: Layer) -> bool:
     if live.channels != saved.channels:
         return False
-    for role, values in zip(_ROLES, statistics_of(live), strict=True):
+    for role, values in zip(STATISTICS, statistics_of(live), strict=True):
         stored = read_array(saved.tensors[role])
         if stored is None or not np.array_equal(values, stored.astype(float).ravel(), equal_nan=True):
             return False

@@ -15,6 +15,8 @@ from sbnconv._layers import Layer, find_layers
 from sbnconv._run.batches import run_batch
 from sbnconv._run.state import preserved_state
 
+STATISTICS = ("running_mean", "running_var")
+
 # Called before a layer normalises, with its input, channels second. It may change the layer's statistics.
 Watcher = Callable[[Layer, torch.Tensor], None]
 
@@ -42,24 +44,27 @@ class LayerInput:
         return drift(self.moments, self.running_mean, self.running_var)
 
 
+def has_statistics(layer: Layer) -> bool:
+    return all(role in layer.tensors for role in STATISTICS)
+
+
 def layers_with_statistics(model: torch.nn.Module) -> list[Layer]:
     """The layers that have a running mean and variance, and that Python can watch."""
     return [
         layer
         for layer in find_layers({"": model})
-        if {"running_mean", "running_var"} <= layer.tensors.keys()
-        and not isinstance(layer.module, torch.jit.ScriptModule)
+        if has_statistics(layer) and not isinstance(layer.module, torch.jit.ScriptModule)
     ]
 
 
 def statistics_of(layer: Layer) -> tuple[Array, Array]:
     """The running mean and variance of a live layer, as float64 vectors."""
-    mean, variance = (_vector(layer.tensors[role]) for role in ("running_mean", "running_var"))
+    mean, variance = (_vector(layer.tensors[role]) for role in STATISTICS)
     return mean, variance
 
 
 def set_statistics(layer: Layer, mean: Array, variance: Array) -> None:
-    for role, values in (("running_mean", mean), ("running_var", variance)):
+    for role, values in zip(STATISTICS, (mean, variance), strict=True):
         tensor = layer.tensors[role]
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(torch.from_numpy(values).reshape(tensor.shape))
