@@ -59,6 +59,11 @@ def unpack(batch: object, inputs: ModelInputs) -> Iterator[Batch]:
     first = batch[0]
     if isinstance(first, tuple | list) and len(needed) == 1:
         yield from ({needed[0]: _as_array(sample, needed[0])[None]} for sample in first)
+    elif len(batch) > 1 and all(isinstance(each, Mapping) and each.keys() == first.keys() for each in batch):
+        raise SbnconvError(
+            "a batch of the data is a list of like dicts, which may be samples or batches. Collate each "
+            "batch into one dict of tensors, as a DataLoader does by default."
+        )
     elif isinstance(first, Mapping | tuple | list):
         yield from unpack(first, inputs)
     elif len(batch) < len(needed):

@@ -113,6 +113,7 @@ def test_nonfinite_samples_are_left_out_and_counted_once():
         ({"a": X, "b": X}, "has a, b, but the model takes x"),
         (np.array(["a"]), "not a tensor of numbers"),
         (3, "the data is a int"),
+        ([[{"image": X[0]}, {"image": X[1]}]], "list of like dicts"),
         ([1, 2], "where a batch should be"),
         ((1 / 0 for _ in "a"), "ZeroDivisionError"),
     ],
