@@ -362,6 +362,8 @@ def _func_identity(node: Object) -> object:
 
 
 def _arguments(args: Any) -> tuple[Any, ...]:
+    if isinstance(args, Object):  # It may be a subclass of tuple, which pickle takes too.
+        raise unsupported(f"its pickle gives a call its arguments as a {args.class_name}")
     if not isinstance(args, tuple):
         raise damaged("its pickle makes a call without arguments")
     return args

@@ -91,6 +91,20 @@ def test_an_object_that_is_given_its_state_twice(tmp_path):
     assert (copy.rank, copy.owner[0] is copy) == (3, True)
 
 
+class Grid:
+    def __init__(self, *sizes):
+        self.sizes = sizes
+
+    def __reduce__(self):
+        return Grid, torch.Size(self.sizes)
+
+
+def test_arguments_in_a_subclass_of_tuple_are_no_damage(tmp_path):
+    path = save({"grid": Grid(2, 3)}, tmp_path / "in.pt")
+    assert load(path)["grid"].sizes == (2, 3)
+    assert "unsupported: its pickle gives a call its arguments as a torch.Size" in cli_error("audit", path)
+
+
 def test_a_zip_version_that_zipfile_refuses(tmp_path):
     with (
         zipfile.ZipFile(saved_as("torch-zip", tmp_path)) as source,
