@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-_ROLES = ("weight", "bias", "running_mean", "running_var")
-# What follows the layer's name, in the order of `_ROLES`.
+ROLES = ("weight", "bias", "running_mean", "running_var")
+# What follows the layer's name, in the order of `ROLES`.
 _CONVENTIONS = (
     (".weight", ".bias", "._mean", "._variance"),  # Paddle
     (".w_0", ".b_0", ".w_1", ".w_2"),  # Paddle's static graphs
@@ -35,7 +35,7 @@ def foreign_layers(keys: Collection[str]) -> dict[str, dict[str, str]]:
             if path == key or key in claimed:
                 continue
             found = {
-                role: path + end for role, end in zip(_ROLES, convention, strict=True) if path + end in keys
+                role: path + end for role, end in zip(ROLES, convention, strict=True) if path + end in keys
             }
             # `pixel_mean` and `pixel_variance` are no layer, and `running_var` is torch's own name too.
             is_ambiguous = convention[-1] in ("_variance", ".running_var")

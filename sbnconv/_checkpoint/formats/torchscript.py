@@ -9,12 +9,12 @@ from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.script_calls import batch_norm_calls
 from sbnconv._checkpoint.formats.source import OpenedFile
+from sbnconv._checkpoint.key_names import ROLES
 from sbnconv._checkpoint.traversal import outside_tensors, tensors_in, walk
 from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor
 from sbnconv._text import byte_size, join_path
 
 _MANGLING = re.compile(r"^__torch__\.|___torch_mangle_\d+\.")
-_ROLES = ("weight", "bias", "running_mean", "running_var")
 
 
 def matches(source: OpenedFile) -> bool:
@@ -48,7 +48,7 @@ def _add_frozen_layers(checkpoint: Checkpoint, archive: Archive, constants: Any)
     by_name = {f"CONSTANTS.c{at}": value for at, value in enumerate(constants) if isinstance(value, Tensor)}
     number = 0
     for arguments in _calls(archive):
-        given = {role: text for role, text in zip(_ROLES, arguments[1:], strict=False) if text != "None"}
+        given = {role: text for role, text in zip(ROLES, arguments[1:], strict=False) if text != "None"}
         if not given or not all(text in by_name for text in given.values()):
             checkpoint.hidden_layers = "its code calls batch_norm on tensors that are not named as a layer's"
             continue
