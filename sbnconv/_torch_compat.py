@@ -97,8 +97,10 @@ def traced_value(tensor: torch.Tensor) -> torch.Value:
     return value
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return private(tensor, "_base") is not None
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    base: torch.Tensor | None = private(tensor, "_base")
+    return base
 
 
 def argument_names(operator: object) -> list[str]:

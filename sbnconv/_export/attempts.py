@@ -1,7 +1,8 @@
 """Tries the ways to export a module in order, until one gives a verified file."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from sbnconv._progress import task
 from sbnconv._report import Report
 from sbnconv._run import OutputsChanged
 from sbnconv._text import listing
-from sbnconv._verify import Case, FixedAxis, OutputCheck, make_cases, most_informative, with_sizes
+from sbnconv._verify import Case, FixedAxis, OutputCheck, has_nan, make_cases, most_informative, with_sizes
 
 _logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _logger = logging.getLogger(__name__)
 _SMALLEST_TRACED = 2
 # Most models halve their input up to five times.
 _STRIDE = 32
+_MOST_ROWS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +89,8 @@ class ModuleExport:
             self._failures.append(outcome)
             attempts = [each for each in attempts if not outcome.rules_out(each)]
             if attempt.inputs is None and (outcome.branches or isinstance(outcome.error, SizeIsFixed)):
-                attempts[:0] = self._at_other_sizes(attempt)
+                with suppress(CannotRun, OutputsChanged):
+                    attempts[:0] = self._at_other_sizes(attempt)
         raise self._final_error()
 
     def _try(self, attempt: _Attempt, report: Report) -> Report | _Failure:
@@ -100,13 +103,16 @@ class ModuleExport:
                 traced = trace_module(original, attempt.exporter, examples, inputs, self.options.opset)
             with task("Looking for other paths through the code"):
                 paths = find_other_paths(original, examples, inputs, traced, cases)
+            if paths.fixed and BATCH not in examples.sizes:
+                paths.cases += self._rows_of_mismatches(examples)
             if original.other_outputs:
                 others = listing(original.other_outputs)
                 report.notes.append(f"Outputs that are not tensors were left out: {others}.")
+            seen = [case.expected for case in paths.cases]
             graph = UnfoldedGraph(
                 traced.model,
                 examples.names,
-                replace(traced, batch_name=self.inputs.batch_name).finish,
+                replace(traced, batch_name=self.inputs.batch_name, outputs_seen=seen).finish,
                 "onnxscript's optimiser",
                 is_traced=True,
                 layers=self.layers,
@@ -123,6 +129,24 @@ class ModuleExport:
             with task("Running the model"):
                 self._cases[id(examples)] = make_cases(self.inputs.original, examples)
         return self._cases[id(examples)]
+
+    def _rows_of_mismatches(self, fixed: Examples) -> Iterator[Case]:
+        """An open batch may have failed for the values in some row, which a fixed one must face too."""
+        mismatched = (
+            each.attempt.examples for each in self._failures if isinstance(each.error, TracedWrongly)
+        )
+        examples = next((each for each in mismatched if BATCH in each.sizes), None)
+        if examples is None:
+            return
+        for case in self._cases_for(examples):
+            for row in range(min(case.batch_size, _MOST_ROWS)):
+                pairs = zip(case.inputs, examples.batched, strict=True)
+                rows = [array[row : row + 1] if is_batched else array for array, is_batched in pairs]
+                inputs = replace(examples, arrays=rows).at({BATCH: fixed.batch_size})
+                with suppress(CannotRun):
+                    [expected] = self.inputs.original.run([inputs])
+                    if not has_nan(expected):
+                        yield Case(inputs, expected, fixed.sizes_of(inputs), case.origin)
 
     def _at_other_sizes(self, attempt: _Attempt) -> list[_Attempt]:
         """Code that pads or resizes only when it must takes the path that suits all sizes at an odd one."""

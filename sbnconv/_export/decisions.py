@@ -9,6 +9,7 @@ import dis
 import inspect
 import linecache
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -20,12 +21,13 @@ from torch.overrides import TorchFunctionMode
 
 from sbnconv._data import Arrays
 from sbnconv._run import SourceLine, TorchRunner, users_line
-from sbnconv._torch_compat import run_under_tracer, traced_value
+from sbnconv._torch_compat import base_of, run_under_tracer, traced_value
 
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__index__", "__float__")
 # As in torchvision's `if boxes.numel() > 4000 and not torchvision._is_tracing():`.
 _UNLESS_TRACING = re.compile(r"not [\w.]*(is_tracing|is_in_onnx_export)\(\)")
+_IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|truediv|or|and)__|[a-z]\w*[a-z]_")
 _SIZE_OPERATORS = ("aten::size", "aten::numel", "aten::_shape_as_tensor")
 # The shape of their result, or of whatever is made with it, depends on the values that they are given.
 _SHAPED_BY_VALUES = (
@@ -46,18 +48,18 @@ class Origin:
 
 @dataclass(frozen=True)
 class Decision:
-    """One read. `answer` is which way a branch went, and None for a number."""
+    """One read. `answer` is which way a branch went, or the number as text."""
 
     line: SourceLine | None
     origin: Origin
-    answer: bool | None
+    answer: bool | str
 
     @property
     def depends_on_data(self) -> bool:
         return self.origin.values or self.origin.count
 
     def __str__(self) -> str:
-        what = "a number" if self.answer is None else "a branch"
+        what = "a branch" if isinstance(self.answer, bool) else "a number"
         cause = "the values in a tensor" if self.depends_on_data else "a size"
         return f"{what} depends on {cause}, at {self.line}" if self.line else f"{what} depends on {cause}"
 
@@ -107,13 +109,24 @@ class _Reads(TorchFunctionMode):
     ) -> object:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
+        # The traced graph shows neither a write through a view nor what `.data` came from.
+        if _IN_PLACE.fullmatch(name) and args and isinstance(args[0], torch.Tensor):
+            self._inherit([args[0], base_of(args[0])], args)
+        elif name == "__get__" and getattr(func, "__self__", None) is torch.Tensor.data:
+            self._inherit([result], args)
         if name == "__len__" and isinstance(args[0], torch.Tensor):
-            self._record(self._origin_of([args[0].size(0)]), None)
+            self._record(self._origin_of([args[0].size(0)]), str(result))
         elif name in _BRANCHES or name in _NUMBERS:
-            self._record(self._origin_of(args), bool(result) if name in _BRANCHES else None)
+            self._record(self._origin_of(args), bool(result) if name in _BRANCHES else reprlib.repr(result))
         return result
 
-    def _record(self, origin: Origin, answer: bool | None) -> None:
+    def _inherit(self, targets: Sequence[object], sources: Sequence[object]) -> None:
+        written = replace(self._origin_of(sources), is_ragged=self._origin_of(sources[:1]).is_ragged)
+        for target in targets:
+            if isinstance(target, torch.Tensor):
+                self._origins[traced_value(target).unique()] = _merged([written, self._origin_of([target])])
+
+    def _record(self, origin: Origin, answer: bool | str) -> None:
         if origin == Origin():
             return
         frame = inspect.currentframe()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sbnconv._data import Array, Arrays, Examples, Sizes
+from sbnconv._data import Arrays, Examples, Sizes
 from sbnconv._errors import CannotRun
 from sbnconv._export.conditions import Condition, closed_axes, conditions_of, element_count, sizes_that_fail
 from sbnconv._export.decisions import Decision, first_difference, record_decisions
@@ -159,13 +159,12 @@ def _read_of_open_size(
 def _cases_that_flip(
     original: TorchRunner, examples: Examples, inputs: Arrays, decisions: list[Decision]
 ) -> Iterator[Case]:
-    """Inputs on which a branch on values goes the other way, as far as simple changes find them."""
+    """Inputs on which a read of values gives another answer, as far as simple changes find them."""
     traced = _answers(decisions)
     unflipped = {line for line, _ in traced}
-    for gain, offset in _PROBES:
+    for probe in _probes(inputs):
         if not unflipped:
             return
-        probe = [_changed(array, gain, offset) for array in inputs]
         try:
             [expected] = original.run([probe])
         except CannotRun:
@@ -176,9 +175,12 @@ def _cases_that_flip(
             yield Case(probe, expected, examples.sizes_of(probe), "an input that takes another branch")
 
 
-def _answers(decisions: Sequence[Decision]) -> set[tuple[object, bool]]:
-    return {(each.line, each.answer) for each in decisions if each.origin.values and each.answer is not None}
+def _answers(decisions: Sequence[Decision]) -> set[tuple[object, bool | str]]:
+    return {(each.line, each.answer) for each in decisions if each.origin.values}
 
 
-def _changed(array: Array, gain: float, offset: float) -> Array:
-    return np.asarray(array * gain + offset, array.dtype) if array.dtype.kind == "f" else array
+def _probes(inputs: Arrays) -> Iterator[Arrays]:
+    if any(array.dtype.kind in "iu" for array in inputs):  # Half of a length or an index is one too.
+        yield [np.asarray(array - array // 2) if array.dtype.kind in "iu" else array for array in inputs]
+    for gain, offset in _PROBES:
+        yield [np.asarray(a * gain + offset, a.dtype) if a.dtype.kind == "f" else a for a in inputs]

@@ -231,7 +231,8 @@ def _report_single_path(
     remedy = f"Add to {data}" if options.data else f"Pass {data} with"
     problem = (
         f"the test inputs showed nothing of {listing(verification.unchecked)}, and tracing kept only what "
-        f"they gave, while {dependence}. {remedy} real inputs in which the model finds something"
+        f"they gave, while {dependence}. {remedy} real inputs in which the model finds something, "
+        f"or leave out what is constant with {option('--outputs', 'outputs=')}"
     )
     raise VerificationFailed(_failed(report, verification, problem))
 

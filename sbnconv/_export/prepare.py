@@ -6,7 +6,7 @@ import torch
 from sbnconv._export.options import Precision
 from sbnconv._log import quiet
 from sbnconv._run import tensors_of
-from sbnconv._torch_compat import is_view
+from sbnconv._torch_compat import base_of
 
 
 def prepare(module: torch.nn.Module, precision: Precision | None, notes: list[str]) -> set[np.dtype]:
@@ -34,7 +34,7 @@ def _to_float32(module: torch.nn.Module, dtypes: set[torch.dtype]) -> None:
     for tensor in tensors_of(module):
         if tensor.dtype in dtypes:
             tensor.data = tensor.data.float()
-            if is_view(tensor):
+            if base_of(tensor) is not None:
                 replacements[id(tensor)] = tensor.data
     for child in module.modules():
         for name, value in (

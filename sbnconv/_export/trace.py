@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -19,7 +20,14 @@ from sbnconv._inputs import Call
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._output import temporary_folder
-from sbnconv._run import TorchRunner, explain, is_data_dependence, tensors_of, without_fused_attention
+from sbnconv._run import (
+    Arguments,
+    TorchRunner,
+    explain,
+    is_data_dependence,
+    tensors_of,
+    without_fused_attention,
+)
 from sbnconv._torch_compat import no_special_sizes, pytree
 
 _OLDEST_OPSET = 9
@@ -52,6 +60,7 @@ class Traced:
         program: What torch.export captured on the way, if it was used.
         input_shapes: Inputs whose shapes are to be declared anew.
         batch_name: What the file is to call the open batch.
+        outputs_seen: The model's outputs in each case.
     """
 
     model: ir.Model
@@ -60,6 +69,7 @@ class Traced:
     program: ExportedProgram | None = None
     input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
     batch_name: str = BATCH
+    outputs_seen: Sequence[Arrays] = ()
 
     def finish(self, model: ir.Model) -> None:
         """Changes a copy of the graph, after folding."""
@@ -72,6 +82,8 @@ class Traced:
         passes.OutputFixPass()(model)  # One value may be two outputs, or an input and an output.
         if len(graph.outputs) == len(self.output_names):
             _rename(model, [*graph.inputs, *graph.outputs], input_names + self.output_names)
+            for outputs in self.outputs_seen:
+                _forget_wrong_sizes(graph.outputs, outputs)
         if self.batch_name != BATCH:
             rename_sizes(model, {BATCH: self.batch_name})
         drop_debug_metadata(model)
@@ -101,7 +113,7 @@ def trace_module(
     export = _export_modern if exporter is Exporter.MODERN else _export_torchscript
     # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
     with tracing(original, remember_lines=examples.sizes.keys() != {BATCH}), original.returning_tensors():
-        traced = export(original, examples, original.arguments.call_with(inputs), opset)
+        traced = export(original, examples, inputs, opset)
     _check_reached(traced.model, opset)
     if original.is_script:  # It takes no hook, and so has returned everything.
         keep_outputs(traced.model, original.output_positions)
@@ -174,7 +186,8 @@ def tracing(original: TorchRunner | None = None, *, remember_lines: bool = True)
         raise kind(explain(error)) from error
 
 
-def _export_modern(original: TorchRunner, examples: Examples, call: Call, opset: int | None) -> Traced:
+def _export_modern(original: TorchRunner, examples: Examples, inputs: Arrays, opset: int | None) -> Traced:
+    call = original.arguments.call_with(inputs)
     exported = torch.onnx.export(
         original.module,
         _positional(call),
@@ -195,10 +208,20 @@ def _export_modern(original: TorchRunner, examples: Examples, call: Call, opset:
     return Traced(model, original.output_names, Exporter.MODERN, exported.exported_program, shapes)
 
 
-def _export_torchscript(original: TorchRunner, examples: Examples, call: Call, opset: int | None) -> Traced:
+def _export_torchscript(
+    original: TorchRunner, examples: Examples, inputs: Arrays, opset: int | None
+) -> Traced:
+    call = original.arguments.call_with(inputs)
     open_axes = {name: dict(axes) for name, axes in zip(examples.names, examples.axes, strict=True) if axes}
-    # When it fails it prints the whole graph, whatever `verbose` says.
-    with temporary_folder() as folder, without_native_stdout():
+    with ExitStack() as stack:
+        folder = stack.enter_context(temporary_folder())
+        stack.enter_context(without_native_stdout())  # When it fails it prints the whole graph.
+        if not original.is_script:  # It would make graph inputs of numbers, so it is shown only the tensors.
+            hook = partial(_whole_call, original.arguments)
+            stack.enter_context(
+                original.module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+            )
+            call = tuple(map(torch.tensor, inputs)), {}
         path = folder / "traced.onnx"
         torch.onnx.export(
             original.module,
@@ -220,18 +243,35 @@ def _export_torchscript(original: TorchRunner, examples: Examples, call: Call, o
 def _dynamic_shapes(module: torch.nn.Module, call: Call, examples: Examples) -> Any:
     if not examples.sizes:
         return None
-    tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     shapes = torch.export.ShapesCollection()
-    for tensor, axes in zip(tensors, examples.axes, strict=True):
+    for tensor, axes in zip(_tensors(call), examples.axes, strict=True):
         if axes:
             shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     return shapes.dynamic_shapes(module, *call)
+
+
+def _tensors(call: Call) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+
+
+def _whole_call(arguments: Arguments, module: torch.nn.Module, args: tuple[Any, ...], kwargs: object) -> Call:
+    return arguments.call_with_tensors(iter(args))
 
 
 def _positional(call: Call) -> tuple[object, ...]:
     """torch takes a dict in the last place for keyword arguments."""
     args, kwargs = call
     return (*args, {}) if args and isinstance(args[-1], dict) and not kwargs else args
+
+
+def _forget_wrong_sizes(outputs: Sequence[ir.Value], arrays: Arrays) -> None:
+    """torch declares some sizes as they were when it traced, such as the length of an LSTM's result."""
+    for value, array in zip(outputs, arrays, strict=True):
+        if value.shape is not None and len(value.shape) == array.ndim:
+            pairs = zip(value.shape, array.shape, strict=True)
+            value.shape = ir.Shape(
+                [None if isinstance(dim, int) and dim != size else dim for dim, size in pairs]
+            )
 
 
 def _rename(model: ir.Model, values: Sequence[ir.Value], names: Sequence[str]) -> None:

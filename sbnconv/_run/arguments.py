@@ -41,7 +41,11 @@ class Arguments:
         return self.call_with_tensors(map(torch.tensor, arrays))  # Copies: a model may write to its input.
 
     def call_with_tensors(self, tensors: Iterator[torch.Tensor]) -> Call:
-        leaves = [next(tensors) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        leaves = self.leaves.copy()
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor):
+                tensor = next(tensors)
+                leaves[index] = torch.view_as_complex(tensor.contiguous()) if leaf.is_complex() else tensor
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         return args, kwargs
 

@@ -141,3 +141,41 @@ def test_attributes_that_hide_methods_of_module(out, opset):
     assert (len(model.modules), model._forward_hooks, model._forward_pre_hooks) == (7, {}, {})
     [actual] = onnxruntime.InferenceSession(out).run(None, {"x": x.numpy()})
     np.testing.assert_allclose(actual, model(x).detach(), atol=1e-5)
+
+
+def through_a_buffer(y):
+    result = torch.zeros(1, 4, 6, 6)
+    result[:] = y
+    return -y if result.max() > 40 else y
+
+
+@pytest.mark.parametrize("tail", [through_a_buffer, lambda y: -y if y.data.max() > 40 else y])
+def test_a_branch_on_values_that_the_trace_loses_sight_of(out, tail):
+    with pytest.raises(SbnconvError, match=r"values in a tensor.*max\(\) > 40"):
+        export_onnx(Custom(tail), images(), out, static=True, opset=17)
+
+
+class Scaled(Custom):
+    def forward(self, x, gain, offset=1.0):
+        return super().forward(x.abs()) * gain + offset
+
+
+@pytest.mark.parametrize(("opset", "dtype"), [(17, torch.float32), (None, torch.complex64)])
+def test_numbers_and_complex_tensors_as_arguments(out, opset, dtype):
+    model, x = Scaled(nn.ReLU()), torch.randn(1, 3, 8, 8, dtype=dtype)
+    assert export_onnx(model, (x, 2.0), out, opset=opset, static=True).notes == []
+    feed = {"x": (torch.view_as_real(x) if x.is_complex() else x).numpy()}
+    [actual] = onnxruntime.InferenceSession(out).run(None, feed)
+    np.testing.assert_allclose(actual, model(x, 2.0).detach(), atol=1e-5)
+
+
+class Trimmed(nn.Module):
+    def forward(self, x, lengths):
+        return x[..., : int(lengths.max().item())].sum(-1)
+
+
+def test_a_mismatch_on_values_is_not_cured_by_a_fixed_batch(out):
+    x = torch.randn(2, 3, 12)
+    report = export_onnx(Trimmed(), (x, torch.tensor([12, 5])), out, opset=17)
+    assert "traced by torch's default exporter" in report.notes[0]
+    assert_matches(out, Trimmed(), x, torch.tensor([3, 4]))
