@@ -8,7 +8,7 @@ from torch import Tensor
 from sbnconv._sync import differentiable
 from sbnconv._sync.backend import Backend, Epsilon
 from sbnconv._sync.exchange import Exchange
-from sbnconv._sync.layout import laid_out_like
+from sbnconv._sync.layout import laid_out
 from sbnconv._sync.running import Running
 from sbnconv._torch_compat import profiler_enabled
 
@@ -38,7 +38,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
         step: Step,
         exchange: Exchange,
     ) -> Tensor:
-        ctx.step, ctx.exchange = step, exchange
+        ctx.step, ctx.exchange, ctx.contiguous = step, exchange, x.is_contiguous()
         backend, eps, relu = step
         if not exchange.traced and profiler_enabled():
             backend, exchange = _in_ranges(backend), _in_ranges(exchange)
@@ -60,7 +60,10 @@ class SyncBatchNormFunction(torch.autograd.Function):
             backend, exchange = _in_ranges(backend), _in_ranges(exchange)
         tensors, needs_grad = ctx.saved_tensors, ctx.needs_input_grad
         (x, weight, bias, y), saved = tensors[:4], tensors[4:]
-        dy = laid_out_like(dy, x)
+        # A hook on saved tensors, such as `save_on_cpu`, may hand them back in another layout.
+        dy, x = laid_out(dy, ctx.contiguous), laid_out(x, ctx.contiguous)
+        if y is not None:
+            y = laid_out(y, ctx.contiguous)
         packet, dweight, dbias, masked_dy = backend.backward_reduce(dy, x, y, saved, weight, bias)
         # Even if this rank's input needs no gradient, as with an empty stand-in batch: another's may.
         sums = exchange.sum(packet, "backward")

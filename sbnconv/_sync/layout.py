@@ -32,7 +32,12 @@ def dense(x: Tensor) -> Tensor:
 
 def laid_out_like(other: Tensor, x: Tensor) -> Tensor:
     """`other`, copied if its layout is not that of the dense `x`."""
-    return other.contiguous() if x.is_contiguous() else _interleave(other)
+    return laid_out(other, x.is_contiguous())
+
+
+def laid_out(x: Tensor, contiguous: bool) -> Tensor:
+    """`x`, copied unless it is contiguous, or else interleaved, as asked."""
+    return x.contiguous() if contiguous else _interleave(x)
 
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:

@@ -125,6 +125,7 @@ def _backward_reduce(
     bias: Tensor | None,
     call: str,
 ) -> list[Tensor]:
+    y = None if y is None else laid_out_like(y, x)
     local = _backend(call, x).backward_reduce(laid_out_like(dy, x), x, y, (table,), weight, bias)
     results = (local.packet, local.dweight, local.dbias, None if y is None else local.masked_dy)
     return [result for result in results if result is not None]

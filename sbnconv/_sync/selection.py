@@ -155,6 +155,8 @@ def _passes(
         # Dispatch modes that record operators, as selective checkpointing does, must not see a one-off.
         with torch.no_grad(), disable_dispatch_modes():
             self_check.compare(build, signature, schedule, device)
+    except torch.OutOfMemoryError:  # no verdict on the backend, and a search for a batch size expects it
+        raise
     except Exception as error:
         _verdicts[key] = False
         warnings.warn(

@@ -109,9 +109,9 @@ def test_one_compiled_form_fits_every_call_of_a_variant():
 
 
 @pytest.mark.slow
-def test_the_size_of_a_large_layer_never_causes_a_compilation():
+def test_once_a_layer_fills_the_gpu_its_size_never_causes_a_compilation():
     with recorded_launches(80) as launches:
-        for shape in [(32, 64, 56, 56), (33, 64, 96, 96), (3, 64, 2**14, 2**16)]:
+        for shape in [(64, 64, 56, 56), (33, 64, 96, 96), (3, 64, 2**14, 2**16)]:
             launch_step(shape, torch.float16)
     assert len(distinct(launches)) == sum(map(len, LARGE))
 

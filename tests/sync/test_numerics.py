@@ -215,3 +215,19 @@ def _portable_on_rank_zero(device):
 
 def test_auto_synchronises_on_the_cpu(on_ranks):
     on_ranks(3, check, CASES["three ranks"], target=Target("cpu", "auto"))
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_saved_tensors_may_come_back_in_another_layout(on_backends, residual):
+    on_backends(2, _offloaded, residual)
+
+
+def _offloaded(residual, device):
+    def offloading(layer):
+        def call(x, z):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+                return layer(x, z)
+
+        return call
+
+    check(Case(UNEVEN, layout="channels_last", residual=residual, relu=True), device, wrap=offloading)

@@ -155,6 +155,19 @@ def _wrong_kernel(folder, right, wrong, symptom, device):
     assert torch.ops.aten.batch_norm_elemt.default in [operator for operator, _ in operators.calls]
 
 
+def test_running_out_of_memory_is_no_verdict(monkeypatch):
+    monkeypatch.setattr(selection, "_launcher", lambda: "it is left out")
+    layer, x = SyncBatchNorm(3, eps_mode="clamp"), torch.randn(4, 3)
+    with fresh_auto("cpu"), primitives_on_the_cpu():
+        with (
+            mock.patch.object(self_check, "compare", side_effect=torch.OutOfMemoryError),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
+            layer(x)
+        layer(x)
+        assert list(selection._verdicts.values()) == [True]
+
+
 def test_wrong_primitives_leave_the_portable_backend(on_native):
     on_native(2, _wrong_primitives)
 

@@ -51,6 +51,7 @@ class Launch:
         self.run = run
 
     def _bind(self, compiled: Any) -> Callable[..., None]:
+        self._compiled = compiled  # Triton unloads the code once nothing holds this
         launch, fixed = _launch_function(compiled)
         driver, runtime, constants = triton.runtime.driver.active, triton.knobs.runtime, self._constants
         current_device, current_stream = driver.get_current_device, driver.get_current_stream

@@ -22,7 +22,7 @@ _TILE_BYTES = 4096  # for four warps; larger tiles make some versions of Triton 
 _TILES_PER_PROGRAM = 4  # spreads the cost of per-channel loads and of partial results
 _REDUCTION_PROGRAMS = 1024  # about eight on each multiprocessor of the largest GPUs
 _SMALL_LAYER_TILES = 16  # one program walks these in about the time that two more launches take
-_FEW_RANKS = 8
+_FEW_RANKS = 8  # as many as `channel_kernels._sum_rows` adds in a fixed order
 
 
 class Tiling(NamedTuple):
