@@ -6,8 +6,10 @@ import numpy as np
 
 from sbnconv._caller import option
 from sbnconv._text import count, listing
-from sbnconv._verify.reference import Reference
+from sbnconv._verify.reference import ExpectedOutput, Reference
 from sbnconv._verify.signal import variation
+
+_FLIPPED = 0.1  # as a share of the output's magnitude
 
 
 def caveats(names: Sequence[str], references: Sequence[Reference]) -> tuple[list[str], list[str]]:
@@ -16,13 +18,14 @@ def caveats(names: Sequence[str], references: Sequence[Reference]) -> tuple[list
     for index, name in enumerate(names):
         outputs = [each.outputs[index] for each in references if each.outputs[index].values.size]
         sound = [output for output in outputs if not output.is_weak]
+        cases = [each.case for each in references if not each.outputs[index].is_weak]
         if not outputs:
             empty.append(name)
         elif not sound:
             weak.append(name)
-        elif variation([each.case for each in references], index) <= min(o.tolerances[0] for o in sound):
+        elif variation(cases, index) <= min(output.tolerances[0] for output in sound):
             constant.append(name)
-        elif ties := sum(int(np.count_nonzero(output.ties)) for output in sound):
+        elif ties := _count_ties(outputs):
             notes.append(
                 f"Not compared: {count(ties, 'element')} of {name} so near a tie that rounding decides "
                 "the outcome."
@@ -40,3 +43,15 @@ def caveats(names: Sequence[str], references: Sequence[Reference]) -> tuple[list
             "model. That is usual only for untrained weights and for half precision."
         )
     return [name for name in names if name in (*empty, *constant, *weak)], notes
+
+
+def _count_ties(outputs: Sequence[ExpectedOutput]) -> int:
+    """Where rounding flipped a branch or changed the shape, every element of that case counts."""
+    magnitude = max(output.magnitude for output in outputs)
+    ties = 0
+    for output in outputs:
+        if not output.is_weak:
+            ties += int(np.count_nonzero(output.ties))
+        elif not output.is_compared or output.error > _FLIPPED * magnitude:
+            ties += output.values.size
+    return ties

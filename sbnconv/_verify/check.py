@@ -213,7 +213,9 @@ class OutputCheck:
                     output.add_runtime_noise(distance(output.values, corrected))
 
     def _passed(self, results: dict[Reference, list[Comparison]]) -> Verdict:
-        worst = _worst([_worst(comparisons) for comparisons in results.values()])
+        pairs = [pair for each, found in results.items() for pair in zip(each.outputs, found, strict=True)]
+        sound = [comparison for output, comparison in pairs if not output.is_weak]
+        worst = _worst(sound or [comparison for _, comparison in pairs])
         unchecked, notes = caveats(self._names, self._references)
         return Verdict(self._verification(worst.error, worst.tolerance, unchecked), None, self._notes + notes)
 

@@ -22,7 +22,7 @@ from sbnconv._data import (
 from sbnconv._errors import CannotRun
 from sbnconv._verify.case import Case, has_nan
 from sbnconv._verify.runner import Runner
-from sbnconv._verify.whole_numbers import Draw, Slot, guesses
+from sbnconv._verify.whole_numbers import Draw, Padding, Slot, guesses
 
 _logger = logging.getLogger(__name__)
 
@@ -104,11 +104,12 @@ class CaseMaker:
 
     def make_exactly(self, sizes: Sizes, recipe: Recipe, seed: int) -> Case:
         """A case by this recipe, whose outputs may hold NaN. Raises `CannotRun`."""
-        if self._draws:
-            case = self._try(sizes, recipe, seed, is_padded=True)
-            if case is not None:
+        # Where the longest always filled the axis, a graph that froze `lengths.max()` would pass.
+        paddings = [Padding.ALL, Padding.ALL_BUT_ONE] if recipe.pattern is noise else [Padding.ALL_BUT_ONE]
+        for padding in paddings if self._draws else ():
+            if case := self._try(sizes, recipe, seed, padding):
                 return case
-        return self._run(sizes, recipe, seed, is_padded=False)
+        return self._run(sizes, recipe, seed, Padding.NONE)
 
     def _first(self, sizes: Sizes, recipe: Recipe, seed: int) -> Case:
         recipes = [recipe, _POSITIVE, _UNCHANGED] if self._floats else [recipe]
@@ -129,11 +130,13 @@ class CaseMaker:
     def _choose_draws(self, sizes: Sizes, recipe: Recipe, seed: int) -> Case:
         """Settles on the most telling guess that the model accepts, for each input of whole numbers."""
         if not self._guesses:
-            return self._run(sizes, recipe, seed, is_padded=False)
+            return self._run(sizes, recipe, seed, Padding.NONE)
 
         def attempt(draws: dict[int, Draw]) -> Case | None:
             self._draws = draws
-            return self._try(sizes, recipe, seed, True) or self._try(sizes, recipe, seed, False)
+            return self._try(sizes, recipe, seed, Padding.ALL_BUT_ONE) or self._try(
+                sizes, recipe, seed, Padding.NONE
+            )
 
         best = {index: draws[0] for index, draws in self._guesses.items()}
         if case := attempt(best):
@@ -146,7 +149,7 @@ class CaseMaker:
                 break
         else:
             self._draws = safest
-            return self._run(sizes, recipe, seed, is_padded=False)
+            return self._run(sizes, recipe, seed, Padding.NONE)
         for index, draws in self._guesses.items():
             for draw in draws[: draws.index(chosen[index])]:
                 if better := attempt({**chosen, index: draw}):
@@ -155,25 +158,25 @@ class CaseMaker:
         self._draws = chosen
         return case
 
-    def _try(self, sizes: Sizes, recipe: Recipe, seed: int, is_padded: bool) -> Case | None:
+    def _try(self, sizes: Sizes, recipe: Recipe, seed: int, padding: Padding) -> Case | None:
         try:
-            case = self._run(sizes, recipe, seed, is_padded)
+            case = self._run(sizes, recipe, seed, padding)
         except CannotRun as error:
             _logger.debug("The model refuses a guess at its whole-number inputs: %s", error)
             return None
         return None if has_nan(case.expected) else case
 
-    def _run(self, sizes: Sizes, recipe: Recipe, seed: int, is_padded: bool) -> Case:
-        inputs = self._inputs(sizes, recipe, seed, is_padded)
+    def _run(self, sizes: Sizes, recipe: Recipe, seed: int, padding: Padding) -> Case:
+        inputs = self._inputs(sizes, recipe, seed, padding)
         [expected] = self._original.run([inputs])
         again = partial(self.make, recipe=recipe, seed=seed)
         return Case(inputs, expected, self._examples.sizes_of(inputs), recipe.name, at=again)
 
-    def _inputs(self, sizes: Sizes, recipe: Recipe, seed: int, is_padded: bool) -> Arrays:
+    def _inputs(self, sizes: Sizes, recipe: Recipe, seed: int, padding: Padding) -> Arrays:
         if recipe.pattern is None:
             inputs = self._examples.at(sizes)
-            return self._cast(self._with_whole_numbers(inputs, np.random.default_rng(seed), is_padded))
-        inputs = self._patterns(sizes, recipe.pattern, seed, is_padded)
+            return self._cast(self._with_whole_numbers(inputs, np.random.default_rng(seed), padding))
+        inputs = self._patterns(sizes, recipe.pattern, seed, padding)
         for index in self._floats:
             values = recipe.gain * inputs[index] + recipe.shift
             if recipe.span is None:
@@ -183,17 +186,17 @@ class CaseMaker:
                 inputs[index] = low + (high - low) * (1 + np.tanh(values / 2)) / 2
         return self._cast(inputs)
 
-    def _patterns(self, sizes: Sizes, pattern: Pattern, seed: int, is_padded: bool) -> Arrays:
+    def _patterns(self, sizes: Sizes, pattern: Pattern, seed: int, padding: Padding) -> Arrays:
         random = np.random.default_rng(seed)
         inputs = self._examples.at(sizes)
         for index in self._floats:
             inputs[index] = pattern(inputs[index].shape, random)
-        return self._with_whole_numbers(inputs, random, is_padded)
+        return self._with_whole_numbers(inputs, random, padding)
 
-    def _with_whole_numbers(self, inputs: Arrays, random: np.random.Generator, is_padded: bool) -> Arrays:
+    def _with_whole_numbers(self, inputs: Arrays, random: np.random.Generator, padding: Padding) -> Arrays:
         shapes = [array.shape for array in inputs]
         for index, draw in self._draws.items():
-            inputs[index] = draw(Slot(self._examples.arrays[index], shapes[index], shapes, random, is_padded))
+            inputs[index] = draw(Slot(self._examples.arrays[index], shapes[index], shapes, random, padding))
         return inputs
 
     def _cast(self, inputs: Arrays) -> Arrays:
@@ -208,7 +211,7 @@ class CaseMaker:
         is_flat = all(self._examples.arrays[index].ndim <= 2 for index in self._floats)
         is_small = sum(array.size for array in self._examples.at({BATCH: 1})) < 4096
         samples = _SAMPLES_FOR_SCALING if is_flat and is_small else min(self._examples.batch_size, 2)
-        patterns = self._patterns({BATCH: samples}, pattern, 0, is_padded=False)
+        patterns = self._patterns({BATCH: samples}, pattern, 0, Padding.NONE)
 
         def measure(scale: Scale, index: int) -> LayerFit | None:
             inputs = patterns.copy()

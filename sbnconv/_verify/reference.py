@@ -66,6 +66,7 @@ class ExpectedOutput:
         self.ties = np.zeros(values.shape, bool)
         self.is_float = values.dtype.kind == "f"
         self.is_compared = True
+        self.error = 0.0  # in the last comparison that passed
         self._precision = precision
         self._most_flips = 0  # in one sample of the noise
         self._most_size_change = 0
@@ -157,6 +158,7 @@ class ExpectedOutput:
             distances[beyond] = 0
             errors = largest_by_part(distances, self._parts)
             part = int(errors.argmax())
+            self.error = float(errors[part])
             return Comparison(float(errors[part]), float(tolerances[part]))
         errors = largest_by_part(np.where(beyond, distances, 0), self._parts)
         part = int((errors / np.maximum(tolerances, np.finfo(np.float32).tiny)).argmax())

@@ -33,16 +33,16 @@ def variation(cases: Sequence[Case], index: int) -> float:
 
     It is infinite where the input decides which rows there are, as that is a signal in itself.
     """
-    arrays = [case.expected[index] for case in cases]
+    arrays = [case.expected[index] for case in cases if case.expected[index].size]
     if _has_rows_chosen(cases, index):
         return float("inf")
     has_batch = all(case.expected[index].shape[:1] == (case.batch_size,) for case in cases)
     alike: dict[tuple[int, ...], Arrays] = defaultdict(list)
     for array in arrays:
-        for sample in array if has_batch else [array]:
+        for sample in array[:, None] if has_batch else [array]:
             alike[sample.shape].append(sample)
     if all(len(samples) == 1 for samples in alike.values()):
-        return max(_difference(array, array.flat[:1]) for array in arrays)
+        return max((_difference(array, array.flat[:1]) for array in arrays), default=0.0)
     return max(_difference(samples[0], other) for samples in alike.values() for other in samples)
 
 

@@ -7,6 +7,7 @@ accepts is used.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 
 import numpy as np
@@ -14,8 +15,17 @@ import numpy as np
 from sbnconv._data import BATCH, Array, Examples, natural_like, repeat_to
 
 _LENGTH_NAME = re.compile(r"(^|_|i|o|x)(len|lens|length|lengths)($|_)", re.IGNORECASE)
+_MASK_NAME = re.compile(r"masks?($|_|\d)")
 _SHORTEST_SEQUENCE = 8
 _SMALL_TABLE = 16
+
+
+class Padding(Enum):
+    """Which sequences of a batch end before their axis does."""
+
+    ALL = auto()
+    ALL_BUT_ONE = auto()  # as when a batch is padded to its longest
+    NONE = auto()
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,7 @@ class Slot:
     shape: tuple[int, ...]
     shapes: Sequence[tuple[int, ...]]  # of all inputs
     random: np.random.Generator
-    is_padded: bool  # whether sequences may be shorter than their axis
+    padding: Padding
 
 
 Draw = Callable[[Slot], Array]
@@ -46,7 +56,7 @@ def guesses(examples: Examples, index: int, table_sizes: Callable[[], Sequence[i
     is_one_per_sample = example.ndim == 1 and len(example) == examples.batch_size
     is_named_length = bool(_LENGTH_NAME.search(name)) and example.size <= examples.batch_size
 
-    if example.dtype.kind == "b" or ("mask" in name and np.isin(example, (0, 1)).all()):
+    if example.dtype.kind == "b" or (_MASK_NAME.search(name) and np.isin(example, (0, 1)).all()):
         masks: list[Draw] = [partial(_mask, keep=True), partial(_mask, keep=False)]
         return [*(masks[::-1] if "pad" in name else masks), _resampled, _unchanged]
     if is_float and not is_named_length:
@@ -84,14 +94,14 @@ def _sequence_axes(examples: Examples, index: int) -> list[tuple[int, int]]:
 
 
 def _lengths(slot: Slot, axis: tuple[int, int]) -> Array:
-    """The longest first, as packing needs. In a batch it fills the axis, as padding makes it."""
+    """The longest first, as packing needs."""
     shape = slot.shapes[axis[0]]
     full = shape[axis[1]]
     lengths = np.full(slot.shape, full).ravel()
-    if slot.is_padded:
+    if slot.padding is not Padding.NONE:
         # If time is really a shorter axis, some lengths must end inside that one too.
         ends = sorted({size for size in shape[1:] if _SHORTEST_SEQUENCE <= size < full} | {full})
-        first = 1 if len(lengths) > 1 else 0
+        first = 1 if len(lengths) > 1 and slot.padding is Padding.ALL_BUT_ONE else 0
         for row in range(first, len(lengths)):
             lengths[row] = max(1, ends[(row - first) % len(ends)] * slot.random.uniform(0.5, 0.9))
     return np.sort(lengths)[::-1].reshape(slot.shape)
@@ -99,14 +109,14 @@ def _lengths(slot: Slot, axis: tuple[int, int]) -> Array:
 
 def _relative_lengths(slot: Slot) -> Array:
     shares = np.sort(slot.random.uniform(0.5, 0.9, slot.shape), axis=None)[::-1]
-    if shares.size > 1:
+    if shares.size > 1 and slot.padding is Padding.ALL_BUT_ONE:
         shares[0] = 1
-    return shares.reshape(slot.shape) if slot.is_padded else np.ones(slot.shape)
+    return shares.reshape(slot.shape) if slot.padding is not Padding.NONE else np.ones(slot.shape)
 
 
 def _mask(slot: Slot, keep: bool) -> Array:
     """`keep` at the start of the last axis, and its opposite on the padding at the end."""
-    if not slot.shape or not slot.is_padded:
+    if not slot.shape or slot.padding is Padding.NONE:
         return np.full(slot.shape, keep)
     *leading, length = slot.shape
     one_per_sample = [size if axis == 0 else 1 for axis, size in enumerate(leading)]

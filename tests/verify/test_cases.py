@@ -148,3 +148,14 @@ def test_a_class_for_each_sample_is_not_taken_for_a_length():
     table = np.arange(10.0)
     classes = values_of(lambda z, y: z + table[y, None], 1, (10,), z=((1, 100), "f4"), y=((1,), "i8"))
     assert len(np.unique(np.concatenate(classes))) > 4
+
+
+def test_even_the_longest_of_a_fixed_batch_is_sometimes_short():
+    inputs = {"x": ((4, 8, 50), "f4"), "lengths": ((4,), "i8")}
+    lengths = values_of(lambda x, lengths: x[..., : lengths.max()], 1, axes=[{}, {}], **inputs)
+    assert {each.max() == 50 for each in lengths} == {False, True}
+
+
+def test_a_masked_image_is_no_mask():
+    images = values_of(np.negative, 0, masked_image=((1, 3, 8, 8), "f4"))
+    assert len(np.unique(images[0])) > 100

@@ -178,6 +178,7 @@ ODD_OUTPUTS = {
     "a whole scalar": lambda x: np.int64(1000 * x.max()),
     "booleans": lambda x: x > 0,
     "text": lambda x: np.where(x[:, 0, 0] > 0, "yes", "no").astype(object),
+    "a text for each sample": lambda x: np.where(x[:, 0, 0, 0] > 0, "yes", "no").astype(object),
     "doubles": lambda x: x.astype("f8") ** 3,
 }
 
@@ -197,3 +198,24 @@ def test_scalar_and_empty_inputs():
 
     assert verdict(model, model, examples).problem is None
     assert verdict(model, lambda *inputs: model(*inputs) * 1.001, examples).problem
+
+
+def test_a_detector_that_finds_nothing_in_some_cases():
+    def model(x):
+        return x.reshape(-1, 4)[: 5 * (len(x) > 1)]
+
+    assert verdict(model, model).verification.unchecked == []
+
+
+def test_a_branch_that_rounding_flips_is_a_tie_and_sets_no_tolerance():
+    sample = np.linspace(0.1, 0.9, 32, dtype="f4")[None]
+
+    def model(x):
+        return x * (-1 if 0 < abs(x - sample).max() < 1e-3 else 1)
+
+    def graph(x):
+        return x * (-1 if abs(x - sample).max() < 1e-3 else 1)
+
+    result = verdict(model, graph, image(axes={}, shape=(1, 32), data=[[sample]]))
+    assert (result.problem, result.verification.tolerance < 1e-4) == (None, True)
+    assert result.notes[0].startswith("Not compared: 32 elements")
