@@ -59,7 +59,7 @@ def assert_sound(launches):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_schedule_compiles_without_spills_or_atomics(dtype):
-    """Fusions and GPUs take turns, and begin elsewhere for each type: all of them would take 15 minutes."""
+    """Fusions and GPUs take turns, and begin elsewhere for each type: all pairs would take too long."""
     turns = itertools.cycle(itertools.product((80, 90), FUSIONS))
     for shape, (capability, fused) in zip(
         shape_for_each_schedule(dtype), itertools.islice(turns, DTYPES.index(dtype), None), strict=False
