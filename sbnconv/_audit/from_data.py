@@ -82,7 +82,7 @@ def _match_layers(loaded: LoadedModel, weights: WeightFacts) -> dict[Layer, Laye
     _require_layers(loaded.module, layers, weights)
     by_name = {each.name: each for each in weights.layers}
     known = {}
-    for layer, saved in saved_layers(layers, loaded.contents).items():
+    for layer, saved in saved_layers(layers, loaded.contents, loaded.file_keys).items():
         own = by_name.get(saved[0].name) if saved else None
         known[layer] = own or LayerFacts(layer, layer.channels, {})
     return known

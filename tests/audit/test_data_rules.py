@@ -323,6 +323,12 @@ class TestFiles:
         assert repaired(images()).isfinite().all()
         assert torch.equal(repaired.stem.bn.running_var, model.stem.bn.running_var)
 
+    def test_layers_keep_the_files_names_when_their_statistics_are_alike(self, x, file, tmp_path):
+        weights = {f"model.{key}": value for key, value in digit_net().state_dict().items()}
+        flags = ("--data", array_file(tmp_path / "x.npy", x), "--model", f"{__name__}:digit_net")
+        report = cli_json("audit", save(weights, file), *flags, "--select", "stale-statistics")
+        assert report["findings"][0]["where"] == ["model.1", "model.4", "model.7"]
+
     def test_weights_that_do_not_fit_are_a_finding(self, net, file, data):
         report = cli_json("audit", save(net.state_dict(), file), "--data", data, *SHAPES, status=1)
         assert report["findings"][0]["rule"] == "model-mismatch"
