@@ -22,6 +22,7 @@ def imported(*args):
     return result.stdout, set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [None, *COMMANDS])
 def test_help_has_examples_and_imports_nothing_heavy(command):
     text, packages = imported(*filter(None, [command, "--help"]))
@@ -36,6 +37,7 @@ def test_convert_imports_neither_torch_nor_numpy(tmp_path):
     assert not packages & {"torch", "numpy"}
 
 
+@pytest.mark.slow
 def test_audit_imports_only_what_it_needs():
     _, packages = imported("audit", SAMPLES / "shapes.pt", "--key", "", "--ignore", "needs-trust")
     assert not packages & {"torch", "onnx", "pydantic", "jinja2"}
@@ -106,6 +108,7 @@ def test_the_notes_of_an_error_keep_their_lines(monkeypatch):
     assert cli_json("convert", "in.pt", status=2)["notes"] == ["def build():\n    ...\x07"]
 
 
+@pytest.mark.slow
 def test_the_library_imports_no_torch():
     code = "import sys, sbnconv; from sbnconv import *; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
@@ -128,6 +131,7 @@ def test_json_is_printed_on_failure_too(command, arguments):
     assert report["error"]
 
 
+@pytest.mark.slow
 def test_a_model_that_prints_does_not_spoil_the_json(tmp_path):
     shutil.copy(SAMPLES / "shapes.py", tmp_path / "noisy_shapes.py")
     with (tmp_path / "noisy_shapes.py").open("a") as file:
@@ -149,6 +153,7 @@ def test_names_from_a_file_stay_text(tmp_path):
     assert cli_json("convert", path)["layers"][0]["name"] == name
 
 
+@pytest.mark.slow
 def test_output_survives_a_terminal_without_unicode(tmp_path):
     path = save(nn.ModuleDict({"层": nn.BatchNorm1d(2)}).state_dict(), tmp_path / "in.pt")
     for command in ("convert", "audit"):
@@ -161,6 +166,7 @@ def test_output_survives_a_terminal_without_unicode(tmp_path):
         assert (result.returncode, r"\u5c42" in result.stdout) == (0, True), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_progress_is_shown_on_a_terminal_only(tmp_path):
     import pty

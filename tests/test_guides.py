@@ -17,7 +17,10 @@ from sbnconv import nn as sync
 from tests.equality import assert_same
 from tests.helpers import ROOT, SAMPLES, load
 
-pytestmark = pytest.mark.skipif(shutil.which("sh") is None, reason="the guides are written for a POSIX shell")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(shutil.which("sh") is None, reason="the guides are written for a POSIX shell"),
+]
 
 
 def run(script, folder):

@@ -3,6 +3,7 @@
 import logging
 import re
 
+import pytest
 import torch
 from torch import nn
 
@@ -41,6 +42,7 @@ def test_names_from_a_file_stay_text_in_the_log(capsys):
     assert capsys.readouterr().err.endswith("Folded \\x1b[2J\n")
 
 
+@pytest.mark.slow
 def test_an_export_silences_torch_but_not_the_application(tmp_path):
     records = []
     handler = logging.Handler()

@@ -63,6 +63,7 @@ def test_converting_in_place_through_a_link_keeps_the_link_and_the_mode(tmp_path
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("extra", [(), ("--model", f"{SAMPLES / 'shapes.py'}:build")], ids=["file", "model"])
 def test_a_full_disk(old, extra):
@@ -112,6 +113,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_an_interruption(old, name):

@@ -14,6 +14,8 @@ from tests.audit import rule_reference
 from tests.audit.support import found, paste
 from tests.helpers import ROOT, SAMPLES, cli, cli_error, cli_json, cli_process, load, save
 
+pytestmark = pytest.mark.slow
+
 HEALTHY, WRAPPED, FAULTY = (SAMPLES / f"shapes{kind}.pt" for kind in ("", "_ddp", "_faulty"))
 AWKWARD = "[red]x[/red]\x1b[2J\n<script>alert('&')</script>\u202e\ud800"
 PLAIN_ENVIRONMENT = {k: v for k, v in os.environ.items() if not re.search("COLOR|COLUMNS|TTY_", k)}

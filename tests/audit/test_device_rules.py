@@ -11,6 +11,8 @@ import sbnconv
 from tests.audit.support import BN, absent, faults, found, images, paste, save_on, tensors, trained
 from tests.helpers import SAMPLES, cli_error, cli_json, load, save
 
+pytestmark = pytest.mark.slow
+
 
 def stepped(model, optimizer_class=torch.optim.Adam):
     optimizer = optimizer_class(model.parameters())

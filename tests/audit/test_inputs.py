@@ -41,6 +41,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format(model, tmp_path, name):
     model.block1.bn.running_var[2] = -1
@@ -89,6 +90,7 @@ def test_a_file_without_tensors_says_so(file):
     assert cli("audit", file).stdout.endswith("No weights were checked\n")
 
 
+@pytest.mark.slow
 class TestNumpyArrays:
     @pytest.fixture
     def arrays(self, model):
@@ -152,6 +154,7 @@ def test_tensors_that_cannot_be_read_are_named(any_form):
     assert [note.rpartition(": ")[2] for note in notes] == ["packed", "quantized", "wrapped"]
 
 
+@pytest.mark.slow
 class TestLiveModels:
     def test_the_report(self, model):
         report = sbnconv.audit(model)
@@ -205,6 +208,7 @@ class TestLiveModels:
             sbnconv.audit("nowhere.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layers", "channels", "devices", "warnings"),
     [
@@ -222,6 +226,7 @@ def test_public_checkpoints(public_checkpoints, name, layers, channels, devices,
     assert (report.devices, rules(report, "error", "warning")) == (devices, warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layers"),
     [

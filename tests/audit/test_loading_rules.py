@@ -12,6 +12,8 @@ from sample_models.shapes import build
 from tests.audit.support import absent, found, images, paste
 from tests.helpers import SAMPLES, cli_error, cli_json, load, save
 
+pytestmark = pytest.mark.slow
+
 SPEC = f"{SAMPLES / 'shapes.py'}:build"
 
 

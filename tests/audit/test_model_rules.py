@@ -15,6 +15,8 @@ from sbnconv._audit.activations import ACTIVATING_LAYERS
 from tests.audit.support import absent, borrowed_class, faults, found, images, paste, trained
 from tests.helpers import ROOT, cli, cli_error, cli_json, load, save
 
+pytestmark = pytest.mark.slow
+
 
 class OwnForward(nn.BatchNorm2d):
     def __init__(self, *args, **kwargs):

@@ -44,6 +44,7 @@ def test_a_healthy_file_is_read_once_however_many_views_share_it(file):
     assert total < 1.1 * file.stat().st_size
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_on_a_large_bad_tensor(file):
     weight = torch.ones(4000, 4000)
     weight[-1, 0] = math.nan
@@ -53,6 +54,7 @@ def test_memory_stays_flat_on_a_large_bad_tensor(file):
     assert peak < weight.nbytes / 4
 
 
+@pytest.mark.slow
 def test_views_past_the_allowance_are_named(file):
     base = torch.ones(1_000_000)
     base[-1] = math.nan
@@ -85,6 +87,7 @@ def test_expanded_tensors_cost_what_they_store(file):
     assert cli("audit", file, "--layers", "--html", file.with_suffix(".html")).exit_code == 1
 
 
+@pytest.mark.slow
 def test_cycles_and_exponential_sharing(whole):
     model = nn.BatchNorm1d(2)
     model.running_var[0] = -1
@@ -113,6 +116,7 @@ def test_attributes_of_the_wrong_type(model, file, value):
     assert set(faults(file)) <= {"unregistered-tensor"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.bool, torch.complex64], ids=str)
 @pytest.mark.parametrize("values", [[], [0.0], [-1.7e308, 1.7e308], [5e-324], [math.nan]], ids=str)
 def test_extreme_statistics_can_be_shown_and_compared(file, dtype, values):
@@ -123,6 +127,7 @@ def test_extreme_statistics_can_be_shown_and_compared(file, dtype, values):
     assert "1 BatchNorm" in result.stdout
 
 
+@pytest.mark.slow
 def test_mutations_give_a_report_or_our_error(file):
     model = nn.DataParallel(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)

@@ -168,6 +168,7 @@ def test_the_parsers_log_does_not_carry_names_to_the_terminal(file, caplog):
     assert caplog.records == []
 
 
+@pytest.mark.slow
 def test_mutations_give_a_report_or_our_error(file):
     original, rng, outcomes = graph(file).read_bytes(), random.Random(0), set()
     for _ in range(400):

@@ -9,6 +9,8 @@ from sample_models.shapes import build
 from tests.audit.support import absent, faults, found, images, loader, paste, recalibrated, trained
 from tests.helpers import save
 
+pytestmark = pytest.mark.slow
+
 LAYERS = ["stem.bn", "block1.bn", "block2.bn", "head.bn"]
 
 

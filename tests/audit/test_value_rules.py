@@ -11,6 +11,8 @@ import sbnconv
 from tests.audit.support import absent, faults, found, images, paste, recalibrated
 from tests.helpers import load, save
 
+pytestmark = pytest.mark.slow
+
 NAN, INF = math.nan, math.inf
 
 

@@ -47,6 +47,7 @@ def test_an_archive_of_arrays(tmp_path):
     assert all(np.array_equal(read_array(root[key]), arrays[key]) for key in arrays)
 
 
+@pytest.mark.slow
 def test_detectron2s_weights_have_layers_and_load_into_a_model(tmp_path):
     path = pickled({"model": ARRAYS, "__author__": "someone"}, tmp_path)
     assert [layer.name for layer in Contents(path).layers] == ["model.1"]

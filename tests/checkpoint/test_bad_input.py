@@ -22,6 +22,7 @@ from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
 SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -173,6 +174,7 @@ def test_limits(tmp_path, monkeypatch, instructions, limit):
     assert limit in cli_error("convert", tmp_path / "in.pkl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [0, 2, 4])
 def test_looking_ahead_meets_the_same_limit_sooner(tmp_path, monkeypatch, protocol):
     path, value = tmp_path / "in.pkl", [(n, "\x94]" * (n % 200), 0.5) for n in range(3000)]
@@ -239,6 +241,7 @@ def test_nesting_just_inside_the_limit_is_rewritten(tmp_path):
     assert depth == 1900
 
 
+@pytest.mark.slow
 def test_a_module_with_two_to_the_sixty_names_converts(tmp_path):
     model, tuples = torch.nn.BatchNorm1d(2), ()
     for _ in range(60):
@@ -252,6 +255,7 @@ def test_a_module_with_two_to_the_sixty_names_converts(tmp_path):
 MUTATIONS = 300
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:invalid escape")
 @pytest.mark.parametrize("name", WRITERS | OTHER_FORMS)
 def test_mutations_give_a_result_or_our_error(tmp_path, name):

@@ -17,6 +17,7 @@ from tests.equality import assert_same
 from tests.helpers import cli_error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_format_is_recognised_by_content_and_gives_layers_and_weights(tmp_path, name):
     path = saved_as(name, tmp_path)
@@ -75,6 +76,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_tensors_that_two_ranks_sharded_are_put_together(tmp_path):
     folder = tmp_path / "dcp"
     ranks = [subprocess.Popen([sys.executable, "-c", SHARDED_SAVE, str(rank), folder]) for rank in (0, 1)]

@@ -136,6 +136,7 @@ def rewritten(path):
     return out
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(value=TREES, zipped=st.booleans(), protocol=st.integers(1, 5))
 def test_any_value_survives(tmp_path_factory, value, zipped, protocol):
@@ -146,6 +147,7 @@ def test_any_value_survives(tmp_path_factory, value, zipped, protocol):
     assert_same(expected, load(out, mmap=True))
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(tensor=tensors(DTYPES + ZIP_ONLY_DTYPES))
 def test_values_are_torchs(tmp_path_factory, tensor):
@@ -329,6 +331,7 @@ def test_a_legacy_window_on_a_storage_has_the_right_values(tmp_path):
     assert load(rewritten(path)).tolist() == load(path).tolist() == [11, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["retinaface_mnet025.pth", "minifasnet_v2.pth", "resnet20.th", "affnet_py2.pth", "fastestdet.pth"]
 )

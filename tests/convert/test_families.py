@@ -80,6 +80,7 @@ def test_pytorchvideos_local_groups_are_mentioned(tmp_path):
     assert any("make_process_group" in note for note in cli_json("convert", path)["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [("sync",), ("torch-sync", "sync")])
 @pytest.mark.parametrize("example", [None, batch(4)], ids=["unseen", "seen"])
 @pytest.mark.parametrize("family", ["vacancy", "fairscale", "apex", "horovod", "openmmlab", "encoding"])
@@ -113,6 +114,7 @@ def test_plain_goes_by_the_input_rather_than_an_unchecked_name(route):
         assert type(sbnconv.convert(by_name, "plain")) is nn.BatchNorm2d
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("fuse_relu", [False, True])
 @pytest.mark.parametrize("training", [False, True])

@@ -126,6 +126,7 @@ def test_several_models_and_the_rest_of_a_cuda_checkpoint(tmp_path):
     assert "Choose one of: model, ema.net" in cli_error("convert", path, "--key", "teacher")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("wrap", [torch.compile, torch.fx.symbolic_trace])
 def test_layers_inside_compiled_and_traced_models(tmp_path, wrap):
@@ -141,6 +142,7 @@ def test_a_subclass_is_kept_in_a_file_but_one_converted_live_converts_back(tmp_p
     assert_same(Tweaked(3), load(tmp_path / "b.plain.pt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["sync", "plain"])
 @pytest.mark.parametrize("family", foreign.LAYERS)
 def test_foreign_files_load_without_their_packages(tmp_path, monkeypatch, family, to):
@@ -232,6 +234,7 @@ def test_weights_alone_are_explained_and_copied_only_on_request(tmp_path):
     assert_same(load(path, map_location="cpu"), torch.load(tmp_path / "in.sync.pt", weights_only=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [None, "cuda"])
 def test_model_builds_loads_converts_and_saves_whole(tmp_path, device):
     out = tmp_path / "out.pt"
@@ -272,6 +275,7 @@ def test_key_takes_any_name_of_a_shared_model(tmp_path):
     assert type(result["ema"].average[1]) is nn.BatchNorm2d
 
 
+@pytest.mark.slow
 def test_key_goes_on_into_a_whole_model(tmp_path):
     model = load(SAMPLES / "shapes.pt")
     path = save({"ema": torch.optim.swa_utils.AveragedModel(model)}, tmp_path / "in.pt")

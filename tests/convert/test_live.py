@@ -82,6 +82,7 @@ def test_timm_layers_keep_their_activation():
     assert_same(original, sbnconv.convert(model, "plain"))
 
 
+@pytest.mark.slow
 def test_wrappers_stay_and_data_parallel_follows_its_layers():
     wrapped = nn.DataParallel(sample())
     original = copy.deepcopy(wrapped)

@@ -41,6 +41,7 @@ def assert_behaves_as_network(model):
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["sync", "plain", "torch-sync", "same"])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_converted_file_runs_and_trains_as_it_did(tmp_path, to, zipped):

@@ -8,6 +8,8 @@ from sbnconv import SbnconvError, export_onnx
 from tests.export.models import Custom, assert_matches, images, interface
 from tests.helpers import cli_json, save
 
+pytestmark = pytest.mark.slow
+
 FIXED_BATCH = {
     "reshapes to one row": lambda y: y.reshape(1, 144),
     "loops over samples": lambda y: torch.stack([sample.sum() for sample in y]),

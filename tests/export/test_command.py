@@ -11,6 +11,8 @@ from tests.convert import foreign
 from tests.export.models import Custom, assert_matches, convnet, images, interface, operators, seasoned
 from tests.helpers import cli, cli_error, cli_json, cli_process, save
 
+pytestmark = pytest.mark.slow
+
 SHAPE = ("--input", "1x3x8x8")
 SOURCE = """
 import torch

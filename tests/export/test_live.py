@@ -23,6 +23,8 @@ from tests.export.models import (
     verdicts,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_file_with_a_dynamic_batch_and_no_batchnorm(out, capfd):
     model = convnet()

@@ -11,6 +11,8 @@ from tests.export.models import interface, operators
 from tests.fold.graphs import Graph, run
 from tests.helpers import cli_error, cli_json, cli_process
 
+pytestmark = pytest.mark.slow
+
 
 def small(*shape, **options):
     g = Graph(*(shape or (4, 6, 6)), **options)
@@ -33,7 +35,6 @@ def assert_same(path, model, tolerance=1e-5, batch_size=2):
         np.testing.assert_allclose(actual, expected, atol=tolerance)
 
 
-@pytest.mark.slow
 def test_a_real_process_folds_without_torch_and_prints_only_a_summary(path):
     before = path.read_bytes()
     result = cli_process("export", "--onnx", path.name, python_args=["-X", "importtime"], cwd=path.parent)
@@ -46,7 +47,6 @@ def test_a_real_process_folds_without_torch_and_prints_only_a_summary(path):
     assert operators(path.with_name("model.folded.onnx")) == ["Conv", "Relu"]
 
 
-@pytest.mark.slow
 def test_the_public_face_detector(public_checkpoints, out):
     source = public_checkpoints / "ultraface_rfb320.onnx"
     result = cli_json("export", source, "-o", out)

@@ -16,6 +16,8 @@ from sbnconv._fold.affine import Affine
 from tests.export.models import Custom, assert_matches, convnet, images, seasoned
 from tests.helpers import cli, cli_json
 
+pytestmark = pytest.mark.slow
+
 
 class Block(nn.Module):
     def __init__(self):

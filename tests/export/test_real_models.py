@@ -7,6 +7,8 @@ from sbnconv import export_onnx
 from tests.export.models import assert_matches, operators, seasoned
 from tests.helpers import cli_json
 
+pytestmark = pytest.mark.slow
+
 timm = pytest.importorskip("timm")
 
 

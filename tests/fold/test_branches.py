@@ -12,6 +12,7 @@ def total(g, *branches):
     return reduce(lambda left, right: g.op("Add", left, right), branches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spatial_dims", [1, 2, 3])
 @pytest.mark.parametrize("group", [1, 2, 4])
 @pytest.mark.parametrize("identity", ["none", "bare", "batchnorm"])

@@ -34,6 +34,7 @@ def assert_fault(model, step):
     assert step in str(result.steps[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forwards", [False, True])
 @pytest.mark.parametrize("name", PASSES)
 def test_a_small_fault_is_found_past_every_operator(monkeypatch, name, forwards):

@@ -80,6 +80,7 @@ STOPS = {
 }
 
 
+@pytest.mark.slow
 @each_direction
 @pytest.mark.parametrize("name", PASSES)
 def test_passes(name, forwards):

@@ -66,6 +66,7 @@ def test_not_forward_into_conv_transpose():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forwards", [False, True])
 @pytest.mark.parametrize("bias_shape", [None, (), (4,), (1, 4)])
 @pytest.mark.parametrize(("trans_a", "trans_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])

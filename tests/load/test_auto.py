@@ -196,6 +196,7 @@ class TestLookAlikes:
         assert "If it is timm:resnetblur18" in result.notes[0]
 
 
+@pytest.mark.slow
 class TestFolders:
     @pytest.mark.slow
     @pytest.mark.parametrize("name", ["TimmWrapperForImageClassification", "TimmWrapperModel"])

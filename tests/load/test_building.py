@@ -45,6 +45,7 @@ def no_network(monkeypatch):
     return cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [BUILD, "sample_models.shapes:build"])
 def test_wrapped_cuda_weights_load(spec):
     loaded = load_model(SAMPLES / "shapes_ddp.pt", LoadOptions(spec))
@@ -52,6 +53,7 @@ def test_wrapped_cuda_weights_load(spec):
     assert list(loaded.devices) == ["cuda:0"]
 
 
+@pytest.mark.slow
 def test_library_specs_take_arguments_and_download_nothing(tmp_path, no_network):
     timm, torchvision = pytest.importorskip("timm"), pytest.importorskip("torchvision")
     attempts = no_network()
@@ -64,6 +66,7 @@ def test_library_specs_take_arguments_and_download_nothing(tmp_path, no_network)
     assert attempts == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -97,6 +100,7 @@ def test_weights_without_a_model_say_what_to_pass(tmp_path):
         built(tmp_path, weights(), None)
 
 
+@pytest.mark.slow
 def test_several_sets_are_listed_and_key_picks_one(tmp_path):
     ema = {key: value * 2 for key, value in weights().items()}
     value = {"model": weights(), "extra": {"ema": ema}, "best": torch.ones(())}
@@ -105,6 +109,7 @@ def test_several_sets_are_listed_and_key_picks_one(tmp_path):
     assert_same(ema, dict(built(tmp_path, value, key="extra.ema").module.state_dict()))
 
 
+@pytest.mark.slow
 def test_a_prefix_on_every_key_is_taken_off(tmp_path):
     loaded = built(tmp_path, nn.ModuleDict({"net": load(SAMPLES / "shapes.pt")}).state_dict())
     assert_same(weights(), loaded.module.state_dict())
@@ -112,6 +117,7 @@ def test_a_prefix_on_every_key_is_taken_off(tmp_path):
     assert "prefix `net.`" in loaded.notes[0]
 
 
+@pytest.mark.slow
 def test_a_prefix_on_some_keys_is_named_and_the_remedy_works(tmp_path):
     wrapper = nn.ModuleDict({"net": load(SAMPLES / "shapes.pt"), "top": nn.Linear(4, 2)})
     value = {"state_dict": wrapper.state_dict()}
@@ -125,6 +131,7 @@ def test_another_classifier_is_named(tmp_path):
         built(tmp_path, weights(), model_args={"num_classes": 9})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_metadata", [True, False])
 def test_a_missing_counter_is_judged_as_torch_does(tmp_path, with_metadata):
     state = weights() if with_metadata else dict(weights())
@@ -136,6 +143,7 @@ def test_a_missing_counter_is_judged_as_torch_does(tmp_path, with_metadata):
         assert torch.equal(built(tmp_path, state).module.stem.bn.running_var, state["stem.bn.running_var"])
 
 
+@pytest.mark.slow
 def test_casts_are_said_and_tensors_without_values_refused(tmp_path):
     assert "torch.float16" in built(tmp_path, load(SAMPLES / "shapes.pt").half()).notes[0]
     with pytest.raises(SbnconvError, match=r"no plain values for stem.conv.weight.*\(meta\)"):
@@ -171,6 +179,7 @@ def test_a_transformers_folder_needs_no_model_and_loads_strictly(tmp_path):
         load_model(tmp_path, LoadOptions(model_args={"depths": [2]}))
 
 
+@pytest.mark.slow
 def test_detr_builds_its_backbone_without_the_network(hub_folder, no_network):
     pytest.importorskip("transformers")
     folder = hub_folder("facebook/detr-resnet-50")
@@ -205,6 +214,7 @@ def test_examples_take_the_dtype_of_the_weights_not_of_the_norms():
     assert (x.dtype, named["mask"].dtype) == (torch.half, torch.bool)
 
 
+@pytest.mark.slow
 def test_another_eps_in_a_whole_model_is_noted(tmp_path):
     model = load(SAMPLES / "shapes.pt")
     assert built(tmp_path, nn.DataParallel(model)).notes == []

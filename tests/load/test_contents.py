@@ -22,6 +22,7 @@ def written(contents, path):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("whole", "spec"), [(True, None), (True, BUILD), (False, BUILD)])
 def test_loading_changes_no_tree(tmp_path, whole, spec):
     model = nn.DataParallel(load(SAMPLES / "shapes.pt"))

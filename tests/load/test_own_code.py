@@ -19,7 +19,7 @@ from tests.equality import assert_same
 from tests.helpers import SAMPLES, load, save
 from tests.load.support import assert_computes_the_same, calibrated, library_model, loaded, prefixed
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 NET = """
 class Block(nn.Sequential):

@@ -35,6 +35,7 @@ def test_the_index_is_small_and_covers_both_libraries():
     assert {"torchvision:r3d_18", "torchvision:raft_large", "timm:levit_128s"} <= specs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "arguments"),
     [
@@ -140,6 +141,7 @@ def test_no_public_checkpoint_is_taken_for_a_library_model(public_checkpoints):
     assert [recognise(contents, contents.weights) for contents in files] == [None] * len(files)
 
 
+@pytest.mark.slow
 class TestParts:
     def completed(self, part, head=None):
         """The model of the printed builder, with `head` for the blank that it leaves."""

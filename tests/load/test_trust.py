@@ -34,6 +34,7 @@ def loaded(tmp_path, value, **options):
     return load_model(save(value, tmp_path / "in.pt", "cuda:0"), LoadOptions(**options)).module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["timm:resnet10t", "timm:test_efficientnet", "timm:levit_128s", "torchvision:mobilenet_v3_small"],
@@ -116,6 +117,7 @@ def test_wrappers_come_off_without_trust(tmp_path):
     assert torch.equal(model(x), inner.module(x).relu())
 
 
+@pytest.mark.slow
 def test_a_class_from_main_gets_advice_that_works(tmp_path):
     script = tmp_path / "train_net.py"
     script.write_text(

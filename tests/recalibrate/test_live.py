@@ -22,6 +22,7 @@ def actions(report):
     return {layer.name: layer.action for layer in report.layers}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 7, 60])
 @pytest.mark.parametrize("prepare", [nn.Module.train, nn.Module.eval, sbnconv.convert, nn.DataParallel])
 def test_the_result_is_that_of_one_batch(batch_size, prepare):

@@ -171,6 +171,7 @@ def test_changing_the_class_of_torchs_wrapper_is_enough():
     assert set(vars(wrapper)) == attributes
 
 
+@pytest.mark.slow
 def test_replicas_inside_a_distributed_job_are_refused(on_ranks):
     on_ranks(2, _both_kinds)
 

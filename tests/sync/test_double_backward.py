@@ -9,6 +9,8 @@ from tests.sync.models import plain_twin, small_net
 from tests.sync.ranks import rank
 from tests.sync.reference import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 class Shared(torch.autograd.Function):
     """A tensor that all ranks hold alike, on its way into each rank's own computation."""

@@ -10,6 +10,8 @@ from tests.sync.models import assert_same_state, plain_twin, small_net
 from tests.sync.ranks import rank
 from tests.sync.reference import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def train_beside_twin(wrapped, twin, device, forwards=1):
     """Three steps of `wrapped` on this rank's share, and of `twin` on the whole batch."""
@@ -84,7 +86,6 @@ def test_a_silent_join_is_refused_on_every_rank_at_the_first_batch(on_ranks):
     on_ranks(2, _joined, False)
 
 
-@pytest.mark.slow
 def test_so_it_is_in_a_compiled_model(on_ranks):
     on_ranks(2, _joined, True)
 

@@ -13,6 +13,8 @@ from tests.sync.operators import Operators
 from tests.sync.ranks import rank
 from tests.sync.reference import Case, check
 
+pytestmark = pytest.mark.slow
+
 AMPLE = "120"  # seconds, where the test does not expect to wait
 
 

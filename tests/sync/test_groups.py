@@ -14,6 +14,8 @@ from sbnconv.nn import SyncBatchNorm1d, make_process_group
 from tests.sync.ranks import rank
 from tests.sync.reference import Case, check
 
+pytestmark = pytest.mark.slow
+
 
 def synchronised_mean(layer):
     """Each rank feeds its own number, so the mean shows who took part."""

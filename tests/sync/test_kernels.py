@@ -15,6 +15,8 @@ from tests.sync.operators import counted_launches
 from tests.sync.ranks import rank
 from tests.sync.reference import Case, assert_close, check
 
+pytestmark = pytest.mark.slow
+
 _NO_WORK = {"new_empty", "empty_like", "unsqueeze", "view", "detach"}
 
 

@@ -46,6 +46,7 @@ def test_alone_it_is_torchs_layer_to_the_bit(ours, theirs, shape, options):
     assert_identical(ours(3, **options), theirs(3, **options), shape)
 
 
+@pytest.mark.slow
 def test_alone_in_its_group_it_is_too(on_ranks):
     on_ranks(2, _groups_of_one)
 

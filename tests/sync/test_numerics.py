@@ -11,6 +11,8 @@ from sbnconv.nn import SyncBatchNorm
 from tests.sync.ranks import Target, rank
 from tests.sync.reference import Case, assert_close, check
 
+pytestmark = pytest.mark.slow
+
 UNEVEN = [(2, 3, 4, 4), (3, 3, 5, 3)]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 LAYOUTS = ["contiguous", "channels_last", "channel_last", "strided", "cropped_channels_last", "unaligned"]

@@ -12,6 +12,8 @@ from tests.sync.operators import Operators
 from tests.sync.ranks import rank
 from tests.sync.reference import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_a_channel_that_is_not_finite_keeps_its_statistics_on_every_rank(on_backends, world_size):

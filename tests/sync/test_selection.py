@@ -20,6 +20,8 @@ from tests.sync.primitives import primitives_on_the_cpu
 from tests.sync.ranks import forget_choices, rank
 from tests.sync.reference import Case, check
 
+pytestmark = pytest.mark.slow
+
 FUSED = Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True)
 
 

@@ -59,6 +59,7 @@ def jit_traced(model):
     return torch.jit.trace(model, batch())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "capture", [torch.fx.symbolic_trace, exported, strictly_exported, scripted_and_reloaded, jit_traced]
@@ -95,6 +96,7 @@ def test_torchscript_keeps_the_input_checks():
         torch.jit.script(SyncBatchNorm(3).eval())(torch.randn(2, 4))
 
 
+@pytest.mark.slow
 def test_onnx_gets_standard_nodes(model):
     pytest.importorskip("onnxscript")
     from onnx.reference import ReferenceEvaluator

@@ -26,6 +26,7 @@ def test_open_axes_get_three_sizes_with_odd_and_oblong_ones():
     assert all(height % 2 and width % 2 and height != width for height, width in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stride", "side"), [(8, 64), (32, 64), (32, 32), (14, 56)])
 def test_the_sizes_are_as_awkward_as_the_model_allows(stride, side):
     sizes = sizes_tried(lambda height, width: height % stride == width % stride == 0, side)
@@ -33,6 +34,7 @@ def test_the_sizes_are_as_awkward_as_the_model_allows(stride, side):
     assert any(height // stride % 2 for height, _ in sizes - {(side, side)}) or side == stride
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "accepts", [lambda h, w: h == w, lambda h, w: max(h, w) <= 64, lambda h, w: min(h, w) >= 64]
 )
@@ -75,6 +77,7 @@ def numbered(count, shape=(3, 16, 16)):
     return (1000 + np.arange(count, dtype="f4")).reshape(-1, *[1] * len(shape)) * np.ones(shape, "f4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [{}, {0: BATCH}])
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_every_sample_of_small_data_is_compared_whatever_the_batch(axes, batch_size):

@@ -24,6 +24,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("dtype", "fault"), [("f4", 2e-4), ("f2", 0.1)])
 def test_scores_do_not_hide_behind_boxes(layout, dtype, fault):
@@ -34,6 +35,7 @@ def test_scores_do_not_hide_behind_boxes(layout, dtype, fault):
     assert result.verification.tolerance < result.verification.max_error < fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_channels_that_a_relu_all_but_cuts_off_raise_no_alarm(seed):
     random = np.random.default_rng(seed)
@@ -80,6 +82,7 @@ def twice(model):
     return lambda x: (*model(x), *model(x[:, ::-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [lambda model: model, as_one_table, twice])
 def test_rows_may_swap_only_where_their_scores_tie(form):
     def compared(other):
@@ -115,6 +118,7 @@ BLIND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", BLIND)
 def test_an_output_that_shows_nothing_is_listed(state):
     def model(x):
@@ -149,6 +153,7 @@ SHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", SHY.values(), ids=SHY)
 def test_other_inputs_are_tried_until_an_output_shows(model):
     examples = image(axes={}, shape=(1, 3, 64, 64))
@@ -183,6 +188,7 @@ ODD_OUTPUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ODD_OUTPUTS.values(), ids=ODD_OUTPUTS)
 def test_outputs_of_any_type_and_shape(model):
     result = verdict(model, model)

@@ -46,6 +46,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize(("mean", "spread"), [(115, 58), (0, 0.02)])
 def test_inputs_are_made_up_at_the_scale_of_the_training_data(form, mean, spread, tmp_path):
