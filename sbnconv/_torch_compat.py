@@ -49,7 +49,9 @@ def input_guards(program: "torch.export.ExportedProgram") -> Callable[..., None]
     unbounded = copy.copy(program)
     unbounded._range_constraints = {}
     module = unbounded.module()
-    if not program.example_inputs or not private(torch.export, "_unlift._ok_to_generate_guards_fn")():
+    # torch 2.9 does not say when it withholds the function, so there its absence raises.
+    is_offered = getattr(private(torch.export, "_unlift"), "_ok_to_generate_guards_fn", lambda: True)
+    if not program.example_inputs or not is_offered():
         return None
     guards: Callable[..., None] = private(module, "_guards_fn")
     return guards

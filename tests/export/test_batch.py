@@ -110,6 +110,7 @@ def test_a_program_without_example_inputs_is_held_to_its_conditions_too(out):
     assert program.example_inputs is None
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch does not say when it withholds them")
 def test_conditions_that_torch_withholds_are_not_taken_to_hold(out, monkeypatch):
     monkeypatch.setattr(torch.export._unlift, "_ok_to_generate_guards_fn", lambda: False)
     [note] = as_a_saved_program(Custom(DoublesFullBatches()), torch.export.Dim.AUTO, out)
