@@ -99,7 +99,7 @@ def make_plan(
     left_out, frozen = patterns.left_out(layers), patterns.frozen(layers)
     goals = dict.fromkeys(layers, goal)
     for layer, wanted in frozen.items():
-        if _has_statistics(layer) or not wanted:
+        if layer.has_statistics or not wanted:
             goals[layer] = replace(goal, frozen=wanted)
     decisions = {layer: _before_running(layer, goals[layer], left_out.get(layer)) for layer in layers}
     undecided = [
@@ -169,7 +169,7 @@ def _why_not_frozen(layer: Layer, decision: Decision, left_out: str | None, goal
         if layer.class_name:
             return _PROGRAM
         return "the file has only its weights; pass --model, or call sbnconv.convert(model, freeze=...)"
-    if not _has_statistics(layer):
+    if not layer.has_statistics:
         return "it has no running statistics to use"
     if layer.family and layer.family.frozen:
         return None
@@ -186,10 +186,6 @@ def _why_not_frozen(layer: Layer, decision: Decision, left_out: str | None, goal
     if goal.to == "same":
         return f"only the bundled layers can be; leave {option('--to same', 'to')} out to convert it to one"
     return f"only the bundled layers can be, and it keeps its class ({decision.reason})"
-
-
-def _has_statistics(layer: Layer) -> bool:
-    return {"running_mean", "running_var"} <= layer.tensors.keys()
 
 
 def _outcome(decision: Decision) -> str:

@@ -48,6 +48,10 @@ class Layer(FoundModule):
         return None
 
     @property
+    def has_statistics(self) -> bool:
+        return {"running_mean", "running_var"} <= self.tensors.keys()
+
+    @property
     def is_frozen(self) -> bool:
         """Whether training leaves its running statistics alone, whatever `train()` says.
 

@@ -18,8 +18,8 @@ from sbnconv._load.fitting import Fit
 from sbnconv._log import quiet
 from sbnconv._run import (
     guessed_inputs,
+    input_float_dtype,
     layers_with_statistics,
-    leading_weight,
     measure_layers,
     open_model_data,
     parameter_names,
@@ -161,9 +161,8 @@ def _batch(
     draw: Callable[[Shape, np.random.Generator], Array] = natural,
 ) -> Batch:
     values = draw((samples, *shape[1:]), np.random.default_rng(0))
-    wider = {torch.float16: np.float16, torch.float64: np.float64}
     name = next(iter(parameter_names(model)), "input")
-    return {name: values.astype(wider.get(leading_weight(model).dtype, np.float32))}
+    return {name: values.astype(input_float_dtype(model))}
 
 
 def _outputs(model: torch.nn.Module, batch: Batch) -> list[torch.Tensor] | None:

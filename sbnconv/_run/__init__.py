@@ -1,7 +1,7 @@
 """Runs a live model and leaves no trace. Importing this imports torch."""
 
 from sbnconv._run.arguments import Arguments, parameter_names
-from sbnconv._run.batches import leading_weight, run_batch
+from sbnconv._run.batches import input_float_dtype, leading_weight, run_batch
 from sbnconv._run.data import first_layer_misfit, open_model_data
 from sbnconv._run.examples import example_tensors
 from sbnconv._run.guess import guessed_inputs
@@ -33,6 +33,7 @@ __all__ = [
     "first_layer_misfit",
     "guessed_inputs",
     "held_in_eval",
+    "input_float_dtype",
     "is_data_dependence",
     "layers_with_statistics",
     "leading_weight",

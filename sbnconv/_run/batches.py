@@ -1,5 +1,6 @@
 """Calls a live model on a batch of real inputs."""
 
+import numpy as np
 import torch
 
 from sbnconv._data import Batch
@@ -16,6 +17,12 @@ def leading_weight(model: torch.nn.Module) -> torch.Tensor:
     """
     floats = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
     return next((tensor for tensor in floats if tensor.dim() > 1), floats[0] if floats else torch.empty(0))
+
+
+def input_float_dtype(model: torch.nn.Module) -> np.dtype:
+    """The type for floating-point arrays that `run_batch` will give to the model."""
+    in_numpy = {torch.float16: np.float16, torch.float64: np.float64}
+    return np.dtype(in_numpy.get(leading_weight(model).dtype, np.float32))
 
 
 def run_batch(model: torch.nn.Module, batch: Batch) -> object:

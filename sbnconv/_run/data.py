@@ -14,7 +14,7 @@ from sbnconv._data import Batch, DataOptions, ModelInputs, Normalization, Sample
 from sbnconv._errors import CannotRun
 from sbnconv._inputs import InputSpec
 from sbnconv._run.arguments import parameter_names
-from sbnconv._run.batches import leading_weight
+from sbnconv._run.batches import input_float_dtype
 from sbnconv._run.guess import guessed_inputs
 from sbnconv._run.shadows import unshadowed
 from sbnconv._run.statistics import measure_layers
@@ -107,8 +107,7 @@ def _model_inputs(model: torch.nn.Module, specs: Sequence[InputSpec]) -> ModelIn
         for name, spec in zip(names, specs, strict=False)
         if spec.dtype and spec.dtype != "bfloat16"
     }
-    wider = {torch.float16: np.float16, torch.float64: np.float64}
-    return ModelInputs(names, required, dtypes, np.dtype(wider.get(leading_weight(model).dtype, np.float32)))
+    return ModelInputs(names, required, dtypes, input_float_dtype(model))
 
 
 def _image_shapes(model: torch.nn.Module, given: Sequence[int | str] | None) -> list[tuple[int, int, int]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sbnconv._checkpoint import read_array
 from sbnconv._layers import Contents, Layer, prefix_remover
-from sbnconv._run.statistics import STATISTICS, has_statistics, statistics_of
+from sbnconv._run.statistics import STATISTICS, statistics_of
 from sbnconv._text import join_path
 
 
@@ -19,7 +19,7 @@ def saved_layers(
     `file_keys` gives the file's key for each of the model's, as far as loading has recorded that.
     """
     root = contents.weights.name
-    in_file = [each for each in contents.layers if each.places[0].root == root and has_statistics(each)]
+    in_file = [each for each in contents.layers if each.places[0].root == root and each.has_statistics]
     by_key = {join_path(place.path, "running_mean"): each for each in in_file for place in each.places}
     by_name: dict[str, list[Layer]] = defaultdict(list)
     for each, names in _bare_names(in_file).items():
@@ -31,7 +31,7 @@ def saved_layers(
         own = [by_key[key] for key in keys if key in by_key] or [
             each for name in names for each in by_name[name]
         ]
-        if not own and has_statistics(layer):  # The model has renamed its keys on loading.
+        if not own and layer.has_statistics:  # The model has renamed its keys on loading.
             alike = [each for each in in_file if _same_statistics(layer, each)]
             own = alike if len(alike) == 1 else []
         saved[layer] = list(dict.fromkeys(own))

@@ -44,16 +44,12 @@ class LayerInput:
         return drift(self.moments, self.running_mean, self.running_var)
 
 
-def has_statistics(layer: Layer) -> bool:
-    return all(role in layer.tensors for role in STATISTICS)
-
-
 def layers_with_statistics(model: torch.nn.Module) -> list[Layer]:
     """The layers that have a running mean and variance, and that Python can watch."""
     return [
         layer
         for layer in find_layers({"": model})
-        if has_statistics(layer) and not isinstance(layer.module, torch.jit.ScriptModule)
+        if layer.has_statistics and not isinstance(layer.module, torch.jit.ScriptModule)
     ]
 
 
