@@ -4,6 +4,7 @@ Importing this package does not import torch. The layers are in `sbnconv.nn`.
 """
 
 import importlib as _importlib
+import os as _os
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
@@ -13,6 +14,9 @@ if _typing.TYPE_CHECKING:
     from sbnconv._export import export_onnx
     from sbnconv._recalibrate import recalibrate
     from sbnconv._report import Finding, Report
+
+# onnxruntime reads this once, as it is imported, and the caller may import it before we do.
+_os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx", "recalibrate"]

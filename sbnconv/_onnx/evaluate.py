@@ -80,7 +80,7 @@ def _hashable(attribute: ir.Attr) -> Hashable:
 
 
 def _session(model: bytes) -> "InferenceSession":
-    import onnxruntime  # Not needed to read a file.
+    from sbnconv._onnxruntime import onnxruntime  # Not needed to read a file.
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

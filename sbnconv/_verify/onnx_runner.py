@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from sbnconv._data import Array, Arrays, LayerFit
 from sbnconv._errors import CannotRun
 from sbnconv._log import is_verbose
 from sbnconv._onnx import load_onnx, save_onnx
+from sbnconv._onnxruntime import onnxruntime
 from sbnconv._output import temporary_folder
 from sbnconv._verify.onnx_probes import first_layer, perturb_weights, table_sizes
 from sbnconv._verify.runner import Perturbation
