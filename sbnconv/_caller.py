@@ -7,11 +7,17 @@ from contextvars import ContextVar
 from pathlib import Path
 
 _is_command = ContextVar("is_command", default=False)
+_is_interactive = ContextVar("is_interactive", default=False)
 
 
 def option(flag: str, parameter: str) -> str:
     """What this caller would write: `option("--no-fold", "fold=False")`."""
     return flag if _is_command.get() else parameter
+
+
+def is_interactive() -> bool:
+    """Whether someone at a terminal can answer a question."""
+    return _is_interactive.get()
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -21,9 +27,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def from_command_line() -> Iterator[None]:
-    token = _is_command.set(True)
+def from_command_line(*, interactive: bool = False) -> Iterator[None]:
+    tokens = _is_command.set(True), _is_interactive.set(interactive)
     try:
         yield
     finally:
-        _is_command.reset(token)
+        for token in tokens:
+            token.var.reset(token)

@@ -2,13 +2,39 @@
 
 import math
 import reprlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from sbnconv._question import Unknown
+from sbnconv._text import shell_line
 
 Severity = Literal["error", "warning", "info"]
 Action = Literal["converted", "folded", "recalibrated", "kept"]
 
 SCHEMA = 1
+
+
+class Note(str):
+    """A remark on a result. As a string it is the text, followed by any command on a line of its own.
+
+    Attributes:
+        code: Names the kind of remark, such as `left-out`. It stays when the wording changes.
+        text: The remark alone.
+        command: The words of a command to paste.
+    """
+
+    code: str
+    text: str
+    command: Sequence[str] | None
+
+    def __new__(cls, code: str, text: str, command: Sequence[str] | None = None) -> "Note":
+        note = super().__new__(cls, f"{text}\n{shell_line(command)}" if command else text)
+        note.code, note.text, note.command = code, text, command
+        return note
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.code, self.text, self.command)
 
 
 @dataclass(frozen=True)
@@ -50,7 +76,7 @@ class Verification:
     batch_sizes: list[int]
     # The outputs that the comparison could say nothing about.
     unchecked: list[str] = field(default_factory=list)
-    # The sizes compared of each open axis but the batch.
+    # The sizes compared of each dynamic axis but the batch.
     sizes: dict[str, list[int]] = field(default_factory=dict)
     # How many samples of real data were among the inputs.
     real_samples: int = 0
@@ -73,6 +99,31 @@ class Architecture:
         return f"{self.model}({arguments})" if arguments else self.model
 
 
+@dataclass(frozen=True)
+class Effect:
+    """What recalibrating does, or would do, to the model's answers. What was not measured is None."""
+
+    samples: int
+    # These three are shares, from 0 to 1.
+    changed_predictions: float | None = None
+    accuracy_before: float | None = None
+    accuracy_after: float | None = None
+    metric_before: float | None = None
+    metric_after: float | None = None
+
+
+@dataclass(frozen=True)
+class QuestionReport:
+    """What a command lacks, and the user's own call with the proposals filled in."""
+
+    unknowns: list[Unknown]
+    command: list[str]
+
+    @property
+    def options(self) -> list[str]:
+        return list(dict.fromkeys(unknown.option for unknown in self.unknowns))
+
+
 @dataclass(kw_only=True)
 class Report:
     """The result of `audit`, `convert`, `export` or `recalibrate`."""
@@ -88,6 +139,8 @@ class Report:
     verification: Verification | None = None
     notes: list[str] = field(default_factory=list)
     architecture: Architecture | None = None
+    effect: Effect | None = None
+    question: QuestionReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. It holds only what strict JSON can."""
@@ -111,8 +164,12 @@ class Report:
             ],
             "findings": [asdict(finding) for finding in self.findings],
             "verification": self.verification and _without_nonfinite(asdict(self.verification)),
-            "notes": list(self.notes),
+            "notes": [str(note) for note in self.notes],
+            "note_codes": [getattr(note, "code", None) for note in self.notes],
             "architecture": self.architecture and asdict(self.architecture),
+            "effect": self.effect and _without_nonfinite(asdict(self.effect)),
+            "question": self.question
+            and {"options": self.question.options, "command": self.question.command},
         }
 
 

@@ -44,6 +44,11 @@ def shell_word(text: str) -> str:
     return list2cmdline([text])
 
 
+def shell_line(words: Iterable[str]) -> str:
+    """A command to paste. No word can add a line to it, or be read by the shell."""
+    return " ".join(shell_word(printable(word)) for word in words)
+
+
 def join_path(*parts: str) -> str:
     """A dotted path. The top of a file or model is the empty path."""
     return ".".join(part for part in parts if part)

@@ -8,7 +8,7 @@ from sbnconv._load_options import LoadOptions
 
 if TYPE_CHECKING:
     from sbnconv._data import DataOptions
-    from sbnconv._inputs import InputSpec
+    from sbnconv._source import InputSpec
 
 DATA_RULES = ("input-mismatch", "stale-statistics")
 

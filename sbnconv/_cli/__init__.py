@@ -14,6 +14,7 @@ from sbnconv._cli import (
     options,
     parameters,
     process,
+    questions,
     recalibrate,
     rules,
     running,
@@ -39,6 +40,7 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """`--json` promises an object on standard output even when the call is wrong."""
         as_json = "--json" in args
+        questions.typed_call.set(["sbnconv", self.name or "", *args])
         try:
             return super().parse_args(ctx, args)
         except Exception as error:

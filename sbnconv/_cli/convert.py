@@ -7,6 +7,7 @@ import typer
 
 from sbnconv._cli import options, running
 from sbnconv._report import Report
+from sbnconv._source import Source
 
 EXAMPLES = options.examples(
     "sbnconv convert model.pt",
@@ -80,11 +81,11 @@ def command(
     Weights have no class to change. --model runs code to build the model, and saves only that model, whole.
     """
 
-    def job() -> Report:
+    def job(source: Source) -> Report:
         from sbnconv._checkpoint import parse_device
         from sbnconv._convert import ConvertOptions, convert_file
-        from sbnconv._inputs import parse_inputs
         from sbnconv._layers import Goal, LayerPatterns, parse_target
+        from sbnconv._source import parse_inputs
 
         request = ConvertOptions(
             path,
@@ -100,4 +101,5 @@ def command(
         )
         return convert_file(request)
 
-    raise typer.Exit(running.run("convert", path, job, running.show_result, as_json=as_json))
+    flags = options.SourceFlags(path, model, model_args, key, trust, inputs)
+    raise typer.Exit(running.run("convert", flags, job, running.show_result, as_json=as_json))

@@ -9,6 +9,7 @@ import typer
 
 from sbnconv._cli import options, running, supervisor
 from sbnconv._report import Report
+from sbnconv._source import Source
 
 EXAMPLES = options.examples(
     "sbnconv export --onnx model.pt",
@@ -70,7 +71,7 @@ def command(
     The file appears only if onnxruntime gives the original model's outputs with it.
     """
 
-    def job() -> Report:
+    def job(source: Source) -> Report:
         from sbnconv._data import DataOptions
         from sbnconv._export import (
             ExportOptions,
@@ -79,7 +80,7 @@ def command(
             parse_outputs,
             parse_precision,
         )
-        from sbnconv._inputs import parse_inputs
+        from sbnconv._source import parse_inputs
 
         choices = ExportOptions(
             inputs=parse_inputs(inputs),
@@ -96,7 +97,8 @@ def command(
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{path}: {failure}")
 
-    work = partial(running.run, "export", path, job, running.show_result, as_json=as_json)
+    flags = options.SourceFlags(path, model, model_args, key, trust, inputs, data, normalize)
+    work = partial(running.run, "export", flags, job, running.show_result, as_json=as_json)
     try:
         status = supervisor.supervised(work, output or path.absolute().parent / "output")
     except supervisor.Crashed as crash:

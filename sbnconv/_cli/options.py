@@ -1,11 +1,14 @@
 """Options that several commands share."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sbnconv._cli.verbose import logged_to_stderr
+from sbnconv._source import Source
 
 if TYPE_CHECKING:
     from sbnconv._load_options import LoadOptions
@@ -89,7 +92,7 @@ Normalize = Annotated[
         "--normalize",
         metavar="HOW",
         help="How images become numbers: imagenet, 0..1, -1..1, 0..255 or MEAN/STD. Default: the model's "
-        "config, else what fits its first BatchNorm.",
+        "own config.",
         rich_help_panel=_DATA,
     ),
 ]
@@ -99,6 +102,24 @@ Trust = Annotated[
         "--trust", help="Let a pickled model import and run its own code.", rich_help_panel=_LOADING
     ),
 ]
+
+
+@dataclass(frozen=True)
+class SourceFlags:
+    """The shared options as they were typed. A job reads them as it starts, so that a slip gets a report."""
+
+    path: Path
+    model: str | None
+    model_args: Sequence[str] | None
+    key: str | None
+    trust: bool
+    inputs: Sequence[str] | None
+    data: str | None = None
+    normalize: str | None = None
+
+    def parse(self) -> Source:
+        flags = dict(vars(self))
+        return Source.of(flags.pop("path"), **flags)
 
 
 def load_options(

@@ -8,6 +8,7 @@ import typer
 from sbnconv._cli import options, running
 from sbnconv._errors import SbnconvError
 from sbnconv._report import Report
+from sbnconv._source import Source
 
 EXAMPLES = options.examples(
     "sbnconv recalibrate model.pt --data train_images/",
@@ -47,18 +48,18 @@ def command(
     Everything else in the file is kept. Use it when a model trains well and is bad in eval.
     """
 
-    def job() -> Report:
+    def job(source: Source) -> Report:
         from sbnconv._data import DataOptions
-        from sbnconv._inputs import parse_inputs
         from sbnconv._layers import LayerPatterns
         from sbnconv._recalibrate import RecalibrateOptions, recalibrate_file
+        from sbnconv._source import parse_inputs
 
-        source = DataOptions.of(data, normalize)
-        if source is None:
+        given = DataOptions.of(data, normalize)
+        if given is None:
             raise SbnconvError("recalibrate needs --data: inputs like those that the model will be given.")
         choices = RecalibrateOptions(
             path,
-            source,
+            given,
             output=output,
             samples=samples,
             patterns=LayerPatterns.of(include, exclude),
@@ -68,4 +69,5 @@ def command(
         )
         return recalibrate_file(choices)
 
-    raise typer.Exit(running.run("recalibrate", path, job, running.show_result, as_json=as_json))
+    flags = options.SourceFlags(path, model, model_args, key, trust, inputs, data, normalize)
+    raise typer.Exit(running.run("recalibrate", flags, job, running.show_result, as_json=as_json))

@@ -11,40 +11,59 @@ from pathlib import Path
 
 from sbnconv import _progress
 from sbnconv._caller import from_command_line
+from sbnconv._cli import questions
+from sbnconv._cli.options import SourceFlags
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._log import is_verbose
 from sbnconv._output import NO_ROOM
-from sbnconv._report import FileReport, Report
+from sbnconv._question import Question, Unknown
+from sbnconv._report import FileReport, QuestionReport, Report
+from sbnconv._source import Source
 from sbnconv._text import printable
 
 DONE, FAILED, UNUSABLE = 0, 1, 2
 
+Job = Callable[[Source], Report]
 
-def run(
-    command: str, path: Path, job: Callable[[], Report], show: Callable[[Report], None], *, as_json: bool
-) -> int:
-    """Returns the exit status. A report that is not `ok` gives 1; its `error`, if any, goes to stderr."""
-    report, status = attempt(command, path, job)
+
+def run(command: str, source: SourceFlags, job: Job, show: Callable[[Report], None], *, as_json: bool) -> int:
+    """Return the exit status. A report that is not `ok` gives 1; its `error`, if any, goes to stderr."""
+    report, status = attempt(command, source, job, as_json=as_json)
     present(report, show, as_json=as_json)
     return status
 
 
-def attempt(command: str, path: Path, job: Callable[[], Report]) -> tuple[Report, int]:
-    try:
-        with naming(path), from_command_line(), _working():
-            report = job()
-        status = DONE if report.ok else FAILED
-    except SbnconvError as error:
-        report, status = failure(command, path, str(error)), UNUSABLE
-        report.notes += getattr(error, "__notes__", ())
-    except Exception as error:
-        # Python's own status would be 1, which a script would read as "the audit found errors".
-        message = _shortage(error)
-        if message is None or is_verbose():
-            traceback.print_exc()
-        message = message or f"sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
-        report, status = failure(command, path, f"{path}: {message}"), UNUSABLE
-    return report, status
+def attempt(command: str, source: SourceFlags, job: Job, *, as_json: bool) -> tuple[Report, int]:
+    """Run `job`. At a terminal its questions are put to the user, and it runs again with the answers."""
+    path = source.path
+    interactive = not as_json and all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+    answers: list[Unknown] = []
+    while True:
+        try:
+            with naming(path), from_command_line(interactive=interactive), _working():
+                report = job(source.parse().answered(answers))
+            return report, DONE if report.ok else FAILED
+        except Question as question:
+            if interactive and (more := questions.prompt(path, question.unknowns, answers)):
+                answers += more
+                continue
+            report = failure(command, path, str(question))
+            report.question = QuestionReport(
+                question.unknowns, questions.call_with(answers, question.unknowns)
+            )
+        except SbnconvError as error:
+            report = failure(command, path, str(error))
+            report.notes += getattr(error, "__notes__", ())
+        except Exception as error:
+            # Python's own status would be 1, which a script would read as "the audit found errors".
+            message = _shortage(error)
+            if message is None or is_verbose():
+                traceback.print_exc()
+            message = (
+                message or f"sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
+            )
+            report = failure(command, path, f"{path}: {message}")
+        return report, UNUSABLE
 
 
 def _shortage(error: Exception) -> str | None:
@@ -65,7 +84,9 @@ def present(report: Report, show: Callable[[Report], None], *, as_json: bool) ->
         print_json(report)
     elif not report.error:
         show(report)
-    if report.error:
+    if report.question:
+        questions.show(report.input.path, report.question)
+    elif report.error:
         print_error(report.error)
         # Those of an error, as against those of a finished job, may have lines to copy.
         for note in report.notes if report.input.format is None else ():

@@ -10,8 +10,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from sbnconv._report import LayerReport, Report, Verification
-from sbnconv._text import count, listing, printable
+from sbnconv._report import LayerReport, Note, Report, Verification
+from sbnconv._text import count, listing, printable, shell_line
 
 _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
 
@@ -91,7 +91,11 @@ def show_result(report: Report) -> None:
     for reason, names in _by_reason(kept).items():
         terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
     for note in report.notes:
-        if note.startswith("sbnconv convert "):  # a command to paste, which must not be broken
+        if isinstance(note, Note):
+            terminal.paragraph(short_class(note.text), "Note: ", "cyan")
+            if note.command:
+                terminal.line("      ", (shell_line(note.command), "bold"))
+        elif note.startswith("sbnconv convert "):  # a command to paste, which must not be broken
             terminal.line("      ", (note, "bold"))
         else:
             terminal.paragraph(short_class(note), "Note: ", "cyan")

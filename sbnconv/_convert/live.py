@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from sbnconv._convert.plan import ConversionPlan, make_plan, names_of
 from sbnconv._errors import SbnconvError
-from sbnconv._inputs import Call, as_call
 from sbnconv._layers import (
     Goal,
     Layer,
@@ -21,6 +20,7 @@ from sbnconv._layers import (
     parse_target,
     reversal,
 )
+from sbnconv._source import Call, as_call
 from sbnconv._text import count
 
 if TYPE_CHECKING:

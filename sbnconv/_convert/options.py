@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sbnconv._inputs import InputSpec
 from sbnconv._layers import Goal, LayerPatterns
 from sbnconv._load_options import LoadOptions
+from sbnconv._source import InputSpec
 
 
 @dataclass(frozen=True)

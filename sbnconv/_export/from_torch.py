@@ -25,11 +25,11 @@ from sbnconv._export.options import ExportOptions, chosen_outputs
 from sbnconv._export.prepare import prepare
 from sbnconv._export.real_inputs import inputs_from_data, with_data
 from sbnconv._export.trace import check_opset
-from sbnconv._inputs import InputSpec, as_call
 from sbnconv._layers import find_layers, unwrap
 from sbnconv._load import LoadedModel
 from sbnconv._report import FileReport, Report
 from sbnconv._run import preserved_state, unshadowed
+from sbnconv._source import InputSpec, as_call
 from sbnconv._text import listing
 
 

@@ -10,9 +10,9 @@ import torch
 from sbnconv._caller import option
 from sbnconv._data import BATCH, Examples, Samples
 from sbnconv._errors import CannotRun, SbnconvError
-from sbnconv._inputs import Call, InputSpec, batch_axis_name, default_axis_name, usual_sizes
 from sbnconv._progress import task
 from sbnconv._run import Arguments, TorchRunner, example_tensors, guessed_inputs, parameter_names
+from sbnconv._source import Call, InputSpec, batch_axis_name, default_axis_name, usual_sizes
 from sbnconv._text import listing
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -48,7 +48,7 @@ class ExportInputs:
         """With the open axes of `specs`, of which there is one for each input, in order."""
         batch = batch_axis_name(specs)
         axes = [
-            {axis: BATCH if name == batch else name for axis, name in spec.open_axes.items()}
+            {axis: BATCH if name == batch else name for axis, name in spec.dynamic_axes.items()}
             for spec in specs
         ]
         return replace(self, examples=replace(self.examples, axes=axes), batch_name=batch or BATCH)
@@ -78,7 +78,7 @@ def inputs_from_specs(
     module: torch.nn.Module, specs: Sequence[InputSpec], configured: Sequence[int] | None = None
 ) -> ExportInputs:
     """For `--input`. An open axis gets the size in the `configured` shape, or one that the model runs at."""
-    if not any(spec.open_axes for spec in specs):
+    if not any(spec.dynamic_axes for spec in specs):
         return _placeholders(module, specs, {})
     failure = None
     with task("Choosing sizes for the open axes"):
@@ -185,7 +185,7 @@ def _likely_sizes(
     def like(shape: Sequence[int | str] | None) -> list[dict[str, int]]:
         if shape is None or len(shape) != len(first.shape):
             return []
-        return [usual | {name: int(shape[axis]) for axis, name in first.open_axes.items()}]
+        return [usual | {name: int(shape[axis]) for axis, name in first.dynamic_axes.items()}]
 
     guesses = [sizes for guess in guessed_inputs(module) for sizes in like(guess.shape)]
     guesses += [usual | {name: size for name in usual if name != batch} for size in _OTHER_SIZES]

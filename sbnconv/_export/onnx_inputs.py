@@ -8,7 +8,7 @@ import onnx_ir as ir
 from sbnconv._data import BATCH, Examples, ModelInputs, Samples, open_data, placeholder
 from sbnconv._errors import SbnconvError
 from sbnconv._export.options import ExportOptions
-from sbnconv._inputs import InputSpec, default_axis_name, usual_sizes
+from sbnconv._source import InputSpec, default_axis_name, usual_sizes
 from sbnconv._text import count, listing
 
 _COLOURS = (1, 3, 4)
@@ -56,11 +56,11 @@ def graph_inputs(model: ir.Model, options: ExportOptions) -> GraphInputs:
                 f"its input {value.name} has no shape. Pass one, as in --input {value.name}=1x3x224x224."
             )
         shapes.append(spec.shape_at(_guessed_sizes(spec)))
-        if value not in given and set(spec.open_axes) - {0}:
+        if value not in given and set(spec.dynamic_axes) - {0}:
             guessed.append(InputSpec(shapes[-1], value.name))
 
     axes = _open_axes(values, given, shapes)
-    asked = {axes[values.index(value)][axis] for value, spec in given.items() for axis in spec.open_axes}
+    asked = {axes[values.index(value)][axis] for value, spec in given.items() for axis in spec.dynamic_axes}
     arrays = [placeholder(shape, dtype.numpy()) for shape, dtype in zip(shapes, dtypes, strict=True)]
     examples = Examples(arrays, axes, names=[str(value.name) for value in values])
     if options.static and (unasked := set(examples.sizes) - asked):
@@ -147,7 +147,7 @@ def _wanted_shapes(values: list[ir.Value], given: Mapping[ir.Value, InputSpec]) 
 
 
 def _guessed_sizes(spec: InputSpec) -> dict[str, int]:
-    return usual_sizes([spec]) | ({spec.open_axes[0]: 1} if 0 in spec.open_axes else {})
+    return usual_sizes([spec]) | ({spec.dynamic_axes[0]: 1} if 0 in spec.dynamic_axes else {})
 
 
 def _open_samples(values: list[ir.Value], first: InputSpec | None, options: ExportOptions) -> Samples | None:
@@ -188,7 +188,7 @@ def _open_axes(
     sizes: dict[str, int] = {}
     named = []
     for value, shape in zip(values, shapes, strict=True):
-        asked = given[value].open_axes if value in given else {}
+        asked = given[value].dynamic_axes if value in given else {}
         axes = {}
         for axis, size in enumerate(shape):
             is_open = axis == 0 if value.shape is None else value.shape.is_dynamic(axis)
@@ -209,7 +209,7 @@ def _open_axes(
 def _opened(given: Mapping[ir.Value, InputSpec]) -> dict[str, list[int | str | None]]:
     opened = {}
     for value, spec in given.items():
-        if value.shape is not None and any(value.shape.is_static(axis) for axis in spec.open_axes):
+        if value.shape is not None and any(value.shape.is_static(axis) for axis in spec.dynamic_axes):
             declared = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-            opened[str(value.name)] = [spec.open_axes.get(axis, dim) for axis, dim in enumerate(declared)]
+            opened[str(value.name)] = [spec.dynamic_axes.get(axis, dim) for axis, dim in enumerate(declared)]
     return opened

@@ -9,7 +9,7 @@ import numpy as np
 from sbnconv._caller import option
 from sbnconv._data import DataOptions
 from sbnconv._errors import SbnconvError
-from sbnconv._inputs import InputSpec, dtype_named
+from sbnconv._source import InputSpec, dtype_named
 from sbnconv._text import listing
 
 Precision = Literal["float32", "float16"]

@@ -11,8 +11,8 @@ from sbnconv._caller import option
 from sbnconv._data import Arrays, Batch, DataOptions, Examples, ModelInputs, Normalization, Samples, open_data
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._export.model_inputs import ExportInputs, in_model_order, inputs_from_call
-from sbnconv._inputs import InputSpec
 from sbnconv._run import first_layer_misfit, open_model_data, parameter_names
+from sbnconv._source import InputSpec
 from sbnconv._text import listing
 
 # The check takes a few batches, so a loader need not be read to its end.

@@ -16,7 +16,6 @@ from sbnconv._caller import option
 from sbnconv._data import BATCH, Arrays, Examples
 from sbnconv._errors import SbnconvError
 from sbnconv._export.training import translations
-from sbnconv._inputs import Call
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._output import temporary_folder
@@ -28,6 +27,7 @@ from sbnconv._run import (
     tensors_of,
     without_fused_attention,
 )
+from sbnconv._source import Call
 from sbnconv._torch_compat import no_special_sizes, pytree
 
 _OLDEST_OPSET = 9

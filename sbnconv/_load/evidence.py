@@ -12,7 +12,6 @@ from sbnconv import _progress
 from sbnconv._architectures import Shape
 from sbnconv._data import Array, Batch, DataOptions, natural
 from sbnconv._errors import SbnconvError
-from sbnconv._inputs import InputSpec
 from sbnconv._load import witness
 from sbnconv._load.fitting import Fit
 from sbnconv._log import quiet
@@ -24,6 +23,7 @@ from sbnconv._run import (
     open_model_data,
     parameter_names,
 )
+from sbnconv._source import InputSpec
 from sbnconv._torch_compat import pytree
 
 logger = logging.getLogger(__name__)
@@ -135,7 +135,7 @@ class Evidence:
 
     def _shapes(self, fit: Fit) -> list[Shape]:
         """Those that the model's one input of floats may have, the likeliest first."""
-        specs = [spec for spec in self.inputs[:1] if not spec.open_axes.keys() - {0}]
+        specs = [spec for spec in self.inputs[:1] if not spec.dynamic_axes.keys() - {0}]
         if not specs and fit.input.shape:
             return [fit.input.shape]
         specs = specs or list(itertools.islice(guessed_inputs(fit.module), _MOST_GUESSES))

@@ -13,7 +13,6 @@ from sbnconv._architectures import Record, Shape, config_beside, read_record, re
 from sbnconv._checkpoint import Checkpoint, File, corrupt, count_devices, tensors_in
 from sbnconv._data import DataOptions, Normalization
 from sbnconv._errors import SbnconvError, describe, naming
-from sbnconv._inputs import InputSpec
 from sbnconv._layers import Contents, find_layers
 from sbnconv._load import hub
 from sbnconv._load.choosing import Chooser
@@ -26,6 +25,7 @@ from sbnconv._load.state_dict import FileWeights
 from sbnconv._load_options import AUTO, CONFIG, LoadOptions
 from sbnconv._log import quiet
 from sbnconv._report import Architecture
+from sbnconv._source import InputSpec
 from sbnconv._text import listing
 
 

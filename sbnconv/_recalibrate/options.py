@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sbnconv._inputs import InputSpec
 from sbnconv._layers import LayerPatterns
 from sbnconv._load_options import LoadOptions
+from sbnconv._source import InputSpec
 
 if TYPE_CHECKING:
     from sbnconv._data import DataOptions

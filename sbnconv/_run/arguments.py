@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sbnconv._data import Array, Arrays
-from sbnconv._inputs import Call
+from sbnconv._source import Call
 from sbnconv._torch_compat import pytree
 
 

@@ -12,12 +12,12 @@ import torch
 
 from sbnconv._data import Batch, DataOptions, ModelInputs, Normalization, Samples, open_data
 from sbnconv._errors import CannotRun
-from sbnconv._inputs import InputSpec
 from sbnconv._run.arguments import parameter_names
 from sbnconv._run.batches import input_float_dtype
 from sbnconv._run.guess import guessed_inputs
 from sbnconv._run.shadows import unshadowed
 from sbnconv._run.statistics import measure_layers
+from sbnconv._source import InputSpec
 
 _IMAGE_SIZE = 224
 

@@ -6,8 +6,8 @@ import torch
 
 from sbnconv._data import placeholder
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._inputs import InputSpec, usual_sizes
 from sbnconv._run.batches import leading_weight
+from sbnconv._source import InputSpec, usual_sizes
 
 
 def example_tensors(

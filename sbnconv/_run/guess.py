@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from sbnconv._inputs import InputSpec
+from sbnconv._source import InputSpec
 
 # By the number of spatial axes, the likeliest first.
 _SPATIAL_SIZES: dict[int, list[tuple[int, ...]]] = {

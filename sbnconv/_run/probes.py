@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from sbnconv._data import LayerFit
-from sbnconv._inputs import Call
 from sbnconv._layers import Layer
 from sbnconv._log import quiet
 from sbnconv._run.arguments import to_array
 from sbnconv._run.statistics import StopForward, layers_with_statistics, watching
+from sbnconv._source import Call
 from sbnconv._torch_compat import DispatchMode, argument_names
 
 Record = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]

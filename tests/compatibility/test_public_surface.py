@@ -75,6 +75,7 @@ def test_signatures(name):
 
 def test_report_fields():
     report = "command input output ok error devices layers findings verification notes architecture"
+    report += " effect question"
     assert [field.name for field in dataclasses.fields(sbnconv.Report)] == report.split()
     finding = ["rule", "severity", "where", "message", "remedy"]
     assert [field.name for field in dataclasses.fields(sbnconv.Finding)] == finding

@@ -9,8 +9,8 @@ from torch import nn
 from sbnconv import SbnconvError
 from sbnconv._data import USUAL_NORMALIZATIONS, DataOptions, ModelInputs, open_data
 from sbnconv._data.normalization import parse_normalization
-from sbnconv._inputs import InputSpec
 from sbnconv._run import open_model_data
+from sbnconv._source import InputSpec
 
 RGB = ModelInputs(["x"], image_shape=(3, 6, 8))
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.utils import prune
 
 from sbnconv import SbnconvError
-from sbnconv._inputs import InputSpec, parse_input
 from sbnconv._load import load_model
 from sbnconv._load_options import LoadOptions, parse_model_args
 from sbnconv._run import example_tensors
+from sbnconv._source.specs import parse_input
 from tests.equality import assert_same
 from tests.helpers import SAMPLES, load, save
 
@@ -198,14 +198,6 @@ def test_model_arguments_are_literals_or_strings():
     assert parsed == {"n": 3, "act": "relu", "sizes": [1, 2], "name": "7", "path": "a=b", "none": ""}
     with pytest.raises(SbnconvError, match="NAME=VALUE"):
         parse_model_args(["3"])
-
-
-def test_input_syntax():
-    assert parse_input("1x3x8") == parse_input("1, 3,8") == InputSpec((1, 3, 8))
-    assert parse_input("ids=2x5:long") == InputSpec((2, 5), "ids", "int64")
-    for text in ("", "1x", "1x0", "3:float7", "-2x3"):
-        with pytest.raises(SbnconvError, match="--input"):
-            parse_input(text)
 
 
 def test_examples_take_the_dtype_of_the_weights_not_of_the_norms():

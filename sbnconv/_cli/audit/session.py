@@ -20,13 +20,14 @@ from sbnconv._caller import from_command_line
 from sbnconv._checkpoint import parse_device
 from sbnconv._cli import running
 from sbnconv._cli.audit.overview import Summary, summary
-from sbnconv._cli.options import load_options
+from sbnconv._cli.options import SourceFlags, load_options
 from sbnconv._errors import SbnconvError
 from sbnconv._output import atomic_output, check_destination
 from sbnconv._report import FileReport, Report
+from sbnconv._source import Source
 
 if TYPE_CHECKING:
-    from sbnconv._inputs import InputSpec
+    from sbnconv._source import InputSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ def _audit_options(flags: AuditFlags) -> AuditOptions:
 
 
 def _parsed(inputs: list[str]) -> "Sequence[InputSpec]":
-    from sbnconv._inputs import parse_inputs
+    from sbnconv._source import parse_inputs
 
     return parse_inputs(inputs)
 
@@ -126,23 +127,26 @@ def _parsed(inputs: list[str]) -> "Sequence[InputSpec]":
 def _audit_each(flags: AuditFlags, options: AuditOptions) -> Iterator[Outcome]:
     reference = None
     for path in flags.paths:
-        outcome = _audit_one(path, options, reference)
+        outcome = _audit_one(path, flags, options, reference)
         if flags.compare and reference is None and outcome.result:
             reference = outcome.result.facts
         yield outcome
 
 
-def _audit_one(path: Path, options: AuditOptions, reference: Facts | None) -> Outcome:
+def _audit_one(path: Path, flags: AuditFlags, options: AuditOptions, reference: Facts | None) -> Outcome:
     result = None
 
-    def job() -> Report:
+    def job(source: Source) -> Report:
         nonlocal result
         facts = gather_facts(path, options)
         facts.reference = reference
         result = run_rules(facts, options)
         return result.report
 
-    report, status = running.attempt("audit", path, job)
+    source = SourceFlags(
+        path, flags.model, flags.model_args, flags.key, flags.trust, flags.inputs, flags.data, flags.normalize
+    )
+    report, status = running.attempt("audit", source, job, as_json=flags.as_json)
     return Outcome(report, status, result)
 
 

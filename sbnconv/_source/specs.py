@@ -1,10 +1,11 @@
 """The `--input` option, `[NAME=]SHAPE[:dtype]`, and the example inputs of a Python caller."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
 
 # Positional and keyword arguments.
@@ -37,7 +38,7 @@ _COLOURS = 3
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One input of a model. A name in its shape is an open axis. Without a dtype it takes the model's own."""
+    """One input of a model. A name in its shape is a dynamic axis. Without a dtype it has the model's."""
 
     shape: tuple[int | str, ...]
     name: str | None = None
@@ -45,38 +46,47 @@ class InputSpec:
 
     def __str__(self) -> str:
         text = "x".join(map(str, self.shape)) or "[]"
-        if any("x" in name.lower() for name in self.open_axes.values()):
+        if any("x" in name.lower() for name in self.dynamic_axes.values()):
             text = ",".join(map(str, self.shape))
         if self.name:
             text = f"{self.name}={text}"
         return f"{text}:{self.dtype}" if self.dtype else text
 
     @property
-    def open_axes(self) -> dict[int, str]:
+    def dynamic_axes(self) -> dict[int, str]:
         return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, str)}
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        """The shape, given the size of each open axis by its name."""
+        """The shape, given the size of each dynamic axis by its name."""
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
 
     def at(self, sizes: Mapping[str, int]) -> "InputSpec":
         return replace(self, shape=self.shape_at(sizes))
 
 
-def parse_inputs(texts: Iterable[str] | None) -> tuple[InputSpec, ...]:
-    """Every `--input` of one command."""
-    return tuple(parse_input(text, position) for position, text in enumerate(texts or ()))
+def parse_inputs(given: str | Sequence[object] | None) -> tuple[InputSpec, ...]:
+    """Read every `--input` of a command. In Python a shape may be a tuple, and one needs no list."""
+    if isinstance(given, str) or (given and any(isinstance(each, int) for each in given)):
+        given = [given]
+    texts = (str(each).replace("'", "") for each in given or ())
+    specs = tuple(parse_input(text, position) for position, text in enumerate(texts))
+    # One input may have no columns, as a table without categories has.
+    if specs and (all(0 in spec.shape for spec in specs) or any(spec.shape[:1] == (0,) for spec in specs)):
+        empty = next(spec for spec in specs if 0 in spec.shape)
+        raise SbnconvError(f"{option('--input', 'inputs')} {empty} is empty. Make every size at least 1.")
+    return specs
 
 
 def parse_input(text: str, position: int = 0) -> InputSpec:
     """`position` counts the inputs before this one, so that each `-1` gets a name of its own."""
+    given = option(f"--input {text!r}", f"inputs={text!r}")
     name, _, rest = text.rpartition("=")
     written, colon, suffix = rest.partition(":")
     if not name and colon and len(_sizes(suffix)) > 1:  # images:1x3x640x640, as trtexec has it
         name, (written, colon, suffix) = written, suffix.partition(":")
     dtype = dtype_named(suffix)
     if colon and dtype is None:
-        raise SbnconvError(f"--input {text!r} has an unknown dtype. Use one of {', '.join(_DTYPES)}.")
+        raise SbnconvError(f"{given} has an unknown dtype. Use one of {', '.join(_DTYPES)}.")
     name = name.strip()
     shape: list[int | str] = []
     for axis, size in enumerate(_sizes(written)):
@@ -88,11 +98,9 @@ def parse_input(text: str, position: int = 0) -> InputSpec:
             shape.append(size)
         else:
             raise SbnconvError(
-                f"--input {text!r} is not a shape. Write it as [NAME=]SHAPE[:dtype], such as 1x3x224x224, "
+                f"{given} is not a shape. Write it as [NAME=]SHAPE[:dtype], such as 1x3x224x224, "
                 "Nx3xHxW, ids=1x128:int64 or, where a name has an x in it, 1,max_length."
             )
-    if 0 in shape:
-        raise SbnconvError(f"--input {text!r} is empty. Make every size at least 1.")
     return InputSpec(tuple(shape), name or None, dtype)
 
 
@@ -121,14 +129,14 @@ def dtype_named(text: str) -> str | None:
 
 
 def default_axis_name(input_name: str, axis: int) -> str:
-    """For an axis that is to stay open, but was given no name."""
+    """For an axis that is to be dynamic, but was given no name."""
     stem = re.sub(r"\W+", "_", input_name)
     return "batch" if axis == 0 else f"{stem}_dim{axis}"
 
 
 def batch_axis_name(specs: Iterable[InputSpec]) -> str | None:
-    """Which open axis is the batch: a first axis that is called so, or else that of an image or a volume."""
-    leading = [(spec.open_axes[0], len(spec.shape)) for spec in specs if 0 in spec.open_axes]
+    """Find the batch: a dynamic first axis that is called so, or else that of an image or a volume."""
+    leading = [(spec.dynamic_axes[0], len(spec.shape)) for spec in specs if 0 in spec.dynamic_axes]
     for usual in _BATCH_NAMES:
         for name, _ in leading:
             if name.lower() == usual:
@@ -137,14 +145,14 @@ def batch_axis_name(specs: Iterable[InputSpec]) -> str | None:
 
 
 def usual_sizes(specs: Iterable[InputSpec]) -> dict[str, int]:
-    """A size for each open axis, for when nothing tells a better one."""
+    """A size for each dynamic axis, for when nothing tells a better one."""
     specs = list(specs)
     batch = batch_axis_name(specs)
     sizes = {batch: 1} if batch else {}
     for spec in specs:
         ndim = len(spec.shape)
-        for axis, name in spec.open_axes.items():
-            is_channels = axis == 1 and ndim in _USUAL_SIZES and ndim - 1 in spec.open_axes
+        for axis, name in spec.dynamic_axes.items():
+            is_channels = axis == 1 and ndim in _USUAL_SIZES and ndim - 1 in spec.dynamic_axes
             sizes.setdefault(name, _COLOURS if is_channels else _USUAL_SIZES.get(ndim, _USUAL_LENGTH))
     return sizes
 
