@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 
 _LIBRARIES = ("torch", "onnx", "onnx_ir", "onnxscript", "timm", "transformers", "huggingface_hub")
-_STDOUT = 1
+_STDOUT, _STDERR = 1, 2
 _SILENT = logging.CRITICAL + 1
 
 
@@ -50,15 +50,12 @@ def _library_loggers() -> list[logging.Logger]:
 
 @contextmanager
 def without_native_stdout() -> Iterator[None]:
-    """For C++ code, which writes past `sys.stdout`."""
-    if is_verbose():
-        yield
-        return
+    """Drop what C++ code and child processes write past `sys.stdout`. If verbose, send it to stderr."""
     with ExitStack() as stack:
         with suppress(OSError):  # The process may have no standard output.
             saved = os.dup(_STDOUT)
             stack.callback(os.close, saved)
             stack.callback(os.dup2, saved, _STDOUT)
             with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), _STDOUT)
+                os.dup2(_STDERR if is_verbose() else nowhere.fileno(), _STDOUT)
         yield

@@ -14,7 +14,7 @@ from sbnconv._caller import from_command_line
 from sbnconv._cli import questions
 from sbnconv._cli.options import SourceFlags
 from sbnconv._errors import SbnconvError, describe, naming
-from sbnconv._log import is_verbose
+from sbnconv._log import is_verbose, without_native_stdout
 from sbnconv._output import NO_ROOM
 from sbnconv._question import Question, Unknown
 from sbnconv._report import FileReport, QuestionReport, Report
@@ -121,6 +121,7 @@ def _working() -> Iterator[None]:
             stack.enter_context(_progress.reported_to(stack.enter_context(display())))
         # A model's own code may print, and standard output belongs to the result.
         stack.enter_context(redirect_stdout(sys.stderr))
+        stack.enter_context(without_native_stdout())
         stack.enter_context(warnings.catch_warnings())
         if not (sys.warnoptions or is_verbose()):
             warnings.simplefilter("ignore")

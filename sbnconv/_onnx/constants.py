@@ -17,7 +17,17 @@ import onnx_ir.passes.common as passes
 from sbnconv._data import Array
 from sbnconv._errors import CannotRun
 from sbnconv._onnx.evaluate import Evaluator
-from sbnconv._onnx.graph import REARRANGING, attribute, is_used, operand, operator, replace, subgraphs
+from sbnconv._onnx.graph import (
+    REARRANGING,
+    attribute,
+    constant_tensor,
+    input_of,
+    is_used,
+    operand,
+    operator,
+    replace,
+    subgraphs,
+)
 from sbnconv._onnx.shapes import complete_shapes
 from sbnconv._onnx.storage import Scaled, is_large_and_narrow, set_storage, storage_of
 
@@ -25,6 +35,7 @@ _logger = logging.getLogger(__name__)
 
 _NO_LIMIT = 2**62
 _SMALL = 2**18
+_HIDDEN = "sbnconv"
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a Dropout that is off.
 _MISREAD_BY_THE_REFERENCE = ("MaxPool", "AveragePool", "Resize", "Upsample")
@@ -56,13 +67,33 @@ def compute_constants(model: ir.Model, *, copy_shared: bool, keep_narrow: bool =
         output_size_limit=_NO_LIMIT,
         should_fold=_Computer(model, copy_shared, keep_narrow).compute_or_delegate,
     )
-    with _without_defaults(model):
+    with _without_defaults(model), hidden_from_onnxscript(model):
         nested = [node for graph in model.graph.subgraphs() for node in graph]
         compute(onnx_shape_inference=True)
         _remove_unused(model, nested)
         if complete_shapes(model):
             compute(onnx_shape_inference=False)
             _remove_unused(model, nested)
+
+
+@contextmanager
+def hidden_from_onnxscript(model: ir.Model, *operators: str) -> Iterator[None]:
+    """Keep onnxscript from these operators, and from splits by one computed size, on which 0.7 crashes.
+
+    It does not touch an operator from a domain that it does not know.
+    """
+    for node in model.graph.all_nodes():
+        if operator(node) in operators or _splits_by_computed_size(node):
+            node.domain = _HIDDEN
+    yield
+    for node in model.graph.all_nodes():
+        if node.domain == _HIDDEN:
+            node.domain = ""
+
+
+def _splits_by_computed_size(node: ir.Node) -> bool:
+    size = input_of(node, 1) if operator(node) == "SplitToSequence" else None
+    return size is not None and constant_tensor(size) is None and not size.shape
 
 
 def suits_the_reference(node: ir.Node, opset: int) -> bool:

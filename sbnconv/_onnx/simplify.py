@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from sbnconv._onnx.constants import compute_constants, suits_the_reference
-from sbnconv._onnx.graph import operator
+from sbnconv._onnx.constants import compute_constants, hidden_from_onnxscript, suits_the_reference
 from sbnconv._onnx.shapes import distinct_unknowns, forget_dynamic_sizes, outputs_inferred_anew
 from sbnconv._onnx.storage import restore_storage
 
@@ -52,12 +51,8 @@ def optimize(model: ir.Model) -> None:
     from onnxscript import optimizer
 
     # The optimiser has BatchNorm folds of its own, which would take layers that were kept for a reason.
-    # It does not touch an operator from a domain that it does not know.
-    hidden = [node for node in model.graph.all_nodes() if operator(node) == "BatchNormalization"]
-    for node in hidden:
-        node.domain = "sbnconv"
     opset = model.opset_imports.get("", 0)
-    optimizer.optimize_ir(model, should_fold=lambda node: None if suits_the_reference(node, opset) else False)
-    for node in model.graph.all_nodes():
-        if node.domain == "sbnconv":
-            node.domain = ""
+    with hidden_from_onnxscript(model, "BatchNormalization"):
+        optimizer.optimize_ir(
+            model, should_fold=lambda node: None if suits_the_reference(node, opset) else False
+        )
