@@ -53,7 +53,7 @@ def convert(
 
     The layers stay the same objects, so parameters, hooks, flags, sharing and optimizers are untouched.
     One warning names any layer that had to stay as it was, or that loses something, such as being
-    frozen. After an error nothing has changed.
+    frozen, and says where training will differ. After an error nothing has changed.
 
     Args:
         to: "sync" for the layers of `sbnconv.nn`, "plain" for `torch.nn.BatchNorm1d/2d/3d`,
@@ -133,7 +133,7 @@ def _warning(plan: ConversionPlan) -> str | None:
     if plan.shortfalls:
         lines.append("Check these layers after sbnconv.convert:")
         lines += _listed(plan.shortfalls)
-    return "\n".join(lines) or None
+    return "\n".join([*lines, *plan.training_notes()]) or None
 
 
 def _listed(layers_by_reason: dict[str, list[Layer]]) -> list[str]:

@@ -20,6 +20,7 @@ from sbnconv._layers import (
     family_of,
     follow_layers,
     losses,
+    other_notes,
     running_would_help,
     training_notes,
 )
@@ -71,14 +72,22 @@ class ConversionPlan:
         ]
 
     def notes(self) -> list[str]:
-        """Where training will differ. Call it before `apply`."""
+        """All that the command says about the plan. Call it before `apply`."""
         notes = [f"{listing(names_of(layers))}: {clause}." for clause, layers in self.shortfalls.items()]
         for found, change in self.wrappers.items():
             wrapper = f"wrapper {found.name}" if found.name else "wrapper"
             notes.append(f"The DataParallel {wrapper} becomes {change.target}.")
+        return [*notes, *self.training_notes(), *self._collect(other_notes)]
+
+    def training_notes(self) -> list[str]:
+        """Where training will differ. Call it before `apply`."""
+        return self._collect(training_notes)
+
+    def _collect(self, notes_of: Callable[[Layer, Change, Goal], list[str]]) -> list[str]:
+        notes = []
         for layer, decision in self.decisions.items():
             if isinstance(decision, Change):
-                notes += training_notes(layer, decision, self.goal)
+                notes += notes_of(layer, decision, self.goal)
         return list(dict.fromkeys(notes))
 
 

@@ -1,6 +1,6 @@
 """What BatchNorm layers there are, where they are in a model, and how one changes class. No torch."""
 
-from sbnconv._layers.caveats import losses, training_notes
+from sbnconv._layers.caveats import losses, other_notes, training_notes
 from sbnconv._layers.changes import Change, apply_changes, reversal
 from sbnconv._layers.contents import Contents
 from sbnconv._layers.families import INPLACE_ABN, Family, Kind, family_of
@@ -81,6 +81,7 @@ __all__ = [
     "layers_among",
     "layers_from_keys",
     "losses",
+    "other_notes",
     "parse_target",
     "plain_attributes",
     "prefix_remover",

@@ -28,23 +28,36 @@ def training_notes(layer: Layer, change: Change, goal: Goal) -> list[str]:
     family, attributes = layer.family, layer.attributes
     if family is None or change.keeps_class:
         return []
+    clamp = option("--eps-mode clamp", 'eps_mode="clamp"')
     notes = [family.caveat] if family.caveat and goal.to != "plain" else []
     if family.clamps and goal.to == "sync" and goal.eps_mode is None:
         notes.append(
             f"In parallel training {family.package} divided by sqrt(max(var, eps)); these layers use "
-            "sqrt(var + eps). Pass --eps-mode clamp to train as before. Eval is unchanged."
+            f"sqrt(var + eps). Pass {clamp} to train as before. Eval is unchanged."
         )
     if (family.clamps or attributes.get("eps_mode") == "clamp") and goal.to != "sync":
         notes.append(
             "Training will divide by sqrt(var + eps), not sqrt(max(var, eps)): only the bundled layers "
-            "have --eps-mode clamp. Eval is unchanged."
+            f"have {clamp}. Eval is unchanged."
         )
     if "global_sync" in family.machinery and attributes.get("global_sync") is False and goal.to != "plain":
         notes.append(
             f"{family.package} shared statistics among num_sync_devices ranks, and now all ranks share them. "
             "For groups, call sbnconv.convert(model, process_group=sbnconv.nn.make_process_group(size))."
         )
-    if goal.to == "sync" and attributes.get("fuse_relu") and fuses_2d_only(layer, family):
+    return notes
+
+
+def other_notes(layer: Layer, change: Change, goal: Goal) -> list[str]:
+    """What else to know about a converted file, although it computes what it did."""
+    family, notes = layer.family, []
+    if (
+        family
+        and change.target
+        and goal.to == "sync"
+        and layer.attributes.get("fuse_relu")
+        and fuses_2d_only(layer, family)
+    ):
         notes.append(
             f"Without channel_last, {family.package} applied fuse_relu only to input with two dimensions. "
             "The converted layers do the same."

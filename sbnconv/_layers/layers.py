@@ -73,14 +73,26 @@ class Layer(FoundModule):
         if "forward" in self.attributes:
             return True
         subclass = self.subclass
-        if self.blended or not isinstance(subclass, type):
+        if not isinstance(subclass, type):
             return False
-        return getattr(subclass, "forward", None) is not getattr(known_base(subclass), "forward", None)
+        return any(
+            "forward" in vars(cls) for cls in subclass.__mro__[: subclass.__mro__.index(known_base(subclass))]
+        )
+
+    @property
+    def normalises_itself(self) -> bool:
+        """Whether its own `forward` may normalise other than through `super().forward`."""
+        if "forward" in self.attributes:
+            return True
+        subclass = self.subclass
+        return isinstance(subclass, type) and not _subclasses.delegates_forward(
+            subclass, known_base(subclass)
+        )
 
     @property
     def synchronised(self) -> bool | None:
         """Whether its class shares statistics between devices. None if that is not known."""
-        if self.family is None or self.family is SCRIPTED or self.has_own_forward:
+        if self.family is None or self.family is SCRIPTED or self.normalises_itself:
             return None
         return self.family.synchronised
 

@@ -38,10 +38,10 @@ def find_obstacle(layer: Layer, family: Family, goal: Goal, usage: Usage | None)
 
 
 def own_forward(layer: Layer) -> str | None:
-    """Says so if the layer runs other code than its family's."""
+    """Says so if the layer may normalise by other code than its family's."""
     if "forward" in layer.attributes:
         return "its forward has been replaced on the instance"
-    if isinstance(layer.subclass, type) and layer.has_own_forward:
+    if isinstance(layer.subclass, type) and layer.normalises_itself:
         return f"{layer.subclass.__name__} has a forward of its own"
     return None
 

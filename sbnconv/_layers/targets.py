@@ -114,7 +114,8 @@ def running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> boo
         if family and goal.to != "sync" and layer.module is not None and not decision.expected:
             return decision.needs_dims or fuses_2d_only(layer, family)
         return decision.needs_dims
-    if family is None or decision.keeps_class:
+    # A forward of its own may reshape its input, so what the layer receives would tell nothing.
+    if family is None or decision.keeps_class or layer.has_own_forward:
         return False
     return family.spatial_dims is None or (goal.to == "plain" and layer.takes_any_ndim)
 

@@ -13,7 +13,7 @@ from tests.convert import foreign
 from tests.convert.test_live import Shifted, Tweaked, pickled
 from tests.helpers import cli_json, load, save
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*[Ee]val is unchanged")
 
 # Each with the dimensions of an input. Any that is not installed is skipped.
 REAL = {
@@ -98,6 +98,14 @@ def test_a_layer_that_checked_its_dimensions_still_does():
     layer = sbnconv.convert(sbnconv.convert(nn.BatchNorm2d(3), "torch-sync"))
     with pytest.raises(ValueError, match="expected 4D input"):
         layer(batch(2))
+
+
+def test_convert_warns_where_training_will_differ():
+    with foreign.installed() as define:
+        warned, unchanged = foreign.vacancy(define, 3), foreign.vacancy(define, 3)
+    with pytest.warns(UserWarning, match='eps_mode="clamp"'):
+        sbnconv.convert(warned)
+    assert sbnconv.convert(unchanged, eps_mode="clamp").eps_mode == "clamp"
 
 
 @pytest.mark.parametrize("route", [(), ("sync",)])

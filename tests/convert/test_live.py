@@ -106,7 +106,7 @@ class Tweaked(nn.BatchNorm2d):
 
 class Shifted(nn.BatchNorm2d):
     def forward(self, input):
-        return super().forward(input) + 1
+        return nn.BatchNorm2d.forward(self, input) + 1
 
 
 class AcceptsAnything(nn.BatchNorm2d):
