@@ -93,12 +93,12 @@ class TestUnusableStreams:
 
 
 def test_running_out_of_memory_is_not_a_bug(monkeypatch):
-    monkeypatch.setattr("sbnconv._convert.convert_file", lambda _: bytes(1 << 62))
+    monkeypatch.setattr("sbnconv._convert.convert_file", lambda *_: bytes(1 << 62))
     assert cli_error("convert", SAMPLES / "shapes.pt").endswith("there is not enough memory.\n")
 
 
 def test_the_notes_of_an_error_keep_their_lines(monkeypatch):
-    def refuse(_):
+    def refuse(*_):
         error = sbnconv.SbnconvError("no.")
         error.add_note("def build():\n    ...\x07")
         raise error

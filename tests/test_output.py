@@ -13,9 +13,12 @@ from pathlib import Path
 import pytest
 
 from sbnconv import SbnconvError
-from sbnconv._output import atomic_output, default_output, temporary_folder
+from sbnconv._output import Destination, default_output
+from sbnconv._scratch import temporary_folder
+from sbnconv._source import Source
 from sbnconv.nn import SyncBatchNorm2d
-from tests.helpers import SAMPLES, cli, cli_error, cli_process, load
+from tests.checkpoint.files import saved_as, small_model
+from tests.helpers import SAMPLES, cli, cli_error, cli_json, cli_process, load, save
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits, signals or modes")
 
@@ -87,7 +90,10 @@ def test_a_read_only_folder():
         user = os.geteuid()
         os.seteuid(user or 65534)  # root may write anywhere
         try:
-            with pytest.raises(SbnconvError, match="Permission denied"), atomic_output(Path(folder) / "x"):
+            with (
+                pytest.raises(SbnconvError, match="Permission denied"),
+                Destination(Path(folder) / "x").writing(),
+            ):
                 pass
         finally:
             os.seteuid(user)
@@ -133,6 +139,99 @@ def test_nohup_is_respected(old):
     assert type(load(old).stem.bn) is SyncBatchNorm2d
 
 
+@posix_only
+def test_a_later_run_clears_what_a_killed_one_left_and_not_what_a_running_one_writes(old):
+    command = [sys.executable, "-c", INTERRUPTED]
+    arguments = ["convert", SAMPLES / "shapes.pt", "-o", old, "--force"]
+    running = subprocess.Popen([*command, str(int(signal.SIGSTOP)), *arguments], stdout=subprocess.DEVNULL)
+    try:
+        os.waitpid(running.pid, os.WUNTRACED)
+        (unfinished,) = old.parent.glob(".*")
+        subprocess.run([*command, str(int(signal.SIGKILL)), *arguments], check=False)
+        assert len(list(old.parent.glob(".*"))) == 2
+        cli_json(*arguments)
+        assert list(old.parent.glob(".*")) == [unfinished]
+    finally:
+        running.kill()
+        running.wait()
+    cli_json(*arguments)
+    assert list(old.parent.iterdir()) == [old]
+
+
+@pytest.mark.parametrize("name", ["sharded", "torch-distributed", "by-rank"])
+def test_force_replaces_no_file_of_a_checkpoint(tmp_path, name):
+    folder, link = saved_as(name, tmp_path), tmp_path / "link.pt"
+    for file in folder.iterdir():
+        link.unlink(missing_ok=True)
+        link.symlink_to(file)
+        for given in (folder, *folder.glob("*.json"), *folder.glob("*.metadata")):
+            for output in (file, link):
+                with pytest.raises(SbnconvError, match="replace an input"):
+                    Destination(output, Source(given), force=True)
+    (folder / "model.onnx").write_text("an earlier result")
+    with Destination(folder / "model.onnx", Source(folder), force=True).writing() as scratch:
+        scratch.write_text("new")
+    assert (folder / "model.onnx").read_text() == "new"
+
+
+@pytest.mark.parametrize("output", ["x.pt", "net.py", "helper.py", "config.json", "elsewhere/0.png", "w.pt"])
+def test_force_replaces_no_data_code_or_config(tmp_path, monkeypatch, output):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("images", "elsewhere"):
+        Path(folder).mkdir()
+    Path("images/cats").symlink_to("../elsewhere")
+    Path("elsewhere/again").symlink_to("../images")
+    Path(output).write_text("precious")
+    source = Source(Path("w.pt"), "net.py:Net", data="x.pt" if output == "x.pt" else "images")
+    with pytest.raises(SbnconvError, match="replace an input"):
+        Destination(Path(output), source, force=True)
+
+
+def test_only_a_whole_new_version_may_replace_the_input(tmp_path):
+    path = shutil.copy(SAMPLES / "shapes_ddp.pt", tmp_path / "weights.pt")
+    model = ("--model", f"{SAMPLES / 'shapes.py'}:build")
+    for command in (["convert"], ["export", "--onnx"]):
+        cli_error(*command, path, *model, "-o", path, "--force")
+    assert path.read_bytes() == (SAMPLES / "shapes_ddp.pt").read_bytes()
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("given", "replaced", "expected"),
+    [
+        (0o600, None, 0o600),
+        (0o640, None, 0o640),
+        (0o444, None, 0o644),
+        (0o600, 0o666, 0o600),
+        (0o644, 0o600, 0o600),
+    ],
+    ids=lambda mode: mode and oct(mode),
+)
+def test_an_output_is_no_more_readable_than_its_input(tmp_path, request, given, replaced, expected):
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    path = save(small_model(), tmp_path / "in.pt")
+    path.chmod(given)
+    for command, output in ((["convert", "--force", "-o"], "out.pt"), (["audit", "--html"], "out.html")):
+        if replaced:
+            (tmp_path / output).touch()
+            (tmp_path / output).chmod(replaced)
+        cli_json(*command, tmp_path / output, path)
+        assert (tmp_path / output).stat().st_mode & 0o777 == expected
+
+
+@posix_only
+@pytest.mark.parametrize("private", ["", "model-00002-of-00002.safetensors"])
+def test_a_private_folder_or_shard_makes_every_written_file_private(tmp_path, private):
+    folder = saved_as("sharded", tmp_path)
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o700 if path == folder / private else 0o755)
+    with Destination(tmp_path / "out.onnx", Source(folder)).writing() as scratch:
+        scratch.touch()
+        scratch.with_name("out.onnx.data").touch()
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.glob("out.*")] == [0, 0]
+
+
 def refuse(number):
     def fail(*_):
         raise OSError(number, os.strerror(number))
@@ -147,10 +246,10 @@ def test_of_two_runs_that_write_one_output_the_later_fails(tmp_path, monkeypatch
     path = tmp_path / "out.onnx"
 
     def overtaken():
-        with atomic_output(path, force=False) as slow:
+        with Destination(path).writing() as slow:
             slow.write_text("slow")
             slow.with_suffix(".data").write_text("weights")
-            with atomic_output(path, force=False) as quick:
+            with Destination(path).writing() as quick:
                 quick.write_text("old")
 
     with pytest.raises(SbnconvError, match="written by another run"):
@@ -168,11 +267,15 @@ def test_convert_keeps_a_file_that_appears_while_it_works(tmp_path, monkeypatch)
 
 
 def test_advice_follows_the_cause(tmp_path):
-    with pytest.raises(SbnconvError, match=r"Nothing was changed\.$"), atomic_output(tmp_path / "x"):
+    with pytest.raises(SbnconvError, match=r"Nothing was changed\.$"), Destination(tmp_path / "x").writing():
         refuse(errno.EIO)()
-    with pytest.raises(SbnconvError, match="Make room"), atomic_output(tmp_path / "x"):
+    with pytest.raises(SbnconvError, match="Make room"), Destination(tmp_path / "x").writing():
         refuse(errno.ENOSPC)()
-    with pytest.raises(SbnconvError, match="TMPDIR"), atomic_output(tmp_path / "x"), temporary_folder():
+    with (
+        pytest.raises(SbnconvError, match="TMPDIR"),
+        Destination(tmp_path / "x").writing(),
+        temporary_folder(),
+    ):
         refuse(errno.ENOSPC)()
 
 

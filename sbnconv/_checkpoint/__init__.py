@@ -6,7 +6,14 @@ from sbnconv._checkpoint.damage import parsing, unreadable
 from sbnconv._checkpoint.data import CHUNK, Data, File, Memory
 from sbnconv._checkpoint.devices import belongs_on_cpu, move_tensors, parse_device
 from sbnconv._checkpoint.file_format import ONNX, TORCH_ZIP, Format
-from sbnconv._checkpoint.formats import is_onnx_file, output_format, read_checkpoint, write_checkpoint
+from sbnconv._checkpoint.formats import (
+    checkpoint_files,
+    is_onnx_file,
+    output_format,
+    read_checkpoint,
+    write_checkpoint,
+)
+from sbnconv._checkpoint.formats.distributed import MISSING_RANK
 from sbnconv._checkpoint.formats.source import read_json
 from sbnconv._checkpoint.formats.torch_zip import corrupt
 from sbnconv._checkpoint.key_names import foreign_layers
@@ -26,12 +33,21 @@ from sbnconv._checkpoint.tree import (
     entries_of,
 )
 from sbnconv._checkpoint.values import numpy_dtype, read_array, read_view, replace_values, stored_values
-from sbnconv._checkpoint.weight_sets import WeightSet, candidates, find_weight_sets, select, select_one
+from sbnconv._checkpoint.weight_sets import (
+    Fragment,
+    WeightSet,
+    candidates,
+    find_fragment,
+    find_weight_sets,
+    select,
+    select_one,
+)
 
 __all__ = [
     "CHUNK",
     "COMPILED",
     "COMPILED_CHILD",
+    "MISSING_RANK",
     "NO_STATE",
     "ONNX",
     "REBUILDER_NAMES",
@@ -42,6 +58,7 @@ __all__ = [
     "File",
     "Form",
     "Format",
+    "Fragment",
     "Global",
     "Memory",
     "Object",
@@ -51,12 +68,14 @@ __all__ = [
     "WeightSet",
     "belongs_on_cpu",
     "candidates",
+    "checkpoint_files",
     "copy_tree",
     "corrupt",
     "count_devices",
     "dense_tensor",
     "dtypes",
     "entries_of",
+    "find_fragment",
     "find_weight_sets",
     "foreign_layers",
     "is_array",

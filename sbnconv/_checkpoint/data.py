@@ -4,18 +4,18 @@ import functools
 import io
 import itertools
 import os
-import tempfile
 import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import truncated, unreadable
 from sbnconv._errors import SbnconvError
-from sbnconv._output import using_temporary_space
+from sbnconv._scratch import Scratch, using_temporary_space
 
 CHUNK = 1 << 20
 # Reads up to this size come from a cache of whole blocks: a file may hold many thousands of tiny tensors.
@@ -150,19 +150,14 @@ def _open(version: _Version) -> IO[bytes]:
 
 def inflated(chunks: Iterable[bytes], compressed_size: int, remedy: str) -> File:
     """Gather what is being decompressed in a temporary file, which lasts as long as the result."""
-    with using_temporary_space():
-        handle, name = tempfile.mkstemp(prefix="sbnconv-")
-    path = Path(name)
-    try:
-        with using_temporary_space(), os.fdopen(handle, "wb") as out:
+    with using_temporary_space() as parent, ExitStack() as stack:
+        path = stack.enter_context(closing(Scratch(parent))).path / "inflated"
+        with path.open("wb") as out:
             for chunk in chunks:
                 limits.check_decompressed(out.tell() + len(chunk), compressed_size, remedy)
                 out.write(chunk)
         file = File(path)
-    except BaseException:
-        path.unlink()
-        raise
-    weakref.finalize(file, path.unlink, missing_ok=True)
+        weakref.finalize(file, stack.pop_all().close)
     return file
 
 

@@ -142,6 +142,8 @@ class Checkpoint:
     data: File | None = None
     # Why `write_checkpoint` could not reproduce it, if it could not.
     unwritable: str | None = None
+    # Nothing records how many ranks saved it, so only the model can show that its keys and shapes are whole.
+    may_be_incomplete: bool = False
     # What the container holds beside the tree: other zip records, or safetensors metadata.
     records: dict[str, Data] = field(default_factory=dict)
     metadata: dict[str, str] | None = None

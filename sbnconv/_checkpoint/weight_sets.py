@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sbnconv._caller import option
 from sbnconv._checkpoint.key_names import foreign_layers
 from sbnconv._checkpoint.pickled_modules import module_attributes
 from sbnconv._checkpoint.traversal import key_text, tensors_in, walk
-from sbnconv._checkpoint.tree import Object, Tensor, entries_of
+from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
 from sbnconv._errors import SbnconvError
 from sbnconv._text import join_path, listing
 
@@ -17,6 +17,7 @@ SetKind = Literal["model", "state_dict", "optimizer", "loose"]
 
 _WEIGHT_NAMES = ("weight", "bias", "running_mean", "running_var")
 _ACCESSORY_CLASSES = ("torch.nn.modules.loss.", "torchmetrics.")
+_ADAPTER_KEY = re.compile(r"(?<![a-z])(lora|lokr|hada|ia3|b?oft|vera)[_.]")
 _LOSS_NAME = re.compile(
     r"(?!best|min|low)(\w+_)?(loss|criterion)(_?(fn|func|function|state|state_dict))?", re.I
 )
@@ -59,6 +60,46 @@ class WeightSet:
     def metadata(self) -> dict[Any, Any] | None:
         """torch's `_metadata`: each module's version, by its path."""
         return entries_of(self.node.attributes.get("_metadata")) if isinstance(self.node, Object) else None
+
+
+class Fragment(NamedTuple):
+    """What a file is, if by design it holds only a part of a model."""
+
+    # As the code of a note.
+    kind: Literal["zero-shard", "adapter"]
+    description: str
+    remedy: str
+
+
+def find_fragment(checkpoint: Checkpoint, sets: list[WeightSet]) -> Fragment | None:
+    """Recognise a ZeRO shard or an adapter, given the sets of weights that were chosen in it."""
+    top, chosen = entries_of(checkpoint.root) or {}, candidates(sets)
+    # At stage 3 an empty tensor takes the place of each parameter.
+    is_emptied = any(name in top for name in ("ds_version", "ds_config", "param_shapes")) and any(
+        tensor.shape == (0,) for weights in chosen for tensor in weights.tensors.values()
+    )
+    if is_emptied or "zero_stage" in (entries_of(top.get("optimizer_state_dict")) or {}):
+        return Fragment(
+            "zero-shard",
+            f"one rank's shard of a DeepSpeed {'ZeRO-3' if is_emptied else 'ZeRO'} checkpoint",
+            "Join the shards with the zero_to_fp32.py that was saved with them, and pass its result.",
+        )
+    is_named_so = checkpoint.data is not None and checkpoint.data.path.stem == "adapter_model"
+    if chosen and all(_is_adapter(list(weights.tensors), is_named_so) for weights in chosen):
+        return Fragment(
+            "adapter",
+            "a LoRA or similar adapter, without the weights of its base model",
+            "Merge it into the base model, as peft's merge_and_unload() does, and pass that model.",
+        )
+    return None
+
+
+def _is_adapter(keys: list[str], is_named_so: bool) -> bool:
+    if keys and all(map(_ADAPTER_KEY.search, keys)):
+        return True
+    # peft adds the modules that were trained whole, such as a head. A full model keeps each `base_layer`.
+    is_from_peft = all(key.startswith("base_model.") for key in keys) and any(map(_ADAPTER_KEY.search, keys))
+    return (is_named_so or is_from_peft) and not any(".base_layer." in key for key in keys)
 
 
 def find_weight_sets(root: Any) -> list[WeightSet]:

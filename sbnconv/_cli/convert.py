@@ -85,21 +85,17 @@ def command(
         from sbnconv._checkpoint import parse_device
         from sbnconv._convert import ConvertOptions, convert_file
         from sbnconv._layers import Goal, LayerPatterns, parse_target
-        from sbnconv._source import parse_inputs
 
         request = ConvertOptions(
-            path,
             Goal(parse_target(to), eps_mode=eps_mode),
             output=output,
             patterns=LayerPatterns(include or (), exclude or (), freeze or ()),
-            load=options.load_options(model, model_args, key, trust),
-            inputs=parse_inputs(inputs or ()),
             strip_prefix=strip_prefix,
             device=None if device is None else parse_device(device),
             dry_run=dry_run,
             force=force,
         )
-        return convert_file(request)
+        return convert_file(source, request)
 
     flags = options.SourceFlags(path, model, model_args, key, trust, inputs)
     raise typer.Exit(running.run("convert", flags, job, running.show_result, as_json=as_json))

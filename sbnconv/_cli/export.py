@@ -93,7 +93,7 @@ def command(
             force=force,
         )
         try:
-            return export_file(path, output, options.load_options(model, model_args, key, trust), choices)
+            return export_file(source, output, options.load_options(model, model_args, key, trust), choices)
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{path}: {failure}")
 

@@ -67,7 +67,7 @@ def command(
             inputs=parse_inputs(inputs or ()),
             force=force,
         )
-        return recalibrate_file(choices)
+        return recalibrate_file(source, choices)
 
     flags = options.SourceFlags(path, model, model_args, key, trust, inputs, data, normalize)
     raise typer.Exit(running.run("recalibrate", flags, job, running.show_result, as_json=as_json))

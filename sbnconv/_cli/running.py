@@ -15,9 +15,9 @@ from sbnconv._cli import questions
 from sbnconv._cli.options import SourceFlags
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._log import is_verbose, without_native_stdout
-from sbnconv._output import NO_ROOM
 from sbnconv._question import Question, Unknown
 from sbnconv._report import FileReport, QuestionReport, Report
+from sbnconv._scratch import NO_ROOM
 from sbnconv._source import Source
 from sbnconv._text import printable
 

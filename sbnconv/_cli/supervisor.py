@@ -6,7 +6,6 @@ for want of memory. The parent only waits: it has imported nothing large, and pa
 
 import mmap
 import os
-import shutil
 import signal
 import tempfile
 import threading
@@ -15,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from sbnconv._output import scratch_prefix
+from sbnconv._scratch import Scratch, clear_abandoned
 
 _SECONDS_TO_STOP = 3
 _UNFINISHED = 255
@@ -48,29 +47,27 @@ def supervised(command: Callable[[], int], output: Path) -> int:
         each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))
     ]
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # until each process has its handlers
-    folder = None
+    scratch = None
     try:
-        folder = tempfile.mkdtemp(prefix="sbnconv-")
+        scratch = Scratch(Path(tempfile.gettempdir()))
         lifeline, held = os.pipe()
         child = os.fork()
     except OSError:  # The command will name the shortage, if it meets it too.
-        if folder is not None:
-            shutil.rmtree(folder, ignore_errors=True)
+        if scratch is not None:
+            scratch.close()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
         return command()
     if child == 0:
         os.close(held)
-        tempfile.tempdir = folder
+        tempfile.tempdir = str(scratch.path)
         _prepare_child(lifeline, stops)
         finished[0] = command()
         return finished[0]
     try:
         status = _wait(child, stops)
     finally:
-        beside = Path(os.path.realpath(output)).parent.glob(f"{scratch_prefix(child)}*")
-        with suppress(OSError):
-            for leftover in (Path(folder), *beside):
-                shutil.rmtree(leftover, ignore_errors=True)
+        scratch.close()
+        clear_abandoned(Path(os.path.realpath(output)).parent)
     if status >= 0:
         return status
     if finished[0] != _UNFINISHED:  # It crashed on its way out, with the work done.

@@ -8,12 +8,13 @@ from sbnconv._checkpoint import WeightSet, candidates
 from sbnconv._convert.options import ConvertOptions
 from sbnconv._layers import Contents
 from sbnconv._report import Report
+from sbnconv._source import Source
 from sbnconv._text import shell_word
 
 _MOST_COMMANDS = 3
 
 
-def advise(contents: Contents, options: ConvertOptions, report: Report) -> None:
+def advise(contents: Contents, source: Source, options: ConvertOptions, report: Report) -> None:
     """Add the ways on to the notes of `report`, and the architecture if the weights show it."""
     if _is_numpy(contents):
         reason = "only its weights are in the file, as numpy arrays"
@@ -34,7 +35,7 @@ def advise(contents: Contents, options: ConvertOptions, report: Report) -> None:
     weights, found = _first_recognised(contents)
     if weights and isinstance(found, Recognition):
         report.architecture = found.architecture
-        report.notes += _commands(contents, options, weights, found)
+        report.notes += _commands(contents, source, options, weights, found)
     else:
         known = f"The weights hold {found.summary}. " if isinstance(found, Part) else ""
         report.notes.append(
@@ -78,10 +79,10 @@ def _first_recognised(contents: Contents) -> tuple[WeightSet | None, Recognition
 
 
 def _commands(
-    contents: Contents, options: ConvertOptions, weights: WeightSet, found: Recognition
+    contents: Contents, source: Source, options: ConvertOptions, weights: WeightSet, found: Recognition
 ) -> list[str]:
     words = [] if options.goal.to == "sync" else ["--to", options.goal.to]
-    if options.load.key or len(candidates(contents.all_sets)) > 1:
+    if source.key or len(candidates(contents.all_sets)) > 1:
         words += ["--key", weights.name]
     for name, globs in _globs(options).items():
         for glob in globs:
@@ -90,7 +91,7 @@ def _commands(
         words += ["--eps-mode", options.goal.eps_mode]
     if options.device:
         words += ["--device", options.device]
-    path = f"./{options.path}" if str(options.path).startswith("-") else str(options.path)
+    path = f"./{source.path}" if str(source.path).startswith("-") else str(source.path)
     commands = [
         " ".join(["sbnconv convert", shell_word(path), choice.flags, *map(shell_word, words)])
         for choice in found.choices[:_MOST_COMMANDS]

@@ -8,28 +8,35 @@ import torch
 
 from sbnconv import _progress
 from sbnconv._checkpoint import TORCH_ZIP, move_tensors, read_checkpoint, write_checkpoint
+from sbnconv._convert.file import dry_run_note
 from sbnconv._convert.live import plan_live
 from sbnconv._convert.options import ConvertOptions
-from sbnconv._edit import Destination
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._load import load_model
-from sbnconv._output import default_output
+from sbnconv._load_options import LoadOptions
+from sbnconv._output import Destination, check_suffix, default_output
 from sbnconv._report import FileReport, Report
 from sbnconv._run import example_tensors
+from sbnconv._source import Source
 
 
-def build_and_convert(options: ConvertOptions) -> Report:
+def build_and_convert(source: Source, options: ConvertOptions) -> Report:
     """The output is a pickled model, whatever the input was."""
-    keeps_suffix = options.path.suffix in (".pth", ".th", ".tar", ".ckpt") and options.path.is_file()
-    path = options.output or default_output(options.path, options.tag, None if keeps_suffix else ".pt")
-    destination = Destination(path, TORCH_ZIP, options.force, options.dry_run)
-    loaded = load_model(options.path, options.load, inputs=options.inputs)
+    keeps_suffix = source.target.suffix in (".pth", ".th", ".tar", ".ckpt") and source.target.is_file()
+    path = options.output or default_output(source.target, options.tag, None if keeps_suffix else ".pt")
+    check_suffix(path, TORCH_ZIP)
+    destination = Destination(path, source, force=options.force)
+    loaded = load_model(
+        source.target,
+        LoadOptions(source.model, source.model_args, source.key, source.trust),
+        inputs=source.inputs,
+    )
     model = loaded.module
-    call = example_tensors(model, options.inputs) if options.inputs else None
+    call = example_tensors(model, source.inputs) if source.inputs else None
     plan = plan_live(model, options.goal, options.patterns, call)
     report = Report(
         command="convert",
-        input=FileReport(str(options.path), loaded.format),
+        input=FileReport(str(source.target), loaded.format),
         devices=loaded.devices,
         architecture=loaded.architecture,
         layers=plan.reports(),
@@ -41,7 +48,12 @@ def build_and_convert(options: ConvertOptions) -> Report:
         f"The result is the whole model, on {device} and in {'train' if model.training else 'eval'} mode, "
         f"and nothing else from the input. Loading it imports {type(model).__module__}."
     )
-    destination.write(lambda scratch: _save(model, scratch, device), report)
+    if options.dry_run:
+        report.notes.append(dry_run_note(destination))
+    else:
+        with destination.writing() as scratch:
+            _save(model, scratch, device)
+        report.output = FileReport(str(path), TORCH_ZIP.name)
     return report
 
 

@@ -1,57 +1,120 @@
 """Converts a file as a tree, without torch and without running it."""
 
+from collections.abc import Iterator
 from functools import partial
-from typing import cast
+from typing import Any
 
-from sbnconv._checkpoint import Object, count_devices
+from sbnconv._checkpoint import Checkpoint, count_devices, move_tensors, outside_tensors, walk
 from sbnconv._convert.options import ConvertOptions
 from sbnconv._convert.plan import make_plan
-from sbnconv._edit import Editor
-from sbnconv._layers import Contents, Layer, Usage, add_missing_defaults
-from sbnconv._report import FileReport, Report
-from sbnconv._text import count
+from sbnconv._errors import SbnconvError
+from sbnconv._layers import (
+    Contents,
+    Layer,
+    Usage,
+    add_missing_defaults,
+    clear_device_ids,
+    has_device_ids,
+    removable_wrappers,
+    replace_foreign_classes,
+    strip_prefixes,
+)
+from sbnconv._output import CheckpointDestination, Destination
+from sbnconv._report import FileReport, Note, Report
+from sbnconv._source import Source
+from sbnconv._text import count, listing
 
 
-def rewrite_file(options: ConvertOptions) -> Report:
+def rewrite_file(source: Source, options: ConvertOptions) -> Report:
     """Convert the layers of the whole models in a file, and write it again with everything else kept."""
-    contents = Contents(options.path, options.load.key)
-    checkpoint = contents.checkpoint
+    contents = Contents(source.target, source.key)
+    checkpoint, to = contents.checkpoint, options.goal.to
+    # Nodes to be written as other nodes. In a whole model a prefix is a wrapper, whose child takes its place.
+    substitutes = (
+        removable_wrappers(contents.models.values(), contents.modules) if options.strip_prefix else {}
+    )
+    modules = [each for each in contents.modules if each.module not in substitutes]
+    probe = partial(_run_models, contents, source) if source.inputs else None
+    plan = make_plan(contents.layers, modules, options.goal, options.patterns, probe)
     report = Report(
         command="convert",
-        input=FileReport(str(options.path), checkpoint.format.name),
+        input=FileReport(str(source.path), checkpoint.format.name),
         devices=count_devices(checkpoint.root),
+        layers=plan.reports(),
+        notes=[*plan.notes()],
     )
-    editor = Editor(contents, report)
-    if options.strip_prefix:
-        editor.remove_wrappers()
-    modules = [each for each in contents.modules if not editor.is_removed(cast(Object, each.module))]
-    probe = partial(_run_models, contents, options) if options.inputs else None
-    plan = make_plan(contents.layers, modules, options.goal, options.patterns, probe)
-    report.layers, report.notes = plan.reports(), plan.notes()
     plan.apply()
     if outdated := add_missing_defaults(contents.modules):
-        report.notes.append(
-            f"An old torch saved this model, so {count(outdated, 'module')} lacked settings that today's "
-            "torch reads. They have been added, and the model computes what it did."
-        )
-    if options.goal.to != "same" and any(layer.module is None for layer in contents.layers):
+        text = f"Added the settings that today's torch reads to {count(outdated, 'module')} from an old one."
+        report.notes.append(Note("old-model", text))
+    if to != "same" and any(layer.module is None for layer in contents.layers):
         from sbnconv._convert.advice import advise  # whole models do without the index of architectures
 
-        advise(contents, options, report)
+        advise(contents, source, options, report)
     if options.strip_prefix:
-        editor.strip_prefixes()
-    if options.goal.to != "same":
-        editor.replace_foreign_classes(options.goal.to)
+        report.notes.append(_strip_prefixes(contents, wrappers=len(substitutes)))
+    if (
+        to != "same"
+        and contents.models
+        and (needed := replace_foreign_classes(checkpoint.root, to, substitutes))
+    ):
+        report.notes.append(Note("needs-package", f"What was kept still needs {listing(needed)} to load."))
     if options.device:
-        editor.move_to(options.device)
+        report.notes += dict.fromkeys(_move(checkpoint, options.device, substitutes))
     if plan.changes or outdated or options.output or options.strip_prefix or options.device:
-        editor.write(
-            editor.destination(options.output, options.tag, force=options.force, dry_run=options.dry_run)
+        destination = CheckpointDestination(
+            checkpoint, source, options.output, options.tag, force=options.force
         )
+        if options.dry_run:
+            report.notes.append(dry_run_note(destination))
+        else:
+            destination.write(report, substitutes)
     return report
 
 
-def _run_models(contents: Contents, options: ConvertOptions, layers: list[Layer]) -> dict[Layer, Usage]:
+def dry_run_note(destination: Destination) -> Note:
+    return Note("dry-run", f"This was a dry run. Without --dry-run, {destination.path} is written.")
+
+
+def _strip_prefixes(contents: Contents, wrappers: int) -> Note:
+    """Take `module.` and `_orig_mod.` off every state_dict's keys. `wrappers` have been removed already."""
+    keys = sum(strip_prefixes(each) for each in contents.sets if each.kind == "state_dict")
+    removed = [f"the prefix of {count(keys, 'key')}"] if keys else []
+    removed += [count(wrappers, "wrapper")] if wrappers else []
+    if removed:
+        return Note("prefix-stripped", f"Removed {' and '.join(removed)}.")
+    return Note(
+        "no-prefix", "There was no prefix to strip: `module.` is a wrapper's only if every key has it."
+    )
+
+
+def _move(checkpoint: Checkpoint, device: str, removed: dict[Any, Any]) -> Iterator[Note]:
+    """Save the tensors as being on `device`, and make the parallel wrappers that remain run on the CPU."""
+    if checkpoint.format.is_safetensors and device != "cpu":
+        raise SbnconvError(
+            "safetensors files record no device. Leave --device out, and choose it on loading."
+        )
+    if checkpoint.arrays and device != "cpu":
+        raise SbnconvError("its weights are numpy arrays, which have no device. Leave --device out.")
+    moved, left = move_tensors(checkpoint.root, device)
+    if moved:
+        yield Note("moved", f"The tensors are now saved on {device}.")
+    else:
+        yield Note("not-moved", f"The tensors were already saved on {device}.")
+    if left:
+        yield Note("left-on-cpu", f"Left on the CPU, where torch needs them: {listing(left)}.")
+    for _, node in walk(checkpoint.root, outside_tensors):
+        if not has_device_ids(node) or node in removed:
+            continue
+        if device == "cpu":
+            clear_device_ids(node)
+            yield Note("device-ids-cleared", "Cleared the parallel wrapper's device_ids, to run on the CPU.")
+        elif moved:
+            text = "The parallel wrapper still has its old device_ids. --strip-prefix removes it."
+            yield Note("device-ids-kept", text)
+
+
+def _run_models(contents: Contents, source: Source, layers: list[Layer]) -> dict[Layer, Usage]:
     """Load and run each model that has one of `layers`."""
     from sbnconv._convert.probe import observe
     from sbnconv._load import load_pickled
@@ -60,8 +123,8 @@ def _run_models(contents: Contents, options: ConvertOptions, layers: list[Layer]
     usage: dict[Layer, Usage] = {}
     for root in dict.fromkeys(layer.places[0].root for layer in layers):
         own = [layer for layer in layers if layer.places[0].root == root]
-        model, live = load_pickled(contents.models[root], trust=options.load.trust)
-        args, kwargs = example_tensors(model, options.inputs)
+        model, live = load_pickled(contents.models[root], trust=source.trust)
+        args, kwargs = example_tensors(model, source.inputs)
         seen = observe(model, [live[layer.places[0].path] for layer in own], args, kwargs)
         usage |= zip(own, seen, strict=True)
     return usage

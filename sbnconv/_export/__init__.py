@@ -13,8 +13,9 @@ from sbnconv._export.from_onnx import export_onnx_file
 from sbnconv._export.options import ExportOptions, parse_outputs, parse_precision
 from sbnconv._export.pipeline import VerificationFailed
 from sbnconv._load_options import LoadOptions
-from sbnconv._output import check_destination, default_output
+from sbnconv._output import Destination, default_output
 from sbnconv._report import Report
+from sbnconv._source import Source
 
 if TYPE_CHECKING:
     import torch
@@ -82,18 +83,18 @@ def export_onnx(
         fold=fold,
         force=True,
     )
-    destination = user_path(path)
-    check_destination(destination, force=True)
+    destination = Destination(user_path(path), Source(model, data=data), force=True)
     return export_live(model, example_inputs, dynamic_axes, destination, options)
 
 
-def export_file(path: Path, output: Path | None, load: LoadOptions, options: ExportOptions) -> Report:
+def export_file(source: Source, output: Path | None, load: LoadOptions, options: ExportOptions) -> Report:
     """The `export` command. A failed check raises `VerificationFailed`."""
+    path = source.target
     is_onnx = is_onnx_file(path)
-    destination = output or default_output(path, ".folded" if is_onnx else "", ".onnx")
-    if output is None and destination == path:
+    written = output or default_output(path, ".folded" if is_onnx else "", ".onnx")
+    if output is None and written == path:
         raise SbnconvError("it is named like an ONNX file but is not one. Name the output with -o.")
-    check_destination(destination, force=options.force)
+    destination = Destination(written, source, force=options.force, in_place=is_onnx)
     if not is_onnx:
         from sbnconv._export.from_torch import export_loaded
         from sbnconv._load import load_model

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from sbnconv._caller import option
 from sbnconv._data import BATCH, Arrays, Examples
@@ -16,6 +15,7 @@ from sbnconv._export.other_paths import OtherPaths, SizeIsFixed, find_other_path
 from sbnconv._export.pipeline import TracedWrongly, UnfoldedGraph, VerificationFailed, fold_verify_write
 from sbnconv._export.trace import CannotTrace, Exporter, NeedsValues, exporters_for, trace_module
 from sbnconv._layers import Layer
+from sbnconv._output import Destination
 from sbnconv._progress import task
 from sbnconv._report import Report
 from sbnconv._run import OutputsChanged
@@ -68,7 +68,7 @@ class ModuleExport:
 
     inputs: ExportInputs
     layers: Sequence[Layer]
-    destination: Path
+    destination: Destination
     options: ExportOptions
     _failures: list[_Failure] = field(default_factory=list)
     _cases: dict[int, list[Case]] = field(default_factory=dict)  # by the id of the examples

@@ -19,12 +19,10 @@ from sbnconv._onnx import (
     OLDEST_RUNNABLE_OPSET,
     convert_opset,
     declare_seen_sizes,
-    external_data_path,
     external_files,
     forget_inner_shapes,
     load_onnx,
     mend_spatial,
-    needs_external_data,
     node_name,
     node_with_a_size_written_in,
     open_inputs,
@@ -35,9 +33,10 @@ from sbnconv._onnx import (
     select_outputs,
     set_input_shapes,
 )
-from sbnconv._output import temporary_folder
+from sbnconv._output import Destination
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report
+from sbnconv._scratch import temporary_folder
 from sbnconv._text import count, listing
 from sbnconv._verify import Case, FixedAxis, OnnxRunner, OutputCheck, make_cases
 
@@ -45,13 +44,13 @@ _USUAL_OPSET = 17
 _ROWS_READ_AT_ONCE = 3
 
 
-def export_onnx_file(path: Path, destination: Path, options: ExportOptions) -> Report:
+def export_onnx_file(path: Path, destination: Destination, options: ExportOptions) -> Report:
     """The `export` command on an ONNX file. A failed check raises `VerificationFailed`."""
     report = Report(command="export", input=FileReport(str(path), "onnx"))
     with ExitStack() as stack:
         with task("Reading the graph"), _reading():
             model = load_onnx(path)
-            _protect_weights(model, path, destination)
+            destination.protect(external_files(model))
             open_negative_sizes(model)
             was_mended = _make_runnable(model, options, report.notes)
         inputs = graph_inputs(model, options)
@@ -89,19 +88,6 @@ def _reading() -> Iterator[None]:
         raise
     except Exception as error:
         raise SbnconvError(f"its graph is not valid ({describe(error)}). Copy or export it again.") from error
-
-
-def _protect_weights(model: ir.Model, path: Path, destination: Path) -> None:
-    if destination.exists() and destination.samefile(path):
-        return
-    written = [destination]
-    if needs_external_data(model):
-        written.append(external_data_path(destination.resolve()))
-    for file in written:
-        if file.exists() and any(map(file.samefile, external_files(model))):
-            raise SbnconvError(
-                f"its own weights are in {file}, which would be replaced. Name another output."
-            )
 
 
 def _make_runnable(model: ir.Model, options: ExportOptions, notes: list[str]) -> bool:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
 import torch
@@ -27,6 +26,7 @@ from sbnconv._export.trace import (
 )
 from sbnconv._export.training import layers_in_training
 from sbnconv._log import quiet
+from sbnconv._output import Destination
 from sbnconv._progress import task
 from sbnconv._report import Report
 from sbnconv._run import Arguments
@@ -51,7 +51,11 @@ def runnable(program: ExportedProgram) -> torch.nn.Module:
 
 
 def export_program(
-    program: ExportedProgram, inputs: ExportInputs, destination: Path, options: ExportOptions, report: Report
+    program: ExportedProgram,
+    inputs: ExportInputs,
+    destination: Destination,
+    options: ExportOptions,
+    report: Report,
 ) -> Report:
     """Returns a completed copy of `report`. `inputs` are for `runnable(program)`."""
     original = inputs.original

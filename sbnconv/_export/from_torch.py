@@ -27,6 +27,7 @@ from sbnconv._export.real_inputs import inputs_from_data, with_data
 from sbnconv._export.trace import check_opset
 from sbnconv._layers import find_layers, unwrap
 from sbnconv._load import LoadedModel
+from sbnconv._output import Destination
 from sbnconv._report import FileReport, Report
 from sbnconv._run import preserved_state, unshadowed
 from sbnconv._source import InputSpec, as_call
@@ -37,7 +38,7 @@ def export_live(
     model: object,
     example_inputs: object,
     dynamic_axes: DynamicAxes | None,
-    destination: Path,
+    destination: Destination,
     options: ExportOptions,
 ) -> Report:
     """`export_onnx`. The model is left as it was."""
@@ -60,7 +61,9 @@ def export_live(
         return _export(module, inputs_for(module, widened), destination, options, report)
 
 
-def export_loaded(loaded: LoadedModel, path: Path, destination: Path, options: ExportOptions) -> Report:
+def export_loaded(
+    loaded: LoadedModel, path: Path, destination: Destination, options: ExportOptions
+) -> Report:
     """The command, on the model that was loaded from `path`."""
     check_opset(options.opset)
     report = Report(
@@ -131,7 +134,7 @@ def _completed(inputs: ExportInputs, widened: set[np.dtype], options: ExportOpti
 def _export(
     model: torch.nn.Module | ExportedProgram,
     inputs: ExportInputs,
-    destination: Path,
+    destination: Destination,
     options: ExportOptions,
     report: Report,
 ) -> Report:

@@ -24,9 +24,10 @@ from sbnconv._onnx import (
     release_weights,
     save_onnx,
 )
-from sbnconv._output import atomic_output, check_destination, temporary_folder
+from sbnconv._output import Destination
 from sbnconv._progress import task
 from sbnconv._report import FileReport, Report, Verification
+from sbnconv._scratch import temporary_folder
 from sbnconv._text import listing
 from sbnconv._verify import OnnxRunner, OutputCheck, Verdict, has_nan
 
@@ -94,7 +95,7 @@ class UnfoldedGraph:
 def fold_verify_write(
     source: UnfoldedGraph,
     output_check: OutputCheck,
-    destination: Path,
+    destination: Destination,
     options: ExportOptions,
     report: Report,
 ) -> Report:
@@ -120,10 +121,10 @@ def fold_verify_write(
             "--precision float32 gives a more exact one."
         )
 
-    with atomic_output(destination, force=options.force) as scratch:
+    with destination.writing() as scratch:
         if needs_external_data(model):
-            weights = external_data_path(destination.resolve())
-            check_destination(weights, force=options.force)
+            weights = external_data_path(destination.path.resolve())
+            destination.check(weights)
             report.notes.append(
                 f"The weights exceed 2 GB, so they are in {weights.name}. Keep the files together."
             )
@@ -142,7 +143,7 @@ def fold_verify_write(
             _report_single_path(source.data_dependence, verdict.verification, options, report)
     return replace(
         report,
-        output=FileReport(str(destination), "onnx"),
+        output=FileReport(str(destination.path), "onnx"),
         verification=verdict.verification,
         notes=[*report.notes, *verdict.notes],
     )

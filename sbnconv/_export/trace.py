@@ -18,7 +18,6 @@ from sbnconv._errors import SbnconvError
 from sbnconv._export.training import translations
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import drop_debug_metadata, load_onnx, optimize, rename_sizes, set_input_shapes
-from sbnconv._output import temporary_folder
 from sbnconv._run import (
     Arguments,
     TorchRunner,
@@ -27,6 +26,7 @@ from sbnconv._run import (
     tensors_of,
     without_fused_attention,
 )
+from sbnconv._scratch import temporary_folder
 from sbnconv._source import Call
 from sbnconv._torch_compat import no_special_sizes, pytree
 

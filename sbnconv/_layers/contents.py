@@ -5,16 +5,20 @@ from pathlib import Path
 from typing import Self
 
 from sbnconv._checkpoint import (
+    Fragment,
     Object,
     Tensor,
     WeightSet,
+    find_fragment,
     find_weight_sets,
+    foreign_layers,
     module_attributes,
     read_checkpoint,
     select,
     select_one,
     walk,
 )
+from sbnconv._errors import SbnconvError
 from sbnconv._layers.layers import Layer, layers_among, layers_from_keys
 from sbnconv._layers.modules import FoundModule, Place, find_modules
 
@@ -50,8 +54,23 @@ class Contents:
 
     @cached_property
     def weights(self) -> WeightSet:
-        """The one set to make a model from. Raises SbnconvError if there are several, or none."""
+        """The one set to make a model from. Raises SbnconvError if there is no one whole set."""
+        if self.fragment:
+            raise SbnconvError(f"it is {self.fragment.description}. {self.fragment.remedy}")
         return select_one(self.all_sets, self.key)
+
+    @cached_property
+    def fragment(self) -> Fragment | None:
+        return find_fragment(self.checkpoint, self.sets)
+
+    def require_torch_statistics(self) -> None:
+        """Refuse weights that another framework wrote, whose statistics cannot be given new values."""
+        foreign = any(foreign_layers(each.tensors) for each in self.sets if each.kind == "state_dict")
+        if self.checkpoint.arrays or (foreign and not self.models):
+            raise SbnconvError(
+                "its weights are numpy arrays, or are named as Paddle or another framework names them. "
+                "Estimate the statistics again in that framework, or port the weights to torch first."
+            )
 
     @cached_property
     def models(self) -> dict[str, Object]:

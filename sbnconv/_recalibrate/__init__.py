@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sbnconv._checkpoint import count_devices, is_onnx_file
-from sbnconv._edit import Editor
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, LayerPatterns, is_module
+from sbnconv._output import CheckpointDestination
 from sbnconv._recalibrate.options import RecalibrateOptions
 from sbnconv._report import FileReport, Report
+from sbnconv._source import Source
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +62,7 @@ def recalibrate(
     return recalibrate_live(model, options, LayerPatterns.of(include, exclude), samples, local=local)
 
 
-def recalibrate_file(options: RecalibrateOptions) -> Report:
+def recalibrate_file(source: Source, options: RecalibrateOptions) -> Report:
     """The `recalibrate` command."""
     if is_onnx_file(options.path):
         raise SbnconvError(
@@ -74,10 +75,12 @@ def recalibrate_file(options: RecalibrateOptions) -> Report:
         input=FileReport(str(options.path), checkpoint.format.name),
         devices=count_devices(checkpoint.root),
     )
-    editor = Editor(contents, report)
-    destination = editor.destination(options.output, ".recalibrated", force=options.force)
+    contents.require_torch_statistics()
+    destination = CheckpointDestination(
+        checkpoint, source, options.output, ".recalibrated", force=options.force
+    )
     from sbnconv._recalibrate.file import recalibrate_contents
 
-    recalibrate_contents(contents, editor, options, report)
-    editor.write(destination)
+    recalibrate_contents(contents, options, report)
+    destination.write(report)
     return report

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from sbnconv._edit import Editor
-from sbnconv._errors import SbnconvError
+from sbnconv._checkpoint import replace_values
+from sbnconv._errors import SbnconvError, naming
 from sbnconv._layers import Contents, Layer, find_layers
 from sbnconv._load import load_model
 from sbnconv._recalibrate.job import Statistics, check_range, new_statistics
@@ -16,10 +16,8 @@ from sbnconv._run import open_model_data, saved_layers
 from sbnconv._text import join_path, listing
 
 
-def recalibrate_contents(
-    contents: Contents, editor: Editor, options: RecalibrateOptions, report: Report
-) -> None:
-    """Put new statistics into `contents`, through `editor`."""
+def recalibrate_contents(contents: Contents, options: RecalibrateOptions, report: Report) -> None:
+    """Put new statistics into `contents`."""
     loaded = load_model(contents, options.load, data=options.data, inputs=options.inputs)
     report.notes += loaded.notes
     report.architecture = loaded.architecture
@@ -55,7 +53,8 @@ def recalibrate_contents(
             for role, values in statistics._asdict().items():
                 tensor = each.tensors[role]
                 check_range(layer, statistics, tensor.dtype)
-                editor.replace_values(join_path(each.name, role), tensor, values.reshape(tensor.shape))
+                with naming(join_path(each.name, role)):
+                    replace_values(tensor, values.reshape(tensor.shape))
     if others := _others_that_share([each for layer in found for each in saved[layer]], contents):
         report.notes.append(
             f"The file holds the same tensors as the statistics of {listing(others)}, which changed too. "

@@ -16,7 +16,7 @@ from sbnconv._errors import CannotRun
 from sbnconv._log import is_verbose
 from sbnconv._onnx import load_onnx, save_onnx
 from sbnconv._onnxruntime import onnxruntime
-from sbnconv._output import temporary_folder
+from sbnconv._scratch import temporary_folder
 from sbnconv._verify.onnx_probes import first_layer, perturb_weights, table_sizes
 from sbnconv._verify.runner import Perturbation
 

@@ -15,7 +15,8 @@ import torch
 from sbnconv import SbnconvError
 from sbnconv._checkpoint import limits, read_checkpoint, unpickle, write_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
-from sbnconv._layers.targets import Goal
+from sbnconv._layers import Goal
+from sbnconv._source import Source
 from tests.checkpoint.files import OTHER_FORMS, WRITERS, mutated, saved_as, with_record
 from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
 
@@ -280,10 +281,9 @@ def test_mutations_give_a_result_or_our_error(tmp_path, name):
         with contextlib.suppress(SbnconvError):
             read_checkpoint(path)
             refused -= 1
-            convert_file(ConvertOptions(path, Goal("sync"), dry_run=True))
-            convert_file(
-                ConvertOptions(
-                    path, Goal("plain"), tmp_path / "out", strip_prefix=True, device="cpu", force=True
-                )
+            convert_file(Source(path), ConvertOptions(Goal("sync"), dry_run=True))
+            options = ConvertOptions(
+                Goal("plain"), tmp_path / "out", strip_prefix=True, device="cpu", force=True
             )
+            convert_file(Source(path), options)
     assert 0 < refused < MUTATIONS

@@ -16,6 +16,7 @@ from sbnconv._caller import from_command_line
 from sbnconv._checkpoint import count_devices, read_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers import Goal
+from sbnconv._source import Source
 from tests.checkpoint.files import saved_as
 from tests.convert import foreign
 from tests.convert.test_live import Tweaked, classes, sample
@@ -74,17 +75,17 @@ def parents(children):
 def test_converting_a_file_equals_converting_what_it_loads(tmp_path_factory, model, to, zipped):
     folder = tmp_path_factory.getbasetemp()
     path = save({"model": model, "epoch": 3}, folder / "in.pt", _use_new_zipfile_serialization=zipped)
-    request = ConvertOptions(path, Goal(to), folder / "out.pt", force=True)
+    request = ConvertOptions(Goal(to), folder / "out.pt", force=True)
     expected = load(path)
     if to == "plain" and nn.SyncBatchNorm in classes(model):
         with from_command_line(), pytest.raises(sbnconv.SbnconvError, match="--input"):
-            convert_file(request)
+            convert_file(Source(path), request)
         return
     with warnings.catch_warnings(action="ignore"):
         sbnconv.convert(expected["model"], to)
-    convert_file(request)
+    convert_file(Source(path), request)
     assert_same(expected, load(folder / "out.pt"))
-    again = convert_file(ConvertOptions(folder / "out.pt", Goal(to)))
+    again = convert_file(Source(folder / "out.pt"), ConvertOptions(Goal(to)))
     assert again.output is None
     assert all(layer.action == "kept" for layer in again.layers)
 

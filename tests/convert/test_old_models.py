@@ -49,7 +49,7 @@ def test_a_converted_file_runs_and_trains_as_it_did(tmp_path, to, zipped):
     with pytest.raises(AttributeError):
         load(path)(torch.randn(2, 3, 5, 5))
     report = cli_json("convert", path, "--to", to)
-    assert any("An old torch" in note and "6 modules" in note for note in report["notes"])
+    assert "old-model" in report["note_codes"]
     assert_behaves_as_network(load(report["output"]["path"]))
     assert cli_json("convert", report["output"]["path"], "--to", to)["output"] is None
 

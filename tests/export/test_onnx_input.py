@@ -93,7 +93,7 @@ def test_weights_too_large_for_one_file_go_beside_it(path, out, monkeypatch):
 
 def test_damaged_external_data(path):
     weights = save_external(small(), path)
-    assert "would be replaced" in cli_error("export", path, "-o", weights, "--force")
+    assert "would replace an input" in cli_error("export", path, "-o", weights, "--force")
     weights.write_bytes(weights.read_bytes()[:-4])
     assert "cut short" in cli_error("export", path)
     weights.unlink()

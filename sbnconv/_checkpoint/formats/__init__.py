@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -34,6 +35,7 @@ from sbnconv._errors import SbnconvError, naming
 
 # The IR version, then the tag of another field of ModelProto.
 _ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
+_RANK_FILE = re.compile(rf".*\.(distcp|metadata)|{distributed_safetensors.SHARD.pattern}")
 
 
 class _Reader(NamedTuple):
@@ -85,6 +87,20 @@ def is_onnx_file(path: Path) -> bool:
     with naming(path), interpreting("its structure"):
         source = _open(path)
         return not _is_gzip(source) and _recognise(source).format.is_graph
+
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """List the files that reading `path` would open, without reading them. Empty if it cannot be read."""
+    with suppress(SbnconvError), interpreting("its structure"):
+        source = _open(path)
+        if sharded.matches(source):
+            shards = {source.path.parent / name for name in sharded.weight_map(source).values()}
+        elif distributed.matches(source) or distributed_safetensors.matches(source):
+            shards = {file for file in source.path.parent.iterdir() if _RANK_FILE.fullmatch(file.name)}
+        else:
+            shards = set()
+        return [source.path, *shards]
+    return []
 
 
 def output_format(checkpoint: Checkpoint) -> Format:

@@ -15,6 +15,10 @@ from sbnconv._checkpoint.unpickle import Unpickler
 from sbnconv._errors import naming
 
 UNWRITABLE = "it is a distributed checkpoint"
+MISSING_RANK = (
+    "The files do not record how many ranks saved them, so the last rank's may be missing. "
+    "Copy the files of every rank into the one folder."
+)
 # Saved without collectives, each rank has metadata of its own.
 RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _METADATA_CLASS = re.compile(rb"torch\.distributed\.(_shard\.)?checkpoint\.metadata")
@@ -49,7 +53,9 @@ def read(source: OpenedFile) -> Checkpoint:
         holder[last] = (
             pieces[name][0][1] if shape is None else whole_tensor(name, shape_of(shape), pieces[name])
         )
-    return Checkpoint(root, unwritable=UNWRITABLE)
+    return Checkpoint(
+        root, unwritable=UNWRITABLE, may_be_incomplete=bool(RANK_METADATA.fullmatch(source.path.name))
+    )
 
 
 def _metadata_files(source: OpenedFile) -> list[File]:

@@ -31,7 +31,7 @@ def read(source: OpenedFile) -> Checkpoint:
         for key, tensor in shard.root.items():
             pieces.setdefault(key, []).append((shape_of(places[key]["saved_offsets"]), tensor))
     weights = {key: whole_tensor(key, _extent(parts), parts) for key, parts in pieces.items()}
-    return Checkpoint(weights, unwritable=distributed.UNWRITABLE)
+    return Checkpoint(weights, unwritable=distributed.UNWRITABLE, may_be_incomplete=True)
 
 
 def _extent(pieces: list[Piece]) -> tuple[int, ...]:

@@ -14,6 +14,8 @@ _ENTRY_POINTS = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
 )
 # timm's, beside a config.
 _TIMM_FILES = ("pytorch_model.pth", "model.pth")

@@ -1,6 +1,7 @@
 """A `*.index.json` that maps each weight to one of several files beside it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from sbnconv._checkpoint.formats.source import OpenedFile, read_json
 from sbnconv._checkpoint.tree import Checkpoint, entries_of
@@ -12,16 +13,20 @@ def matches(source: OpenedFile) -> bool:
     return source.text.startswith("{") or source.path.name.endswith(".index.json")
 
 
-def read(source: OpenedFile, read_shard: Callable[[OpenedFile], Checkpoint]) -> Checkpoint:
-    weight_map = read_json(source.file, source.path.name).get("weight_map")
-    if not isinstance(weight_map, dict):
+def weight_map(source: OpenedFile) -> dict[str, Any]:
+    found = read_json(source.file, source.path.name).get("weight_map")
+    if not isinstance(found, dict):
         raise SbnconvError(
             'it is JSON without a "weight_map", so not the index of a sharded checkpoint. '
             "Pass the weights file, or its folder."
         )
+    return found
+
+
+def read(source: OpenedFile, read_shard: Callable[[OpenedFile], Checkpoint]) -> Checkpoint:
     shards = {}
     weights = {}
-    for key, name in weight_map.items():
+    for key, name in weight_map(source).items():
         if not isinstance(name, str) or name not in shards:
             shard = OpenedFile(source.sibling(name))
             with naming(name):

@@ -22,7 +22,7 @@ from sbnconv._cli import running
 from sbnconv._cli.audit.overview import Summary, summary
 from sbnconv._cli.options import SourceFlags, load_options
 from sbnconv._errors import SbnconvError
-from sbnconv._output import atomic_output, check_destination
+from sbnconv._output import Destination
 from sbnconv._report import FileReport, Report
 from sbnconv._source import Source
 
@@ -69,7 +69,7 @@ def run_audits(flags: AuditFlags) -> int:
             options = _audit_options(flags)
         outcomes = _audit_each(flags, options)
         if flags.html:
-            outcomes = iter(_with_page(list(outcomes), flags.html))
+            outcomes = iter(_with_page(list(outcomes), _page_destination(flags.html, flags)))
     except SbnconvError as error:
         for path in flags.paths if flags.as_json else ():
             running.print_json(running.failure("audit", path, str(error)))
@@ -102,10 +102,8 @@ def _audit_options(flags: AuditFlags) -> AuditOptions:
     if flags.html:
         # There is no --force, and `--html a.pt b.pt` is an easy slip.
         is_page = flags.html.suffix.lower() in (".html", ".htm")
-        check_destination(flags.html, force=True)
-        if flags.html.exists() and (
-            not is_page or any(p.exists() and p.samefile(flags.html) for p in flags.paths)
-        ):
+        _page_destination(flags.html, flags)
+        if flags.html.exists() and not is_page:
             raise SbnconvError(f"--html would overwrite {flags.html}. Name a page, such as report.html.")
     load = load_options(flags.model, flags.model_args, flags.key, trust=flags.trust)
     return AuditOptions(
@@ -150,14 +148,19 @@ def _audit_one(path: Path, flags: AuditFlags, options: AuditOptions, reference: 
     return Outcome(report, status, result)
 
 
-def _with_page(outcomes: list[Outcome], path: Path) -> list[Outcome]:
+def _page_destination(page: Path, flags: AuditFlags) -> Destination:
+    sources = (Source(path, flags.model, data=flags.data) for path in flags.paths)
+    return Destination(page, *sources, force=True)
+
+
+def _with_page(outcomes: list[Outcome], destination: Destination) -> list[Outcome]:
     from sbnconv._cli.audit.page import page
 
     if any(outcome.result for outcome in outcomes):
-        with atomic_output(path) as scratch:
+        with destination.writing() as scratch:
             scratch.write_text(page([(each.report, each.result) for each in outcomes]), encoding="utf-8")
         for outcome in outcomes:
-            outcome.report.output = FileReport(str(path), "html")
+            outcome.report.output = FileReport(str(destination.path), "html")
     return outcomes
 
 
