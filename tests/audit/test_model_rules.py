@@ -206,6 +206,12 @@ class TestRankDrift:
         assert "was off" not in finding["message"]
         assert "convert" not in finding["remedy"]
 
+    def test_weights_that_differ_beside_equal_statistics(self, model, tmp_path):
+        first = save(model.state_dict(), tmp_path / "0.pt")
+        model.stem.conv.weight.data *= 1.01
+        (finding,) = self.compare(first, save(model.state_dict(), tmp_path / "1.pt"))[1]["findings"]
+        assert finding["where"] == ["stem.conv.weight"]
+
     def test_comparing_nothing_is_refused(self, model, tmp_path):
         first = save(model, tmp_path / "0.pt")
         assert "at least two" in cli_error("audit", first, "--compare")
@@ -276,6 +282,15 @@ class TestOddMomentum:
         finding = found(whole(model), "odd-momentum")
         assert (finding.severity, finding.where) == ("warning", ["block1.bn"])
         assert said in finding.message
+
+    @pytest.mark.parametrize(("momentum", "expected"), [(0.001, ["odd-momentum"]), (0.03, [])])
+    def test_statistics_that_have_barely_moved(self, any_form, momentum, expected):
+        model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8, momentum=momentum))
+        for x in torch.rand(300, 16, 3):
+            model(x)
+        assert faults(any_form(model.eval())) == expected
+        sbnconv.recalibrate(model, torch.rand(64, 3))
+        assert faults(any_form(model)) == []
 
     def test_the_remedy_gives_torchs_value(self, model):
         model.block1.bn.momentum = 0.997

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sbnconv._audit.facts import COUNTER, STATISTICS, USUAL_EPS, VECTORS, Facts, LayerFacts
+from sbnconv._audit.facts import COUNTER, STATISTICS, USUAL_EPS, VECTORS, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
@@ -22,6 +22,10 @@ from sbnconv._text import count, join_path, listing
 
 # The least number that float16 rounds to infinity. Its largest is 65,504.
 _HALF_OVERFLOW = 65520.0
+_MIN_MOMENTUM, _USUAL_MOMENTUM, _MAX_MOMENTUM = 1e-5, 0.1, 0.5
+# Those that are tried on a state_dict.
+_SLOW_MOMENTA = (0.03, 0.01, 0.005, 0.003, 0.001, 0.0003)
+_MAX_INITIAL_SHARE = 0.2
 _ALL_ZEROS = Spread(low=0, median=0, high=0, all_finite=True)
 _ALL_ONES = Spread(low=1, median=1, high=1, all_finite=True)
 
@@ -164,6 +168,88 @@ def default_statistics(facts: Facts, options: AuditOptions) -> Results:
                 f"training.{cause}",
                 recalibration(facts, options, weights, layers),
             )
+
+
+@rule("warning")
+def odd_momentum(facts: Facts, options: AuditOptions) -> Results:
+    """A momentum that barely moves the statistics, or that forgets them at every step.
+
+    torch's momentum is the weight of the newest batch, and is usually 0.1 or less. TensorFlow, Keras and
+    Paddle mean the weight of the old value, so their 0.99 is torch's 0.01. Copied as it is, it leaves the
+    statistics of the last batch alone, and eval is noisy. With 0 they are never updated, and a small one in
+    a short training leaves much of their initial values.
+
+    A state_dict records no momentum, but shows the last fault: its variances pile up on what is left of the
+    initial 1. Frozen layers are let off, and so are classes with a forward of their own.
+    """
+    for weights in facts.weights:
+        momenta = {
+            layer: layer.momentum
+            for layer in weights.layers
+            if layer.momentum is not None and _tracks_as_torch_does(layer)
+        }
+        if stuck := [layer for layer, momentum in momenta.items() if momentum < _MIN_MOMENTUM]:
+            yield Violation(
+                names(stuck),
+                f"{some_layers(stuck, weights, 'has', 'have')} momentum {momenta[stuck[0]]:g}, so the "
+                "running statistics never follow training, and eval will not match it.",
+                recalibration(
+                    facts, options, weights, stuck, first="Unless that was meant, use momentum=0.1, and"
+                ),
+            )
+        if found := _slow_momentum(weights):
+            slow, momentum, updates = found
+            yield Violation(
+                names(slow),
+                f"{some_layers(slow, weights, 'has', 'have')} had {count(updates, 'update')} at momentum "
+                f"{momentum:g}, which leaves {(1 - momentum) ** updates:.2g} of the initial mean 0 and "
+                "variance 1 in the running statistics. Eval will not match training.",
+                recalibration(facts, options, weights, slow),
+            )
+        if hasty := [layer for layer, momentum in momenta.items() if momentum > _MAX_MOMENTUM]:
+            momentum = momenta[hasty[0]]
+            meant = f"{1 - momentum:g}" if momentum < 1 else "0.1"
+            yield Violation(
+                names(hasty),
+                f"{some_layers(hasty, weights, 'has', 'have')} momentum {momentum:g}. In torch that is the "
+                "weight of the newest batch, not of the old value as in TensorFlow and Paddle, so the "
+                "running statistics are little more than the last batch's.",
+                recalibration(
+                    facts, options, weights, hasty, first=f"Build the layers with momentum={meant}. Then"
+                ),
+            )
+
+
+def _tracks_as_torch_does(layer: LayerFacts) -> bool:
+    is_known = layer.family is not None and not layer.layer.has_own_forward
+    return is_known and layer.has_statistics and not layer.is_left_alone
+
+
+def _slow_momentum(weights: WeightFacts) -> tuple[list[LayerFacts], float, int] | None:
+    """Find layers whose statistics are still much their initial ones, with their momentum and updates.
+
+    After n updates at momentum m, (1 - m)^n of the initial variance is left, so no channel's is below that.
+    """
+    groups: dict[tuple[float | None, int], list[LayerFacts]] = {}
+    for layer in weights.layers:
+        counter = vector(layer.entries[COUNTER].tensor) if COUNTER in layer.entries else None
+        has_moved = "running_var" in layer.spreads and not (_is_initial(layer) or layer.is_left_alone)
+        if has_moved and counter is not None and counter.size == 1 and 1 <= counter[0] < math.inf:
+            groups.setdefault((layer.momentum, int(counter[0])), []).append(layer)
+    for (recorded, updates), layers in groups.items():
+        variances = [layer.spreads["running_var"] for layer in layers]
+        lowest, median = min(each.low for each in variances), min(each.median for each in variances)
+        for momentum in _SLOW_MOMENTA if layers[0].class_name is None else [recorded or 0]:
+            if not _MIN_MOMENTUM <= momentum < _USUAL_MOMENTUM:
+                continue
+            left = (1 - momentum) ** updates
+            if recorded:
+                is_slow = left > _MAX_INITIAL_SHARE * min(median, 1)
+            else:  # Only variances that lie just above what is left show that this was the momentum.
+                is_slow = lowest < 1.03 * left and median < 1.25 * left
+            if is_slow and lowest > 0.99 * left:
+                return layers, momentum, updates
+    return None
 
 
 @rule("info")

@@ -1,13 +1,11 @@
 """How a whole model is put together."""
 
-from sbnconv._audit.facts import Facts, LayerFacts
+from sbnconv._audit.facts import Facts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
-from sbnconv._audit.rules.remedies import Remedy, recalibration
+from sbnconv._audit.rules.remedies import Remedy
 from sbnconv._audit.rules.wording import by_device, names, some_layers, verb
 from sbnconv._text import count
-
-_LEAST_MOMENTUM, _MOST_MOMENTUM = 1e-5, 0.5
 
 
 @rule("error")
@@ -50,52 +48,6 @@ def lost_activation(facts: Facts, _: AuditOptions) -> Results:
                 remedy,
                 severity=None if certain else "warning",
             )
-
-
-@rule("warning")
-def odd_momentum(facts: Facts, options: AuditOptions) -> Results:
-    """A momentum that never updates the statistics, or that forgets them at every step.
-
-    torch's momentum is the weight of the newest batch, and is usually 0.1 or less. TensorFlow, Keras and
-    Paddle mean the weight of the old value, so their 0.99 is torch's 0.01. Copied as it is, it leaves the
-    statistics of the last batch alone, and eval is noisy. With 0 they are never updated at all.
-
-    Anything above 0.5 or below 0.00001 is reported. Frozen layers are let off, and so are classes with a
-    forward of their own, which may define momentum either way. A state_dict does not record it.
-    """
-    for weights in facts.weights:
-        momenta = {
-            layer: layer.momentum
-            for layer in weights.layers
-            if layer.momentum is not None and _tracks_as_torch_does(layer)
-        }
-        if stuck := [layer for layer, momentum in momenta.items() if momentum < _LEAST_MOMENTUM]:
-            yield Violation(
-                names(stuck),
-                f"{some_layers(stuck, weights, 'has', 'have')} momentum {momenta[stuck[0]]:g}, so the "
-                "running statistics never follow training, and eval will not match it.",
-                Remedy(
-                    "Build the layers with momentum=0.1, or freeze them if that was meant. Then run "
-                    "`sbnconv recalibrate` on what has been trained."
-                ),
-            )
-        if hasty := [layer for layer, momentum in momenta.items() if momentum > _MOST_MOMENTUM]:
-            momentum = momenta[hasty[0]]
-            meant = f"{1 - momentum:g}" if momentum < 1 else "0.1"
-            yield Violation(
-                names(hasty),
-                f"{some_layers(hasty, weights, 'has', 'have')} momentum {momentum:g}. In torch that is the "
-                "weight of the newest batch, not of the old value as in TensorFlow and Paddle, so the "
-                "running statistics are little more than the last batch's.",
-                recalibration(
-                    facts, options, weights, hasty, first=f"Build the layers with momentum={meant}. Then"
-                ),
-            )
-
-
-def _tracks_as_torch_does(layer: LayerFacts) -> bool:
-    is_known = layer.family is not None and not layer.layer.has_own_forward
-    return is_known and layer.has_statistics and not layer.is_left_alone
 
 
 @rule("warning")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sbnconv._audit.facts import STATISTICS, Facts, LayerFacts
+from sbnconv._audit.facts import STATISTICS, Entry, Facts, LayerFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, convert_command
@@ -11,6 +11,7 @@ from sbnconv._audit.scan import vector
 from sbnconv._checkpoint import Tensor, read_array
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import INPLACE_ABN, prefix_remover, wrapper_of
+from sbnconv._report import Note
 from sbnconv._text import count, join_path
 
 # Synchronised ranks do the same arithmetic on the same numbers. This allows only for unlike hardware.
@@ -84,11 +85,12 @@ def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
 
 @rule("warning")
 def rank_drift(facts: Facts, _: AuditOptions) -> Results:
-    """With `--compare`: running statistics that differ between ranks' files.
+    """With `--compare`: running statistics or weights that differ between ranks' files.
 
     Synchronised layers end every step with the same statistics on all ranks. If the weights agree and the
     statistics do not, synchronisation was off, or covered only a group of ranks. If the weights differ too,
-    the files are from different steps or gradients were not shared, and the finding says so instead.
+    the files are from different steps or gradients were not shared, and the finding says so instead. DDP
+    copies rank 0's statistics to the others, so weights are compared even where those agree.
 
     Each file is compared with the first, and wrapper prefixes are set aside.
     """
@@ -110,29 +112,32 @@ def rank_drift(facts: Facts, _: AuditOptions) -> Results:
         for role in STATISTICS
         if (gap := _difference(layer, other, role)) > _AGREEMENT
     }
-    if gaps:
-        drifted = [layer for layer, _ in pairs if any(layer.entries[role] in gaps for role in STATISTICS)]
-        if _were_trained_apart(facts, reference):
-            cause = (
-                "Their weights differ too, so this says nothing about synchronisation: the files are from "
-                "different steps or runs, or gradients were not shared."
-            )
-            remedy = Remedy(
+    if apart := _weights_that_differ(facts, reference):
+        statistics = "as do the statistics" if gaps else "though the statistics agree"
+        yield Violation(
+            [*names(gaps), *apart],
+            f"{count(len(apart), 'weight')} {verb(apart, 'differs', 'differ')} from {reference.path}, "
+            f"{statistics}. The files are from different steps or runs, or gradients were not shared.",
+            Remedy(
                 "Compare what the ranks saved at one step. If these are, check that the model is trained "
                 "through its DistributedDataParallel wrapper."
-            )
-        else:
-            cause = "Synchronisation was off for them, or covered only some ranks."
-            advice = "Convert the model before wrapping it in DistributedDataParallel:"
-            remedy = Remedy(advice, "model = sbnconv.convert(model)")
+            ),
+        )
+    elif gaps:
+        drifted = [layer for layer, _ in pairs if any(layer.entries[role] in gaps for role in STATISTICS)]
         yield Violation(
             names(gaps),
             f"The statistics of {len(drifted):,} of {count(len(pairs), 'layer')} differ from those in "
-            f"{reference.path}, by up to {100 * max(gaps.values()):.2g}% of their range. {cause}",
-            remedy,
+            f"{reference.path}, by up to {100 * max(gaps.values()):.2g}% of their range. Synchronisation was "
+            "off for them, or covered only some ranks.",
+            Remedy(
+                "Convert the model before wrapping it in DistributedDataParallel:",
+                "model = sbnconv.convert(model)",
+            ),
         )
     else:
-        yield f"The statistics of {count(len(pairs), 'layer')} match those in {reference.path}."
+        agreed = f"The weights, and the statistics of {count(len(pairs), 'layer')},"
+        yield Note("ranks-agree", f"{agreed} match those in {reference.path}.")
 
 
 def _conversion(facts: Facts) -> str:
@@ -150,23 +155,24 @@ def _by_bare_name(facts: Facts) -> dict[str, LayerFacts]:
     return layers
 
 
-def _were_trained_apart(first: Facts, second: Facts) -> bool:
-    """Whether any weight that both have differs, in BatchNorm or elsewhere."""
+def _weights_that_differ(first: Facts, second: Facts) -> list[str]:
+    """Name the weights of `first` that have other values in `second`, in BatchNorm or elsewhere."""
     ours, theirs = _learnt_tensors(first), _learnt_tensors(second)
-    return any(_values_differ(tensor, theirs[name]) for name, tensor in ours.items() if name in theirs)
+    shared = ((entry, theirs[name]) for name, entry in ours.items() if name in theirs)
+    return [entry.name for entry, other in shared if _values_differ(entry.tensor, other.tensor)]
 
 
-def _learnt_tensors(facts: Facts) -> dict[str, Tensor]:
+def _learnt_tensors(facts: Facts) -> dict[str, Entry]:
     """By their names without wrappers. Other buffers, such as queues, may well differ between ranks."""
     tensors = {}
     for weights in facts.weights:
         unwrapped = prefix_remover([weights.key(entry.name) for entry in weights.entries])
         for entry in weights.entries:
             is_learnt = entry.is_parameter or (
-                entry.is_parameter is None and entry.leaf in ("weight", "bias")
+                entry.is_parameter is None and ("weight" in entry.leaf or "bias" in entry.leaf)
             )
             if is_learnt and entry.tensor not in facts.scan.unchecked:
-                tensors[join_path(weights.name, unwrapped(weights.key(entry.name)))] = entry.tensor
+                tensors[join_path(weights.name, unwrapped(weights.key(entry.name)))] = entry
     return tensors
 
 
