@@ -93,8 +93,7 @@ class Bench:
             return Affine(affine.scale * scale, affine.shift * scale + shift)
 
         with mock.patch.object(folding, "_affine_of_site", affine_of_site):
-            if fold_model(model).fault:
-                return "caught"
+            fold_model(model)
         check = OutputCheck(self.original, self.cases)
         try:
             verdict = check.check(

@@ -1,11 +1,10 @@
 """Puts the folding pass's records into words, with one verdict for each layer of the model."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from sbnconv._caller import option
-from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Mismatch, Step, Unused
+from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Step, Unused
 from sbnconv._layers import Layer
 from sbnconv._report import LayerReport
 from sbnconv._text import count, listing
@@ -40,23 +39,7 @@ def fold_notes(result: FoldResult) -> list[str]:
         notes.append(
             f"Parallel branches were merged into {count(result.merged_convolutions, 'convolution')}."
         )
-    if result.unchecked:
-        notes.append(
-            "Checked only at the model's outputs, as the nodes would not run on their own: "
-            f"{listing(map(str, result.unchecked))}."
-        )
     return notes
-
-
-def fault_problem(step: Step, fault: Mismatch) -> str:
-    """Why the export failed, if a step failed its own check."""
-    if math.isnan(fault.error):
-        symptom = "the changed nodes no longer give a result like the original ones"
-    else:
-        symptom = (
-            f"a layer's output is off by {fault.error:.3g}, where rounding explains {fault.tolerance:.3g}"
-        )
-    return f"{symptom}. {blame_step(step)}"
 
 
 def blame_step(step: Step) -> str:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError, describe
-from sbnconv._export.layer_reports import blame_step, fault_problem, fold_notes, layer_reports
+from sbnconv._export.layer_reports import blame_step, fold_notes, layer_reports
 from sbnconv._export.options import ExportOptions, Precision
 from sbnconv._fold import FoldResult, fold_model
 from sbnconv._layers import Layer
@@ -73,12 +73,12 @@ class UnfoldedGraph:
     layers: Sequence[Layer] = ()
     data_dependence: str | None = None
 
-    def build(self, most_steps: int | None, precision: Precision | None) -> tuple[ir.Model, FoldResult]:
+    def build(self, max_steps: int | None, precision: Precision | None) -> tuple[ir.Model, FoldResult]:
         try:
             with quiet():
                 model = self.model.clone()
                 paths = {str(place) for layer in self.layers for place in layer.places}
-                result = fold_model(model, paths, most_steps, precision=_TYPES.get(precision))
+                result = fold_model(model, paths, max_steps, precision=_TYPES.get(precision))
                 self.finish(model)
                 if precision == "float16":
                     convert_precision(model, ir.DataType.FLOAT16)
@@ -112,9 +112,6 @@ def fold_verify_write(
         model, result = source.build(None if options.fold else 0, options.precision)
     layers = layer_reports(result.uses, source.layers, module_paths(source.model))
     report = replace(report, layers=layers, notes=[*report.notes, *fold_notes(result)])
-    if result.fault is not None:
-        verification = Verification(result.fault.error, result.fault.tolerance, batch_sizes=[])
-        raise VerificationFailed(_failed(report, verification, fault_problem(result.steps[-1], result.fault)))
     if options.precision is None and report.input.path and float_type(model) == ir.DataType.FLOAT16:
         report.notes.append(
             "The weights are stored in float16, so the file computes in float16 and takes float16 inputs. "

@@ -4,7 +4,6 @@ Every branch is a convolution: the identity is a depthwise 1 x 1, and a BatchNor
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +12,7 @@ import onnx_ir as ir
 from sbnconv._data import Array
 from sbnconv._fold.affine import Affine, CannotFold, along
 from sbnconv._fold.maps import affine_of
-from sbnconv._fold.rewrite import Rewrite
-from sbnconv._fold.weights import WeightStore
+from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
     attribute,
     constant_tensor,
@@ -27,7 +25,7 @@ from sbnconv._onnx import (
     replace,
 )
 
-_DEEPEST_BRANCH = 32
+_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -72,11 +70,11 @@ class Merge:
         return rewired
 
 
-def possible_merges(root: ir.Node, weights: WeightStore) -> Iterator[Merge]:
-    """The ways to merge part of the sum that `root` computes, largest kernel first. Commit at most one."""
+def plan_merge(root: ir.Node, weights: WeightStore) -> Merge | None:
+    """Plan to merge part of the sum that `root` computes, into the largest kernel that can take it."""
     result = root.outputs[0]
     if operator(root) not in ("Add", "Sub", "Sum") or result.shape is None or len(result.shape) < 3:
-        return
+        return None
     summands, sums = ([result], [root]) if operator(root) == "Sub" else _summands(root)
     identity = Affine.of(1.0, 0.0, len(result.shape))
     branches: dict[ir.Value, dict[int, list[_Term]]] = defaultdict(dict)
@@ -95,11 +93,13 @@ def possible_merges(root: ir.Node, weights: WeightStore) -> Iterator[Merge]:
             rewrite = Rewrite(weights, nodes=[*sums, *filter(None, (value.producer() for value in steps))])
             try:
                 _write_sum(terms, host, rewrite)
+                rewrite.round()
             except CannotFold:
                 continue
             others = [summand for position, summand in enumerate(summands) if position not in merged]
-            rewrite.bypass(result, [host.outputs[0], *others])
-            yield Merge(rewrite, host, steps)
+            rewrite.bypasses[result] = [host.outputs[0], *others]
+            return Merge(rewrite, host, steps)
+    return None
 
 
 def _summands(root: ir.Node) -> tuple[list[ir.Value], list[ir.Node]]:
@@ -136,7 +136,7 @@ def _terms(
     """`after(value)` as a sum of terms, looking through nodes whose result nothing else needs."""
     node = value.producer()
     itself = [_Term(value, None, after, later)]
-    if node is None or len(later) > _DEEPEST_BRANCH or not (is_root or has_one_reader(value)):
+    if node is None or len(later) > _MAX_DEPTH or not (is_root or has_one_reader(value)):
         return itself
     steps = (*later, value)
     if operator(node) == "Conv":

@@ -7,10 +7,10 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from sbnconv._fold.accuracy import require_accuracy
 from sbnconv._fold.affine import Affine, CannotFold, InvalidStatistics
-from sbnconv._fold.branches import possible_merges
-from sbnconv._fold.check import FoldCheck
-from sbnconv._fold.maps import affine_of, batchnorm_vectors
+from sbnconv._fold.branches import plan_merge
+from sbnconv._fold.maps import affine_of, batchnorm_vectors, output_moments
 from sbnconv._fold.propagate import propagate_backwards, propagate_forwards
 from sbnconv._fold.results import (
     Direction,
@@ -18,16 +18,13 @@ from sbnconv._fold.results import (
     FoldResult,
     Kept,
     LayerUse,
-    Mismatch,
     Obstacle,
     Step,
     Unused,
 )
-from sbnconv._fold.rewrite import Rewrite
-from sbnconv._fold.weights import WeightStore
+from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
     WEIGHTED,
-    Evaluator,
     Site,
     batchnorm_nodes,
     compute_constants,
@@ -54,7 +51,7 @@ _logger = logging.getLogger(__name__)
 def fold_model(
     model: ir.Model,
     layer_paths: Collection[str] = (),
-    most_steps: int | None = None,
+    max_steps: int | None = None,
     *,
     precision: ir.DataType | None = None,
 ) -> FoldResult:
@@ -63,23 +60,21 @@ def fold_model(
     Args:
         model: Any graph from opset 7 on.
         layer_paths: Modules known to be BatchNorm, which is how frozen ones are told from other arithmetic.
-        most_steps: Stop after this many changes. The pass is deterministic, so a fault can be bisected.
+        max_steps: Stop after this many changes. The pass is deterministic, so a fault can be bisected.
         precision: The type that the file is to have. Weights are rounded last: to FLOAT the graph is
             converted here, and to FLOAT16 by the caller afterwards. Folds that would suffer are declined.
     """
-    dropped_inputs = 0 if most_steps == 0 else drop_initializers_from_inputs(model)
+    dropped_inputs = 0 if max_steps == 0 else drop_initializers_from_inputs(model)
     inline_functions(model)
     if precision == ir.DataType.FLOAT:
         convert_precision(model, precision)
     with same_interface(model), distinct_unknowns(model), np.errstate(all="ignore"):
-        folder = _Folder(model, layer_paths, most_steps, precision)
+        folder = _Folder(model, layer_paths, max_steps, precision)
         invalid = folder.invalid_layers()
         folder.run()
         uses = folder.uses()
     remove_leftovers(model)
-    return FoldResult(
-        uses, folder.steps, invalid, len(folder.merged), dropped_inputs, folder.unchecked, folder.fault
-    )
+    return FoldResult(uses, folder.steps, invalid, len(folder.merged), dropped_inputs)
 
 
 class _Folder:
@@ -87,17 +82,14 @@ class _Folder:
         self,
         model: ir.Model,
         layer_paths: Collection[str],
-        most_steps: int | None,
+        max_steps: int | None,
         precision: ir.DataType | None,
     ) -> None:
         self.steps: list[Step] = []
         self.merged: set[ir.Node] = set()
-        self.unchecked: list[Step] = []
-        self.fault: Mismatch | None = None
         self._model = model
-        self._evaluator = Evaluator(model.opset_imports)
         self._is_sorted = True
-        self._most_steps = most_steps
+        self._max_steps = max_steps
         self._absorbers: dict[Site, list[ir.Node]] = {}
         self._successors: dict[ir.Node, list[ir.Node]] = {}
 
@@ -162,9 +154,7 @@ class _Folder:
         return [site for site in self._sites if not _is_gone(site)]
 
     def _is_finished(self) -> bool:
-        if self.fault is not None:
-            return True
-        return self._most_steps is not None and len(self.steps) >= self._most_steps
+        return self._max_steps is not None and len(self.steps) >= self._max_steps
 
     def _try_fold(self, site: Site, direction: Direction) -> None:
         if self._is_finished():
@@ -175,63 +165,47 @@ class _Folder:
         except CannotFold as obstacle:
             self._decline(site, None, obstacle)
             return
-        first, result = site.nodes[0], site.nodes[-1].outputs[0]
-        rewrite.nodes += site.nodes
-        rewrite.bypass(result, [_source(site)])
+        first, result, backwards = site.nodes[0], site.nodes[-1].outputs[0], direction == "backwards"
+        rewrite.bypasses[result] = [_source(site)]
         try:
-            if direction == "backwards":
+            if backwards:
                 propagate_backwards(first, data_index(first) or 0, affine, rewrite)
             else:
                 propagate_forwards(result, affine, rewrite)
-            check = self._commit(rewrite, site.nodes)
+            rewrite.round()
+            require_accuracy(rewrite, affine, output_moments(first, rewrite), backwards=backwards)
         except CannotFold as obstacle:
             self._decline(site, direction, obstacle)
             return
-        if direction == "forwards" and not rewrite.absorbers:
-            self._add_step(Step("remove", site.name), check)
-            return
-        self._record(site, rewrite.absorbers)
-        self._add_step(Step("fold", site.name, self._present_names(rewrite.absorbers)), check)
+        rewrite.commit()
+        if backwards or rewrite.absorbers:
+            self._record(site, rewrite.absorbers)
+            self._add_step(Step("fold", site.name, self._present_names(rewrite.absorbers)))
+        else:
+            self._add_step(Step("remove", site.name))
 
     def _try_merge(self, node: ir.Node) -> None:
-        if self._is_finished() or node.graph is None:
+        if self._is_finished() or node.graph is None or not (merge := plan_merge(node, self._weights)):
             return
-        for merge in possible_merges(node, self._weights):
-            try:
-                check = self._commit(merge.rewrite, ())
-            except CannotFold as obstacle:
-                _logger.debug("Cannot merge branches into %s: %s", node_name(merge.host), obstacle)
-                continue
-            if merge.take_over_shapes():
-                self._is_sorted = False
-            for gone in (each for each in merge.rewrite.nodes if each.graph is None):
-                if gone in self._sites_by_end:
-                    self._record(self._sites_by_end[gone], [merge.host])
-                elif operator(gone) == "Conv":
-                    self._successors[gone] = [merge.host]
-                    self.merged.discard(gone)
-            self.merged.add(merge.host)
-            self._add_step(Step("merge", into=self._present_names([merge.host])), check)
-            return
-
-    def _commit(self, rewrite: Rewrite, layer: tuple[ir.Node, ...]) -> FoldCheck:
-        """Change the graph, or raise `CannotFold` and change nothing."""
-        rewrite.round()
-        check = FoldCheck(rewrite, layer, self._evaluator)
-        check.require_accuracy()
-        rewrite.commit()
-        return check
+        merge.rewrite.commit()
+        if merge.take_over_shapes():
+            self._is_sorted = False
+        for gone in (each for each in merge.rewrite.nodes if each.graph is None):
+            if gone in self._sites_by_end:
+                self._record(self._sites_by_end[gone], [merge.host])
+            elif operator(gone) == "Conv":
+                self._successors[gone] = [merge.host]
+                self.merged.discard(gone)
+        self.merged.add(merge.host)
+        self._add_step(Step("merge", into=self._present_names([merge.host])))
 
     def _decline(self, site: Site, direction: Direction | None, obstacle: CannotFold) -> None:
         if self._obstacles[site].get(direction) != str(obstacle):
             _logger.debug("Cannot fold %s %s: %s", site.name, direction or "at all", obstacle)
         self._obstacles[site][direction] = str(obstacle)
 
-    def _add_step(self, step: Step, check: FoldCheck) -> None:
+    def _add_step(self, step: Step) -> None:
         self.steps.append(step)
-        self.fault = check.mismatch()
-        if not check.can_run:
-            self.unchecked.append(step)
         _logger.debug("Step %d: %s", len(self.steps), step)
 
     def _record(self, site: Site, absorbers: list[ir.Node]) -> None:

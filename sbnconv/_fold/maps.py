@@ -57,3 +57,10 @@ def inverse_deviation_of(node: ir.Node, rewrite: Rewrite) -> Array:
 def is_training(node: ir.Node) -> bool:
     # Before opset 14, asking for the updated statistics was what selected training mode.
     return bool(attribute(node, "training_mode", 0)) or any(output.name for output in node.outputs[1:])
+
+
+def output_moments(node: ir.Node, rewrite: Rewrite) -> tuple[Array, Array] | None:
+    """Return the mean and deviation that a BatchNormalization gives each channel of data like its own."""
+    if operator(node) != "BatchNormalization":
+        return None
+    return rewrite.read(node, 2), np.abs(rewrite.read(node, 1))

@@ -44,3 +44,5 @@ def propagate_forwards(value: ir.Value, affine: Affine, rewrite: Rewrite) -> Non
             rewrite.nodes.append(reader)
             context = RuleContext(reader, index, affine, rewrite, backwards=False)
             pending += [(reader.outputs[port], remainder) for port, remainder in rule(context)]
+    if rewrite.quantized:
+        raise CannotFold("quantized weights have no scale for each input channel")

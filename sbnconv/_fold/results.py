@@ -57,19 +57,9 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Mismatch:
-    """How far a step moved the output of the nodes that it touched. NaN if they no longer run."""
-
-    error: float
-    tolerance: float
-
-
-@dataclass(frozen=True)
 class FoldResult:
     uses: list[LayerUse]
     steps: list[Step]  # in the order in which they were made
     invalid: list[str]  # the layers whose own numbers give NaN
     merged_convolutions: int  # how many now stand for parallel branches
     dropped_inputs: int  # how many weights the file listed as inputs
-    unchecked: list[Step]  # those whose nodes could not be run on their own
-    fault: Mismatch | None  # If there is one, the last step is wrong, and the graph must not be used.

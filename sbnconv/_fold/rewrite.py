@@ -1,14 +1,110 @@
-"""Changes to the graph are collected first, so that a fold happens whole or not at all."""
+"""Collects the changes of one fold, so that it happens whole or not at all.
+
+Weights are held exactly while the pass runs, and rounded once for the graph.
+"""
 
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from sbnconv._data import Array
 from sbnconv._fold.affine import CannotFold
-from sbnconv._fold.weights import Rounded, Slot, WeightStore
-from sbnconv._onnx import Scaled, constant_tensor, input_of, is_large_and_narrow, replace
+from sbnconv._fold.quantized import Quantized, quantized
+from sbnconv._onnx import (
+    Evaluator,
+    Scaled,
+    UniqueNames,
+    add_initializer,
+    constant_tensor,
+    input_of,
+    is_large_and_narrow,
+    remove_if_unused,
+    replace,
+    set_storage,
+    storage_of,
+)
+
+Slot = tuple[ir.Node, int]  # one input of one node
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """New weights, as the graph will hold them."""
+
+    array: Array
+    dtype: ir.DataType  # in the file, which may be narrower
+    underflow: float  # the typical error of those below that type's normal range, if any are
+
+
+class WeightStore:
+    """The weights of one model. `precision` is the type that its file will have, if that is to change."""
+
+    def __init__(self, model: ir.Model, precision: ir.DataType | None) -> None:
+        self.names = UniqueNames(model)
+        self.evaluator = Evaluator(model.opset_imports)
+        self._precision = precision
+        # A later fold into the same weights starts from these, so that they are rounded only once.
+        self._exact: dict[ir.Value, Scaled] = {}
+
+    def read(self, node: ir.Node, index: int) -> Scaled:
+        """Return a constant input as it was before any fold rounded it, or raise `CannotFold`."""
+        value = input_of(node, index)
+        if value in self._exact:
+            return self._exact[value]
+        if (tensor := constant_tensor(value)) is not None:
+            return storage_of(value) or Scaled(np.asarray(tensor.numpy()))
+        if integers := quantized(value, self.evaluator):
+            return integers.dequantized()
+        if value is not None and value.is_initializer():
+            raise CannotFold(f"{value.name} is an input that a caller can override")
+        raise CannotFold(f"the weights of the {node.op_type} are computed at run time")
+
+    def rounded(self, exact: Scaled, dtype: ir.DataType) -> Rounded:
+        """Round to `dtype`. Raises `CannotFold` if the file's type cannot hold the numbers."""
+        array = exact.astype(dtype.numpy())
+        sizes = np.abs(array)
+        largest = float(sizes.max(initial=0))
+        in_file = min(dtype, self._precision or dtype, key=lambda each: each.bitwidth)
+        limits = ml_dtypes.finfo(in_file.numpy())
+        if not largest <= float(limits.max):
+            if not np.isfinite(exact.astype(np.float64)).all():
+                raise CannotFold("the weights are not finite")
+            raise CannotFold(f"the folded weights would overflow {limits.dtype.name}")
+        # Single dead channels may underflow. When even the largest weight does, all have lost digits.
+        if array.ndim > 1 and largest < float(limits.smallest_normal) and exact.astype(np.float64).any():
+            raise CannotFold(f"the folded weights would underflow {limits.dtype.name}")
+        if sizes.min(initial=np.inf) >= limits.smallest_normal:
+            return Rounded(array, in_file, 0.0)
+        # CPUs are many times slower on subnormal numbers. Those of float16 reach up to 6e-5, where the faint
+        # channels of a trained layer lie, and are ordinary numbers in the float32 that CPUs compute in.
+        if dtype != ir.DataType.FLOAT16:
+            array[sizes < ml_dtypes.finfo(array.dtype).smallest_normal] = 0
+        step = limits.smallest_subnormal if in_file == ir.DataType.FLOAT16 else limits.smallest_normal
+        return Rounded(array, in_file, float(step) / 12**0.5)
+
+    def store(self, slot: Slot, exact: Scaled, rounded: Array) -> None:
+        """Give the node a tensor of its own. Other users of the old one keep it as it was."""
+        node, index = slot
+        assert node.graph is not None
+        old = input_of(node, index)
+        node.resize_inputs(max(len(node.inputs), index + 1))
+        node.replace_input_with(index, None)
+        remove_if_unused([old])
+        if old is None:
+            stem = node.inputs[1].name if index > 1 and node.inputs[1] is not None else node.outputs[0].name
+            name = self.names.new(f"{str(stem).removesuffix('.weight')}.bias")
+        elif old.uses() or old.is_graph_output():
+            name = self.names.new(f"{old.name}_folded")
+        else:
+            name = str(old.name)
+            self._exact.pop(old, None)
+        value = add_initializer(node.graph, name, rounded)
+        if is_large_and_narrow(old):
+            set_storage(value, exact)
+        node.replace_input_with(index, value)
+        self._exact[value] = exact
 
 
 @dataclass
@@ -16,17 +112,18 @@ class Rewrite:
     """One fold in the making. Reads see the writes before them; the graph changes only in `commit`."""
 
     weights: WeightStore
-    nodes: list[ir.Node] = field(default_factory=list)  # all that it removes, passes or changes
+    nodes: list[ir.Node] = field(default_factory=list)  # those that the map passes or ends in
     absorbers: list[ir.Node] = field(default_factory=list)
     tensors: dict[Slot, Scaled] = field(default_factory=dict)
-    added_biases: dict[ir.Node, Array] = field(default_factory=dict)
+    quantized: dict[Slot, Quantized] = field(default_factory=dict)
+    added_biases: dict[ir.Node, Array] = field(default_factory=dict)  # for operators without a bias input
     attributes: dict[tuple[ir.Node, str], float] = field(default_factory=dict)
-    bypasses: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)
+    bypasses: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)  # each becomes that sum
     rounded: dict[Slot, Rounded] = field(default_factory=dict)  # filled by `round`
-    rounded_biases: dict[ir.Node, Rounded] = field(default_factory=dict)
+    _rounded_biases: dict[ir.Node, Rounded] = field(default_factory=dict)
 
     def read(self, node: ir.Node, index: int) -> Array:
-        """A constant input of the node, in float64."""
+        """Return a constant input of the node, in float64."""
         return self._exact(node, index).astype(np.float64)
 
     def shape(self, node: ir.Node, index: int) -> tuple[int, ...]:
@@ -42,34 +139,31 @@ class Rewrite:
 
     def scale(self, node: ir.Node, index: int, factor: Array) -> None:
         """Multiply a constant input by `factor`, which broadcasts against it."""
-        self._set(node, index, self._exact(node, index).times(factor))
+        integers = self.quantized.get((node, index)) or quantized(node.inputs[index], self.weights.evaluator)
+        if integers:
+            self.quantized[node, index] = integers.times(factor)
+        else:
+            self._set(node, index, self._exact(node, index).times(factor))
 
     def read_attribute(self, node: ir.Node, name: str, default: float) -> float:
         return self.attributes.get((node, name), node.attributes.get_float(name, default))
 
-    def write_attribute(self, node: ir.Node, name: str, number: float) -> None:
-        self.attributes[node, name] = number
-
-    def add_bias_after(self, node: ir.Node, bias: Array) -> None:
-        """For an operator that has no bias input."""
-        self.added_biases[node] = self.added_biases.get(node, 0) + bias
-
-    def bypass(self, value: ir.Value, terms: list[ir.Value]) -> None:
-        """Whatever reads `value` will read the sum of `terms` instead."""
-        self.bypasses[value] = terms
-
     def round(self) -> None:
         """Call after the last write. Raises `CannotFold` if the new weights do not fit their type."""
         for slot, exact in self.tensors.items():
-            self.rounded[slot] = self.weights.rounded(exact, self.dtype(*slot))
+            self.rounded[slot] = self.weights.rounded(exact, self._dtype(*slot))
         for node, bias in self.added_biases.items():
-            self.rounded_biases[node] = self.weights.rounded(Scaled(bias), self.dtype(node, 2))
+            self._rounded_biases[node] = self.weights.rounded(Scaled(bias), self._dtype(node, 2))
+        for (node, _), integers in self.quantized.items():
+            integers.require_room_for(self.read_bias(node, 2), node)
 
     def commit(self) -> None:
         for slot, rounded in self.rounded.items():
             self.weights.store(slot, self.tensors[slot], rounded.array)
+        for slot, integers in self.quantized.items():
+            integers.store(*slot, self.weights.names)
         biased = {}
-        for node, rounded in self.rounded_biases.items():
+        for node, rounded in self._rounded_biases.items():
             if rounded.array.any():
                 add = self._insert_add(node)
                 self.weights.store((add, 1), Scaled(self.added_biases[node]), rounded.array)
@@ -79,19 +173,13 @@ class Rewrite:
         for value, terms in self.bypasses.items():
             replace(value, self._insert_sum([biased.get(term, term) for term in terms], value))
 
-    def dtype(self, node: ir.Node, index: int) -> ir.DataType:
+    def _dtype(self, node: ir.Node, index: int) -> ir.DataType:
         """A new bias takes the type of the weights beside it."""
-        tensors = (constant_tensor(input_of(node, each)) for each in (index, 1, 0))
-        return next(tensor.dtype for tensor in tensors if tensor is not None)
+        values = filter(None, (input_of(node, each) for each in (index, 1, 0)))
+        return next(filter(None, ((constant_tensor(value) or value).dtype for value in values)))
 
     def _exact(self, node: ir.Node, index: int) -> Scaled:
-        value = input_of(node, index)
-        exact = self.tensors.get((node, index)) or self.weights.exact(value)
-        if exact is not None:
-            return exact
-        if value is not None and value.is_initializer():
-            raise CannotFold(f"{value.name} is an input that a caller can override")
-        raise CannotFold(f"the weights of the {node.op_type} are computed at run time")
+        return self.tensors.get((node, index)) or self.weights.read(node, index)
 
     def _set(self, node: ir.Node, index: int, exact: Scaled) -> None:
         if is_large_and_narrow(input_of(node, index)) and not exact.saves_room:
@@ -99,7 +187,6 @@ class Rewrite:
                 f"the weights of the {node.op_type} are stored in a narrower type than they are used in, "
                 "and would lose accuracy or grow"
             )
-        self.nodes.append(node)
         self.tensors[node, index] = exact
 
     def _insert_add(self, node: ir.Node) -> ir.Node:

@@ -13,6 +13,7 @@ from sbnconv._onnx.files import (
 )
 from sbnconv._onnx.graph import (
     WEIGHTED,
+    add_initializer,
     attribute,
     constant_tensor,
     data_index,
@@ -66,6 +67,7 @@ __all__ = [
     "Scaled",
     "Site",
     "UniqueNames",
+    "add_initializer",
     "attribute",
     "batchnorm_nodes",
     "compute_constants",

@@ -19,6 +19,7 @@ from sbnconv._errors import CannotRun
 from sbnconv._onnx.evaluate import Evaluator
 from sbnconv._onnx.graph import (
     REARRANGING,
+    add_initializer,
     attribute,
     constant_tensor,
     input_of,
@@ -186,11 +187,9 @@ def _storage_of_result(node: ir.Node, arrays: list[Array | None], result: Array)
 
 def _replace_with_constant(value: ir.Value, array: Array, storage: Scaled | None) -> None:
     assert value.graph is not None
-    tensor = ir.tensor(array)
-    name = f"{value.name}_constant" if value.is_graph_output() else value.name
-    constant = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    name = f"{value.name}_constant" if value.is_graph_output() else str(value.name)
+    constant = add_initializer(value.graph, name, array)
     set_storage(constant, storage)
-    value.graph.register_initializer(constant)
     replace(value, constant)
 
 

@@ -21,20 +21,11 @@ class Evaluator:
     """Weights are fed like any other input, so they are not copied, and like nodes share one session."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = opsets
+        self.opsets = opsets
         self._sessions: dict[Hashable, InferenceSession] = {}
 
-    def run(
-        self, node: ir.Node, arrays: Sequence[Array | None], changes: Sequence[ir.Attr] = ()
-    ) -> list[Array]:
-        """The node's results. Raises `CannotRun`.
-
-        Args:
-            node: Gives the operator and its attributes. Its own inputs are ignored.
-            arrays: One for each input, with None for one that is left out.
-            changes: Attributes to use in place of the node's.
-        """
-        attributes = {each.name: each for each in (*node.attributes.values(), *changes)}
+    def run(self, node: ir.Node, arrays: Sequence[Array | None]) -> list[Array]:
+        """Run the node on an array for each input, or None for one left out. Raises `CannotRun`."""
         feed = {f"x{index}": np.asarray(a, order="C") for index, a in enumerate(arrays) if a is not None}
         try:
             key = (
@@ -42,10 +33,10 @@ class Evaluator:
                 node.op_type,
                 len(node.outputs),
                 tuple(None if array is None else array.dtype for array in arrays),
-                tuple((name, _hashable(each)) for name, each in attributes.items()),
+                tuple((name, _hashable(each)) for name, each in node.attributes.items()),
             )
             if key not in self._sessions:
-                self._sessions[key] = _session(self._model_of(node, arrays, list(attributes.values())))
+                self._sessions[key] = _session(self._model_of(node, arrays))
             results = self._sessions[key].run(None, feed)
         except Exception as error:  # onnxruntime's errors share no base class.
             raise CannotRun(describe(error)) from error
@@ -53,9 +44,9 @@ class Evaluator:
             raise CannotRun(f"the result of a {node.op_type} is not a tensor")
         return list(results)
 
-    def _model_of(self, node: ir.Node, arrays: Sequence[Array | None], attributes: list[ir.Attr]) -> bytes:
+    def _model_of(self, node: ir.Node, arrays: Sequence[Array | None]) -> bytes:
         call = onnx.NodeProto(domain=node.domain, op_type=node.op_type)
-        call.attribute.extend(map(ir.serde.serialize_attribute, attributes))
+        call.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
         call.output.extend(f"y{index}" for index in range(len(node.outputs)))
         inputs = []
         for index, array in enumerate(arrays):
@@ -66,7 +57,7 @@ class Evaluator:
         outputs = [onnx.ValueInfoProto(name=name) for name in call.output]
         model = onnx.helper.make_model(
             onnx.helper.make_graph([call], "node", inputs, outputs),
-            opset_imports=[onnx.helper.make_opsetid(*each) for each in self._opsets.items()],
+            opset_imports=[onnx.helper.make_opsetid(*each) for each in self.opsets.items()],
             ir_version=_IR_VERSION,
         )
         return bytes(model.SerializeToString())

@@ -6,6 +6,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from sbnconv._data import Array
+
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
@@ -165,3 +167,10 @@ def data_index(node: ir.Node) -> int | None:
         case [True, False] if operator(node) != "Div":
             return 1
     return None
+
+
+def add_initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+    graph.register_initializer(value)
+    return value

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from sbnconv._data import Array
-from sbnconv._onnx.graph import remove_if_unused
+from sbnconv._onnx.graph import add_initializer, remove_if_unused
 from sbnconv._onnx.names import UniqueNames
 
 # A tensor of at most this many numbers is not worth keeping narrow once it changes.
@@ -78,12 +78,7 @@ def _restore(value: ir.Value, storage: Scaled, graph: ir.Graph, names: UniqueNam
     assert value.dtype is not None
 
     def initializer(suffix: str, array: Array) -> ir.Value:
-        tensor = ir.tensor(array)
-        made = ir.val(
-            names.new(f"{value.name}_{suffix}"), tensor.dtype, ir.Shape(array.shape), const_value=tensor
-        )
-        graph.register_initializer(made)
-        return made
+        return add_initializer(graph, names.new(f"{value.name}_{suffix}"), array)
 
     nodes = [ir.node("Cast", [initializer("stored", storage.base)], {"to": int(value.dtype)})]
     if storage.factor is not None:

@@ -1,5 +1,6 @@
 """Builds small ONNX graphs with a dynamic batch, and checks a fold of them in onnxruntime."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -131,19 +132,32 @@ class Folded:
 def fold_unchecked(model, **options):
     graph = ir.from_proto(model)
     result = fold_model(graph, **options)
-    assert (result.fault, result.unchecked) == (None, [])
     verdicts = {layer.name: layer for layer in layer_reports(result.uses, [], set())}
     return Folded(ir.to_proto(graph), verdicts, fold_notes(result))
 
 
+def activations(model):
+    """No fold passes these, so they bound each one. They also hide faults from the outputs."""
+    return {node.output[0]: node for node in model.graph.node if node.op_type in ("Relu", "Tanh", "Sigmoid")}
+
+
+def with_inputs_of(names, model):
+    model, nodes = copy.deepcopy(model), activations(model)
+    for name in names:
+        model.graph.node.append(helper.make_node("Identity", nodes[name].input, [f"before {name}"]))
+        model.graph.output.add(name=f"before {name}")
+    return model
+
+
 def fold(model, tolerance=2e-5, **given):
-    """Folds, and checks that the outputs stay the same at two batch sizes."""
-    expected = {size: run(model, size, **given) for size in (1, 3)}
+    """Folds, and checks that the outputs, and what each activation receives, stay the same."""
     folded = fold_unchecked(model)
     assert [each.name for each in folded.model.graph.output] == [each.name for each in model.graph.output]
     onnx.shape_inference.infer_shapes(folded.model, check_type=True, strict_mode=True)
-    for size, outputs in expected.items():
-        for wanted, actual in zip(outputs, run(folded.model, size, **given), strict=True):
+    ends = sorted(activations(model).keys() & activations(folded.model).keys())
+    before, after = (with_inputs_of(ends, each) for each in (model, folded.model))
+    for size in (1, 3):
+        for wanted, actual in zip(run(before, size, **given), run(after, size, **given), strict=True):
             assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
             assert abs(actual - wanted).max() <= tolerance * max(1, abs(wanted).max())
     return folded

@@ -177,7 +177,7 @@ def test_stopping_early_makes_the_first_steps_of_the_whole_pass():
     model = ir.from_proto(g.model(g.conv(g.bn(g.relu(y), 4), 4, 4)))
     steps = fold_model(model.clone()).steps
     assert len(steps) == 3
-    assert [fold_model(model.clone(), most_steps=n).steps for n in range(4)] == [steps[:n] for n in range(4)]
+    assert [fold_model(model.clone(), max_steps=n).steps for n in range(4)] == [steps[:n] for n in range(4)]
 
 
 @pytest.mark.parametrize("unused", [False, True])

@@ -224,3 +224,11 @@ def test_a_pad_that_only_crops_lets_it_pass(forwards):
     y = g.bn(g.x, 4) if forwards else g.conv(g.x, 4, 4)
     y = g.op("Pad", y, g.ints([0, 0, -1, -1, 0, 0, 0, -2]))
     assert_all_folded(g.model(g.conv(y, 4, 4) if forwards else g.bn(y, 4)))
+
+
+def test_dynamic_sizes_that_the_graph_computes_with():
+    g = Graph(4, "H", "W")
+    size = g.op("Shape", g.x)
+    y = g.op("Resize", g.conv(g.x, 4, 4, strides=[2, 2]), "", "", size, mode="linear")
+    y = g.op("Slice", y, g.ints([0]), g.op("Shape", g.x, start=3), g.ints([3]))
+    assert_all_folded(g.model(g.bn(g.op("Concat", y, g.same_conv(g.x, 4, 4), axis=1), 8)))

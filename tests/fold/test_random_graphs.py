@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sbnconv._onnx import convert_precision
-from tests.fold.graphs import Graph, fold, fold_unchecked
+from tests.fold.graphs import Graph, fold
 
 
 @dataclass
@@ -194,10 +194,10 @@ def test_the_graphs_hold_both_folds_and_traps():
 
 
 @pytest.mark.slow
-def test_no_fold_fails_its_own_check_in_float16():
+def test_folds_in_float16():
     actions = []
     for seed in range(60):
         model = ir.from_proto(Grower(seed, 13).grow(10))
         convert_precision(model, ir.DataType.FLOAT16)
-        actions += [use.action for use in fold_unchecked(ir.to_proto(model)).verdicts.values()]
+        actions += [use.action for use in fold(ir.to_proto(model), 2e-2).verdicts.values()]
     assert actions.count("folded") > len(actions) / 5

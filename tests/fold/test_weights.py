@@ -230,13 +230,6 @@ def test_weights_from_an_input():
     assert_kept(g.model(g.bn(g.op("Conv", g.x, g.input("w", 4, 4, 1, 1)), 4)), "computed at run time")
 
 
-def test_quantized_weights_stay_quantized():
-    g = Graph(4, 5, 5)
-    weight = g.op("DequantizeLinear", g.constant(np.ones((4, 4, 1, 1)), dtype=np.int8), g.constant(0.1))
-    folded = assert_kept(g.model(g.bn(g.op("Conv", g.x, weight), 4)), "computed at run time")
-    assert folded.count("DequantizeLinear") == 1
-
-
 @pytest.mark.parametrize("forwards", [False, True])
 def test_a_batchnorm_with_parameters_for_each_position_absorbs_nothing(forwards):
     g = Graph(3, 3, 3, opset=8)

@@ -10,7 +10,7 @@ from sbnconv._fold.affine import Affine, CannotFold
 from sbnconv._fold.rules.registry import Remainder, RuleContext, backward, carries, forward
 from sbnconv._onnx import Dim, attribute, dims_of, input_of, integers, operand, product, slices, static_size
 
-_LARGEST_MAP = 2**24
+_MAX_MAP_SIZE = 2**24
 
 
 @carries("Identity", "Dropout")
@@ -56,7 +56,7 @@ def _reshaped(affine: Affine, source: list[Dim], target: list[Dim]) -> Affine | 
             continue
         for start in reversed(range(stop)):
             length = product(target[start:stop]).static
-            if length is None or length > _LARGEST_MAP:
+            if length is None or length > _MAX_MAP_SIZE:
                 break
             if length % (repeats * int(np.prod(pattern))) == 0:
                 shape = [size.factor if start <= axis < stop else 1 for axis, size in enumerate(target)]

@@ -66,7 +66,7 @@ def _into_product_output(context: RuleContext) -> Remainder:
             node, _read_gemm_bias(node, rewrite) * _as_bias(scale, axis) + _as_bias(shift, axis), rewrite
         )
     else:
-        rewrite.add_bias_after(node, _as_bias(shift, axis))
+        _add_bias_after(node, _as_bias(shift, axis), rewrite)
     return context.absorbed()
 
 
@@ -89,7 +89,7 @@ def _into_product_input(context: RuleContext) -> Remainder:
     elif existing := _bias_after(node):
         rewrite.write(*existing, rewrite.read(*existing) + bias)
     else:
-        rewrite.add_bias_after(node, bias)
+        _add_bias_after(node, bias, rewrite)
     return context.absorbed()
 
 
@@ -127,7 +127,11 @@ def _read_gemm_bias(node: ir.Node, rewrite: Rewrite) -> Array:
 
 def _write_gemm_bias(node: ir.Node, bias: Array, rewrite: Rewrite) -> None:
     rewrite.write(node, 2, bias)
-    rewrite.write_attribute(node, "beta", 1.0)
+    rewrite.attributes[node, "beta"] = 1.0
+
+
+def _add_bias_after(node: ir.Node, bias: Array, rewrite: Rewrite) -> None:
+    rewrite.added_biases[node] = rewrite.added_biases.get(node, 0) + bias
 
 
 def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:

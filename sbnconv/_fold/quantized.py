@@ -1,0 +1,122 @@
+"""Weights behind a DequantizeLinear, as quantization-aware training leaves them.
+
+A layer's scale goes into their quantization scales, one for each output channel. Nothing is rounded anew.
+"""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from sbnconv._data import Array
+from sbnconv._errors import CannotRun
+from sbnconv._fold.affine import CannotFold, along
+from sbnconv._onnx import (
+    Evaluator,
+    Scaled,
+    UniqueNames,
+    add_initializer,
+    attribute,
+    constant_tensor,
+    operand,
+    operator,
+    remove_if_unused,
+)
+
+_PER_AXIS_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`(integers - zero_point) * scale`. The three arrays have equally many axes."""
+
+    integers: Array
+    zero_point: Array
+    scale: Array
+
+    def dequantized(self) -> Scaled:
+        return Scaled(self.integers.astype(np.int64) - self.zero_point.astype(np.int64), self.scale)
+
+    def times(self, factor: Array) -> "Quantized":
+        """Multiply by a factor for each channel, or raise `CannotFold`."""
+        scale = self.scale * factor
+        others = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
+        if len(others) < scale.ndim - 1:
+            raise CannotFold("the weights are quantized along another axis than its channels")
+        zero_point = np.broadcast_to(self.zero_point, scale.shape)
+        integers, limits = self.integers.astype(np.int64), ml_dtypes.iinfo(self.integers.dtype)
+        # Some runtimes take only positive scales, so the sign moves into the integers wherever they hold it.
+        negated = 2 * zero_point.astype(np.int64) - integers
+        fits = ((limits.min <= negated) & (negated <= limits.max)).all(others, keepdims=True)
+        is_negated, is_dead = (scale < 0) & fits, np.abs(scale) < np.finfo(np.float32).smallest_normal
+        integers = np.select([is_dead, is_negated], [zero_point.astype(np.int64), negated], integers)
+        scale = np.select([is_dead, is_negated], [self.scale, -scale], scale)
+        floats = ml_dtypes.finfo(self.scale.dtype)
+        if not ((floats.smallest_normal <= abs(scale)) & (abs(scale) <= floats.max)).all():
+            raise CannotFold(f"the quantization scales would not fit {floats.dtype.name}")
+        return Quantized(integers.astype(self.integers.dtype), zero_point, scale.astype(self.scale.dtype))
+
+    def require_room_for(self, bias: Array, node: ir.Node) -> None:
+        """Integer kernels hold the bias in int32, in steps of the input's scale times the weights'."""
+        source = operand(node, 0).producer()
+        step = constant_tensor(source.inputs[1]) if source and is_dequantized(node.inputs[0]) else None
+        if step is None or step.size != 1 or bias.size not in (1, self.scale.size):
+            return
+        if (abs(bias.ravel()) >= 2.0**31 * abs(step.numpy().item() * self.scale.ravel().astype(float))).any():
+            raise CannotFold("a channel is so faint that its bias would overflow an integer kernel")
+
+    def store(self, node: ir.Node, index: int, names: UniqueNames) -> None:
+        """Give the node a DequantizeLinear of its own. Other users of the old one keep it."""
+        assert node.graph is not None
+        old = operand(node, index)
+        flat = (-1,) if self.scale.size > 1 else ()
+        arrays = {
+            "quantized": self.integers,
+            "scale": self.scale.reshape(flat),
+            "zero_point": np.array(self.zero_point).reshape(flat),
+        }
+        inputs = [add_initializer(node.graph, names.new(f"{old.name}_{k}"), a) for k, a in arrays.items()]
+        new = ir.Value(name=names.new(f"{old.name}_folded"), type=old.type, shape=old.shape)
+        axis = {"axis": int(np.argmax(self.scale.shape))}
+        node.prepend(ir.node("DequantizeLinear", inputs, axis, outputs=[new]))
+        node.replace_input_with(index, new)
+        remove_if_unused([old])
+
+
+def is_dequantized(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    return node is not None and operator(node) == "DequantizeLinear"
+
+
+def quantized(value: ir.Value | None, evaluator: Evaluator) -> Quantized | None:
+    """Read the stored integers that `value` is dequantized from, if there are any."""
+    node = None if value is None else value.producer()
+    if node is not None and operator(node) == "Transpose":  # as a linear layer is exported
+        inner, order = quantized(node.inputs[0], evaluator), attribute(node, "perm")
+        return inner and Quantized(*(array.transpose(order) for array in vars(inner).values()))
+    if node is None or not is_dequantized(value):
+        return None
+    try:
+        integers, scale, *zero = (_computed(each, evaluator) for each in filter(None, node.inputs))
+    except CannotRun:
+        return None
+    if attribute(node, "block_size") or not ir.DataType.from_numpy(integers.dtype).is_integer():
+        raise CannotFold("the weights are quantized in blocks or as floats")
+    if evaluator.opsets.get("", 0) < _PER_AXIS_OPSET:
+        raise CannotFold(f"before opset {_PER_AXIS_OPSET}, quantized weights have no scale for each channel")
+    if not integers.ndim:
+        return None
+    axis = attribute(node, "axis", 1) if scale.size > 1 else 0
+    zero_point = zero[0] if zero else np.zeros(scale.shape, integers.dtype)
+    return Quantized(integers, along(zero_point, axis, integers.ndim), along(scale, axis, integers.ndim))
+
+
+def _computed(value: ir.Value, evaluator: Evaluator) -> Array:
+    """torch stores the weights as floats, and quantizes them in the graph."""
+    node, tensor = value.producer(), constant_tensor(value)
+    if tensor is not None:
+        return np.asarray(tensor.numpy())
+    if node is None or operator(node) not in ("QuantizeLinear", "Clip"):
+        raise CannotRun(f"{value.name} is not a constant")
+    return evaluator.run(node, [each and _computed(each, evaluator) for each in node.inputs])[0]
