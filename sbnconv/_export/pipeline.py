@@ -2,13 +2,16 @@
 
 import bisect
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import onnx_ir as ir
 
 from sbnconv._caller import option
+from sbnconv._data import Arrays
 from sbnconv._errors import CannotRun, SbnconvError, describe
 from sbnconv._export.layer_reports import blame_step, fold_notes, layer_reports
 from sbnconv._export.options import ExportOptions, Precision
@@ -16,6 +19,7 @@ from sbnconv._fold import FoldResult, fold_model
 from sbnconv._layers import Layer
 from sbnconv._log import quiet
 from sbnconv._onnx import (
+    Overflow,
     convert_precision,
     external_data_path,
     float_type,
@@ -23,10 +27,11 @@ from sbnconv._onnx import (
     needs_external_data,
     release_weights,
     save_onnx,
+    widen_overflows,
 )
 from sbnconv._output import Destination
 from sbnconv._progress import task
-from sbnconv._report import FileReport, Report, Verification
+from sbnconv._report import FileReport, Note, Report, Verification
 from sbnconv._scratch import temporary_folder
 from sbnconv._text import listing
 from sbnconv._verify import OnnxRunner, OutputCheck, Verdict, has_nan
@@ -127,6 +132,7 @@ def fold_verify_write(
             )
         if flaw := output_check.flaw_in_original():
             _refuse_original(flaw, result, source, report)
+        _keep_in_range(model, source, output_check, report)
         _save(model, scratch)
         release_weights(model)
         with temporary_folder() as folder:
@@ -197,7 +203,10 @@ class _Versions:
         raise error
 
     def _passes_after(self, steps: int) -> bool:
-        return self._passes(self._source.build(steps, self._precision)[0])
+        model, _ = self._source.build(steps, self._precision)
+        with suppress(Overflow, CannotRun):
+            widen_overflows(model, partial(_run_on_cases, self._source, self._check))
+        return self._passes(model)
 
     def _passes(self, model: ir.Model) -> bool:
         path = self._folder / "candidate.onnx"
@@ -208,6 +217,27 @@ class _Versions:
         path = self._folder / "unfolded.onnx"
         _save(self._source.model, path)
         return OnnxRunner(path, self._source.input_names)
+
+
+def _keep_in_range(model: ir.Model, source: UnfoldedGraph, check: OutputCheck, report: Report) -> None:
+    """Keep the steps that overflow float16 in float32, with a note, or raise `VerificationFailed`."""
+    try:
+        steps = widen_overflows(model, partial(_run_on_cases, source, check))
+    except (Overflow, CannotRun) as error:
+        problem = str(error) if isinstance(error, Overflow) else f"onnxruntime cannot run the graph: {error}"
+        raise VerificationFailed(_failed(report, check.failure(problem).verification, problem)) from error
+    if steps:
+        text = f"Kept in float32, as float16 would overflow or underflow there: {listing(steps)}."
+        report.notes.append(Note("kept-in-float32", text))
+
+
+def _run_on_cases(source: UnfoldedGraph, check: OutputCheck, model: ir.Model) -> list[Arrays]:
+    with (
+        temporary_folder() as folder,
+        closing(OnnxRunner(folder / "probe.onnx", source.input_names)) as graph,
+    ):
+        _save(model, folder / "probe.onnx")
+        return graph.run([case.inputs for case in check.cases])
 
 
 def _save(model: ir.Model, path: Path) -> None:

@@ -41,6 +41,7 @@ from sbnconv._onnx.interface import (
 from sbnconv._onnx.misfits import misfit_layers
 from sbnconv._onnx.names import UniqueNames, drop_debug_metadata, module_path, module_paths, node_name
 from sbnconv._onnx.opsets import OLDEST_RUNNABLE_OPSET, convert_opset, mend_spatial, opset_of
+from sbnconv._onnx.overflow import Overflow, widen_overflows
 from sbnconv._onnx.precision import convert_precision, float_type
 from sbnconv._onnx.shapes import (
     distinct_unknowns,
@@ -64,6 +65,7 @@ __all__ = [
     "WEIGHTED",
     "Dim",
     "Evaluator",
+    "Overflow",
     "Scaled",
     "Site",
     "UniqueNames",
@@ -123,4 +125,5 @@ __all__ = [
     "slices",
     "static_size",
     "storage_of",
+    "widen_overflows",
 ]

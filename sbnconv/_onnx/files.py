@@ -14,8 +14,8 @@ from sbnconv._onnx.wire import LARGE, read_model, write_model
 from sbnconv._text import byte_size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
-_MOST_FILE_BYTES = 2**31
-_MOST_INLINE_BYTES = _MOST_FILE_BYTES - 2**25
+_MAX_FILE_BYTES = 2**31
+_MAX_INLINE_BYTES = _MAX_FILE_BYTES - 2**25
 
 
 def load_onnx(path: Path) -> ir.Model:
@@ -74,7 +74,7 @@ def release_weights(model: ir.Model) -> None:
 
 
 def needs_external_data(model: ir.Model) -> bool:
-    return sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES
+    return sum(tensor.nbytes for tensor in _tensors(model)) > _MAX_INLINE_BYTES
 
 
 def external_data_path(path: Path) -> Path:
@@ -88,7 +88,7 @@ def external_files(model: ir.Model) -> set[Path]:
 
 def _read(path: Path) -> ir.Model:
     size = path.stat().st_size
-    if size >= _MOST_FILE_BYTES:
+    if size >= _MAX_FILE_BYTES:
         raise SbnconvError(
             f"it is {byte_size(size)}, and no ONNX file can be read from 2 GiB on. "
             "Export it again with its weights as external data."
@@ -105,12 +105,32 @@ def _read(path: Path) -> ir.Model:
             arrays[tensor.name] = data.view(dtype.numpy()).reshape(tensor.dims)
         else:
             tensor.raw_data = data.tobytes()
+    _make_dense(proto.graph)
     model = ir.serde.deserialize_model(proto)
     for name, value in model.graph.initializers.items():
         if name in arrays:
             value.const_value = ir.Tensor(arrays[name], name=name)
     ir.external_data.set_base_dir(model.graph, path.parent)
     return model
+
+
+def _make_dense(graph: onnx.GraphProto) -> None:
+    """onnx_ir drops sparse initializers, so they become ordinary ones."""
+    for sparse in graph.sparse_initializer:
+        values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        if (size := math.prod(sparse.dims) * values.itemsize) > _MAX_INLINE_BYTES:
+            raise SbnconvError(
+                f"its sparse tensor {sparse.values.name} is {byte_size(size)} when dense. "
+                "Export it again with dense weights as external data."
+            )
+        dense = np.zeros(sparse.dims, values.dtype)
+        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = (
+            values
+        )
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    graph.ClearField("sparse_initializer")
+    for body in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+        _make_dense(body)
 
 
 def _is_plain(dtype: ir.DataType) -> bool:

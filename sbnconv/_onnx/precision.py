@@ -116,7 +116,7 @@ class _Converter:
                 self._activations.add(value)
             if schema is not None and self._may_retype(node, schema, index, variables):
                 self._retype(value)
-                _retype_attributes(node, schema, self._target)
+                retype_attributes(node, self._target, has_dtype="dtype" in schema.attributes)
         if operator(node) == "Cast" and floats and floats[0].dtype is not None:
             _drop_if_idle(node)
 
@@ -129,15 +129,14 @@ class _Converter:
         return variable in variables and (follows_input or is_chosen or is_sequence)
 
     def _is_active(self, node: ir.Node) -> bool:
-        """Sequences and the results of subgraphs count too, as all their parts must have one type."""
-        if operator(node) in _HAVE_WEIGHTS or subgraphs(node):
+        if operator(node) in _HAVE_WEIGHTS or holds_containers(node):
             return True
         if operator(node) == "Gather" and constant_tensor(node.inputs[0]) is not None:  # an embedding
             return True
         stored = constant_tensor(node.inputs[0]) if operator(node) == "Cast" else None
         if stored is not None and stored.dtype == self._target:
             return True
-        return any(v in self._activations or isinstance(v.type, ir.SequenceType) for v in _values(node))
+        return any(value in self._activations for value in _values(node))
 
     def _is_float(self, value: ir.Value) -> bool:
         return value.dtype in self._converted
@@ -169,6 +168,11 @@ class _Converter:
         return output
 
 
+def holds_containers(node: ir.Node) -> bool:
+    """Whether it has subgraphs or works on sequences, all of whose parts must have one type."""
+    return bool(subgraphs(node)) or any(isinstance(value.type, ir.SequenceType) for value in _values(node))
+
+
 def _values(node: ir.Node) -> list[ir.Value]:
     return [*filter(None, node.inputs), *node.outputs]
 
@@ -188,7 +192,7 @@ def _variables_that_allow(schema: onnx.defs.OpSchema, dtype: ir.DataType) -> set
 
 
 def _works_in_half(node: ir.Node) -> bool:
-    if subgraphs(node) or any(isinstance(value.type, ir.SequenceType) for value in _values(node)):
+    if holds_containers(node):
         return True
     if any(value.type is None for value in filter(None, node.inputs)):
         return False
@@ -222,13 +226,14 @@ def _with_elements(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeP
     return ir.TensorType(dtype)
 
 
-def _retype_attributes(node: ir.Node, schema: onnx.defs.OpSchema, dtype: ir.DataType) -> None:
+def retype_attributes(node: ir.Node, dtype: ir.DataType, *, has_dtype: bool) -> None:
+    """Set the attribute that chooses the type of the node's result, if it has one."""
     if operator(node) == "Cast":
         node.attributes["to"] = ir.AttrInt64("to", int(dtype))
     elif operator(node) == "ConstantOfShape":
         fill = node.attributes.get_tensor("value", ir.tensor(np.zeros(1, np.float32)))
         node.attributes["value"] = ir.AttrTensor("value", _rounded(fill, dtype))
-    elif "dtype" in schema.attributes:
+    elif has_dtype:
         node.attributes["dtype"] = ir.AttrInt64("dtype", int(dtype))
 
 

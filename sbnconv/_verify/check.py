@@ -83,16 +83,16 @@ class OutputCheck:
     ) -> None:
         self._original = original
         self._names = list(original.output_names)
-        self._cases = [case for case in cases if not _is_unusable_example(case, cases)]
+        self.cases = [case for case in cases if not _is_unusable_example(case, cases)]
         self._notes = []
-        if len(self._cases) < len(cases):
+        if len(self.cases) < len(cases):
             self._notes.append("The example inputs were not compared: the model's answer is not finite.")
         is_half = any(array.dtype == np.float16 for array in (*cases[0].inputs, *cases[0].expected))
         becomes_half = precision is not None and np.dtype(precision) == np.float16
         self._precision = HALF if is_half or becomes_half else SINGLE
         # Rounding to half moves a number by a quarter of its epsilon, on average.
         self._least_unit = HALF.epsilon / 4 if becomes_half else 0.0
-        self._references = [Reference(case, self._precision) for case in self._cases]
+        self._references = [Reference(case, self._precision) for case in self.cases]
         self._taken: set[tuple[Reference, _Sample]] = set()
         # Most graphs pass on what this measures, so the original can be unloaded from here on.
         self._flaw = self._first_look()
@@ -108,7 +108,7 @@ class OutputCheck:
             graph: The runner to judge.
             unfolded: Gives the graph before folding, if that is not the original. Its noise counts too.
         """
-        actual = dict(zip(self._references, graph.run([case.inputs for case in self._cases]), strict=True))
+        actual = dict(zip(self._references, graph.run([case.inputs for case in self.cases]), strict=True))
         for arrays in actual.values():
             if len(arrays) != len(self._names):
                 return self.failure(
@@ -143,7 +143,7 @@ class OutputCheck:
 
     def _first_look(self) -> str | None:
         """Takes one sample of the noise. Returns what is wrong with the original, if anything."""
-        for case in self._cases:
+        for case in self.cases:
             if has_nan(case.expected):
                 return f"the original model itself gives NaN on {case.origin}"
         first = self._references[0]
@@ -154,7 +154,7 @@ class OutputCheck:
                     output.borrow_noise(measured)
             return None
         # Randomness would pass for rounding noise, and then any graph would be within tolerance.
-        case = most_informative(self._cases)
+        case = most_informative(self.cases)
         [again] = self._original.run([case.inputs])
         comparisons = Reference(case, self._precision).compare(again)
         for name, comparison in zip(self._names, comparisons, strict=True):
@@ -226,14 +226,14 @@ class OutputCheck:
         return Verdict(self._verification(worst.error, worst.tolerance), problem)
 
     def _verification(self, error: float, tolerance: float, unchecked: Sequence[str] = ()) -> Verification:
-        axes = [name for name in self._cases[0].sizes if name != BATCH]
+        axes = [name for name in self.cases[0].sizes if name != BATCH]
         return Verification(
             error,
             tolerance,
-            batch_sizes=sorted({case.batch_size for case in self._cases}),
+            batch_sizes=sorted({case.batch_size for case in self.cases}),
             unchecked=list(unchecked),
-            sizes={name: sorted({case.sizes[name] for case in self._cases}) for name in axes},
-            real_samples=sum(case.real_samples for case in self._cases),
+            sizes={name: sorted({case.sizes[name] for case in self.cases}) for name in axes},
+            real_samples=sum(case.real_samples for case in self.cases),
         )
 
 

@@ -80,7 +80,7 @@ def test_external_data_goes_into_the_one_file(path, out, flags):
 
 
 def test_weights_too_large_for_one_file_go_beside_it(path, out, monkeypatch):
-    monkeypatch.setattr(files, "_MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr(files, "_MAX_INLINE_BYTES", 1000)
     beside = out.with_name("out.onnx.data")
     beside.write_bytes(b"someone's")
     assert "already exists" in cli_error("export", path, "-o", out)
