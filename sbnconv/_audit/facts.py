@@ -206,6 +206,8 @@ class OptimizerFacts:
     name: str
     # For each parameter its state, and its device if the file ties the two together.
     states: list[tuple[list[Entry], str | None]]
+    # Its other tensors, such as those in `param_groups`.
+    extras: list[Entry]
 
     @property
     def entries(self) -> list[Entry]:

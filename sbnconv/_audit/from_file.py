@@ -15,8 +15,7 @@ from sbnconv._audit.facts import (
     WeightFacts,
 )
 from sbnconv._checkpoint import (
-    Checkpoint,
-    Object,
+    MISSING_RANK,
     Tensor,
     WeightSet,
     candidates,
@@ -27,7 +26,8 @@ from sbnconv._checkpoint import (
     outside_tensors,
     walk,
 )
-from sbnconv._layers import Contents, layers_from_keys
+from sbnconv._layers import ROLES, Contents, is_module, layers_from_keys
+from sbnconv._report import Note
 from sbnconv._text import join_path
 
 # The "class" of a layer in a frozen program.
@@ -55,6 +55,13 @@ def gather_file(contents: Contents) -> Facts:
     if not all(conventions.names_average(weights.name) for weights in facts.weights):
         for weights in facts.weights:
             weights.is_copy = conventions.names_average(weights.name)
+    if fragment := contents.fragment:
+        text = f"It is {fragment.description}, so only a part of the model was checked. {fragment.remedy}"
+        facts.notes.append(Note(fragment.kind, text))
+    if checkpoint.may_be_incomplete:
+        facts.notes.append(
+            Note("may-be-incomplete", f"{MISSING_RANK} Only --model can show that it is whole.")
+        )
     facts.arrays = _unchecked_arrays(facts, contents)
     known = (each.recognition for each in facts.weights if isinstance(each.recognition, Recognition))
     facts.architecture = next((each.architecture for each in known), None)
@@ -66,8 +73,9 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
     sets = []
     for found in candidates(contents.sets):
         if found.kind == "state_dict":
-            sets.append(_from_keys(found, contents.checkpoint))
-            if len(sets) <= _MOST_RECOGNISED and len(sets[-1].entries) <= _LARGEST_RECOGNISED:
+            sets.append(_from_keys(found, contents))
+            is_small = len(sets) <= _MOST_RECOGNISED and len(sets[-1].entries) <= _LARGEST_RECOGNISED
+            if is_small and not contents.fragment:
                 sets[-1].recognition = recognise(contents, found)
         elif contents.models.get(found.name) is found.node:
             sets.append(models[found.name])
@@ -100,7 +108,7 @@ def _stand_in(value: object) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
+def _from_keys(found: WeightSet, contents: Contents) -> WeightFacts:
     weights = WeightFacts(found.name, "state_dict")
     prefix = f"{found.name}." if found.name else ""
     by_key = {
@@ -111,7 +119,7 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
     members = Counter(key.rpartition(".")[0] for key in by_key)
     metadata = found.metadata or {}
     foreign = foreign_layers(by_key)
-    for layer in layers_from_keys(found, checkpoint.class_names):
+    for layer in layers_from_keys(found, contents.checkpoint.class_names):
         path = layer.places[0].path
         keys = foreign.get(path) or {role: f"{path}.{role}" if path else role for role in layer.tensors}
         entries = {role: by_key[key] for role, key in keys.items() if key in by_key}
@@ -121,6 +129,9 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
             inferred.waived, inferred.untracked = frozenset(STATISTICS), True
         elif path in foreign or layer.class_name == _FROZEN_CALL:
             inferred.waived = frozenset({COUNTER})  # Other frameworks and frozen programs keep none.
+        if contents.fragment:  # ZeRO-3 leaves an empty tensor in the place of each parameter.
+            inferred.entries = {role: each for role, each in entries.items() if each.tensor.shape != (0,)}
+            inferred.waived = frozenset(ROLES) - inferred.entries.keys()
         record = metadata.get((found.prefix + path).rstrip("."))
         inferred.counter_promised = (entries_of(record) or {}).get("version") == 2
         weights.layers.append(inferred)
@@ -128,39 +139,40 @@ def _from_keys(found: WeightSet, checkpoint: Checkpoint) -> WeightFacts:
 
 
 def _optimizer(found: WeightSet, seen: set[int]) -> OptimizerFacts:
-    """A state_dict numbers the parameters. A pickled optimizer has the parameters themselves as keys."""
-    fields = entries_of(found.node)
-    if fields is None and isinstance(found.node, Object):
-        fields = found.node.attributes
-    table = (fields or {}).get("state")
-    by_parameter = {} if id(table) in seen else entries_of(table) or {}
-    seen.add(id(table))
-    states = []
-    for number, (parameter, state) in enumerate(by_parameter.items()):
-        if id(state) in seen:
-            continue
-        seen.add(id(state))
-        tied = isinstance(parameter, Tensor)
-        path = join_path(found.name, "state", str(number) if tied else key_text(parameter))
-        entries = [
-            Entry(join_path(path, key_text(name)), value)
-            for name, value in (entries_of(state) or {}).items()
-            if isinstance(value, Tensor)
+    """Gather an optimizer's tensors at any depth. `seen` has the containers of those before it."""
+
+    def is_new(node: object) -> bool:
+        was_seen = id(node) in seen
+        seen.add(id(node))
+        return not (was_seen or isinstance(node, Tensor) or is_module(node))
+
+    def entries_in(node: object, *path: str) -> list[Entry]:
+        nodes = walk(node, is_new, join_path(found.name, *path))
+        return [
+            Entry(name, each) for name, each in nodes if isinstance(each, Tensor) and not each.is_parameter
         ]
+
+    table = entries_of((entries_of(found.node) or found.node.attributes)["state"]) or {}
+    states = []
+    # A state_dict numbers the parameters. A pickled optimizer has the parameters themselves as keys.
+    for number, (parameter, state) in enumerate(table.items() if is_new(table) else ()):
+        tied = isinstance(parameter, Tensor)
+        entries = entries_in(state, "state", str(number) if tied else key_text(parameter))
         states.append((entries, parameter.device if tied else None))
-    return OptimizerFacts(found.name, states)
+    return OptimizerFacts(found.name, states, entries_in(found.node))
 
 
 def _place_remaining_tensors(facts: Facts, key: str | None) -> None:
     """Tensors outside any model or state_dict are weights too, if they are all there is or say so."""
     claimed = {entry.tensor for optimizer in facts.optimizers for entry in optimizer.entries}
     claimed |= {entry.tensor for weights in facts.weights for entry in weights.all_entries}
+    extras = {entry.tensor for optimizer in facts.optimizers for entry in optimizer.extras}
     loose: dict[str, list[Entry]] = {}
     for entry in facts.tensors:
         if entry.tensor in claimed or not _is_chosen(entry.name, key):
             continue
         says_so = entry.tensor.is_parameter or conventions.names_loose_weights(entry.owner)
-        if entry.tensor.shape and (says_so or not facts.weights):
+        if entry.tensor.shape and (says_so or not (facts.weights or entry.tensor in extras)):
             loose.setdefault(entry.owner if facts.weights else "", []).append(entry)
         else:
             facts.others.append(entry)

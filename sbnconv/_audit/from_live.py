@@ -8,6 +8,7 @@ from sbnconv._audit.facts import Facts
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import CHUNK, Data, Form, Tensor, dense_tensor, dtypes
 from sbnconv._layers import class_path, find_modules
+from sbnconv._report import Note
 from sbnconv._torch_compat import private
 
 
@@ -32,7 +33,8 @@ def gather_live(model: torch.nn.Module) -> Facts:
         if isinstance(vars(module).get("_packed_params"), torch.ScriptObject)
     ]
     if packed:
-        facts.notes.append(f"Weights that are quantized and packed were not checked: {', '.join(packed)}")
+        text = f"Weights that are quantized and packed were not checked: {', '.join(packed)}"
+        facts.notes.append(Note("unchecked-values", text))
     return facts
 
 

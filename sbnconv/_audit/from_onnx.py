@@ -10,6 +10,7 @@ from sbnconv._checkpoint import ONNX, Data, File, Memory, Tensor, dense_tensor, 
 from sbnconv._layers import Layer, Place
 from sbnconv._log import quiet
 from sbnconv._onnx import Site, attribute, batchnorm_nodes, load_onnx, misfit_layers, node_name, operator
+from sbnconv._report import Note
 from sbnconv._text import count
 
 # Their constants are learnt. Elsewhere an infinity may be a mask, or a bound of Clip.
@@ -34,10 +35,8 @@ def gather_onnx(path: Path) -> Facts:
     weights = WeightFacts("", "graph", list(entries.values()), layers)
     facts = Facts(path, ONNX, [weights], weights.entries)
     if computed := [layer.name for layer in layers if layer.waived]:
-        facts.notes.append(
-            f"Some inputs of {count(len(computed), 'layer')} are known only as the graph runs, and were not "
-            f"checked: {', '.join(computed)}"
-        )
+        text = f"Some inputs of {count(len(computed), 'layer')} are known only as the graph runs"
+        facts.notes.append(Note("unchecked-values", f"{text}, and were not checked: {', '.join(computed)}"))
     return facts
 
 

@@ -10,6 +10,7 @@ from sbnconv._caller import option
 from sbnconv._checkpoint import is_onnx_file
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
+from sbnconv._report import Note
 from sbnconv._text import count
 
 if TYPE_CHECKING:
@@ -95,7 +96,9 @@ def _limits_of_knowledge(facts: Facts) -> list[str]:
         notes.append(f"No BatchNorm was found, but there may be some: {facts.hidden_layers}.")
     state_dicts = (weights for weights in facts.weights if weights.kind == "state_dict")
     if any(not layer.class_name for weights in state_dicts for layer in weights.layers):
-        notes.append("Layers are inferred from keys, which record no class, eps or mode.")
+        notes.append(
+            Note("layers-from-keys", "Layers are inferred from keys, which record no class, eps or mode.")
+        )
     unchecked: dict[str, dict[str, None]] = {}
     in_layers = (entry for layer in facts.layers for entry in layer.entries.values())
     for entry in (*facts.tensors, *in_layers):

@@ -4,7 +4,7 @@ from sbnconv._checkpoint import dtypes, limits, repickle
 from sbnconv._checkpoint.arrays import is_array
 from sbnconv._checkpoint.damage import parsing, unreadable
 from sbnconv._checkpoint.data import CHUNK, Data, File, Memory
-from sbnconv._checkpoint.devices import belongs_on_cpu, move_tensors, parse_device
+from sbnconv._checkpoint.devices import HOST_SCALARS, belongs_on_cpu, move_tensors, parse_device
 from sbnconv._checkpoint.file_format import ONNX, TORCH_ZIP, Format
 from sbnconv._checkpoint.formats import (
     checkpoint_files,
@@ -47,6 +47,7 @@ __all__ = [
     "CHUNK",
     "COMPILED",
     "COMPILED_CHILD",
+    "HOST_SCALARS",
     "MISSING_RANK",
     "NO_STATE",
     "ONNX",

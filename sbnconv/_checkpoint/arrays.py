@@ -27,12 +27,12 @@ def adopt_arrays(checkpoint: Checkpoint) -> None:
     checkpoint.hidden_layers = UNKNOWN_NAMES
     adopted: dict[int, Tensor | None] = {}
     for entries in _dicts(checkpoint.root):
-        arrays = {key: value for key, value in entries.items() if type(key) is str and _holds_array(value)}
+        arrays = {key: value for key, value in entries.items() if type(key) is str and _array_in(value)}
         if not (any(map(names_weight, arrays)) or foreign_layers(arrays)):
             continue
         for key, value in arrays.items():
             if id(value) not in adopted:
-                adopted[id(value)] = _as_tensor(value[1] if isinstance(value, tuple) else value)
+                adopted[id(value)] = _as_tensor(_array_in(value))
             if tensor := adopted[id(value)]:
                 entries[key] = tensor
                 checkpoint.arrays[tensor] = value
@@ -65,13 +65,17 @@ def is_array(node: Any) -> bool:
     return isinstance(node, Object) and _builds_array(node.class_name)
 
 
-def _holds_array(node: Any) -> bool:
-    """Below the top of a file, Paddle pairs each array with its name."""
-    is_pair = isinstance(node, tuple) and len(node) == 2 and isinstance(node[0], str)
-    return is_array(node[1] if is_pair else node)
+def _array_in(node: Any) -> Object | None:
+    """Below the top of a file, Paddle saves a tensor as `tuple((name, array))`, or `eval("data", {...})`."""
+    match node:
+        case Object(class_name="builtins.tuple", args=((str(), array),)) | tuple((str(), array)):
+            node = array
+        case Object(class_name="builtins.eval", args=("data", {"data": array})):
+            node = array
+    return node if is_array(node) else None
 
 
-def _as_tensor(array: Object) -> Tensor | None:
+def _as_tensor(array: Any) -> Tensor | None:
     try:
         if array.func.name == "_frombuffer":
             content, dtype, shape, order = array.args

@@ -22,6 +22,7 @@ _CPU_GENERATOR_SHAPE = (5056,)
 # Optimizers read these as Python numbers at every step, unless they are fused or capturable.
 _OPTIMIZER_SCALARS = ("step", "mu_product")
 _OPTIMIZER_SETTINGS = ("lr", "initial_lr", "betas")
+HOST_SCALARS = frozenset({*_OPTIMIZER_SCALARS, *_OPTIMIZER_SETTINGS})
 
 
 class Move(NamedTuple):

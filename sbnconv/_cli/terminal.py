@@ -10,12 +10,16 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from sbnconv._log import is_verbose
 from sbnconv._report import LayerReport, Note, Report, Verification
 from sbnconv._text import count, listing, printable, shell_line
 
 _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
 
 _VERBS = {"convert": "converted", "export": "folded", "recalibrate": "recalibrated"}
+# The codes of notes that tell of nothing assumed, lost or failed. A default run only names them.
+_MERELY_TRUE = frozenset({"layers-from-keys", "device-ids-cleared", "wrapper-converted"})
+_MAX_PROSE = 480
 
 Span = str | tuple[str, str]
 
@@ -51,6 +55,19 @@ class Terminal:
         for number, line in enumerate(lines):
             self.line((" " * len(lead) if number else lead, style), line)
 
+    def notes(self, notes: Iterable[str], withheld: Iterable[str] = ()) -> None:
+        """Show the notes that matter. One line names the rest, and the findings that were `withheld`."""
+        withheld = list(withheld)
+        for note in (each if isinstance(each, Note) else Note("", each) for each in notes):
+            if note.code in _MERELY_TRUE and not is_verbose():
+                withheld.append(note.code)
+                continue
+            self.paragraph(shortened(note.text), "Note: ", "cyan")
+            if note.command:
+                self.line("      ", (shell_line(note.command), "bold"))
+        if withheld:
+            self.paragraph(f"{', '.join(dict.fromkeys(withheld))} (-v shows all)", "Info: ", "dim")
+
     def _text(self, spans: Iterable[Span]) -> Text:
         parts = [(span, "") if isinstance(span, str) else span for span in spans]
         return Text.assemble(*((self._safe(text), style) for text, style in parts))
@@ -63,6 +80,14 @@ class Terminal:
 def short_class(text: str) -> str:
     """`torch.nn.BatchNorm2d` for `torch.nn.modules.batchnorm.BatchNorm2d`."""
     return _TORCH_INTERNAL_PATH.sub("torch.nn.", text)
+
+
+def shortened(text: str) -> str:
+    """Cut what would fill a screen, such as a list of every layer."""
+    text = short_class(text[: 4 * _MAX_PROSE])
+    if len(text) <= _MAX_PROSE:
+        return text
+    return f"{text[:_MAX_PROSE].rsplit(' ', 1)[0]} ... (--json has the rest)"
 
 
 def show_result(report: Report) -> None:
@@ -90,15 +115,7 @@ def show_result(report: Report) -> None:
         terminal.line((f"Kept {count(len(kept), 'layer')}", "yellow"))
     for reason, names in _by_reason(kept).items():
         terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
-    for note in report.notes:
-        if isinstance(note, Note):
-            terminal.paragraph(short_class(note.text), "Note: ", "cyan")
-            if note.command:
-                terminal.line("      ", (shell_line(note.command), "bold"))
-        elif note.startswith("sbnconv convert "):  # a command to paste, which must not be broken
-            terminal.line("      ", (note, "bold"))
-        else:
-            terminal.paragraph(short_class(note), "Note: ", "cyan")
+    terminal.notes(report.notes)
     if report.verification:
         _show_verification(terminal, report.verification)
     if report.output:

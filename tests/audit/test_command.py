@@ -137,11 +137,15 @@ class TestTerminal:
         assert "no BatchNorm" in cli("audit", save(model[:1], file)).stdout
 
     @pytest.mark.parametrize("path", [HEALTHY, WRAPPED])
-    def test_a_healthy_model_fits_a_screen(self, path):
+    def test_what_is_merely_true_takes_one_line(self, path):
+        rules = rule_names(cli_json("audit", path))
         lines = cli("audit", path).stdout.splitlines()
-        assert len(lines) < 24
+        assert rules
+        assert len(lines) < 10
         assert "4 BatchNorm, 116 channels" in "\n".join(lines)
-        assert lines[-1] == "No errors or warnings"
+        assert [all(rule in line for rule in rules) for line in lines].count(True) == 1
+        for flags in (["-v"], ["--select", ",".join(rules)]):
+            assert re.findall(r"^info\[(.*?)\]", cli("audit", path, *flags).stdout, re.MULTILINE) == rules
 
     def test_piped_at_80_columns_without_torch(self):
         arguments = ("audit", FAULTY.name, "--layers")
@@ -151,10 +155,9 @@ class TestTerminal:
         assert not re.search(r"\| +(torch|onnx)\b", result.stderr)
         assert "\x1b" not in result.stdout
         assert all(
-            len(line) <= 80 or line.lstrip(" Tip:").startswith("sbnconv ")
-            for line in result.stdout.splitlines()
+            len(line) <= 80 or line.lstrip().startswith("sbnconv ") for line in result.stdout.splitlines()
         )
-        assert re.search(r"cpu float32 +512 B +in 4 tensors", result.stdout)
+        assert "4 float32 on cpu (512 B)" in " ".join(result.stdout.split())
         # Variances from 0.32 to 8.1 cover half a decade below 1, and one above.
         assert re.search(r"stem\.bn +12 +0\.32 +8\.1  -{10}={4}-{6}\n", result.stdout)
 

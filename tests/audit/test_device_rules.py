@@ -218,6 +218,22 @@ class TestOptimizerPlacement:
             "optimizer-placement"
         ]
 
+    @pytest.mark.parametrize("pickled", [False, True])
+    def test_tensors_at_any_depth_and_in_the_groups(self, model, file, pickled):
+        optimizer = stepped(model)
+        factors, numerator, rate = [torch.eye(3), torch.eye(5)], torch.ones(1), torch.ones(1)
+        next(iter(optimizer.state.values()))["shampoo"] = {"factors": factors}
+        optimizer.param_groups[0] |= {"numerator": numerator, "lr": rate, "total": torch.tensor(1.0)}
+        content = {"model": model, "optimizer": optimizer}
+        content = content if pickled else {key: value.state_dict() for key, value in content.items()}
+        host = [rate, optimizer.param_groups[0]["total"]]
+        assert faults(save_on(content, file, "cuda:0", cpu=host)) == []
+        save_on(content, file, "cuda:0", cpu=[*host, factors[1], numerator])
+        assert found(file, "optimizer-placement").where == [
+            "optimizer.state.0.shampoo.factors.1",
+            "optimizer.param_groups.0.numerator",
+        ]
+
     def test_split_state_without_any_weights(self, model, file):
         optimizer = stepped(model)
         save_on(optimizer.state_dict(), file, "cuda:0", cpu=state_of(optimizer, "exp_avg", "exp_avg_sq")[:2])

@@ -101,5 +101,26 @@ def test_paddles_layers_are_audited(tmp_path):
     assert report["findings"][0]["rule"] == "negative-variance"
 
 
+class Call:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize(
+    "tensor", [lambda a: Call(tuple, (("name", a),)), lambda a: Call(eval, ("data", {"data": a}))]
+)
+def test_paddles_weights_inside_a_training_checkpoint(tmp_path, tensor, protocol):
+    arrays = pickle.loads(saved_as("paddle", tmp_path).read_bytes())
+    arrays["bn._variance"][1] = -1
+    path = pickled({"model": {key: tensor(a) for key, a in arrays.items()}, "epoch": 3}, tmp_path, protocol)
+    assert cli_json("audit", path, status=1)["findings"][0]["where"] == ["model.bn._variance"]
+    np.save(tmp_path / "x.npy", np.ones((4, 4), "f4"))
+    assert "Paddle" in cli_error("recalibrate", path, "--data", tmp_path / "x.npy")
+
+
 def test_names_that_only_look_like_a_layers():
     assert foreign_layers({*ARRAYS, "pixel_mean", "pixel_variance", "linear.w_0", "linear.w_2"}) == {}

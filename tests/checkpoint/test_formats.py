@@ -14,7 +14,7 @@ from sbnconv._load import load_model
 from sbnconv._load_options import LoadOptions
 from tests.checkpoint.files import WRITERS, saved_as, small_model
 from tests.equality import assert_same
-from tests.helpers import cli_error
+from tests.helpers import cli_error, cli_json
 
 
 @pytest.mark.slow
@@ -89,6 +89,7 @@ def test_tensors_that_two_ranks_sharded_are_put_together(tmp_path):
     for layout in ("dcp", "dcp.by_rank", "dcp.hub", "dcp.safe", "dcp.split"):
         checkpoint = read_checkpoint(tmp_path / layout)
         assert checkpoint.format.name == "torch-distributed"
+        assert checkpoint.may_be_incomplete == (layout in ("dcp.by_rank", "dcp.hub"))
         tensors = select_one(find_weight_sets(checkpoint.root), None).tensors
         for name in ("by0", "by1", "copied"):
             assert np.array_equal(read_array(tensors[f"{name}.weight"]), whole)
@@ -98,7 +99,10 @@ def test_tensors_that_two_ranks_sharded_are_put_together(tmp_path):
     assert "files of every rank" in cli_error("audit", tmp_path / "dcp.by_rank")
     first = min((tmp_path / "dcp.hub").glob("*.safetensors"))
     assert "one shard of several" in cli_error("audit", first)
+    last = max((tmp_path / "dcp.hub").glob("*.safetensors")).rename(tmp_path / "last")
+    assert "may-be-incomplete" in cli_json("audit", tmp_path / "dcp.hub")["note_codes"]
     first.unlink()
+    last.rename(first.with_name(first.name.replace("shard-00001", "shard-00002")))
     assert "some ranks are missing" in cli_error("audit", tmp_path / "dcp.hub")
 
     local = read_checkpoint(tmp_path / "dcp.rank0").root.get("by0.weight")

@@ -9,9 +9,10 @@ from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, rewrite_command
 from sbnconv._audit.rules.wording import by_device, names, verb, within
-from sbnconv._checkpoint import parse_device
+from sbnconv._checkpoint import HOST_SCALARS, belongs_on_cpu, parse_device
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import ROLES
+from sbnconv._report import Note
 from sbnconv._text import count
 
 _COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script that saved it."
@@ -67,7 +68,7 @@ def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
     """
     expected = options.expected_device
     if expected and not facts.records_devices:
-        yield "The format records no device, so --expect-device had nothing to check."
+        yield Note("no-devices", "The format records no device, so --expect-device had nothing to check.")
     for weights in facts.weights if facts.records_devices else ():
         strays = [
             entry
@@ -153,9 +154,10 @@ def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
     has made or loaded its state. `optimizer.load_state_dict` puts the state where the parameters are at
     that moment, so the order of the two calls is the cure.
 
-    Scalars such as Adam's `step` belong on the CPU. A state_dict does not say which parameter a state is
-    for, so they are matched by shape. Weights that were copied to the CPU for saving, beside a state_dict
-    that was not, are let off. A run that offloads its optimizer on purpose can ignore this rule.
+    Tensors count at any depth, and in `param_groups` too. Scalars such as Adam's `step` belong on the CPU.
+    A state_dict does not say which parameter a state is for, so they are matched by shape. Weights that were
+    copied to the CPU for saving, beside a state_dict that was not, are let off. A run that offloads its
+    optimizer on purpose can ignore this rule.
     """
     if not facts.optimizers:
         return
@@ -170,7 +172,9 @@ def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
                 names(strays),
                 f"{optimizer.name or 'The optimizer'} has {by_device(strays)}, apart from the parameters or "
                 "the rest of the state. Used like that, step() fails.",
-                Remedy(
+                Remedy("Move the model before making the optimizer. Loading moves only what is in `state`.")
+                if set(strays) & set(optimizer.extras)
+                else Remedy(
                     "Move the model first. Loading the state then puts it beside the parameters:",
                     "optimizer.load_state_dict(optimizer.state_dict())",
                 ),
@@ -188,10 +192,8 @@ def _move(facts: Facts, device: str, when: str) -> Remedy:
 def _misplaced_state(optimizer: OptimizerFacts, homes: dict[tuple[int, ...] | None, set[str]]) -> list[Entry]:
     strays: list[Entry] = []
     unmatched: list[Entry] = []
-    for state, parameter_device in optimizer.states:
-        entries = [
-            entry for entry in state if entry.is_placed and entry.tensor.shape and entry.leaf != "step"
-        ]
+    for state, parameter_device in (*optimizer.states, (optimizer.extras, None)):
+        entries = [entry for entry in state if _must_follow_parameters(entry)]
         away = []
         for entry in entries:
             home = {parameter_device} if parameter_device else homes.get(entry.tensor.shape, homes.get(None))
@@ -202,6 +204,11 @@ def _misplaced_state(optimizer: OptimizerFacts, homes: dict[tuple[int, ...] | No
                 away.append(entry)
         strays += away or _minority(entries, _device)
     return _minority(unmatched, _device_type) or strays
+
+
+def _must_follow_parameters(entry: Entry) -> bool:
+    is_number = not entry.tensor.shape or not HOST_SCALARS.isdisjoint(entry.name.split(".")[-2:])
+    return entry.is_placed and not (is_number or belongs_on_cpu(entry.name, entry.tensor))
 
 
 def _device(entry: Entry) -> str:

@@ -103,7 +103,10 @@ def train_mode(facts: Facts, _: AuditOptions) -> Results:
 
     A pickled model comes back in the mode that it was saved in. In training mode BatchNorm uses each
     batch's own statistics and overwrites the running ones, even under `torch.no_grad()`. `sbnconv export`
-    switches to eval by itself. An ONNX graph keeps the mode for good, and such a node cannot be folded.
+    switches to eval by itself.
+
+    In an ONNX graph it is a warning. The mode stays for good, so each answer depends on the rest of its
+    batch, and the layer cannot be folded.
     """
     for weights in facts.weights:
         layers = [
@@ -116,4 +119,5 @@ def train_mode(facts: Facts, _: AuditOptions) -> Results:
                 f"{some_layers(layers, weights, 'is', 'are')} in training mode, where each batch is "
                 "normalised by its own statistics and changes the running ones.",
                 Remedy(f"Before {step}:", "model.eval()"),
+                severity="warning" if weights.kind == "graph" else None,
             )

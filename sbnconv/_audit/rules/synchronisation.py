@@ -35,10 +35,11 @@ def mixed_sync(facts: Facts, _: AuditOptions) -> Results:
         local = [each for each in active if each.layer.synchronised is False]
         unknown = [each for each in active if each.layer.synchronised is None and each.class_name]
         if shared and unknown:
-            yield (
+            yield Note(
+                "sync-unknown",
                 f"Whether {count(len(unknown), 'layer')}{within(weights)} {verb(unknown, 'is', 'are')} "
                 "synchronised like the rest is not known, since the class has a forward that sbnconv has not "
-                f"seen ({unknown[0].class_name}): {', '.join(names(unknown))}"
+                f"seen ({unknown[0].class_name}): {', '.join(names(unknown))}",
             )
         if local and shared:
             yield Violation(
@@ -105,7 +106,8 @@ def rank_drift(facts: Facts, _: AuditOptions) -> Results:
             "the ranks of one run saved."
         )
     if unmatched := sorted(ours.keys() ^ theirs.keys()):
-        yield f"Not compared, since only it or {reference.path} has their statistics: {', '.join(unmatched)}"
+        text = f"Not compared, since only it or {reference.path} has their statistics"
+        yield Note("not-compared", f"{text}: {', '.join(unmatched)}")
     gaps = {
         layer.entries[role]: gap
         for layer, other in pairs

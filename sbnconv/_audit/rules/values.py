@@ -9,6 +9,7 @@ from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, recalibration
 from sbnconv._audit.rules.wording import channel_list, first_few, names, verb, within
 from sbnconv._audit.scan import Nonfinite
+from sbnconv._report import Note
 from sbnconv._text import count, listing
 
 _HALVES = ("float16", "bfloat16")
@@ -78,7 +79,10 @@ def nonfinite_values(facts: Facts, options: AuditOptions) -> Results:
                 facts, faults, "Resuming from it ruins or freezes those parameters.", Remedy(advice)
             )
     if excused:
-        yield f"NaN or Inf was taken as intended, as in a mask or a metric, in: {', '.join(names(excused))}"
+        where = ", ".join(names(excused))
+        yield Note(
+            "nonfinite-excused", f"NaN or Inf was taken as intended, as in a mask or a metric, in: {where}"
+        )
 
 
 def _in_float32(weights: WeightFacts, layers: list[LayerFacts]) -> Remedy:

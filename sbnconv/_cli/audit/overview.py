@@ -6,18 +6,9 @@ from typing import NamedTuple
 from sbnconv._audit import SEVERITIES, AuditResult, DataRun, Facts, LayerFacts
 from sbnconv._checkpoint import Tensor
 from sbnconv._report import Finding, Report
-from sbnconv._text import count, listing
+from sbnconv._text import byte_size, count, listing
 
 _KINDS = {"model": "whole model", "state_dict": "state_dict", "graph": "graph", "tensors": "tensors"}
-
-
-class TensorTotal(NamedTuple):
-    """The tensors of one device and dtype."""
-
-    device: str
-    dtype: str
-    tensors: int
-    nbytes: int
 
 
 class Summary(NamedTuple):
@@ -84,18 +75,19 @@ def data_text(facts: Facts) -> str | None:
     return f"{count(runs[0].samples, 'sample')}, compared with {count(layers, 'layer')}"
 
 
-def sizes(facts: Facts) -> list[TensorTotal]:
-    """By device and dtype, largest first. Tied weights count once."""
-    kinds: dict[tuple[str, str], list[Tensor]] = {}
-    records_devices = facts.records_devices
-    for entry in facts.tensors:
-        tensor = entry.tensor
-        kinds.setdefault((tensor.device if records_devices else "", tensor.dtype), []).append(tensor)
-    totals = []
-    for kind, tensors in kinds.items():
-        distinct = {tensor.view or tensor: tensor for tensor in tensors}
-        totals.append(TensorTotal(*kind, len(tensors), sum(tensor.nbytes for tensor in distinct.values())))
-    return sorted(totals, key=lambda total: -total.nbytes)
+def size_texts(facts: Facts) -> list[str]:
+    """`22 float32 on cpu (60.2 KiB)` for each dtype and device, largest first. Tied weights count once."""
+    groups: dict[str, list[Tensor]] = {}
+    for tensor in (entry.tensor for entry in facts.tensors):
+        where = f" on {tensor.device[:40]}" if facts.records_devices else ""
+        groups.setdefault(tensor.dtype + where, []).append(tensor)
+    sizes = Counter(
+        {
+            kind: sum({each.view or each: each.nbytes for each in group}.values())
+            for kind, group in groups.items()
+        }
+    )
+    return [f"{len(groups[kind]):,} {kind} ({byte_size(size)})" for kind, size in sizes.most_common()]
 
 
 def layers_text(facts: Facts) -> str:
@@ -108,16 +100,19 @@ def layers_text(facts: Facts) -> str:
 def _without_layers(facts: Facts) -> str:
     """Only a model or a graph shows that there is none."""
     kinds = {weights.kind for weights in facts.weights}
-    if facts.hidden_layers or facts.arrays or not kinds or "tensors" in kinds:
+    is_fragment = facts.contents is not None and facts.contents.fragment is not None
+    if facts.hidden_layers or facts.arrays or is_fragment or not kinds or "tensors" in kinds:
         return "not known"
     return "none that the keys show" if "state_dict" in kinds else "no BatchNorm"
 
 
-def layer_kinds(facts: Facts) -> list[tuple[str, int]]:
-    """Empty if no class is recorded at all."""
-    kinds = Counter(layer.class_name for layer in facts.layers).most_common()
-    named = [(name or "of a class that is not recorded", layers) for name, layers in kinds]
-    return named if any(name for name, _ in kinds) else []
+def class_texts(facts: Facts) -> list[str]:
+    """`3 torch.nn.BatchNorm2d` for each class. Empty if no class is recorded at all."""
+    kinds = Counter(layer.class_name for layer in facts.layers)
+    texts = [
+        f"{number:,} {name or 'of a class that is not recorded'}" for name, number in kinds.most_common()
+    ]
+    return texts if any(kinds) else []
 
 
 def verdict(report: Report, facts: Facts) -> tuple[str, str]:

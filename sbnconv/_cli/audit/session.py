@@ -168,4 +168,9 @@ def _show(outcome: Outcome, flags: AuditFlags, follows_another: bool, _: Report)
     from sbnconv._cli.audit.terminal import show_audit  # rich is slow to import, and `--json` does without it
 
     assert outcome.result is not None
-    show_audit(outcome.result, with_layers=flags.layers, follows_another=follows_another)
+    show_audit(
+        outcome.result,
+        with_layers=flags.layers,
+        with_info=bool(flags.select),
+        follows_another=follows_another,
+    )

@@ -9,18 +9,18 @@ from sbnconv._audit import AuditResult, Facts, Remedy
 from sbnconv._cli import running
 from sbnconv._cli.audit import overview
 from sbnconv._cli.audit.layer_table import show_layers
-from sbnconv._cli.terminal import Span, Terminal, short_class
+from sbnconv._cli.terminal import Span, Terminal, shortened
+from sbnconv._log import is_verbose
 from sbnconv._report import FileReport, Finding
-from sbnconv._text import byte_size, count, listing, printable
+from sbnconv._text import count, listing
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 
-_MOST_ROWS = 8
-_LONGEST_PROSE = 480
+_MAX_LISTED = 6
 _LABEL_WIDTH = 11
 
 
-def show_audit(result: AuditResult, *, with_layers: bool, follows_another: bool) -> None:
+def show_audit(result: AuditResult, *, with_layers: bool, with_info: bool, follows_another: bool) -> None:
     report, facts = result.report, result.facts
     terminal = Terminal(wrap_when_piped=True)
     if follows_another:
@@ -29,15 +29,15 @@ def show_audit(result: AuditResult, *, with_layers: bool, follows_another: bool)
     _show_overview(terminal, facts)
     if with_layers and report.layers:
         show_layers(terminal, facts)
-    previous = None
+    withheld = []
     for finding, remedy in result.findings:
-        if previous != "info":
+        if finding.severity == "info" and not (with_info or is_verbose()):
+            withheld.append(finding.rule)
+        else:
             terminal.line()
-        previous = finding.severity
-        _show_finding(terminal, finding, remedy)
+            _show_finding(terminal, finding, remedy)
     terminal.line()
-    for note in report.notes:
-        terminal.paragraph(_shortened(note), "Note: ", "dim")
+    terminal.notes(report.notes, withheld)
     verdict, tone = overview.verdict(report, facts)
     terminal.line((verdict, STYLES.get(tone, "green")))
 
@@ -75,29 +75,16 @@ def _show_summaries(terminal: Terminal, summaries: list[overview.Summary]) -> No
 
 def _show_overview(terminal: Terminal, facts: Facts) -> None:
     def show(label: str, text: str) -> None:
-        terminal.paragraph(_shortened(text), f"  {label}".ljust(_LABEL_WIDTH), "dim")
+        terminal.paragraph(shortened(text), f"  {label}".ljust(_LABEL_WIDTH), "dim")
 
     show("Format", overview.format_text(facts))
     show("Holds", overview.contents_text(facts))
     for number, text in enumerate(overview.model_texts(facts)):
         show("" if number else "Model", text)
-    sizes = overview.sizes(facts)
-    rows: list[list[Span]] = []
-    for size in sizes[:_MOST_ROWS]:
-        kind = printable(f"{size.device} {size.dtype}".strip())[:40]
-        label = "" if rows else "Size"
-        rows.append([(label, "dim"), kind, byte_size(size.nbytes), f"in {count(size.tensors, 'tensor')}"])
-    if rows:
-        columns = [Column(width=_LABEL_WIDTH - 4), Column(), Column(justify="right"), Column()]
-        terminal.table(columns, rows, indent=2)
-    if len(sizes) > _MOST_ROWS:
-        show("", f"and {count(len(sizes) - _MOST_ROWS, 'smaller group')}")
-    show("Layers", overview.layers_text(facts))
-    classes = overview.layer_kinds(facts)
-    for name, layers in classes[:_MOST_ROWS]:
-        show("", f"{layers:,} {name}")
-    if len(classes) > _MOST_ROWS:
-        show("", f"and {count(len(classes) - _MOST_ROWS, 'other kind')}")
+    if sizes := overview.size_texts(facts):
+        show("Tensors", listing(sizes, _MAX_LISTED))
+    kinds = listing(overview.class_texts(facts), _MAX_LISTED)
+    show("Layers", overview.layers_text(facts) + (f": {kinds}" if kinds else ""))
     if data := overview.data_text(facts):
         show("Data", data)
 
@@ -107,20 +94,9 @@ def _show_finding(terminal: Terminal, finding: Finding, remedy: Remedy) -> None:
     places = overview.places(finding)
     room = terminal.console.width - len(lead)
     where = next((text for most in (3, 2) if len(text := listing(places, most)) <= room), listing(places, 1))
-    terminal.paragraph(_shortened(where), lead, STYLES[finding.severity])
-    # What is only for information stays short, so that a healthy model fits a screen.
-    brief = finding.severity == "info"
-    terminal.paragraph(_shortened(finding.message, _LONGEST_PROSE // 2 if brief else _LONGEST_PROSE), "  ")
-    label = "  Tip: " if brief else "  Fix: "
-    if not (brief and remedy.paste):
-        terminal.paragraph(_shortened(remedy.advice), label, "green")
-        label = " " * len(label)
+    terminal.paragraph(shortened(where), lead, STYLES[finding.severity])
+    terminal.paragraph(shortened(finding.message), "  ")
+    label = "  Tip: " if finding.severity == "info" else "  Fix: "
+    terminal.paragraph(shortened(remedy.advice), label, "green")
     if remedy.paste:
-        terminal.line((label, "green"), (remedy.paste, "bold"))
-
-
-def _shortened(text: str, length: int = _LONGEST_PROSE) -> str:
-    text = short_class(text[: 4 * length])
-    if len(text) <= length:
-        return text
-    return f"{text[:length].rsplit(' ', 1)[0]} ... (--json has the rest)"
+        terminal.line(" " * len(label), (remedy.paste, "bold"))
