@@ -19,7 +19,7 @@ from sbnconv._run.statistics import (
     statistics_of,
     watching,
 )
-from sbnconv._run.user_traceback import SourceLine, explain, is_data_dependence, users_line
+from sbnconv._runtime.user_traceback import SourceLine, explain, is_data_dependence, users_line
 
 __all__ = [
     "Arguments",

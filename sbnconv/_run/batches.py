@@ -6,7 +6,7 @@ import torch
 from sbnconv._data import Batch
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._run.arguments import parameter_names
-from sbnconv._run.user_traceback import explain
+from sbnconv._runtime.user_traceback import explain
 from sbnconv._text import listing
 
 

@@ -13,7 +13,7 @@ from sbnconv._log import quiet
 from sbnconv._run.arguments import Arguments, named_tensors, to_array
 from sbnconv._run.probes import first_layer_fit, table_sizes
 from sbnconv._run.state import restoring_data
-from sbnconv._run.user_traceback import explain
+from sbnconv._runtime.user_traceback import explain
 from sbnconv._text import count, listing
 from sbnconv._torch_compat import pytree
 

@@ -138,7 +138,7 @@ class Source:
         flags += [("--model-arg", f"{argument}={value!r}") for argument, value in self.model_args.items()]
         if name != "convert":
             flags += [("--data", str(self.data) if isinstance(self.data, str | os.PathLike) else None)]
-            flags += [("--normalize", self.normalize and str(self.normalize))]
+            flags += [("--normalize", str(self.normalize) if self.normalize else None)]
         flags += [("--input", str(spec)) for spec in self.inputs]
         given = [word for flag, value in flags if value is not None for word in (flag, value)]
         path = f"./{self.path}" if str(self.path).startswith("-") else str(self.path)

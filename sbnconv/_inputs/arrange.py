@@ -1,0 +1,240 @@
+"""Finds how a model takes the user's data: its layout, its type, an image's size, and how batches may be cut.
+
+Each of these is settled by a trial run, except the scaling of pixels, for which the statistics only propose.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from sbnconv._caller import option
+from sbnconv._errors import CannotRun, SbnconvError
+from sbnconv._inputs.images import MODES, ImageFormat, Layout, layout_of, open_image
+from sbnconv._inputs.samples import Samples
+from sbnconv._inputs.signature import Shape, Specs, agree, declares_inputs, likely_sizes, proposed_spec
+from sbnconv._runtime import Batch, Outputs, Runner
+from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputConfig, InputSpec, Normalization
+from sbnconv._text import listing
+
+_LAYOUTS: tuple[Layout, ...] = ("NCHW", "NHWC", "NHW")
+_TRIAL_ROWS = 3
+_ROWS_SEARCHED = 256
+# A data set that runs in no smaller batches is tried whole, up to this size.
+_MAX_NUMBERS_AT_ONCE = 1 << 24
+_HEADERS_READ = 32
+# Photographs from one camera have one size too, which no model was trained at.
+_MAX_OWN_SIZE = (512, 512)
+_SAMPLES_FOR_SCALING = 16
+# How much better than a library's default another scaling must fit, to be proposed in its place.
+_BENEFIT_OF_THE_DOUBT = 0.5
+
+
+def arrange(
+    samples: Samples, specs: Specs, runner: Runner, config: InputConfig, scaling: ImageFormat
+) -> Samples:
+    """Return the first way to read `samples` on which the model runs.
+
+    Args:
+        specs: What `--input` or the model itself says of the inputs.
+        scaling: The normalization or the processor, should the first input be pixels.
+
+    Raises:
+        SbnconvError: There is none.
+    """
+    name, first = next(iter(samples.store.batches[0].inputs.items()))
+    if first.dtype == object:
+        ways = list(_ways_for_files(samples, first, specs.get(name), runner, config, scaling))
+    else:
+        ways = list(_ways_for_arrays(samples, specs.get(name), runner, scaling))
+    shape = specs[name].shape if name in specs else ()
+    rows = shape[0] if shape and isinstance(shape[0], int) else 1
+    is_small = samples.store.is_batched or (
+        first.dtype != object and math.prod(first.shape) <= _MAX_NUMBERS_AT_ONCE
+    )
+    failure = None
+    for way in chain(
+        (way for way in ways if not way.store.batches[0].is_ragged),
+        (way.in_whole_batches() for way in ways if is_small and not way.is_unbatched),
+        (replace(way, rows=rows) for way in ways if not way.is_unbatched),
+    ):
+        batch = _trial_batch(way)
+        try:
+            outputs = runner.trial(batch)
+        except CannotRun as error:
+            shapes = listing((str(InputSpec(x.shape, dtype=x.dtype.name)) for x in batch.values()), 8)
+            failure = failure or CannotRun(f"the model does not run on the data ({shapes}): {error}.")
+            continue
+        if (
+            way.is_divisible
+            and not way.rows
+            and way.store.is_batched
+            and not _is_rowwise(batch, outputs, runner)
+        ):
+            return way.in_whole_batches()
+        return way
+    assert failure is not None
+    raise failure
+
+
+def _ways_for_arrays(
+    samples: Samples, spec: InputSpec | None, runner: Runner, scaling: ImageFormat
+) -> Iterator[Samples]:
+    """The array as it is comes first, unless another layout has the shape that `spec` gives."""
+    name, first = next(iter(samples.store.batches[0].inputs.items()))
+    weights = runner.first_weights()
+    channels = weights.shape[0] if weights and len(weights.shape) == 3 else None
+    source = layout_of(first.shape, channels)
+    takes_floats = samples.dtypes.get(name, samples.float_dtype).kind == "f"
+    if first.dtype == np.uint8 and len(first.shape) > 2 and takes_floats:
+        own = 1 if source == "NHW" else first.shape[source.index("C")]
+        can_process = len(first.shape) < 5 and own in MODES
+        samples = replace(
+            samples,
+            image=replace(scaling, channels=own, processor=scaling.processor if can_process else None),
+        )
+    targets = [source, *(each for each in _LAYOUTS[:2] if each != source and len(first.shape) in (3, 4))]
+    ways = [replace(samples, layouts=(source, target)) for target in targets]
+    if spec is not None and len(spec.shape) < len(first.shape):
+        ways += [replace(way, rows=1, is_unbatched=True) for way in ways]
+    if spec is not None:
+        ways.sort(key=lambda way: not _has_shape(way, spec))
+    for way in ways:
+        yield way
+        if first.dtype.kind in "biu" and way.image is None and name not in way.dtypes:
+            # Counts for a model that takes floats, or indices in a type that torch refuses.
+            dtype = np.dtype(np.int64) if weights and weights.takes_indices else way.float_dtype
+            yield replace(way, dtypes={name: dtype, **way.dtypes})
+
+
+def _has_shape(samples: Samples, spec: InputSpec) -> bool:
+    shape = next(iter(samples.first().values())).shape
+    return agree(shape, spec.shape) if samples.is_unbatched else agree(shape[1:], spec.shape[1:])
+
+
+def _ways_for_files(
+    samples: Samples,
+    paths: Sequence[Path],
+    spec: InputSpec | None,
+    runner: Runner,
+    config: InputConfig,
+    scaling: ImageFormat,
+) -> Iterator[Samples]:
+    """Each layout and size that `spec` leaves possible, the likeliest first."""
+    own_size, own_channels = _common_format([paths[number] for number in samples.numbers[:_HEADERS_READ]])
+    given, spec = spec, spec or proposed_spec(runner, config)
+    if given is None and (spec is None or len(spec.shape) != 4):  # It may flatten them.
+        spec = InputSpec((1, own_channels, "height", "width"))
+    assert spec is not None
+    readings = list(_image_readings(spec, may_lack_batch=not declares_inputs(runner)))
+    if not readings:
+        raise SbnconvError(
+            f"the data is images, but the model takes {InputSpec(spec.shape)}, which is no image with 1, 3 "
+            f"or 4 channels. Give {option('--data a .npy file', 'tensors')}."
+        )
+    if given is None:  # A model may move the channels itself.
+        readings.append((readings[0][0], "NHWC", False))
+    for as_nchw, layout, is_unbatched in readings:
+        default = config.shape[-2:] if config.shape else _MAX_OWN_SIZE
+        is_prepared = (
+            own_size is not None and math.prod(own_size) <= math.prod(default) and not config.is_saved
+        )
+        preferred = [(1, own_channels, *own_size) if own_size and is_prepared else None, config.shape]
+        for sizes in likely_sizes({"": as_nchw}, runner, preferred):
+            _, channels, height, width = as_nchw.shape_at(sizes)
+            # The processor's own resizing gives way only to a size that the user chose.
+            is_chosen = given is not None and not as_nchw.dynamic_axes.keys() & {2, 3}
+            resizes = scaling.processor is not None and not (is_chosen and (height, width) != default)
+            image = replace(scaling, channels=channels, size=None if resizes else (height, width))
+            if channels in MODES:
+                rows = 1 if is_unbatched else None
+                yield replace(
+                    samples, image=image, layouts=("NCHW", layout), rows=rows, is_unbatched=is_unbatched
+                )
+            if resizes:
+                break
+
+
+def _image_readings(spec: InputSpec, *, may_lack_batch: bool) -> Iterator[tuple[InputSpec, Layout, bool]]:
+    """Each way in which a shape can be images: as NCHW, with its layout, and whether it has no batch."""
+    shape = spec.shape
+    options: list[tuple[tuple[int | str, ...], bool]] = [(shape, False)]
+    if len(shape) in (2, 3):
+        # People leave the batch out of `--input`, and a few models really take none.
+        options = [*([((1, *shape), False)] if may_lack_batch else []), ((1, *shape), True), *options]
+    for full, is_unbatched in options:
+        layout = layout_of(full, None)
+        sizes = {"C": 1, **dict(zip(layout, full, strict=False))}
+        if len(full) == len(layout) and (isinstance(sizes["C"], str) or sizes["C"] in MODES):
+            yield InputSpec((1, sizes["C"], sizes["H"], sizes["W"])), layout, is_unbatched
+
+
+def _common_format(paths: Sequence[Path]) -> tuple[Shape | None, int]:
+    """The height and width of these images if they agree, and the channels that would hold them all."""
+    sizes, bands = set(), set()
+    for path in paths:
+        with suppress(Exception), open_image(path) as image:  # Reading it in earnest will say why not.
+            sizes.add(image.size[::-1])
+            bands.add(image.mode[0])
+    return sizes.pop() if len(sizes) == 1 else None, 1 if bands <= set("1LI") else 3
+
+
+def _trial_batch(samples: Samples) -> Batch:
+    """A few rows. They are the shortest, as a model may rely on some length filling the batch."""
+    if samples.rows and not samples.is_unbatched:
+        batch = samples.first()
+        return {
+            name: x.take(range(samples.rows), 0, mode="wrap") if x.ndim else x for name, x in batch.items()
+        }
+    group = samples.groups()[0][:_ROWS_SEARCHED]
+    stored = samples.store.holding(group[0])
+    lengths = [name for name, x in stored.inputs.items() if len(x.shape) == 1 and x.dtype.kind in "iu"]
+    if lengths and samples.is_divisible and not samples.rows:
+        values = samples.store.column(group, lengths[0])
+        shortest = group[np.argsort(values, kind="stable")[:_TRIAL_ROWS]]
+        for each in samples.read(np.sort(shortest)):
+            return each.batch
+    return samples.subset(_TRIAL_ROWS * _ROWS_SEARCHED).first(_TRIAL_ROWS)
+
+
+def _is_rowwise(batch: Batch, outputs: Outputs, runner: Runner) -> bool:
+    """Tell whether the rows are independent samples: without the first, the others get the same outputs."""
+    rows = max((len(array) for array in batch.values() if array.ndim), default=1)
+    try:
+        fewer = runner.trial({name: x[1:] if x.ndim else x for name, x in batch.items()}) if rows > 1 else {}
+    except CannotRun:
+        return False
+    pairs = [
+        (whole[1:].astype(float), part.astype(float))
+        for name, whole in outputs.items()
+        if (part := fewer.get(name)) is not None and whole.dtype.kind == "f" and whole.shape[:1] == (rows,)
+    ]
+    with np.errstate(all="ignore"):
+        return bool(pairs) and all(
+            whole.shape == part.shape
+            and np.allclose(
+                whole, part, 0, 0.02 * np.abs(whole[np.isfinite(whole)]).max(initial=0), equal_nan=True
+            )
+            for whole, part in pairs
+        )
+
+
+def propose_normalization(
+    samples: Samples, runner: Runner, default: Normalization | None
+) -> tuple[Normalization, str]:
+    """Choose the likeliest scaling of pixels, and say what speaks for it."""
+    misfits = {}
+    for choice in dict.fromkeys(filter(None, (default, *USUAL_NORMALIZATIONS))):
+        scaled = samples.with_normalization(choice).subset(_SAMPLES_FOR_SCALING)
+        fits = map(runner.first_layer_fit, islice(scaled.batches(_SAMPLES_FOR_SCALING), _SAMPLES_FOR_SCALING))
+        if not (each := [fit.misfit for fit in fits if fit is not None and fit.is_trained]):
+            break
+        misfits[choice] = sum(each) / len(each) - _BENEFIT_OF_THE_DOUBT * (choice == default)
+    best = min(misfits, key=misfits.__getitem__, default=default or IMAGENET)
+    if best == default:
+        return best, "its library's default"
+    return best, "the best fit to the first BatchNorm's statistics" if misfits else "the commonest scaling"

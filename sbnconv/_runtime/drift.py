@@ -1,0 +1,153 @@
+"""Per-channel moments, how far they drift from a layer's statistics, and the input scale that fits those."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Below this a channel is dead, and its ratios are noise. `LayerFit` takes it as a share of the largest.
+_MIN_VARIANCE = 1e-4
+_ROUNDS = 3
+_CLOSE_ENOUGH = 0.25
+_MAX_GAIN = 1000.0
+_MAX_SHIFT = 4.0  # in spreads
+_DAMPING = 0.02  # Filters that sum to zero say nothing about the mean.
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of `count` values in each channel, in float64. `variance` divides by `count`."""
+
+    count: int
+    mean: Array
+    variance: Array
+
+    @property
+    def unbiased_variance(self) -> Array:
+        """What BatchNorm tracks."""
+        return np.asarray(self.variance * self.count / max(self.count - 1, 1))
+
+
+def pooled(parts: Iterable[Moments]) -> Moments:
+    """The moments of all the parts' values together."""
+    parts = list(parts)
+    counts = [part.count for part in parts]
+    with np.errstate(all="ignore"):
+        mean = np.average([part.mean for part in parts], 0, counts)
+        variance = np.average([part.variance + (part.mean - mean) ** 2 for part in parts], 0, counts)
+    return Moments(sum(counts), mean, variance)
+
+
+class Drift(NamedTuple):
+    """Medians over a layer's channels. NaN if the statistics are not finite."""
+
+    # The distance between the means, in running standard deviations.
+    mean: float
+    # The absolute logarithm of the ratio of the variances.
+    variance: float
+
+
+def drift(seen: Moments, running_mean: Array, running_var: Array, eps: float = 1e-5) -> Drift:
+    """How far what a layer receives is from its running statistics."""
+    means, variances = channel_drift(seen, running_mean, running_var, eps)
+    with np.errstate(all="ignore"):
+        live = ~(running_var <= _MIN_VARIANCE)
+        if not live.any():
+            live = ~live
+        return Drift(float(np.median(means[live])), float(np.median(variances[live])))
+
+
+def channel_drift(seen: Moments, running_mean: Array, running_var: Array, eps: float) -> tuple[Array, Array]:
+    """The two figures of `Drift`, for every channel."""
+    with np.errstate(all="ignore"):
+        means = np.abs(seen.mean - running_mean) / np.sqrt(running_var + eps)
+        return means, np.abs(np.log((seen.unbiased_variance + eps) / (running_var + eps)))
+
+
+@dataclass(frozen=True)
+class LayerFit:
+    """For each channel, what a BatchNorm received, and what its running statistics describe."""
+
+    mean: Array
+    variance: Array
+    running_mean: Array
+    running_var: Array
+
+    @classmethod
+    def of(cls, received: Array, running_mean: Array, running_var: Array) -> "LayerFit | None":
+        """`received` has its channels on axis 1. None if there is nothing to learn from it."""
+        if received.ndim < 2 or not received.size or received.shape[1] != running_mean.size:
+            return None
+        others = (0, *range(2, received.ndim))
+        with np.errstate(all="ignore"):
+            values = received.astype(np.float32, copy=False)
+            columns = np.array(
+                [values.mean(others), values.var(others), running_mean.ravel(), running_var.ravel()], float
+            )
+        columns = columns[:, np.isfinite(columns).all(0)]
+        columns = columns[:, columns[3] > _MIN_VARIANCE * columns[3].max(initial=0)]
+        return cls(*columns) if columns.size else None
+
+    @property
+    def mean_errors(self) -> Array:
+        """In running standard deviations."""
+        return np.asarray((self.mean - self.running_mean) / np.sqrt(self.running_var))
+
+    @property
+    def log_variance_ratios(self) -> Array:
+        return np.asarray(np.log(np.maximum(self.variance / self.running_var, 1e-30)))
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the running statistics have left their initial values."""
+        return bool(self.running_mean.any() or (self.running_var != 1).any())
+
+    @property
+    def misfit(self) -> float:
+        return float(np.median(abs(self.mean_errors)) + abs(np.median(self.log_variance_ratios)))
+
+
+@dataclass(frozen=True)
+class Scale:
+    mean: float = 0.0
+    spread: float = 1.0
+
+    def __call__(self, standardised: Array) -> Array:
+        return self.mean + self.spread * standardised
+
+
+def fit_scale(measure: Callable[[Scale], LayerFit | None], start: Scale) -> Scale:
+    """The scale at which the layer's input best fits its statistics, or `start` if none is better.
+
+    The layer's input is usually affine in the model's, and then a round or two suffice. Where it is not,
+    as behind a logarithm, only a step that improves the fit is taken.
+
+    Args:
+        measure: Runs the model up to the layer, on one fixed pattern at the given scale.
+        start: The first guess.
+    """
+    scale, seen = start, measure(start)
+    for _ in range(_ROUNDS):
+        if seen is None or seen.misfit < _CLOSE_ENOUGH:
+            break
+        gain = np.clip(np.exp(-np.median(seen.log_variance_ratios) / 2), 1 / _MAX_GAIN, _MAX_GAIN)
+        guess = _with_best_mean(measure, Scale(scale.mean, scale.spread * float(gain)))
+        after = measure(guess)
+        if after is None or after.misfit > 0.9 * seen.misfit:
+            break
+        scale, seen = guess, after
+    return scale
+
+
+def _with_best_mean(measure: Callable[[Scale], LayerFit | None], scale: Scale) -> Scale:
+    """By least squares, from how the channels' means answer to a shift of one spread."""
+    here, shifted = measure(scale), measure(Scale(scale.mean + scale.spread, scale.spread))
+    if here is None or shifted is None or here.mean.shape != shifted.mean.shape:
+        return scale
+    slopes = shifted.mean_errors - here.mean_errors
+    shift = -np.mean(slopes * here.mean_errors) / (np.mean(slopes**2) + _DAMPING)
+    return Scale(scale.mean + scale.spread * float(np.clip(shift, -_MAX_SHIFT, _MAX_SHIFT)), scale.spread)
