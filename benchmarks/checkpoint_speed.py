@@ -39,7 +39,7 @@ MAKE_TOO_MANY = """
 import pickle, sys
 from sbnconv._checkpoint import limits
 with open(sys.argv[1], "wb") as file:
-    pickle.dump([MEMBER for n in range(limits.OBJECTS + 1)], file, 2)
+    pickle.dump([MEMBER for n in range(limits.MAX_OBJECTS + 1)], file, 2)
 """
 MAKE_LARGE = """
 import sys, torch

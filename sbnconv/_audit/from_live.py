@@ -6,7 +6,7 @@ import torch
 
 from sbnconv._audit.facts import Facts
 from sbnconv._audit.from_modules import gather_models
-from sbnconv._checkpoint import CHUNK, Data, Form, Tensor, dense_tensor, dtypes
+from sbnconv._checkpoint import CHUNK, Data, Form, Tensor, dense_tensor, dtypes, span_of
 from sbnconv._layers import class_path, find_modules
 from sbnconv._report import Note
 from sbnconv._torch_compat import private
@@ -73,8 +73,7 @@ def _with_values(value: torch.Tensor, dtype: str, device: str) -> Tensor:
     sparse = value.layout != torch.strided
     stored = _stored_values(value)
     offset, size = int(stored.storage_offset()), stored.element_size()
-    span = 1 + sum((length - 1) * step for length, step in zip(stored.shape, stored.stride(), strict=True))
-    span = span if stored.numel() else 0
+    span = span_of(stored.shape, stored.stride())
     whole = torch.empty(0, dtype=torch.uint8, device=stored.device).set_(stored.untyped_storage())
     # FSDP frees the storage of parameters that it is not using, and then this raises.
     data = _Resident(whole.narrow(0, offset * size if span else 0, span * size))

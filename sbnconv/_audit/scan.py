@@ -20,6 +20,7 @@ from sbnconv._checkpoint import (
     numpy_dtype,
     read_array,
     read_view,
+    span_of,
     stored_values,
 )
 
@@ -231,8 +232,7 @@ def _tensor_extent(tensor: Tensor) -> int:
 
 def _extent(view: View, itemsize: int) -> int:
     """The bytes that reading it whole would take: an expanded view is larger than its storage."""
-    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(view.shape, view.stride, strict=True))
-    return max(span, math.prod(max(size, 1) for size in view.shape)) * itemsize
+    return max(span_of(view.shape, view.stride), math.prod(max(size, 1) for size in view.shape)) * itemsize
 
 
 def _is_inexact(dtype: str) -> bool:

@@ -45,22 +45,12 @@ def unreadable(error: OSError) -> SbnconvError:
 
 
 @contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """For bytes whose format allows no doubt: an error in the block means damage."""
+def parsing(what: str, *, is_strict: bool = True) -> Iterator[None]:
+    """Call an error in the block damage, or without `is_strict` a layout that we do not know."""
     try:
         yield
     except MALFORMED as error:
-        raise damaged(f"{what} is malformed ({describe(error)})") from error
-    except OSError as error:
-        raise unreadable(error) from error
-
-
-@contextmanager
-def interpreting(what: str) -> Iterator[None]:
-    """For structures that other releases or libraries may lay out otherwise."""
-    try:
-        yield
-    except MALFORMED as error:
-        raise unfamiliar(what, error) from error
+        cause = f"{what} is malformed ({describe(error)})"
+        raise (damaged(cause) if is_strict else unfamiliar(what, error)) from error
     except OSError as error:
         raise unreadable(error) from error

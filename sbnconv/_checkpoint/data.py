@@ -30,13 +30,13 @@ class Data(ABC):
 
     @abstractmethod
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        """The bytes in pieces of `CHUNK`, so that memory stays flat."""
+        """Read the bytes in pieces of `CHUNK`, so that memory stays flat."""
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         return b"".join(self.chunks(start, stop))
 
     def intact(self) -> bool:
-        """False if the bytes contradict their recorded checksum."""
+        """Whether the bytes match their checksum, if they have one."""
         if self.crc is None:
             return True
         crc = 0
@@ -55,7 +55,7 @@ class Data(ABC):
         return _Part(self, start, size, crc)
 
     def stream(self) -> IO[bytes]:
-        """A seekable file object, for the standard parsers."""
+        """Open a seekable file object, for the standard parsers."""
         return io.BufferedReader(_Stream(self))
 
 

@@ -33,11 +33,9 @@ class Move(NamedTuple):
 
 
 def parse_device(text: str, *, default_index: int | None = 0) -> str:
-    """A device as torch tags it in a file, from the way that people type it: `GPU1` gives `cuda:1`.
+    """Turn a device as people type it into torch's tag for it: `GPU1` gives `cuda:1`.
 
-    Args:
-        text: The device's name.
-        default_index: For an accelerator that is named without one. None leaves it so.
+    An accelerator that is named without an index gets `default_index`.
     """
     found = _DEVICE.fullmatch(text.strip().lower())
     if not found or found["kind"] not in _KINDS or not (found["kind"] or found["index"]):
@@ -47,7 +45,7 @@ def parse_device(text: str, *, default_index: int | None = 0) -> str:
 
 
 def belongs_on_cpu(path: str, tensor: Tensor) -> bool:
-    """State that torch itself keeps on the CPU, beside weights on an accelerator."""
+    """Tell state that torch itself keeps on the CPU, beside weights on an accelerator."""
     if path.rpartition(".")[2] in ("n_averaged", "_extra_state"):
         return True
     if tensor.dtype != "uint8" or len(tensor.shape) != 1:
@@ -77,7 +75,7 @@ def move_tensors(root: Any, device: str) -> Move:
 
 
 def _needed_on_cpu(root: Any, device: str) -> dict[Tensor, str]:
-    """Each such tensor, with its path."""
+    """Find the tensors that cannot go to `device`, each with its path."""
     holders = walk(root, outside_tensors)
     seen: set[int] = set()
     members = [member for _, node in holders for member in _host_members(node, seen)]
@@ -96,7 +94,7 @@ def _is_unsupported(tensor: Tensor, device: str) -> bool:
 
 
 def _host_members(node: Any, seen: set[int]) -> Iterator[Any]:
-    """The members of a generator, a packed sequence or an optimizer that only work on the CPU."""
+    """List the members of a generator, a packed sequence or an optimizer that only work on the CPU."""
     if isinstance(node, dict) and "param_groups" in node and "state" in node:
         yield from _optimizer_scalars(node["param_groups"], entries_of(node["state"]) or {}, seen)
     elif isinstance(node, Object) and node.class_name in ("torch._C.Generator", "torch.Generator"):
@@ -122,7 +120,7 @@ def _optimizer_scalars(groups: Any, states: dict[Any, Any], seen: set[int]) -> I
 
 
 def _host_parts(node: Any) -> tuple[Any, ...]:
-    """What a tensor is rebuilt from on the CPU, wherever it goes itself."""
+    """List what a tensor is rebuilt from on the CPU, wherever it goes itself."""
     if not isinstance(node, Tensor):
         return ()
     plain = plain_tensor(node)

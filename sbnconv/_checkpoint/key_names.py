@@ -26,7 +26,7 @@ def names_weight(key: str) -> bool:
 
 
 def foreign_layers(keys: Collection[str]) -> dict[str, dict[str, str]]:
-    """For each layer that is not named as torch would, by its path: the key of each of torch's roles."""
+    """Find the layers that are not named as torch would. Each path maps torch's roles to keys."""
     layers: dict[str, dict[str, str]] = {}
     claimed = set()
     for key in keys:

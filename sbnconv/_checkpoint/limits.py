@@ -3,18 +3,18 @@
 from sbnconv._errors import SbnconvError
 from sbnconv._text import byte_size
 
-NESTING = 2_000
-OBJECTS = 2_000_000
-INSTRUCTIONS = 10_000_000
-KEY_PARTS = 1_000
-SHARED_MEMBERS = 200_000
-JSON_BYTES = 256 << 20
-CODE_BYTES = 16 << 20
-VALUES_IN_MEMORY = 1 << 31
-
-
-def decompressed_bytes(compressed: int) -> int:
-    return max(256 << 20, 100 * compressed)
+MAX_NESTING = 2_000
+MAX_OBJECTS = 2_000_000
+# Each takes at least 7 objects, so a format that counts them first can be refused at once.
+MAX_TENSORS = MAX_OBJECTS // 7
+MAX_INSTRUCTIONS = 10_000_000
+MAX_KEY_PARTS = 1_000
+MAX_SHARED_MEMBERS = 200_000
+MAX_JSON_BYTES = 256 << 20
+MAX_CODE_BYTES = 16 << 20
+MAX_VALUES_IN_MEMORY = 1 << 31
+# Or 100 times the size of the file, if that is more.
+MAX_DECOMPRESSED_BYTES = 256 << 20
 
 
 def exceeded(what: str, remedy: str = "If it is genuine, save the weights alone.") -> SbnconvError:
@@ -22,27 +22,17 @@ def exceeded(what: str, remedy: str = "If it is genuine, save the weights alone.
 
 
 def check_decompressed(size: int, compressed: int, remedy: str) -> None:
-    if size > (limit := decompressed_bytes(compressed)):
+    if size > (limit := max(MAX_DECOMPRESSED_BYTES, 100 * compressed)):
         raise exceeded(f"it decompresses to more than {byte_size(limit)}", remedy)
 
 
-def most_tensors() -> int:
-    """Each takes at least 7 objects, so a format that counts them first can be refused at once."""
-    return OBJECTS // 7
-
-
-def check_directory(records: int, size: int) -> None:
-    if records > (most := most_tensors()) or size > JSON_BYTES:
-        raise exceeded(f"its zip directory lists more than {most:,} records, or {byte_size(JSON_BYTES)}")
-
-
 def too_many_objects() -> SbnconvError:
-    return exceeded(f"it holds more than {OBJECTS:,} objects")
+    return exceeded(f"it holds more than {MAX_OBJECTS:,} objects")
 
 
 def too_many_instructions() -> SbnconvError:
-    return exceeded(f"its pickle has more than {INSTRUCTIONS:,} instructions")
+    return exceeded(f"its pickle has more than {MAX_INSTRUCTIONS:,} instructions")
 
 
 def too_deep() -> SbnconvError:
-    return exceeded(f"its objects are nested more than {NESTING:,} deep")
+    return exceeded(f"its objects are nested more than {MAX_NESTING:,} deep")

@@ -31,7 +31,7 @@ def pickle_tree(
 
 
 def copy_tree(root: Any) -> Any:
-    """A tree that can be changed without changing `root`. The two share only their tensors' bytes."""
+    """Copy a tree, to be changed without changing `root`. The two share only their tensors' bytes."""
     numbers: dict[Storage, int] = {}
     instructions = pickle_tree(root, lambda storage: numbers.setdefault(storage, len(numbers)))
     storages = [replace(storage) for storage in numbers]
@@ -147,7 +147,7 @@ class _Pickler(pickle._Pickler):
 @contextmanager
 def _deep_recursion() -> Iterator[None]:
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + limits.NESTING * _FRAMES_PER_LEVEL)
+    sys.setrecursionlimit(limit + limits.MAX_NESTING * _FRAMES_PER_LEVEL)
     try:
         yield
     finally:

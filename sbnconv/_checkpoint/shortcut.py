@@ -12,7 +12,7 @@ from typing import Any
 
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.tensors import REBUILD_V2, stand_in
-from sbnconv._checkpoint.tree import ORDERED_DICT, Global, Object, Tensor, View
+from sbnconv._checkpoint.tree import ORDERED_DICT, Global, Object, Tensor, View, span_of
 
 _NUMBER = r"(?:K.|M..|J...[\0-\x7f])"
 _GET, _PUT = r"(h.|j....)", r"r(....)"
@@ -40,7 +40,7 @@ class Shortcut:
         self._match = re.compile(_TENSOR.encode(), re.DOTALL).match
 
     def tensor(self, func: Any) -> Object | None:
-        """Just after the MARK that follows `func`. With a result, the file is moved past the call."""
+        """Read a call of `func` from just after its MARK. Without a match, the file stays where it was."""
         found = self._match(self._content, self._file.tell())
         if found is None or type(func) is not Global or func.path != REBUILD_V2.path:
             return None
@@ -66,11 +66,8 @@ class Shortcut:
                 memo[_uint4(place)[0]] = value
         self._file.seek(found.end())
         dtype = getattr(storage, "dtype", None)
-        if (
-            not dtype
-            or device == "meta"
-            or not 0 < needed * dtypes.BY_NAME[dtype].itemsize <= storage.data.size
-        ):
+        size = needed * dtypes.BY_NAME[dtype].itemsize if dtype else 0
+        if not dtype or device == "meta" or not 0 < size <= storage.data.size:
             return stand_in(func, args)  # It has the rules for every other case.
         view = View(storage, offset, shape, stride)
         return Tensor(func, args, form="dense", dtype=dtype, shape=shape, device=storage.device, view=view)
@@ -85,16 +82,10 @@ def _number(instruction: bytes) -> int:
 def _layout(
     start: bytes, sizes: bytes | None, steps: bytes | None
 ) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
-    """The offset, shape and stride, and how many elements they reach over: 0 if that is not plain."""
+    """Read the offset, shape and stride, and how many elements they reach over: 0 if that is not plain."""
     shape, stride = (
         tuple(map(_number, re.findall(_NUMBER.encode(), each or b"", re.DOTALL))) for each in (sizes, steps)
     )
     offset = _number(start)
-    if len(shape) != len(stride) or not all(shape):
-        return offset, shape, stride, 0
-    return (
-        offset,
-        shape,
-        stride,
-        offset + 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True)),
-    )
+    is_plain = len(shape) == len(stride) and all(shape)
+    return offset, shape, stride, offset + span_of(shape, stride) if is_plain else 0

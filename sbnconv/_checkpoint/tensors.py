@@ -8,7 +8,7 @@ from typing import Any
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.damage import damaged, unsupported
 from sbnconv._checkpoint.data import Data, Memory
-from sbnconv._checkpoint.tree import ORDERED_DICT, Form, Global, Object, Storage, Tensor, View
+from sbnconv._checkpoint.tree import ORDERED_DICT, Form, Global, Object, Storage, Tensor, View, span_of
 
 TensorFields = dict[str, Any]
 
@@ -33,7 +33,7 @@ MADE_EMPTY = frozenset(
 
 
 def stand_in(func: Any, args: tuple[Any, ...]) -> Object:
-    """The node for the call `func(*args)`: a Tensor if it would make one."""
+    """Make the node for the call `func(*args)`: a Tensor if it would make one."""
     path = func.path if isinstance(func, Global) else ""
     if not args and path in MADE_EMPTY:
         empty = dense_tensor(Memory(b""), "float32", (0,))
@@ -43,11 +43,9 @@ def stand_in(func: Any, args: tuple[Any, ...]) -> Object:
 
 
 def fill_old_tensor(tensor: Tensor, state: tuple[Any, ...]) -> None:
-    """Before torch 0.4 a tensor was pickled empty, then given a state. It becomes what torch writes now.
+    """Fill a tensor that was pickled empty, as before torch 0.4, so that it becomes what torch writes now.
 
-    Args:
-        tensor: The empty one.
-        state: A storage, offset, size and stride; or data, gradient, hooks, requires_grad and volatile.
+    `state` is a storage, offset, size and stride; or data, gradient, hooks, requires_grad and volatile.
     """
     if len(state) == 4:
         filled = tensor_in(*state)
@@ -59,12 +57,12 @@ def fill_old_tensor(tensor: Tensor, state: tuple[Any, ...]) -> None:
 
 
 def tensor_in(storage: Any, offset: Any, shape: Any, stride: Any) -> Object:
-    """A tensor of a typed storage's elements."""
+    """Make a tensor of a typed storage's elements."""
     return stand_in(REBUILD_V2, (storage, offset, shape, stride, False, Object(ORDERED_DICT)))
 
 
 def meta_tensor(dtype: str, shape: Sequence[int]) -> Object:
-    """A tensor without data, in the form that `torch.save` would give it."""
+    """Make a tensor without data, in the form that `torch.save` would give it."""
     func = Global("torch._utils", "_rebuild_meta_tensor_no_storage")
     return stand_in(func, (Global("torch", dtype), _sizes(shape), contiguous_stride(shape), False))
 
@@ -82,7 +80,7 @@ def dense_tensor(
     offset: int = 0,
     device: str = "cpu",
 ) -> Tensor:
-    """A tensor from a format that is not a pickle, in the form that `torch.save` would give it."""
+    """Make a tensor of raw bytes, in the form that `torch.save` would give it."""
     shape = _sizes(shape)
     stride = contiguous_stride(shape) if stride is None else stride
     typed = dtypes.BY_NAME[dtype].storage is not None
@@ -95,7 +93,7 @@ def dense_tensor(
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:
-    """The tensor inside any Parameter or subclass wrapping, without the attributes that those carry."""
+    """Return the tensor inside any Parameter or subclass, without the attributes that those carry."""
     while True:
         if tensor.func.name in _FROM_TYPE:
             inner = stand_in(tensor.args[0], tensor.args[2])
@@ -108,7 +106,7 @@ def plain_tensor(tensor: Tensor) -> Tensor:
 
 
 def with_device(func: Global, args: tuple[Any, ...], device: str) -> tuple[Any, ...]:
-    """`args` with `device` in place, for the few calls that name a device outside their storage."""
+    """Return `args` with `device` in place, for the few calls that name a device outside their storage."""
     if func.name in _FROM_TYPE:
         return (*args[:2], with_device(args[0], args[2], device), *args[3:])
     if func.name in (*FROM_HOST, "_rebuild_xla_tensor"):
@@ -118,8 +116,8 @@ def with_device(func: Global, args: tuple[Any, ...], device: str) -> tuple[Any, 
     return args
 
 
-def device_name(node: Any) -> str:
-    """`cuda:0`, from a string or a stand-in for `torch.device`."""
+def _device_name(node: Any) -> str:
+    """Read `cuda:0` from a string or a stand-in for `torch.device`."""
     parts = node.args if isinstance(node, Object) else (node,)
     if not parts or not all(isinstance(part, str | int) for part in parts):
         raise unsupported("a device is not a name")
@@ -127,11 +125,11 @@ def device_name(node: Any) -> str:
 
 
 def shape_of(node: Any) -> tuple[int, ...]:
-    """A shape, from a sequence or a stand-in for `torch.Size`."""
+    """Read a shape from a sequence or a stand-in for `torch.Size`."""
     return _sizes(node.args[0] if isinstance(node, Object) else node)
 
 
-def dtype_name(node: Any) -> str:
+def _dtype_name(node: Any) -> str:
     if not isinstance(node, Global):
         raise unsupported("a tensor has no dtype")
     if node.name not in dtypes.BY_NAME:
@@ -159,10 +157,7 @@ def _stored(form: Form, dtype: str, storage: Any, offset: Any, shape: Any, strid
     (offset,), shape, stride = _sizes((offset,)), shape_of(shape), _sizes(stride)
     if storage.device == "meta":  # as TorchScript saves them
         return {"form": "meta", "dtype": dtype, "shape": shape, "device": "meta"}
-    last = offset
-    for size, step in zip(shape, stride, strict=True):
-        last += (size - 1) * step
-    needed = (last + 1) * dtypes.BY_NAME[dtype].itemsize
+    needed = (offset + span_of(shape, stride)) * dtypes.BY_NAME[dtype].itemsize
     if needed > storage.data.size and all(shape) and dtype not in ("quint4x2", "quint2x4"):
         raise damaged(
             f"a tensor of shape {list(shape)} needs {needed:,} bytes of a storage "
@@ -184,7 +179,7 @@ def _v2(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> Tenso
 
 
 def _v3(storage: Any, offset: Any, shape: Any, stride: Any, *rest: Any) -> TensorFields:
-    fields = _stored("dense", dtype_name(rest[2]), storage, offset, shape, stride)
+    fields = _stored("dense", _dtype_name(rest[2]), storage, offset, shape, stride)
     return fields | _lazy_flags(*rest[3:4])
 
 
@@ -219,19 +214,19 @@ def _jagged(arguments: Any) -> TensorFields:
 
 
 def _meta(dtype: Any, shape: Any, *_: Any) -> TensorFields:
-    return {"form": "meta", "dtype": dtype_name(dtype), "shape": shape_of(shape), "device": "meta"}
+    return {"form": "meta", "dtype": _dtype_name(dtype), "shape": shape_of(shape), "device": "meta"}
 
 
 def _from_host(data: Any, dtype: Any, device: Any, *_: Any) -> TensorFields:
     if isinstance(data, Tensor):
-        return _like(data) | {"device": device_name(device)}
+        return _like(data) | {"device": _device_name(device)}
     shape = shape_of(data.state[1])  # of a numpy array
-    return {"form": "opaque", "dtype": dtype_name(dtype), "shape": shape, "device": device_name(device)}
+    return {"form": "opaque", "dtype": _dtype_name(dtype), "shape": shape, "device": _device_name(device)}
 
 
 def _wrapper(_cls: Any, dtype: Any, shape: Any, *rest: Any) -> TensorFields:
-    device = device_name(rest[3])
-    return {"form": "opaque", "dtype": dtype_name(dtype), "shape": shape_of(shape), "device": device}
+    device = _device_name(rest[3])
+    return {"form": "opaque", "dtype": _dtype_name(dtype), "shape": shape_of(shape), "device": device}
 
 
 def _from_type(func: Any, cls: Any, args: Any, state: Any) -> TensorFields:

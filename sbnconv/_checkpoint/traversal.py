@@ -6,24 +6,27 @@ from itertools import chain
 from typing import Any
 
 from sbnconv._checkpoint import limits
-from sbnconv._checkpoint.pickled_modules import COMPILED, COMPILED_CHILD, REGISTRIES, module_attributes
 from sbnconv._checkpoint.tree import (
+    COMPILED,
+    COMPILED_CHILD,
     NO_STATE,
     ORDERED_DICT,
+    REGISTRIES,
     Global,
     Inventory,
     Object,
     Storage,
     Tensor,
     entries_of,
+    module_attributes,
 )
 
 _NODES = (Object, dict, Storage, Global, tuple, list, set, frozenset)
-_LONGEST_PATH = 4096
+_MAX_PATH = 4096
 
 
 def walk(root: Any, enter: Callable[[Any], bool] | None = None, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each container and stand-in under its first path, parents first.
+    """Yield each container and stand-in under its first path, parents first.
 
     Args:
         root: Where to start.
@@ -42,10 +45,10 @@ def _walk(roots: list[tuple[str, Any]], enter: Callable[[Any], bool] | None) -> 
             if id(node) in seen:
                 continue
             seen.add(id(node))
-            path = f"{parent}.{label}"[:_LONGEST_PATH] if parent and label else parent or label
+            path = f"{parent}.{label}"[:_MAX_PATH] if parent and label else parent or label
             yield path, node
             if (enter is None or enter(node)) and (children := _children(node)):
-                if len(stack) > limits.NESTING:
+                if len(stack) > limits.MAX_NESTING:
                     raise limits.too_deep()
                 stack.append((path, iter(children)))
                 break
@@ -54,7 +57,7 @@ def _walk(roots: list[tuple[str, Any]], enter: Callable[[Any], bool] | None) -> 
 
 
 def outside_tensors(node: Any) -> bool:
-    """For `walk`, which is several times quicker if it does not look at what each tensor is made of."""
+    """Keep `walk` from looking at what each tensor is made of, which makes it several times quicker."""
     return not isinstance(node, Tensor)
 
 
@@ -69,14 +72,14 @@ def check_sharing(nodes: Iterable[tuple[str, Any]]) -> None:
                     repeated += len(members)
                 elif members and node.class_name != COMPILED:  # its dicts may be made up on each call
                     seen.add(id(members))
-    if repeated > limits.SHARED_MEMBERS:
+    if repeated > limits.MAX_SHARED_MEMBERS:
         raise limits.exceeded(
-            f"its modules repeat more than {limits.SHARED_MEMBERS:,} of each other's members"
+            f"its modules repeat more than {limits.MAX_SHARED_MEMBERS:,} of each other's members"
         )
 
 
 def take_inventory(nodes: list[tuple[str, Any]]) -> Inventory:
-    """`nodes` are a tree's nodes outside tensors, as `walk` gives them."""
+    """List what a tree holds, given its nodes outside tensors as `walk` yields them."""
     inventory = Inventory()
     elaborate = []
     for path, node in nodes:
@@ -98,7 +101,7 @@ def take_inventory(nodes: list[tuple[str, Any]]) -> Inventory:
 
 
 def _is_bare(tensor: Tensor) -> bool:
-    """It holds only its storage, numbers and no hooks, as nearly every tensor of a state_dict does."""
+    """Whether it holds only its storage, numbers and no hooks, as nearly every tensor does."""
     args = tensor.args
     if len(args) != 6 or tensor.form != "dense" or type(args[0]) is not Storage or type(args[4]) is not bool:
         return False
@@ -113,7 +116,7 @@ def _is_filled(node: Object) -> bool:
 
 
 def tensors_in(root: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor once. The parts of a sparse tensor, or the inside of a Parameter, do not count apart."""
+    """Yield each tensor once. The parts of a sparse tensor or a Parameter do not count apart."""
     for found, node in walk(root, outside_tensors, path):
         if isinstance(node, Tensor):
             yield found, node
@@ -124,7 +127,7 @@ def count_devices(root: Any) -> dict[str, int]:
 
 
 def key_text(key: Any) -> str:
-    """A mapping's key as part of a path."""
+    """Spell a mapping's key as part of a path."""
     if isinstance(key, str):
         return key
     simple = key is None or isinstance(key, float) or (isinstance(key, int) and key.bit_length() < 128)
@@ -132,7 +135,7 @@ def key_text(key: Any) -> str:
 
 
 def _children(node: Any) -> list[tuple[str, Any]]:
-    """The containers and stand-ins that `node` holds, each with its label."""
+    """List the containers and stand-ins that `node` holds, each with its label."""
     if isinstance(node, Object):
         return _parts(node)
     if isinstance(node, dict):
@@ -141,7 +144,7 @@ def _children(node: Any) -> list[tuple[str, Any]]:
             if isinstance(value, _NODES):
                 label = key if type(key) is str else key_text(key)
                 # Without torch.nn.Module's registries, paths read like state_dict keys.
-                children.append(("" if label in REGISTRIES else label[:_LONGEST_PATH], value))
+                children.append(("" if label in REGISTRIES else label[:_MAX_PATH], value))
             if type(key) is not str and isinstance(key, _NODES):
                 keys.append(("<key>", key))
         return children + keys

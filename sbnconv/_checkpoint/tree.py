@@ -5,14 +5,19 @@ the file shares, or that contains itself, is one node here too.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.data import Data, File
-from sbnconv._checkpoint.file_format import TORCH_ZIP, Format
 
 NO_STATE: Any = object()
+
+COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+COMPILED_CHILD = "_orig_mod"
+REGISTRIES = ("_modules", "_parameters", "_buffers")
+_GRAPH_MODULE = "torch.fx.graph_module.reduce_graph_module"
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +104,16 @@ class View:
     stride: tuple[int, ...]
 
 
+def span_of(shape: Iterable[int], stride: Iterable[int]) -> int:
+    """Count the elements from a view's first to its last, gaps included."""
+    span = 1
+    for size, step in zip(shape, stride, strict=True):
+        if not size:
+            return 0
+        span += (size - 1) * step
+    return span
+
+
 @dataclass(eq=False, slots=True, repr=False, kw_only=True)
 class Tensor(Object):
     """A call that would rebuild a tensor, and what its arguments say about that tensor."""
@@ -132,6 +147,31 @@ class Inventory:
     imports: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Format:
+    """What a kind of file can do. Code outside this package asks these fields, and never compares names."""
+
+    # As reports give it: `torch-zip`, or inside gzip `gzip+torch-zip`.
+    name: str
+    # What a script opens it with, once it is uncompressed.
+    loader: Literal["torch.load", "pickle.load", "torch.jit.load", "torch.export.load"] | None = None
+    # What to call it, if it is a program whose code runs as it loads.
+    program: str | None = None
+    # It is an ONNX graph, and no checkpoint.
+    is_graph: bool = False
+    is_gzipped: bool = False
+    records_devices: bool = True
+    # Its keys are in the order of their names, not of the model's layers.
+    sorts_keys: bool = False
+    # A rewritten copy is safetensors too. Every other format is rewritten as `torch.save` would.
+    is_safetensors: bool = False
+
+
+TORCH_ZIP = Format("torch-zip", "torch.load")
+SAFETENSORS = Format("safetensors", records_devices=False, sorts_keys=True, is_safetensors=True)
+ONNX = Format("onnx", is_graph=True, records_devices=False)
+
+
 @dataclass(eq=False)
 class Checkpoint:
     """An opened file or folder."""
@@ -158,7 +198,7 @@ class Checkpoint:
 
 
 def entries_of(node: Any) -> dict[Any, Any] | None:
-    """The keys and values of a dict, or of a stand-in for any dict subclass."""
+    """Return the keys and values of a dict, or of a stand-in for any dict subclass."""
     if isinstance(node, dict):
         return node
     if not isinstance(node, Object):
@@ -166,3 +206,17 @@ def entries_of(node: Any) -> dict[Any, Any] | None:
     if node.entries is None and node.class_name == ORDERED_DICT.path:
         return {}
     return node.entries
+
+
+def module_attributes(node: Any) -> dict[Any, Any] | None:
+    """Return the `__dict__` of a pickled `torch.nn.Module`, known by its shape. None for anything else."""
+    if not isinstance(node, Object):
+        return None
+    attributes = node.attributes
+    # These two are rebuilt from arguments, and have no state.
+    if not attributes and node.args and node.class_name == COMPILED:
+        return {"_modules": {COMPILED_CHILD: node.args[0]}, "_parameters": {}, "_buffers": {}}
+    if node.args and node.class_name == _GRAPH_MODULE and isinstance(node.args[0], dict):
+        attributes = node.args[0]
+    registries = (entries_of(attributes.get(name)) for name in REGISTRIES)
+    return attributes if all(registry is not None for registry in registries) else None

@@ -13,8 +13,7 @@ from typing import IO, Any, NoReturn
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import MALFORMED, damaged, parsing, truncated, unfamiliar, unsupported
-from sbnconv._checkpoint.lookahead import refuse_if_too_large
-from sbnconv._checkpoint.opcodes import BYTES_LENGTH, LITERALS, OPCODES, ArgumentReader
+from sbnconv._checkpoint.opcodes import BYTES_LENGTH, LITERALS, OPCODES, ArgumentReader, refuse_if_too_large
 from sbnconv._checkpoint.shortcut import Shortcut
 from sbnconv._checkpoint.tensors import MADE_EMPTY, fill_old_tensor, stand_in
 from sbnconv._checkpoint.tree import NO_STATE, ORDERED_DICT, Global, Object, Python2String, Tensor
@@ -82,22 +81,22 @@ class Unpickler:
             return self._stack.pop()
 
     def _run(self) -> None:
-        for done in range(0, limits.INSTRUCTIONS, _INSTRUCTIONS_BETWEEN_CHECKS):
+        for done in range(0, limits.MAX_INSTRUCTIONS, _INSTRUCTIONS_BETWEEN_CHECKS):
             if done == _INSTRUCTIONS_BEFORE_SHORTCUT and isinstance(self._file, io.BytesIO):
                 self._shortcut = Shortcut(self._file, self._memo, self._persistent_node)
             if done == _INSTRUCTIONS_BEFORE_LOOKING_AHEAD:
                 refuse_if_too_large(self._file, done, self._objects, len(self._memo))
             is_done = self._run_some()
-            if max(self._objects, len(self._memo)) > limits.OBJECTS:
+            if max(self._objects, len(self._memo)) > limits.MAX_OBJECTS:
                 raise limits.too_many_objects()
-            if len(self._outer_stacks) > limits.NESTING:
+            if len(self._outer_stacks) > limits.MAX_NESTING:
                 raise limits.too_deep()
             if is_done:
                 return
         raise limits.too_many_instructions()
 
     def _run_some(self) -> bool:
-        """Returns whether the pickle has ended.
+        """Follow some instructions, and return whether the pickle has ended.
 
         This loop is most of the time that a file takes, so the commonest instructions are spelled out in it.
         """
@@ -297,7 +296,7 @@ class Unpickler:
             if path == ORDERED_DICT.path and len(args) == 1 and isinstance(args[0], list):
                 # Python 2 passes the items as a list of pairs.
                 self._objects += len(args[0])
-                if self._objects > limits.OBJECTS:
+                if self._objects > limits.MAX_OBJECTS:
                     raise limits.too_many_objects()
                 return _set_entries(Object(func), [part for key, value in args[0] for part in (key, value)])
             if path == "copyreg._reconstructor" and args[1:] == _RECONSTRUCTED:
@@ -338,7 +337,7 @@ _STEPS: dict[int, Callable[[Unpickler], object]] = {
 
 
 def python3_name(module: str, name: str) -> tuple[str, str]:
-    """What `pickle` imports for this name below protocol 3, where it may be Python 2's."""
+    """Return what `pickle` imports for this name below protocol 3, where it may be Python 2's."""
     if (module, name) in _DILL_NAMES:
         return module, name
     renamed = _compat_pickle.NAME_MAPPING.get((module, name))
@@ -370,13 +369,13 @@ def _arguments(args: Any) -> tuple[Any, ...]:
 
 
 def _key(key: Any) -> Any:
-    """Hashing visits every part of a tuple, however often it is shared, and recurses in C."""
+    """Refuse a huge key: hashing visits each part of a tuple as often as it is shared, recursing in C."""
     if isinstance(key, (tuple, frozenset)):
         parts = [key]
         for part in parts:
             if isinstance(part, tuple | frozenset):
-                if len(parts) + len(part) > limits.KEY_PARTS:
-                    raise limits.exceeded(f"a dictionary key has more than {limits.KEY_PARTS:,} parts")
+                if len(parts) + len(part) > limits.MAX_KEY_PARTS:
+                    raise limits.exceeded(f"a dictionary key has more than {limits.MAX_KEY_PARTS:,} parts")
                 parts.extend(part)
     return key
 

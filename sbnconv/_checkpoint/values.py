@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.data import CHUNK, Patched
-from sbnconv._checkpoint.tree import Tensor, View
+from sbnconv._checkpoint.tree import Tensor, View, span_of
 from sbnconv._errors import SbnconvError
 from sbnconv._text import byte_size
 
@@ -26,7 +26,7 @@ _NUMPY = frozenset(
 
 
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
-    """None for the dtypes that only torch can interpret: quantized, packed, complex halves."""
+    """Return None for the dtypes that only torch can interpret: quantized, packed, complex halves."""
     import numpy as np
 
     if name in _NUMPY:
@@ -40,7 +40,7 @@ def numpy_dtype(name: str) -> np.dtype[Any] | None:
 
 
 def read_array(tensor: Tensor) -> NDArray[Any] | None:
-    """The whole of a dense tensor, or None if its values cannot be read without torch."""
+    """Read the whole of a dense tensor. None if its values cannot be read without torch."""
     dtype = numpy_dtype(tensor.dtype)
     if tensor.form != "dense" or tensor.view is None or dtype is None:
         return None
@@ -50,7 +50,7 @@ def read_array(tensor: Tensor) -> NDArray[Any] | None:
 
 
 def stored_values(tensor: Tensor) -> Iterator[NDArray[Any]] | None:
-    """The stored elements as small flat arrays, in no set order. None if only torch can read them."""
+    """Read the stored elements as small flat arrays, in no set order. None if only torch can read them."""
     dtype = numpy_dtype(tensor.dtype)
     if tensor.view is None or dtype is None:
         return None
@@ -77,7 +77,7 @@ def replace_values(tensor: Tensor, values: NDArray[Any]) -> None:
         return
     if not view.storage.data.intact():  # A new checksum would hide the damage.
         raise damaged("the bytes of a tensor do not match their checksum")
-    span = _span(list(zip(view.stride, view.shape, strict=True)))
+    span = span_of(view.shape, view.stride)
     if span < values.size:
         raise SbnconvError("an expanded tensor cannot be given new values, as its elements share memory.")
     start = view.offset * dtype.itemsize
@@ -91,34 +91,30 @@ def read_view(view: View, dtype: np.dtype[Any]) -> NDArray[Any]:
     import numpy as np
 
     size = math.prod(max(size, 1) for size in view.shape) * dtype.itemsize
-    if size > limits.VALUES_IN_MEMORY:
+    if size > limits.MAX_VALUES_IN_MEMORY:
         raise limits.exceeded(f"a tensor of {byte_size(size)} would have to be held in memory")
     if not all(view.shape):
         return np.empty(view.shape, dtype)
     stride = [step if size > 1 else 0 for step, size in zip(view.stride, view.shape, strict=True)]
     start = view.offset * dtype.itemsize
-    span = _span(list(zip(stride, view.shape, strict=True)))
+    span = span_of(view.shape, stride)
     content = view.storage.data.read(start, start + span * dtype.itemsize)
     return np.ndarray(view.shape, dtype, content, strides=[step * dtype.itemsize for step in stride])
-
-
-def _span(axes: list[tuple[int, int]]) -> int:
-    return 1 + sum(step * (size - 1) for step, size in axes)
 
 
 def _pieces(
     view: View, dtype: np.dtype[Any], offset: int, axes: list[tuple[int, int]]
 ) -> Iterator[NDArray[Any]]:
-    """`axes` holds (stride, size), widest stride first."""
+    """Read a view a piece at a time. `axes` holds (stride, size), widest stride first."""
     import numpy as np
 
-    span = _span(axes)
-    if math.prod(size for _, size in axes) >= span:
+    stride, shape = tuple(step for step, _ in axes), tuple(size for _, size in axes)
+    span = span_of(shape, stride)
+    if math.prod(shape) >= span:
         # No gaps, as in any permutation of a contiguous tensor: stream the range.
         for chunk in view.storage.data.chunks(offset * dtype.itemsize, (offset + span) * dtype.itemsize):
             yield np.frombuffer(chunk, dtype)
     elif span * dtype.itemsize <= CHUNK:
-        stride, shape = zip(*axes, strict=True)
         yield read_view(View(view.storage, offset, shape, stride), dtype).reshape(-1)
     else:
         (step, size), inner = axes[0], axes[1:]

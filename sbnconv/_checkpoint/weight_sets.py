@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from sbnconv._caller import option
 from sbnconv._checkpoint.key_names import foreign_layers
-from sbnconv._checkpoint.pickled_modules import module_attributes
 from sbnconv._checkpoint.traversal import key_text, tensors_in, walk
-from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
+from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of, module_attributes
 from sbnconv._errors import SbnconvError
 from sbnconv._text import join_path, listing
 
@@ -103,7 +102,7 @@ def _is_adapter(keys: list[str], is_named_so: bool) -> bool:
 
 
 def find_weight_sets(root: Any) -> list[WeightSet]:
-    """Every set, in the file's order. What is inside a model or an optimizer belongs to it."""
+    """Find every set, in the file's order. What is inside a model or an optimizer belongs to it."""
     sets = []
     plain_dicts: set[int] = set()
     holders = []
@@ -136,7 +135,7 @@ def find_weight_sets(root: Any) -> list[WeightSet]:
 
 
 def candidates(sets: list[WeightSet]) -> list[WeightSet]:
-    """The sets that could be a model's weights. A loss or a transform counts only if there is no other."""
+    """Keep the sets that could be a model's weights. A loss or a transform counts only if it is alone."""
     models = [found for found in sets if found.kind in ("model", "state_dict")]
     if len(models) > 1:
         return [found for found in models if not _is_accessory(found)] or models
@@ -156,7 +155,7 @@ def _is_accessory(found: WeightSet) -> bool:
 
 
 def select(sets: list[WeightSet], key: str | None) -> list[WeightSet]:
-    """What `--key` names: one set, the sets below it, or part of a set. Without a key, all."""
+    """Find what `--key` names: one set, the sets below it, or part of a set. Without a key, all."""
     if key is None:
         return sets
     key = key.rstrip(".")
@@ -187,7 +186,7 @@ def select_one(sets: list[WeightSet], key: str | None) -> WeightSet:
 
 
 def _part(found: WeightSet, key: str) -> WeightSet | None:
-    """The submodule of a model, or the keys of a state_dict, that `key` goes on to name."""
+    """Find the submodule of a model, or the keys of a state_dict, that `key` goes on to name."""
     rest = key[len(found.path) :].lstrip(".")
     if found.kind in ("state_dict", "loose"):
         part = replace(found, kind="state_dict", prefix=f"{rest}.")

@@ -139,7 +139,7 @@ class _Search:
                 continue
             else:
                 self.repeats_left -= 1 + len(registry(module, "_modules"))
-            if depth > limits.NESTING:
+            if depth > limits.MAX_NESTING:
                 raise limits.too_deep()
             found.places.append(Place(start.root, path))
             ancestors.append(id(module))

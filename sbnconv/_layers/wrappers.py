@@ -58,7 +58,7 @@ def wrapper_of(class_path: str) -> Wrapper | None:
 
 def unwrap(module: Any) -> Any:
     """The model inside any DataParallel, DDP and `torch.compile` wrappers. One with hooks is part of it."""
-    for _ in range(limits.NESTING):
+    for _ in range(limits.MAX_NESTING):
         inner = wrapped_child(module)
         if inner is None or has_forward_hooks(module):
             return module

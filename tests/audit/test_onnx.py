@@ -105,7 +105,8 @@ def test_shapes(file):
 
 def test_eps_and_mode_come_from_the_node(file):
     assert "(0.001)" in found(graph(file, running_var=[1, 5e-4, 1]), "tiny-variance").message
-    assert found(graph(file, training=True), "train-mode").where == ["bn"]
+    finding = found(graph(file, training=True), "train-mode")
+    assert (finding.where, finding.severity) == (["bn"], "warning")
 
 
 def test_statistics_behind_identity_and_constant(file):

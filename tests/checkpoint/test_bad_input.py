@@ -169,8 +169,8 @@ DOUBLING = b"".join(b"h\x00h\x00\x86q\x000" for _ in range(80))
     ids=["lists", "marks", "key", "objects", "memo", "instructions"],
 )
 def test_limits(tmp_path, monkeypatch, instructions, limit):
-    monkeypatch.setattr(limits, "OBJECTS", 10_000)
-    monkeypatch.setattr(limits, "INSTRUCTIONS", 100_000)
+    monkeypatch.setattr(limits, "MAX_OBJECTS", 10_000)
+    monkeypatch.setattr(limits, "MAX_INSTRUCTIONS", 100_000)
     (tmp_path / "in.pkl").write_bytes(b"\x80\x02" + instructions + b".")
     assert limit in cli_error("convert", tmp_path / "in.pkl")
 
@@ -182,22 +182,22 @@ def test_looking_ahead_meets_the_same_limit_sooner(tmp_path, monkeypatch, protoc
     path.write_bytes(pickle.dumps([Goal, value], protocol))
     objects = sum(op.name.endswith(("PUT", "MEMOIZE")) for op, _, _ in pickletools.genops(path.read_bytes()))
     monkeypatch.setattr(unpickle, "_INSTRUCTIONS_BEFORE_LOOKING_AHEAD", 1000)
-    monkeypatch.setattr(limits, "OBJECTS", objects)
+    monkeypatch.setattr(limits, "MAX_OBJECTS", objects)
     assert read_checkpoint(path).root[1] == value
-    monkeypatch.setattr(limits, "OBJECTS", objects - 10)
+    monkeypatch.setattr(limits, "MAX_OBJECTS", objects - 10)
     with pytest.raises(SbnconvError, match="objects") as refusal:
         read_checkpoint(path)
     assert refusal.traceback[-1].name == "refuse_if_too_large"
 
 
 def test_a_zip_with_too_many_records_is_refused_by_its_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "OBJECTS", 700)
+    monkeypatch.setattr(limits, "MAX_TENSORS", 100)
     path = save([torch.ones(1) for _ in range(100)], tmp_path / "in.pt")
     assert "lists more than 100 records" in cli_error("convert", path)
 
 
 def test_decompression_is_bounded_and_cleans_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "decompressed_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr(limits, "MAX_DECOMPRESSED_BYTES", 1 << 20)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     path = tmp_path / "in.gz"
     path.write_bytes(gzip.compress(bytes(3 << 20)))
@@ -206,7 +206,7 @@ def test_decompression_is_bounded_and_cleans_up(tmp_path, monkeypatch):
 
 
 def test_a_zip_that_declares_too_much_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "decompressed_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr(limits, "MAX_DECOMPRESSED_BYTES", 1 << 20)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     with (
         zipfile.ZipFile(save(torch.zeros(1 << 20), tmp_path / "stored.pt")) as stored,

@@ -1,41 +1,33 @@
-"""Every format, recognised by its content. A new format is one module and one line of `_FORMATS`."""
+"""Every format, recognised by its content. A new one is a test, a reader and a line of `_FORMATS`."""
 
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from sbnconv._checkpoint.arrays import adopt_arrays
-from sbnconv._checkpoint.damage import interpreting
+from sbnconv._checkpoint.damage import parsing
 from sbnconv._checkpoint.data import File
-from sbnconv._checkpoint.file_format import ONNX, SAFETENSORS, TORCH_ZIP, Format
 from sbnconv._checkpoint.formats import (
+    arrays,
     diagnose,
     distributed,
-    distributed_safetensors,
     folder,
-    gzipped,
-    npz,
-    plain_pickle,
     pt2,
     safetensors,
-    sharded,
     torch_legacy,
-    torch_package,
-    torch_tar,
     torch_zip,
     torchscript,
 )
-from sbnconv._checkpoint.formats.source import OpenedFile
+from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.traversal import check_sharing, outside_tensors, take_inventory, walk
-from sbnconv._checkpoint.tree import Checkpoint
+from sbnconv._checkpoint.tree import ONNX, SAFETENSORS, TORCH_ZIP, Checkpoint, Format
 from sbnconv._errors import SbnconvError, naming
 
 # The IR version, then the tag of another field of ModelProto.
 _ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
-_RANK_FILE = re.compile(rf".*\.(distcp|metadata)|{distributed_safetensors.SHARD.pattern}")
 
 
 class _Reader(NamedTuple):
@@ -50,74 +42,64 @@ def _not_a_checkpoint(_: OpenedFile) -> NoReturn:
     )
 
 
-def _read_shard(source: OpenedFile) -> Checkpoint:
-    found = _recognise(source)
+def _read_shard(opened: OpenedFile) -> Checkpoint:
+    found = _recognise(opened)
     if found.format.name not in ("safetensors", "torch-zip", "torch-legacy"):
         raise SbnconvError(f"a {found.format.name} file cannot be a shard. Correct the index.")
-    return found.read(source)
+    return found.read(opened)
 
 
+_TORCHSCRIPT = Format("torchscript", "torch.jit.load", program="TorchScript")
+_HUB_SHARDS = Format("torch-distributed", records_devices=False, sorts_keys=True)
 _FORMATS = (
-    _Reader(
-        Format("torch-distributed", records_devices=False, sorts_keys=True),
-        distributed_safetensors.matches,
-        distributed_safetensors.read,
-    ),
+    _Reader(_HUB_SHARDS, distributed.is_hub_shard, distributed.read_hub_shards),
     _Reader(SAFETENSORS, safetensors.matches, safetensors.read),
-    _Reader(Format("pt2", "torch.export.load", program="exported"), pt2.matches, pt2.read),
-    _Reader(
-        Format("torchscript", "torch.jit.load", program="TorchScript"), torchscript.matches, torchscript.read
-    ),
+    _Reader(Format("pt2", "torch.export.load", program="exported"), pt2.is_pt2, pt2.read_pt2),
+    _Reader(_TORCHSCRIPT, torchscript.is_torchscript, torchscript.read_torchscript),
     _Reader(TORCH_ZIP, torch_zip.matches, torch_zip.read),
-    _Reader(Format("torch-package"), torch_package.matches, torch_package.read),
-    _Reader(Format("npz", records_devices=False), npz.matches, npz.read),
-    _Reader(Format("torch-tar", "torch.load"), torch_tar.matches, torch_tar.read),
-    _Reader(Format("torch-legacy", "torch.load"), torch_legacy.matches, torch_legacy.read),
-    _Reader(Format("torch-distributed"), distributed.matches, distributed.read),
-    _Reader(Format("pickle", "pickle.load"), plain_pickle.matches, plain_pickle.read),
-    _Reader(ONNX, lambda source: bool(_ONNX_START.match(source.head)), _not_a_checkpoint),
-    _Reader(
-        Format("sharded", sorts_keys=True), sharded.matches, lambda source: sharded.read(source, _read_shard)
-    ),
+    _Reader(Format("torch-package"), torchscript.is_package, torchscript.read_package),
+    _Reader(Format("npz", records_devices=False), arrays.is_npz, arrays.read_npz),
+    _Reader(Format("torch-tar", "torch.load"), torch_legacy.is_tar, torch_legacy.read_tar),
+    _Reader(Format("torch-legacy", "torch.load"), torch_legacy.is_legacy, torch_legacy.read_legacy),
+    _Reader(Format("torch-distributed"), distributed.is_dcp, distributed.read_dcp),
+    _Reader(Format("pickle", "pickle.load"), torch_legacy.is_pickle, torch_legacy.read_pickle),
+    _Reader(ONNX, lambda opened: bool(_ONNX_START.match(opened.head)), _not_a_checkpoint),
+    _Reader(Format("sharded", sorts_keys=True), folder.is_index, partial(folder.read_index, _read_shard)),
 )
 
 
 def is_onnx_file(path: Path) -> bool:
-    """By its first bytes, whatever it is called. Raises SbnconvError if it is in no known format."""
-    with naming(path), interpreting("its structure"):
-        source = _open(path)
-        return not _is_gzip(source) and _recognise(source).format.is_graph
+    """Tell an ONNX file by its first bytes. Raises SbnconvError if it is in no known format."""
+    with naming(path), parsing("its structure", is_strict=False):
+        opened = _open(path)
+        return not _is_gzip(opened) and _recognise(opened).format.is_graph
 
 
 def checkpoint_files(path: Path) -> list[Path]:
     """List the files that reading `path` would open, without reading them. Empty if it cannot be read."""
-    with suppress(SbnconvError), interpreting("its structure"):
-        source = _open(path)
-        if sharded.matches(source):
-            shards = {source.path.parent / name for name in sharded.weight_map(source).values()}
-        elif distributed.matches(source) or distributed_safetensors.matches(source):
-            shards = {file for file in source.path.parent.iterdir() if _RANK_FILE.fullmatch(file.name)}
-        else:
-            shards = set()
-        return [source.path, *shards]
+    with suppress(SbnconvError), parsing("its structure", is_strict=False):
+        opened = _open(path)
+        if distributed.is_dcp(opened) or distributed.is_hub_shard(opened):
+            return distributed.rank_files(opened.path.parent)
+        shards = folder.weight_map(opened).values() if folder.is_index(opened) else ()
+        return [opened.path, *(opened.path.parent / name for name in set(shards))]
     return []
 
 
 def output_format(checkpoint: Checkpoint) -> Format:
-    """The format that `write_checkpoint` gives."""
+    """Return the format that `write_checkpoint` gives."""
     return SAFETENSORS if checkpoint.format.is_safetensors else TORCH_ZIP
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Open a file or folder as an inert tree. Tensors stay on disk."""
-    with naming(path), interpreting("its structure"):
-        source = _open(path)
-        is_gzipped = _is_gzip(source)
-        if is_gzipped:
-            source = gzipped.unwrap(source)
-        found = _recognise(source)
-        checkpoint = found.read(source)
-        checkpoint.format, checkpoint.data = found.format, source.file
+    with naming(path), parsing("its structure", is_strict=False):
+        opened = _open(path)
+        is_gzipped = _is_gzip(opened)
+        opened = opened.gunzipped() if is_gzipped else opened
+        found = _recognise(opened)
+        checkpoint = found.read(opened)
+        checkpoint.format, checkpoint.data = found.format, opened.file
         if is_gzipped:
             checkpoint.format = replace(found.format, name=f"gzip+{found.format.name}", is_gzipped=True)
         _survey(checkpoint)
@@ -140,7 +122,7 @@ def _survey(checkpoint: Checkpoint) -> None:
     nodes = list(walk(checkpoint.root, outside_tensors))
     check_sharing(nodes)
     checkpoint.inventory = take_inventory(nodes)
-    adopt_arrays(checkpoint)
+    arrays.adopt_arrays(checkpoint)
     if checkpoint.arrays:  # Loading the file still imports what it did.
         adopted = take_inventory(list(walk(checkpoint.root, outside_tensors)))
         checkpoint.inventory = replace(adopted, imports=checkpoint.inventory.imports)
@@ -151,21 +133,21 @@ def _open(path: Path) -> OpenedFile:
         raise SbnconvError("there is no such file or folder. Check the path.")
     if path.is_dir():
         path = folder.entry_point(path)
-        if distributed_safetensors.SHARD.fullmatch(path.name):  # No other file stands for such a folder.
+        if distributed.HUB_SHARD.fullmatch(path.name):  # No other file stands for such a folder.
             return OpenedFile(File(path))
     if not path.is_file():
         raise SbnconvError("it is a pipe or a device. Save it to a file first.")
-    source = OpenedFile(File(path))
-    diagnose.refuse_lone_shard(source)
-    return source
+    opened = OpenedFile(File(path))
+    diagnose.refuse_lone_shard(opened)
+    return opened
 
 
-def _is_gzip(source: OpenedFile) -> bool:
-    return gzipped.matches(source) and not safetensors.matches(source)
+def _is_gzip(opened: OpenedFile) -> bool:
+    return opened.head.startswith(b"\x1f\x8b\x08") and not safetensors.matches(opened)
 
 
-def _recognise(source: OpenedFile) -> _Reader:
+def _recognise(opened: OpenedFile) -> _Reader:
     for candidate in _FORMATS:
-        if candidate.matches(source):
+        if candidate.matches(opened):
             return candidate
-    raise diagnose.unrecognised(source)
+    raise diagnose.unrecognised(opened)

@@ -24,8 +24,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _END = struct.Struct("<4s6xHII2x")
 _ZIP64_END = struct.Struct("<4s28xQQQ20x")  # with the locator that follows it
-_LONGEST_COMMENT = 0xFFFF
-_HELD_IN_MEMORY = 32 << 20
+_MAX_COMMENT = 0xFFFF
+_MAX_IN_MEMORY = 32 << 20
 
 # The offset of its header, its size, its size as stored, its compression and its CRC-32.
 _Member = tuple[int, int, int, int, int]
@@ -58,7 +58,7 @@ class Archive:
         return list(self._members)
 
     def record(self, name: str) -> Data:
-        """The same object each time, so that tensors which share a record can tell."""
+        """Return the same object each time, so that tensors which share a record can tell."""
         record = self._records.get(name)
         if record is None:
             if name not in self._members:
@@ -68,16 +68,16 @@ class Archive:
         return record
 
     def checked(self, name: str) -> Data:
-        """A record that describes the others, and so cannot be used if it is corrupt."""
+        """Return a record that describes the others, and so cannot be used if it is corrupt."""
         record = self.record(name)
         if not record.intact():
             raise damaged(f"its record {name} does not match its checksum")
         return record
 
     def open(self, name: str) -> IO[bytes]:
-        """A checked record as a file. Unpickling is much quicker from memory."""
+        """Open a checked record as a file. Unpickling is much quicker from memory."""
         record = self.checked(name)
-        return io.BytesIO(record.read()) if record.size <= _HELD_IN_MEMORY else record.stream()
+        return io.BytesIO(record.read()) if record.size <= _MAX_IN_MEMORY else record.stream()
 
     def require_little_endian(self) -> None:
         if "byteorder" in self and self.checked("byteorder").read() != b"little":
@@ -105,7 +105,7 @@ class Archive:
         limits.check_decompressed(sum(sizes), self._data.size, remedy)
         chunks = itertools.chain.from_iterable(map(self._inflate, members))
         with parsing("a compressed record"):
-            is_small = sum(sizes) <= _HELD_IN_MEMORY
+            is_small = sum(sizes) <= _MAX_IN_MEMORY
             whole = Memory(b"".join(chunks)) if is_small else inflated(chunks, self._data.size, remedy)
         starts = itertools.accumulate(sizes, initial=0)
         return {
@@ -126,8 +126,8 @@ class Archive:
 
 
 def _find_directory(data: Data) -> tuple[int, bytes, int]:
-    """The number of entries, their bytes, and where in `data` the archive starts."""
-    tail_start = max(0, data.size - _LONGEST_COMMENT - _END.size - _ZIP64_END.size)
+    """Return the number of entries, their bytes, and where in `data` the archive starts."""
+    tail_start = max(0, data.size - _MAX_COMMENT - _END.size - _ZIP64_END.size)
     tail = data.read(tail_start)
     end = tail.rfind(b"PK\x05\x06", 0, max(0, len(tail) - _END.size + 4))
     if end < 0:
@@ -139,7 +139,8 @@ def _find_directory(data: Data) -> tuple[int, bytes, int]:
     start = tail_start + end - size
     if start < offset or count * _ENTRY.size > size:
         raise damaged("its zip directory is not where, or as large as, it should be")
-    limits.check_directory(count, size)
+    if count > limits.MAX_TENSORS or size > limits.MAX_JSON_BYTES:
+        raise limits.exceeded(f"its zip directory lists more than {limits.MAX_TENSORS:,} records")
     return count, data.read(start, start + size), start - offset
 
 
@@ -167,7 +168,7 @@ def _read_directory(directory: bytes, count: int) -> tuple[tuple[str, _Member], 
 
 
 def _widened(extra: bytes, *numbers: int) -> list[int]:
-    """Numbers that do not fit in 32 bits are in the extra field whose tag is 1, in their order."""
+    """Read the numbers that do not fit in 32 bits, which are in the extra field whose tag is 1."""
     at = 0
     while (header := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + header[1]

@@ -3,9 +3,9 @@
 import re
 
 from sbnconv._checkpoint.damage import truncated, unsupported
-from sbnconv._checkpoint.formats import distributed_safetensors
+from sbnconv._checkpoint.formats import distributed
 from sbnconv._checkpoint.formats.archive import MAGIC
-from sbnconv._checkpoint.formats.source import OpenedFile
+from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._errors import SbnconvError
 from sbnconv._text import listing
 
@@ -33,28 +33,30 @@ _FLATBUFFERS = {
 }
 
 
-def refuse_lone_shard(source: OpenedFile) -> None:
-    """A shard reads like a whole checkpoint, and every answer about it would be quietly incomplete."""
-    name = source.path.name
-    if name.endswith(".distcp") or (source.head.startswith(MAGIC) and source.archive.is_concatenated):
+def refuse_lone_shard(opened: OpenedFile) -> None:
+    """Refuse a shard, which reads like a whole checkpoint, so that every answer would be incomplete."""
+    name = opened.path.name
+    if name.endswith(".distcp") or (opened.head.startswith(MAGIC) and opened.archive.is_concatenated):
         raise SbnconvError(
             "it is one shard of a distributed checkpoint, or several files joined together. "
             "Pass the folder that holds .metadata and all the shards."
         )
-    if _NUMBERED_SHARD.search(name) or distributed_safetensors.matches(source):
+    if _NUMBERED_SHARD.search(name) or distributed.is_hub_shard(opened):
         raise SbnconvError("it is one shard of several. Pass its folder.")
 
 
-def unrecognised(source: OpenedFile) -> SbnconvError:
-    if source.has_record("model.json") and source.has_record("version"):
+def unrecognised(opened: OpenedFile) -> SbnconvError:
+    if opened.has_record("model.json") and opened.has_record("version"):
         return unsupported("it is TorchScript from torch 1.2 or earlier")
-    if program := _FLATBUFFERS.get(source.head[4:8]):
+    if "sys_info" in opened.tar_members:  # the first member of torch 0.1's format
+        return truncated("its tar archive stops in the middle")
+    if program := _FLATBUFFERS.get(opened.head[4:8]):
         return unsupported(f"it is {program}", "Pass the model that it was made from.")
-    return SbnconvError(_diagnose(source))
+    return SbnconvError(_diagnose(opened))
 
 
-def _diagnose(source: OpenedFile) -> str:
-    head, text = source.head, source.text.lower()
+def _diagnose(opened: OpenedFile) -> str:
+    head, text = opened.head, opened.text.lower()
     if not head:
         return "the file is empty. The save or download did not finish: do it again."
     if text.startswith("version https://git-lfs"):
@@ -62,9 +64,9 @@ def _diagnose(source: OpenedFile) -> str:
     if re.match(r"<(!doctype|html|head|\?xml|!--|meta|script)", text):
         return "it is an HTML page, saved in place of the download. Fetch the raw file's address instead."
     if head.startswith(MAGIC):
-        return _archive("zip", source.archive.paths)
+        return _archive("zip", opened.archive.paths)
     if head[257:262] == b"ustar":
-        return _unfinished_tar(source) or _archive("tar", list(source.tar_members))
+        return _archive("tar", list(opened.tar_members))
     for magic, name in _COMPRESSED.items():
         if head.startswith(magic):
             return f"it is compressed with {name}. Unpack it, and pass the checkpoint inside."
@@ -77,12 +79,6 @@ def _diagnose(source: OpenedFile) -> str:
         f"its format is unsupported, or it is not a checkpoint (it starts {head[:16]!r}). "
         "Pass a file from torch.save, a safetensors file or an ONNX file."
     )
-
-
-def _unfinished_tar(source: OpenedFile) -> str | None:
-    if "sys_info" not in source.tar_members:  # the first member of torch 0.1's format
-        return None
-    return str(truncated("its tar archive stops in the middle"))
 
 
 def _archive(kind: str, names: list[str]) -> str:

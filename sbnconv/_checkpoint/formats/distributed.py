@@ -1,39 +1,50 @@
-"""`torch.distributed.checkpoint`: `.metadata` pickles that locate each value inside `.distcp` files."""
+"""What `torch.distributed.checkpoint` writes. Tensors that ranks saved in pieces are put together."""
 
+import json
+import math
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.damage import damaged, unsupported
-from sbnconv._checkpoint.data import Data, File
+from sbnconv._checkpoint.data import Data, File, Memory
 from sbnconv._checkpoint.formats import safetensors, torch_zip
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
-from sbnconv._checkpoint.formats.pieces import Piece, whole_tensor
-from sbnconv._checkpoint.formats.source import OpenedFile
-from sbnconv._checkpoint.tensors import shape_of
-from sbnconv._checkpoint.tree import Checkpoint, Tensor, entries_of
+from sbnconv._checkpoint.formats.opened import OpenedFile
+from sbnconv._checkpoint.tensors import dense_tensor, shape_of
+from sbnconv._checkpoint.tree import Checkpoint, Tensor, View, entries_of
 from sbnconv._checkpoint.unpickle import Unpickler
-from sbnconv._errors import naming
+from sbnconv._checkpoint.values import read_view
+from sbnconv._errors import SbnconvError, naming
 
-UNWRITABLE = "it is a distributed checkpoint"
+_UNWRITABLE = "it is a distributed checkpoint"
 MISSING_RANK = (
     "The files do not record how many ranks saved them, so the last rank's may be missing. "
     "Copy the files of every rank into the one folder."
 )
 # Saved without collectives, each rank has metadata of its own.
-RANK_METADATA = re.compile(r"__(\d+)\.metadata")
+_RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _METADATA_CLASS = re.compile(rb"torch\.distributed\.(_shard\.)?checkpoint\.metadata")
 
+HUB_SHARD = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 
-def matches(source: OpenedFile) -> bool:
-    return _METADATA_CLASS.search(source.head[:80]) is not None
+# The index of its first element in the whole, and the piece itself.
+Piece = tuple[tuple[int, ...], Any]
 
 
-def read(source: OpenedFile) -> Checkpoint:
-    shards = _Shards(source)
+def is_dcp(opened: OpenedFile) -> bool:
+    return _METADATA_CLASS.search(opened.head[:80]) is not None
+
+
+def read_dcp(opened: OpenedFile) -> Checkpoint:
+    """Read the `.metadata` pickles, which locate each value inside the `.distcp` files."""
+    shards = _Shards(opened)
     described: dict[str, Any] = {}
     nesting: dict[str, Any] = {}
     pieces: dict[str, list[Piece]] = {}
-    for file in _metadata_files(source):
+    for file in _metadata_files(opened):
         with file.stream() as stream:
             metadata = Unpickler().load(stream).attributes
         described |= metadata["state_dict_metadata"]
@@ -51,24 +62,32 @@ def read(source: OpenedFile) -> Checkpoint:
             holder = holder.setdefault(parent, {})
         shape = description.attributes.get("size")
         holder[last] = (
-            pieces[name][0][1] if shape is None else whole_tensor(name, shape_of(shape), pieces[name])
+            pieces[name][0][1] if shape is None else _whole_tensor(name, shape_of(shape), pieces[name])
         )
     return Checkpoint(
-        root, unwritable=UNWRITABLE, may_be_incomplete=bool(RANK_METADATA.fullmatch(source.path.name))
+        root, unwritable=_UNWRITABLE, may_be_incomplete=bool(_RANK_METADATA.fullmatch(opened.path.name))
     )
 
 
-def _metadata_files(source: OpenedFile) -> list[File]:
-    if not RANK_METADATA.fullmatch(source.path.name):
-        return [source.file]
-    names = (RANK_METADATA.fullmatch(path.name) for path in source.path.parent.iterdir())
+def rank_files(folder: Path) -> list[Path]:
+    """List the files that belong to the distributed checkpoint in `folder`."""
+    endings = (".distcp", ".metadata")
+    return [
+        file for file in folder.iterdir() if file.name.endswith(endings) or HUB_SHARD.fullmatch(file.name)
+    ]
+
+
+def _metadata_files(opened: OpenedFile) -> list[File]:
+    if not _RANK_METADATA.fullmatch(opened.path.name):
+        return [opened.file]
+    names = (_RANK_METADATA.fullmatch(path.name) for path in opened.path.parent.iterdir())
     last = max(int(found[1]) for found in names if found)
-    return [source.sibling(f"__{rank}.metadata") for rank in range(last + 1)]
+    return [opened.sibling(f"__{rank}.metadata") for rank in range(last + 1)]
 
 
 class _Shards:
-    def __init__(self, source: OpenedFile) -> None:
-        self._source = source
+    def __init__(self, opened: OpenedFile) -> None:
+        self._source = opened
         self._files: dict[str, File] = {}
         self._safetensors: dict[str, dict[str, Tensor]] = {}
 
@@ -92,3 +111,79 @@ class _Shards:
         if name not in self._safetensors:
             self._safetensors[name] = safetensors.read_data(data).root
         return self._safetensors[name]
+
+
+def is_hub_shard(opened: OpenedFile) -> bool:
+    return HUB_SHARD.fullmatch(opened.path.name) is not None
+
+
+def read_hub_shards(opened: OpenedFile) -> Checkpoint:
+    """Read what `HuggingFaceStorageWriter` wrote. Each shape reaches as far as its pieces do."""
+    shards = [
+        found for path in sorted(opened.path.parent.iterdir()) if (found := HUB_SHARD.fullmatch(path.name))
+    ]
+    ranks = {int(found[1]) for found in shards}
+    if len(ranks) < max(ranks):
+        raise SbnconvError("the shards of some ranks are missing. Copy all of them into the one folder.")
+    pieces: dict[str, list[Piece]] = {}
+    for found in shards:
+        with naming(found[0]):
+            shard = safetensors.read(OpenedFile(opened.sibling(found[0])))
+        places = json.loads((shard.metadata or {})["DCP_SHARDING_INFO"])
+        for key, tensor in shard.root.items():
+            pieces.setdefault(key, []).append((shape_of(places[key]["saved_offsets"]), tensor))
+    weights = {key: _whole_tensor(key, _extent(parts), parts) for key, parts in pieces.items()}
+    return Checkpoint(weights, unwritable=_UNWRITABLE, may_be_incomplete=True)
+
+
+def _extent(pieces: list[Piece]) -> tuple[int, ...]:
+    ends = ([at + size for at, size in zip(corner, piece.shape, strict=True)] for corner, piece in pieces)
+    return tuple(max(axis) for axis in zip(*ends, strict=True))
+
+
+def _whole_tensor(name: str, shape: tuple[int, ...], pieces: list[Piece]) -> Tensor:
+    """Put a tensor together from its pieces. Where several ranks saved the same piece, take the first."""
+    distinct: dict[object, Piece] = {}
+    for corner, piece in pieces:
+        distinct.setdefault((corner, piece.shape), (corner, piece))
+    pieces = list(distinct.values())
+    first: Tensor = pieces[0][1]
+    if len(pieces) == 1 and first.shape == shape:
+        return first
+    for corner, piece in pieces:
+        ends = zip(corner, piece.shape, shape, strict=True)
+        fits = not all(piece.shape) or all(start + size <= limit for start, size, limit in ends)
+        if piece.form != "dense" or piece.dtype != first.dtype or not fits:
+            raise damaged(f"a shard of {name} does not fit its shape or dtype")
+    if sum(math.prod(piece.shape) for _, piece in pieces) != math.prod(shape):
+        raise SbnconvError(
+            f"the shards of {name} do not cover it. Copy the files of every rank into the one folder."
+        )
+    views = [(corner, piece.view) for corner, piece in pieces]
+    data = _Assembled(shape, dtypes.BY_NAME[first.dtype].itemsize, views)
+    return dense_tensor(data, first.dtype, shape, device=first.device)
+
+
+class _Assembled(Data):
+    """A tensor that ranks saved in pieces. It is put together in memory each time that it is read."""
+
+    def __init__(
+        self, shape: tuple[int, ...], itemsize: int, views: list[tuple[tuple[int, ...], View]]
+    ) -> None:
+        self._shape = shape
+        self._itemsize = itemsize
+        self._views = views
+        self.size = math.prod(shape) * itemsize
+
+    def intact(self) -> bool:
+        return all(view.storage.data.intact() for _, view in self._views)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        import numpy as np
+
+        element = np.dtype((np.void, self._itemsize))
+        pieces = [(corner, read_view(view, element)) for corner, view in self._views]
+        whole = np.zeros(self._shape, element)
+        for corner, piece in pieces:
+            whole[tuple(slice(at, at + size) for at, size in zip(corner, piece.shape, strict=True))] = piece
+        return Memory(whole.tobytes()).chunks(start, stop)

@@ -9,7 +9,7 @@ from sbnconv._checkpoint.damage import unsupported
 from sbnconv._checkpoint.data import Data
 from sbnconv._checkpoint.formats import torch_zip
 from sbnconv._checkpoint.formats.archive import Archive
-from sbnconv._checkpoint.formats.source import OpenedFile, read_json
+from sbnconv._checkpoint.formats.opened import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor, meta_tensor
 from sbnconv._checkpoint.tree import Checkpoint, Object, entries_of
 
@@ -24,12 +24,12 @@ class _Program(NamedTuple):
     constants: dict[str, Any]
 
 
-def matches(source: OpenedFile) -> bool:
-    return source.has_record("archive_format") or source.has_record(_OLD_GRAPH)
+def is_pt2(opened: OpenedFile) -> bool:
+    return opened.has_record("archive_format") or opened.has_record(_OLD_GRAPH)
 
 
-def read(source: OpenedFile) -> Checkpoint:
-    archive = source.archive
+def read_pt2(opened: OpenedFile) -> Checkpoint:
+    archive = opened.archive
     archive.require_little_endian()
     programs = _programs(archive)
     if not programs:

@@ -9,7 +9,7 @@ from sbnconv import _progress
 from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.data import Data
-from sbnconv._checkpoint.formats.source import OpenedFile, read_json
+from sbnconv._checkpoint.formats.opened import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor
 from sbnconv._checkpoint.tree import Checkpoint
 from sbnconv._errors import SbnconvError
@@ -19,17 +19,17 @@ _LENGTH = struct.Struct("<Q")
 _PACKED = "float4_e2m1fn_x2"
 
 
-def matches(source: OpenedFile) -> bool:
-    return is_start(source.head)
+def matches(opened: OpenedFile) -> bool:
+    return is_start(opened.head)
 
 
 def is_start(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def read(source: OpenedFile) -> Checkpoint:
-    checkpoint = read_data(source.file)
-    _validate(source.path)
+def read(opened: OpenedFile) -> Checkpoint:
+    checkpoint = read_data(opened.file)
+    _validate(opened.path)
     return checkpoint
 
 

@@ -10,7 +10,7 @@ from sbnconv._checkpoint import dtypes, repickle
 from sbnconv._checkpoint.damage import damaged, unsupported
 from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats.archive import Archive
-from sbnconv._checkpoint.formats.source import OpenedFile
+from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Checkpoint, Global, Storage
 from sbnconv._checkpoint.unpickle import Unpickler
@@ -24,12 +24,12 @@ _ALIGNMENT = 64
 _STALE_RECORDS = (".format_version", ".storage_alignment", ".data/serialization_id")
 
 
-def matches(source: OpenedFile) -> bool:
-    return source.has_record("data.pkl")
+def matches(opened: OpenedFile) -> bool:
+    return opened.has_record("data.pkl")
 
 
-def read(source: OpenedFile) -> Checkpoint:
-    archive = source.archive
+def read(opened: OpenedFile) -> Checkpoint:
+    archive = opened.archive
     checkpoint = read_archive(archive)
     others = [name for name in archive.names if not name.startswith("data/") and name != "data.pkl"]
     checkpoint.records = {name: archive.record(name) for name in others if name not in _STALE_RECORDS}
@@ -45,7 +45,7 @@ def read_archive(archive: Archive, pickle_name: str = "data") -> Checkpoint:
 
 
 def storage_loader(archive: Archive, record_name: str) -> Callable[[Any], Storage]:
-    """Turns persistent ids into storages. `record_name` has `{}` in the place of a storage's key."""
+    """Make what turns persistent ids into storages. `record_name` has `{}` for a storage's key."""
     archive.require_little_endian()
     storages: dict[tuple[Any, str | None], Storage] = {}
 
@@ -69,7 +69,7 @@ def storage_loader(archive: Archive, record_name: str) -> Callable[[Any], Storag
 
 
 def storage_size(storage_type: Any, key: Any, device: Any, length: Any) -> tuple[str | None, int]:
-    """The dtype and byte count of the storage in a persistent id."""
+    """Return the dtype and byte count of the storage in a persistent id."""
     if not (isinstance(key, (str, int)) and isinstance(device, str) and isinstance(length, int)):
         raise unsupported("a storage is described in an unknown way")
     if dtype := dtypes.BY_STORAGE.get(storage_type.name):
@@ -116,7 +116,7 @@ def write(checkpoint: Checkpoint, path: Path, substitutes: Mapping[Any, Any]) ->
 
 
 def corrupt(root: Any, data: Data, otherwise: str = "a tensor") -> SbnconvError:
-    """The error for bytes that contradict their checksum, naming the tensor that they belong to."""
+    """Make the error for bytes that contradict their checksum, naming their tensor."""
     owners = (
         path
         for path, node in walk(root)
@@ -126,7 +126,7 @@ def corrupt(root: Any, data: Data, otherwise: str = "a tensor") -> SbnconvError:
 
 
 def _aligned_member(name: str, size: int, position: int) -> "tuple[zipfile.ZipInfo, bool]":
-    """A stored member whose header is padded so that its data can be memory-mapped."""
+    """Make a stored member whose header is padded so that its data can be memory-mapped."""
     import zipfile
 
     member = zipfile.ZipInfo(name)

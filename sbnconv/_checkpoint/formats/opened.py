@@ -1,14 +1,17 @@
-"""A file or folder whose format is still to be recognised."""
+"""A file whose format is still to be recognised."""
 
 import itertools
 import json
+import zlib
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sbnconv import _progress
 from sbnconv._checkpoint import limits
-from sbnconv._checkpoint.data import Data, File
+from sbnconv._checkpoint.damage import damaged, truncated
+from sbnconv._checkpoint.data import CHUNK, Data, File, inflated
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
 from sbnconv._errors import SbnconvError
 from sbnconv._text import byte_size
@@ -45,8 +48,20 @@ class OpenedFile:
         """The start of the file, as text in whichever Unicode encoding an editor saved it."""
         return self.head.decode(json.detect_encoding(self.head), errors="ignore").lstrip()
 
+    def gunzipped(self) -> "OpenedFile":
+        import gzip
+
+        try:
+            with _progress.task("Decompressing"), gzip.open(self.path) as stream:
+                chunks = iter(lambda: stream.read(CHUNK), b"")
+                return OpenedFile(inflated(chunks, self.file.size, "If it is genuine, gunzip it first."))
+        except EOFError as error:
+            raise truncated("its gzip stream stops in the middle") from error
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise damaged(f"its gzip stream is corrupt ({error})") from error
+
     def sibling(self, name: Any) -> File:
-        """A shard that this file names. It must lie in this file's folder."""
+        """Open a shard that this file names. It must lie in this file's folder."""
         if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
             raise SbnconvError(
                 f"it names the shard {name!r:.200}, outside its own folder. Correct the index."
@@ -58,9 +73,9 @@ class OpenedFile:
 
 
 def read_json(data: Data, name: str) -> dict[str, Any]:
-    """A JSON object. `name` is what to call the file in an error."""
-    if data.size > limits.JSON_BYTES:
-        raise limits.exceeded(f"{name} is larger than {byte_size(limits.JSON_BYTES)}")
+    """Read a JSON object. `name` is what to call the file in an error."""
+    if data.size > limits.MAX_JSON_BYTES:
+        raise limits.exceeded(f"{name} is larger than {byte_size(limits.MAX_JSON_BYTES)}")
     try:
         value = json.loads(data.read())
     except (ValueError, RecursionError) as error:
