@@ -11,8 +11,8 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from sbnconv._architectures import Part, Recognition, recognise_shapes
-from sbnconv._load import torchvision_models
+from sbnconv._model.libraries import task_of
+from sbnconv._model.recognition import Part, Recognition, recognise_shapes
 from tools.survey import specs, surveying
 
 
@@ -23,7 +23,7 @@ def prefixed(prefix, shapes):
 def cases(survey, spec):
     """The name of each change, the arguments that it takes, and the keys and shapes that it gives."""
     library, name = spec.split(":")
-    task = torchvision_models.task_of(name) if library == "torchvision" else "classification"
+    task = task_of(name) if library == "torchvision" else "classification"
     plain = survey.look(spec, {})["shapes"]
     yield "as it is built", {}, plain
     bare = {key: plain[key] for key in sorted(plain) if not key.endswith("num_batches_tracked")}

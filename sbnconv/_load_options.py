@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sbnconv._checkpoint import unreadable
 from sbnconv._errors import SbnconvError
+from sbnconv._source import Source
 
 CONFIG = "config.json"
 # The `--model` that asks for the architecture to be recognised.
@@ -28,6 +29,9 @@ class LoadOptions:
     model_args: Mapping[str, object] = field(default_factory=dict)
     key: str | None = None
     trust: bool = False
+
+    def source(self, path: Path) -> Source:
+        return Source(path, self.model, self.model_args, self.key, self.trust)
 
     def builds_model(self, path: Path) -> bool:
         """Whether the model comes from `--model` or a folder's config, and only its weights from `path`."""

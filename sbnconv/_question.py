@@ -24,11 +24,13 @@ class Unknown:
             inputs has one `--input` for each.
         proposal: The likeliest value as it would be typed, or None. For `--model-arg`, without `NAME=`.
         reason: Why it cannot be known, and any other choices, in a sentence or two.
+        template: Lines of code for the user to complete, if the answer has to be written.
     """
 
     option: str
     proposal: str | None
     reason: str
+    template: str = ""
 
     @property
     def words(self) -> tuple[str, str]:
@@ -58,6 +60,9 @@ class Question(SbnconvError):
             for each in self.unknowns
         )
         super().__init__(" ".join(["the result depends on something that is not known.", *parts]))
+        for unknown in self.unknowns:
+            if unknown.template:
+                self.add_note(unknown.template)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.unknowns,)

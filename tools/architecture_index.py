@@ -10,9 +10,17 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from sbnconv._architectures.index import INDEX, Layout, LibraryModel, anchor_digest, digest, write_index
-from sbnconv._architectures.keys import is_batch_counter
-from sbnconv._load import torchvision_models
+from sbnconv._model.libraries import task_of
+from sbnconv._model.recognition.index import (
+    INDEX,
+    Layout,
+    LibraryModel,
+    anchor_digest,
+    digest,
+    skeleton_digest,
+    write_index,
+)
+from sbnconv._model.recognition.keys import is_batch_counter
 from tools.survey import VERSIONS, surveying
 from tools.twins import compute_the_same
 
@@ -26,7 +34,7 @@ RARE = ("resnetaa", "conv_aa", "blur")
 def forms(spec):
     """Each set of arguments that gives the model other keys, with the arguments that then set its shapes."""
     library, name = spec.split(":")
-    task = torchvision_models.task_of(name) if library == "torchvision" else "classification"
+    task = task_of(name) if library == "torchvision" else "classification"
     usual = ["num_classes", "in_chans"]
     if task == "optical_flow":
         return [({}, [])]
@@ -49,7 +57,7 @@ def forms(spec):
 
 
 def layout_of(survey, spec, arguments, names):
-    """The layout of one form of one model, and its anchor's digest. None if it cannot be built."""
+    """The layout of one form of one model, and its anchor's digests. None if it cannot be built."""
     plain = survey.look(spec, arguments)
     headed = {name: value for name, value in arguments.items() if (name, value) != ("num_classes", 0)}
     # One probe serves a timm model with and without its head.
@@ -74,13 +82,14 @@ def layout_of(survey, spec, arguments, names):
         holders=sorted({key.partition(".")[0] for key in shapes}),
         anchor=anchor,
         size=len(shapes),
+        kernel_count=sum(len(shape) > 1 for shape in shapes.values()),
         variable=dict(sorted(variable.items())),
         digest=digest(fixed),
         kernels=anchor_digest(fixed),
         variants=[[LibraryModel(spec, arguments, defaults)]],
         has_usual=True,
     )
-    return layout, anchor_digest(below)
+    return layout, (anchor_digest(below), skeleton_digest(below))
 
 
 def _template(probed, plain, names, defaults):

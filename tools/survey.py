@@ -9,21 +9,21 @@ import timm
 import torch
 import torchvision
 
-from sbnconv._load import torchvision_models
-from sbnconv._load.blank import BlankParameters
+from sbnconv._model.constructor import BlankParameters
+from sbnconv._model.libraries import build_torchvision, model_names, task_of
 
 VERSIONS = {"timm": timm.__version__, "torchvision": torchvision.__version__}
 
 
 def specs():
     """Every model, as `--model` names it. torchvision's quantizable ones repeat its plain ones."""
-    ours = [name for name in torchvision_models.names() if torchvision_models.task_of(name) != "quantization"]
+    ours = [name for name in model_names("torchvision") if task_of(name) != "quantization"]
     return [f"torchvision:{name}" for name in ours] + [f"timm:{name}" for name in timm.list_models()]
 
 
 def build(spec, arguments, device="cpu"):
     library, name = spec.split(":")
-    create = torchvision_models.build if library == "torchvision" else timm.create_model
+    create = build_torchvision if library == "torchvision" else timm.create_model
     with warnings.catch_warnings(action="ignore"), torch.device(device), BlankParameters():
         return create(name, **arguments)
 

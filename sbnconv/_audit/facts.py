@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from sbnconv._architectures import Part, Recognition
 from sbnconv._audit import conventions
 from sbnconv._audit.scan import Scan, Spread
 from sbnconv._checkpoint import Format, Storage, Tensor, belongs_on_cpu
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Family, Layer, prefix_remover
+from sbnconv._model.recognition import Part, Recognition
 from sbnconv._report import Architecture
 
 if TYPE_CHECKING:  # An audit of plain weights starts sooner for not importing these.

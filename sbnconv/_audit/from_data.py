@@ -14,9 +14,9 @@ from sbnconv._caller import option
 from sbnconv._data import Samples
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Layer, unwrap
-from sbnconv._load import LoadedModel, load_model
 from sbnconv._log import quiet
-from sbnconv._run import held_in_eval, layers_with_statistics, open_model_data, preserved_state, saved_layers
+from sbnconv._model import Model, load_model
+from sbnconv._run import held_in_eval, layers_with_statistics, open_model_data, preserved_state
 from sbnconv._text import count, listing
 
 _logger = logging.getLogger(__name__)
@@ -56,9 +56,7 @@ def run_saved_models(facts: Facts, contents: Contents, options: AuditOptions) ->
     for weights in sets:
         part = contents.part(weights.name) if len(facts.weights) > 1 and weights.name else contents
         try:
-            loaded = load_model(
-                part, replace(options.load, key=part.key), data=options.data, inputs=options.inputs
-            )
+            loaded = load_model(options.load.source(part.path), part)
             known = _match_layers(loaded, weights)
             # A loader may be good for one reading only, and the sets of a file are mostly one architecture.
             samples = samples or _open_samples(loaded.module, options, loaded)
@@ -75,14 +73,16 @@ def run_saved_models(facts: Facts, contents: Contents, options: AuditOptions) ->
         facts.notes.append(f"The weights in {name} were not run on the data: {reason}")
 
 
-def _match_layers(loaded: LoadedModel, weights: WeightFacts) -> dict[Layer, LayerFacts]:
+def _match_layers(loaded: Model, weights: WeightFacts) -> dict[Layer, LayerFacts]:
     """The facts from the file about each of the model's layers. One that it renamed gets its own."""
     is_module = isinstance(loaded.module, torch.nn.Module)
     layers = layers_with_statistics(loaded.module) if is_module else []
     _require_layers(loaded.module, layers, weights)
     by_name = {each.name: each for each in weights.layers}
     known = {}
-    for layer, saved in saved_layers(layers, loaded.contents, loaded.file_keys).items():
+    in_file = {layer.module: saved for layer, saved in loaded.saved.items()}
+    for layer in layers:
+        saved = in_file[layer.module]
         own = by_name.get(saved[0].name) if saved else None
         known[layer] = own or LayerFacts(layer, layer.channels, {})
     return known
@@ -97,17 +97,15 @@ def _require_layers(model: object, layers: list[Layer], weights: WeightFacts) ->
     raise SbnconvError(f"the layers of a compiled program cannot be watched as it runs. {advice}")
 
 
-def _open_samples(
-    model: torch.nn.Module, options: AuditOptions, loaded: LoadedModel | None = None
-) -> Samples:
+def _open_samples(model: torch.nn.Module, options: AuditOptions, loaded: Model | None = None) -> Samples:
     assert options.data is not None
     with preserved_state(model), quiet():  # A loader draws from the random state.
         return open_model_data(
             model,
             options.data,
             specs=options.inputs,
-            input_shape=loaded.input_shape if loaded else None,
-            configured=loaded.normalization if loaded else None,
+            input_shape=loaded.config.shape if loaded else None,
+            configured=loaded.config.normalization if loaded else None,
             limit=_MOST_READ,
             limit_bytes=_MOST_BYTES_READ,
         )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from sbnconv._architectures import Recognition, recognise
 from sbnconv._audit import conventions
 from sbnconv._audit.facts import (
     COUNTER,
@@ -27,6 +26,7 @@ from sbnconv._checkpoint import (
     walk,
 )
 from sbnconv._layers import ROLES, Contents, is_module, layers_from_keys
+from sbnconv._model.recognition import Recognition, recognise
 from sbnconv._report import Note
 from sbnconv._text import join_path
 

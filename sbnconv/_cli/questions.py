@@ -80,6 +80,8 @@ def _explain(path: str | None, unknowns: Sequence[Unknown]) -> None:
         if following is None or following.reason != unknown.reason:
             lines = textwrap.wrap(printable(unknown.reason), max(width - 6, 20), break_on_hyphens=False)
             _say("\n".join(f"      {line}" for line in lines))
+        if unknown.template:
+            _say("\n".join(map(printable, ["", *unknown.template.split("\n"), ""])))
 
 
 def _read(label: str) -> str | None:

@@ -16,7 +16,7 @@ from sbnconv._cli.options import SourceFlags
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._log import is_verbose, without_native_stdout
 from sbnconv._question import Question, Unknown
-from sbnconv._report import FileReport, QuestionReport, Report
+from sbnconv._report import FileReport, Note, QuestionReport, Report
 from sbnconv._scratch import NO_ROOM
 from sbnconv._source import Source
 from sbnconv._text import printable
@@ -48,6 +48,7 @@ def attempt(command: str, source: SourceFlags, job: Job, *, as_json: bool) -> tu
                 answers += more
                 continue
             report = failure(command, path, str(question))
+            report.notes += [Note("template", each.template) for each in question.unknowns if each.template]
             report.question = QuestionReport(
                 question.unknowns, questions.call_with(answers, question.unknowns)
             )

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sbnconv._architectures import Part, Recognition, recognise
 from sbnconv._checkpoint import WeightSet, candidates
 from sbnconv._convert.options import ConvertOptions
 from sbnconv._layers import Contents
+from sbnconv._model.recognition import Part, Recognition, recognise
 from sbnconv._report import Report
 from sbnconv._source import Source
 from sbnconv._text import shell_word

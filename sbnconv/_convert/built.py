@@ -12,9 +12,9 @@ from sbnconv._convert.file import dry_run_note
 from sbnconv._convert.live import plan_live
 from sbnconv._convert.options import ConvertOptions
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._load import load_model
-from sbnconv._load_options import LoadOptions
+from sbnconv._model import load_model
 from sbnconv._output import Destination, check_suffix, default_output
+from sbnconv._question import Question
 from sbnconv._report import FileReport, Report
 from sbnconv._run import example_tensors
 from sbnconv._source import Source
@@ -26,22 +26,15 @@ def build_and_convert(source: Source, options: ConvertOptions) -> Report:
     path = options.output or default_output(source.target, options.tag, None if keeps_suffix else ".pt")
     check_suffix(path, TORCH_ZIP)
     destination = Destination(path, source, force=options.force)
-    loaded = load_model(
-        source.target,
-        LoadOptions(source.model, source.model_args, source.key, source.trust),
-        inputs=source.inputs,
-    )
+    loaded = load_model(source)
+    if loaded.unknowns:
+        raise Question(loaded.unknowns)
     model = loaded.module
     call = example_tensors(model, source.inputs) if source.inputs else None
     plan = plan_live(model, options.goal, options.patterns, call)
-    report = Report(
-        command="convert",
-        input=FileReport(str(source.target), loaded.format),
-        devices=loaded.devices,
-        architecture=loaded.architecture,
-        layers=plan.reports(),
-        notes=[*loaded.notes, *plan.notes()],
-    )
+    report = loaded.report("convert")
+    report.layers = plan.reports()
+    report.notes += plan.notes()
     plan.apply()
     device = options.device or "cpu"
     report.notes.append(

@@ -117,7 +117,7 @@ def _move(checkpoint: Checkpoint, device: str, removed: dict[Any, Any]) -> Itera
 def _run_models(contents: Contents, source: Source, layers: list[Layer]) -> dict[Layer, Usage]:
     """Load and run each model that has one of `layers`."""
     from sbnconv._convert.probe import observe
-    from sbnconv._load import load_pickled
+    from sbnconv._model.pickled import load_pickled
     from sbnconv._run import example_tensors
 
     usage: dict[Layer, Usage] = {}

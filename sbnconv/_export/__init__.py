@@ -97,9 +97,12 @@ def export_file(source: Source, output: Path | None, load: LoadOptions, options:
     destination = Destination(written, source, force=options.force, in_place=is_onnx)
     if not is_onnx:
         from sbnconv._export.from_torch import export_loaded
-        from sbnconv._load import load_model
+        from sbnconv._model import load_model
+        from sbnconv._question import Question
 
-        loaded = load_model(path, load, data=options.data, inputs=options.inputs)
+        loaded = load_model(source)
+        if loaded.unknowns:
+            raise Question(loaded.unknowns)
         return export_loaded(loaded, path, destination, options)
     if load.model or load.model_args or load.key:
         raise SbnconvError("it is an ONNX graph already, so --model, --model-arg and --key do not apply.")

@@ -26,7 +26,7 @@ from sbnconv._export.prepare import prepare
 from sbnconv._export.real_inputs import inputs_from_data, with_data
 from sbnconv._export.trace import check_opset
 from sbnconv._layers import find_layers, unwrap
-from sbnconv._load import LoadedModel
+from sbnconv._model import Model
 from sbnconv._output import Destination
 from sbnconv._report import FileReport, Report
 from sbnconv._run import preserved_state, unshadowed
@@ -61,18 +61,10 @@ def export_live(
         return _export(module, inputs_for(module, widened), destination, options, report)
 
 
-def export_loaded(
-    loaded: LoadedModel, path: Path, destination: Destination, options: ExportOptions
-) -> Report:
+def export_loaded(loaded: Model, path: Path, destination: Destination, options: ExportOptions) -> Report:
     """The command, on the model that was loaded from `path`."""
     check_opset(options.opset)
-    report = Report(
-        command="export",
-        input=FileReport(str(path), loaded.format),
-        devices=loaded.devices,
-        architecture=loaded.architecture,
-        notes=loaded.notes,
-    )
+    report = loaded.report("export")
     if isinstance(loaded.module, ExportedProgram):
         inputs = _program_inputs(loaded.module, options)
         return _export(loaded.module, inputs, destination, options, report)
@@ -85,16 +77,16 @@ def export_loaded(
 
 
 def _module_inputs(
-    module: torch.nn.Module, loaded: LoadedModel, options: ExportOptions, notes: list[str]
+    module: torch.nn.Module, loaded: Model, options: ExportOptions, notes: list[str]
 ) -> ExportInputs:
     if options.data:
         return inputs_from_data(
-            module, options.data, options.inputs, loaded.input_shape, loaded.normalization
+            module, options.data, options.inputs, loaded.config.shape, loaded.config.normalization
         )
     if options.inputs:
-        return inputs_from_specs(module, options.inputs, loaded.input_shape)
-    if loaded.input_shape:
-        spec, origin = InputSpec(loaded.input_shape), "is from the model's config"
+        return inputs_from_specs(module, options.inputs, loaded.config.shape)
+    if loaded.config.shape:
+        spec, origin = InputSpec(loaded.config.shape), "is from the model's config"
     else:
         spec, origin = guess_input(module), "was guessed from the first layer"
     notes.append(f"The input, {spec}, {origin}. --input sets another.")

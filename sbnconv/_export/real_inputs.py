@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sbnconv._caller import option
-from sbnconv._data import Arrays, Batch, DataOptions, Examples, ModelInputs, Normalization, Samples, open_data
+from sbnconv._data import Arrays, Batch, DataOptions, Examples, ModelInputs, Samples, open_data
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._export.model_inputs import ExportInputs, in_model_order, inputs_from_call
 from sbnconv._run import first_layer_misfit, open_model_data, parameter_names
@@ -26,7 +26,7 @@ def inputs_from_data(
     data: DataOptions,
     specs: Sequence[InputSpec],
     input_shape: Sequence[int] | None,
-    normalization: Normalization | None,
+    normalization: object,
 ) -> ExportInputs:
     """The data gives the shapes and types. `specs` may name inputs, set the batch size and open axes.
 

@@ -6,24 +6,26 @@ import torch
 
 from sbnconv._checkpoint import replace_values
 from sbnconv._errors import SbnconvError, naming
-from sbnconv._layers import Contents, Layer, find_layers
-from sbnconv._load import load_model
+from sbnconv._layers import Contents, Layer
+from sbnconv._model import load_model
+from sbnconv._question import Question
 from sbnconv._recalibrate.job import Statistics, check_range, new_statistics
 from sbnconv._recalibrate.options import RecalibrateOptions
 from sbnconv._recalibrate.ranks import Ranks
 from sbnconv._report import Report
-from sbnconv._run import open_model_data, saved_layers
+from sbnconv._run import open_model_data
 from sbnconv._text import join_path, listing
 
 
 def recalibrate_contents(contents: Contents, options: RecalibrateOptions, report: Report) -> None:
     """Put new statistics into `contents`."""
-    loaded = load_model(contents, options.load, data=options.data, inputs=options.inputs)
+    loaded = load_model(options.load.source(contents.path), contents)
+    if loaded.unknowns:
+        raise Question(loaded.unknowns)
     report.notes += loaded.notes
     report.architecture = loaded.architecture
     model = loaded.module
-    layers = find_layers({"": model})
-    saved = saved_layers(layers, contents, loaded.file_keys)
+    layers, saved = loaded.layers, loaded.saved
     _check_apart(saved)
     for layer, own in saved.items():  # Reports and patterns go by the names in the file, as audit's do.
         if own:
@@ -38,8 +40,8 @@ def recalibrate_contents(contents: Contents, options: RecalibrateOptions, report
         model,
         options.data,
         specs=options.inputs,
-        input_shape=loaded.input_shape,
-        configured=loaded.normalization,
+        input_shape=loaded.config.shape,
+        configured=loaded.config.normalization,
         limit=options.samples,
     )
     found = new_statistics(model, layers, options.patterns, open_samples, Ranks(1), report)

@@ -6,7 +6,6 @@ from sbnconv._run.data import first_layer_misfit, open_model_data
 from sbnconv._run.examples import example_tensors
 from sbnconv._run.guess import guessed_inputs
 from sbnconv._run.runner import OutputsChanged, TorchRunner, without_fused_attention
-from sbnconv._run.saved import saved_layers
 from sbnconv._run.shadows import unshadowed
 from sbnconv._run.state import held_in_eval, preserved_state, tensors_of
 from sbnconv._run.statistics import (
@@ -43,7 +42,6 @@ __all__ = [
     "parameter_names",
     "preserved_state",
     "run_batch",
-    "saved_layers",
     "set_statistics",
     "statistics_of",
     "tensors_of",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ def open_model_data(
     *,
     specs: Sequence[InputSpec] = (),
     input_shape: Sequence[int] | None = None,
-    configured: Normalization | None = None,
+    configured: Any = None,
     limit: int | None = None,
     limit_bytes: int | None = None,
 ) -> Samples:
@@ -50,7 +51,13 @@ def open_model_data(
     with unshadowed(model):
         shapes = _image_shapes(model, specs[0].shape if specs else input_shape)
     failure = None
-    read = partial(open_data, options, limit=limit, limit_bytes=limit_bytes, configured=configured)
+    read = partial(
+        open_data,
+        options,
+        limit=limit,
+        limit_bytes=limit_bytes,
+        configured=configured and Normalization(configured.mean, configured.std),
+    )
     for samples in _readings(options, inputs, shapes, read):
         if not len(samples):
             return samples

@@ -9,8 +9,8 @@ import torch
 
 from sbnconv._checkpoint import Tensor, foreign_layers, read_array, read_checkpoint, tensors_in
 from sbnconv._layers import Contents
-from sbnconv._load import load_model
-from sbnconv._load_options import LoadOptions
+from sbnconv._model import load_model
+from sbnconv._source import Source
 from tests.checkpoint.files import saved_as, small_model
 from tests.equality import assert_same
 from tests.helpers import cli, cli_error, cli_json, load, save
@@ -54,7 +54,7 @@ def test_detectron2s_weights_have_layers_and_load_into_a_model(tmp_path):
     (tmp_path / "for_arrays.py").write_text(
         "from torch import nn\nbuild = lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))"
     )
-    model = load_model(path, LoadOptions(f"{tmp_path / 'for_arrays.py'}:build")).module
+    model = load_model(Source(path, f"{tmp_path / 'for_arrays.py'}:build")).module
     assert_same(dict(small_model().state_dict()), dict(model.state_dict()))
 
 

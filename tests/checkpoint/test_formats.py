@@ -10,8 +10,8 @@ import torch
 from sbnconv._checkpoint import find_weight_sets, read_checkpoint, select_one, write_checkpoint
 from sbnconv._checkpoint.values import read_array
 from sbnconv._layers import Contents
-from sbnconv._load import load_model
-from sbnconv._load_options import LoadOptions
+from sbnconv._model import load_model
+from sbnconv._source import Source
 from tests.checkpoint.files import WRITERS, saved_as, small_model
 from tests.equality import assert_same
 from tests.helpers import cli_error, cli_json
@@ -32,7 +32,7 @@ def test_format_is_recognised_by_content_and_gives_layers_and_weights(tmp_path, 
     (tmp_path / "blank_model.py").write_text(
         "from torch import nn\nbuild = lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))"
     )
-    loaded = load_model(path, LoadOptions(f"{tmp_path / 'blank_model.py'}:build")).module
+    loaded = load_model(Source(path, f"{tmp_path / 'blank_model.py'}:build")).module
     assert_same(dict(small_model().state_dict()), dict(loaded.state_dict()))
 
 

@@ -8,6 +8,7 @@ from sbnconv._audit.rules.wording import names
 from sbnconv._checkpoint import COMPILED_CHILD, REBUILDER_NAMES, dtypes
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import prefix_remover
+from sbnconv._report import Note
 from sbnconv._text import count
 
 _NOT_IN_TORCHS_LIST = (
@@ -54,10 +55,10 @@ def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
         raise SbnconvError("an ONNX file holds its own graph. Leave --model out.")
     weights = facts.contents.weights
 
-    from sbnconv._load import UnloadableWeights, try_fit
+    from sbnconv._model import UnloadableWeights, load_model
 
     try:
-        fit = try_fit(facts.contents, options.load)
+        fit = load_model(options.load.source(facts.path), facts.contents, strict=False)
     except UnloadableWeights as error:
         is_explained = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
         if not is_explained:
@@ -67,11 +68,13 @@ def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
         return
     yield from fit.notes
     if mismatch := fit.mismatch:
-        message = f"The weights do not fit {fit.candidate}, so a strict load fails: {mismatch.summary}."
+        message = (
+            f"The weights do not fit {fit.architecture or spec}, so a strict load fails: {mismatch.summary}."
+        )
         yield Violation(list(mismatch.keys), message, Remedy(mismatch.remedy))
     else:
         facts.architecture = fit.architecture
-        yield f"The weights fit {fit.candidate}."
+        yield Note("weights-fit", f"The weights fit {fit.architecture or spec}.")
 
 
 @rule("info")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbnconv._architectures import Recognition
 from sbnconv._audit.facts import Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._load_options import LoadOptions
+from sbnconv._model.recognition import Recognition
 from sbnconv._output import default_output
 from sbnconv._text import printable, shell_word
 

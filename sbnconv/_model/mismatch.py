@@ -1,0 +1,86 @@
+"""How a file's weights differ from a model's, and what to do about it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from sbnconv._errors import SbnconvError
+from sbnconv._model.recognition.keys import Shape
+from sbnconv._text import count, join_path, listing
+
+FOLDED = (
+    "These weights were already folded: their BatchNorm layers have gone into the kernels and biases. Use "
+    "the checkpoint from before that, or name a model that is built in the folded form."
+)
+
+
+class UnloadableWeights(SbnconvError):
+    """The file's tensors cannot be read, or the model raised an error on being given them."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The keys that do not fit. It is false if there are none.
+
+    Attributes:
+        missing: The model's keys that the file lacks.
+        unexpected: The file's keys that the model lacks.
+        misshapen: The file's shape and the model's, by the file's key.
+        path: Where the weights are in the file.
+        cause: Why they differ and what to do, if that is known.
+    """
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    path: str = ""
+    cause: str = ""
+
+    @classmethod
+    def between(cls, saved: Mapping[str, Shape], own: Mapping[str, Shape | None]) -> "Mismatch":
+        """Compare a file's shapes with a model's. A lazy tensor, whose shape is None, takes any."""
+        return cls(
+            [key for key in own if key not in saved],
+            [key for key in saved if key not in own],
+            {
+                k: (saved[k], shape)
+                for k, shape in own.items()
+                if shape is not None and saved.get(k, shape) != shape
+            },
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.misshapen)
+
+    @property
+    def keys(self) -> list[str]:
+        """Every key that does not fit, as a path in the file."""
+        return [join_path(self.path, key) for key in (*self.missing, *self.unexpected, *self.misshapen)]
+
+    @property
+    def summary(self) -> str:
+        shapes = [f"{key} is {list(has)}, not {list(wants)}" for key, (has, wants) in self.misshapen.items()]
+        groups = {"missing": self.missing, "unexpected": self.unexpected, "misshapen": shapes}
+        return "; ".join(
+            f"{count(len(keys), f'{label} key')} ({listing(keys, 2)})"
+            for label, keys in groups.items()
+            if keys
+        )
+
+    @property
+    def remedy(self) -> str:
+        return self.cause or "Check that this is the model that was trained, with the same arguments."
+
+    def error(self, model_name: str) -> SbnconvError:
+        return SbnconvError(f"the weights do not fit {model_name}: {self.summary}. {self.remedy}")
+
+
+def extra_prefix(longer: Collection[str], shorter: Collection[str]) -> str | None:
+    """Find the prefix whose removal turns most of the `longer` keys into `shorter` ones."""
+    wanted = set(shorter)
+    hits: dict[str, int] = {}
+    for key in longer:
+        for dot, char in enumerate(key):
+            if char == "." and key[dot + 1 :] in wanted:
+                hits[key[:dot]] = hits.get(key[:dot], 0) + 1
+    best = max(hits, key=hits.__getitem__, default=None)
+    return best if best is not None and hits[best] > len(longer) / 2 else None

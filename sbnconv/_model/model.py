@@ -1,0 +1,146 @@
+"""`Model`: a live model, loaded once, with what was learnt while loading it. Loading runs no data."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from sbnconv import _progress
+from sbnconv._checkpoint import count_devices, read_array
+from sbnconv._errors import naming
+from sbnconv._layers import Contents, Layer, find_layers, prefix_remover, unwrap
+from sbnconv._model.mismatch import Mismatch
+from sbnconv._question import Unknown
+from sbnconv._report import Architecture, FileReport, Note, Report
+from sbnconv._source import InputConfig, Source, as_call
+from sbnconv._text import join_path
+
+if TYPE_CHECKING:
+    from sbnconv._runtime.torch_runner import TorchRunner
+
+
+@dataclass
+class Model:
+    """A model and what is known about it.
+
+    Attributes:
+        module: An nn.Module without its wrappers, a ScriptModule or an ExportedProgram.
+        contents: The file that it came from, under the key that was taken. None for a live model.
+        example: A Python caller's example inputs.
+        architecture: How it was built, unless the file or transformers did that.
+        config: What its config, or its library, says about its input.
+        notes: Remarks for the report.
+        unknowns: What was only proposed. A job that writes anything must ask for these first.
+        mismatch: The keys that did not fit. Unless there are none, the model must not be run.
+        file_keys: If it was built, each tensor's key in the file, by the model's key.
+        metadata: What its library's own tools expect to find in an ONNX file.
+        prepare_for_onnx: Makes the module return what those tools expect.
+    """
+
+    module: Any
+    contents: Contents | None = None
+    example: object = None
+    architecture: Architecture | None = None
+    config: InputConfig = field(default_factory=InputConfig)
+    notes: list[Note] = field(default_factory=list)
+    unknowns: list[Unknown] = field(default_factory=list)
+    mismatch: Mismatch = field(default_factory=Mismatch)
+    file_keys: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    prepare_for_onnx: Callable[[], None] = lambda: None
+
+    @cached_property
+    def runner(self) -> "TorchRunner":
+        import torch
+
+        from sbnconv._runtime.torch_runner import TorchRunner
+
+        module = self.module if isinstance(self.module, torch.nn.Module) else self.module.module()
+        example = None if self.example is None else as_call(self.example)
+        return TorchRunner(module, example, is_owned=self.contents is not None)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """Its BatchNorm layers, with the tensors that they held when this was first read."""
+        return find_layers({"": self.runner.module})
+
+    @cached_property
+    def saved(self) -> dict[Layer, list[Layer]]:
+        """For each of `layers`, the file's layers that it came from: several, if it has several names."""
+        if self.contents is None:
+            return {layer: [] for layer in self.layers}
+        root = self.contents.weights.name
+        in_file = [
+            each for each in self.contents.layers if each.places[0].root == root and each.has_statistics
+        ]
+        by_key = {join_path(place.path, "running_mean"): each for each in in_file for place in each.places}
+        by_name: dict[str, list[Layer]] = defaultdict(list)
+        for each, names in _bare_names(in_file).items():
+            for name in names:
+                by_name[name].append(each)
+        saved = {}
+        for layer, names in _bare_names(self.layers).items():
+            keys = [self.file_keys.get(join_path(place.path, "running_mean")) for place in layer.places]
+            own = [by_key[key] for key in keys if key in by_key]
+            own = own or [each for name in names for each in by_name[name]]
+            if not own and layer.has_statistics:  # The model has renamed its keys on loading.
+                alike = [each for each in in_file if _have_same_statistics(layer, each)]
+                own = alike if len(alike) == 1 else []
+            saved[layer] = list(dict.fromkeys(own))
+        return saved
+
+    def report(self, command: str) -> Report:
+        """Start a job's report with what is known of the input."""
+        file, devices = FileReport(None, "module"), {}
+        if self.contents is not None:
+            file = FileReport(str(self.contents.path), self.contents.checkpoint.format.name)
+            devices = count_devices(self.contents.checkpoint.root)
+        return Report(
+            command=command, input=file, devices=devices, architecture=self.architecture, notes=[*self.notes]
+        )
+
+
+def load_model(source: Source, contents: Contents | None = None, *, strict: bool = True) -> Model:
+    """Load the model in a checkpoint, or build one and give it the checkpoint's weights.
+
+    Args:
+        source: What the user said. A live module is taken as it is.
+        contents: The file, if it is open already. Its tree is not changed, and its key counts.
+        strict: Raise if the weights do not fit, instead of giving a model with a `mismatch`.
+
+    Raises:
+        Question: Something is lacking without which no model can be built.
+        UnloadableWeights: The model was built, but the tensors cannot be read or given to it.
+    """
+    if source.path is None:
+        return Model(unwrap(source.target), example=source.example)
+    with naming(source.path), _progress.task("Loading the model"):
+        contents = contents or Contents(source.path, source.key)
+        from sbnconv._model.loading import load_file
+
+        return load_file(source, contents, strict=strict)
+
+
+@contextmanager
+def open_model(source: Source, contents: Contents | None = None, *, strict: bool = True) -> Iterator[Model]:
+    """Load the model, and keep its runner open: in eval mode, and with the caller's own tensors untouched."""
+    model = load_model(source, contents, strict=strict)
+    with model.runner.opened():
+        yield model
+
+
+def _bare_names(layers: list[Layer]) -> dict[Layer, list[str]]:
+    remove = prefix_remover([f"{place.path}.weight" for layer in layers for place in layer.places])
+    return {layer: [remove(place.path) for place in layer.places] for layer in layers}
+
+
+def _have_same_statistics(live: Layer, saved: Layer) -> bool:
+    import numpy as np
+
+    def are_equal(role: str) -> bool:
+        values, stored = live.tensors[role].detach().cpu().double().numpy(), read_array(saved.tensors[role])
+        return stored is not None and np.array_equal(values.ravel(), stored.ravel(), equal_nan=True)
+
+    return live.channels == saved.channels and are_equal("running_mean") and are_equal("running_var")

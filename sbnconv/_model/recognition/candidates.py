@@ -1,0 +1,210 @@
+"""Names the library models that a set of weights may belong to. Keys only ever propose a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from sbnconv._caller import option
+from sbnconv._checkpoint import WeightSet
+from sbnconv._layers import Contents
+from sbnconv._model.recognition.index import LibraryModel
+from sbnconv._model.recognition.keys import Shape, shapes_of
+from sbnconv._model.recognition.matching import Holding, Match, best_matches
+from sbnconv._model.recognition.record import Record, read_record, spelling_of
+from sbnconv._question import Unknown
+from sbnconv._report import Architecture
+from sbnconv._text import count, listing, shell_line
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`spec` is what `--model` takes, and `arguments` are those that differ from its defaults."""
+
+    spec: str
+    arguments: Mapping[str, object] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return str(Architecture(self.spec, dict(self.arguments)))
+
+    @property
+    def library(self) -> str:
+        return self.spec.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.spec.rpartition(":")[2]
+
+    @property
+    def flags(self) -> str:
+        """`--model timm:resnet18 --model-arg num_classes=10`, quoted for a shell."""
+        words = ["--model", self.spec]
+        for name, value in self.arguments.items():
+            words += ["--model-arg", f"{name}={value!r}"]
+        return shell_line(words)
+
+    @property
+    def is_headless(self) -> bool:
+        return self.arguments.get("num_classes") == 0 or "classifier" in self.arguments
+
+    @property
+    def is_altered(self) -> bool:
+        """Whether layers are replaced after building, since torchvision has no such argument."""
+        altered = {"in_chans", "aux_classes"} & self.arguments.keys()
+        return self.library == "torchvision" and (bool(altered) or self.is_headless)
+
+
+@dataclass(frozen=True)
+class Recognition:
+    """The models whose keys and shapes are exactly those of the weights. None has been built.
+
+    Attributes:
+        variants: In groups that compute the same. The likeliest come first.
+        is_decided: Whether the first group is the only one, the one on record, or by far the usual one.
+        wrapper: The path under which a module of the owner's holds the model, such as Lightning's `model`.
+        is_named: Whether the file itself says that it holds the first, with no wrapper around it.
+    """
+
+    variants: list[list[Candidate]]
+    is_decided: bool
+    wrapper: str = ""
+    is_named: bool = False
+
+    @property
+    def choices(self) -> list[Candidate]:
+        """The one proposal, or the common look-alikes that the weights leave open."""
+        return [twins[0] for twins in (self.variants[:1] if self.is_decided else self.variants)]
+
+    @property
+    def summary(self) -> str:
+        """`torchvision:resnet18(num_classes=10)`, or several joined by "or"."""
+        return " or ".join(map(str, self.choices))
+
+    @property
+    def architecture(self) -> Architecture:
+        first = self.variants[0][0]
+        return Architecture(first.spec, dict(first.arguments), self.alternatives_to(first.spec))
+
+    @property
+    def unknowns(self) -> list[Unknown]:
+        """The question about the model. There is none if the file names it."""
+        if self.is_named:
+            return []
+        first, *others = (each.spec for each in self.choices)
+        reason = "The keys and shapes fit, but weights do not show strides, pooling or activations."
+        if others:
+            reason = f"The keys and shapes also fit {listing(others, 6)}, with other strides, padding or eps."
+        if self.wrapper:
+            reason += f" {wrapper_reason(self.wrapper)}"
+        own = option("--model FILE.py", "model='FILE.py'")
+        return [Unknown("--model", first, f"{reason} For a model that you changed, pass {own}.")]
+
+    def alternatives_to(self, spec: str) -> list[str]:
+        return [each.spec for twins in self.variants for each in twins if each.spec != spec]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Weights that are in part those of a library's model, or that were its weights before folding.
+
+    Attributes:
+        matches: Each place where the model is. The first is described.
+        shapes: All of the file's, by key.
+    """
+
+    matches: list[Match]
+    shapes: Mapping[str, Shape]
+
+    @property
+    def match(self) -> Match:
+        return self.matches[0]
+
+    @property
+    def candidate(self) -> Candidate:
+        twins = _variants(self.match)[0]
+        # Most people take a backbone from torchvision, which cannot give it other input channels.
+        plain = (each for each in twins if each.library == "torchvision" and "in_chans" not in each.arguments)
+        return next(plain, twins[0])
+
+    @property
+    def summary(self) -> str:
+        """`the body of torchvision:resnet18 under backbone, beside 2 other tensors (head.weight, ...)`."""
+        text = f"the body of {self.candidate.spec}" if self.candidate.is_headless else self.candidate.spec
+        others = [twins[0].spec for twins in _variants(self.match)[1:]]
+        if others and not self.match.layout.has_usual:
+            text += f" (or {listing(others)})"
+        if self.match.is_folded:
+            text += " with its BatchNorm folded in"
+        if self.match.holding is Holding.NUMBERED:
+            text += " in a Sequential"
+        if paths := list(dict.fromkeys(match.path for match in self.matches if match.path)):
+            text += f" under {listing(paths)}"
+        if self.match.rest and len(paths) < 2:
+            text += f", beside {count(len(self.match.rest), 'other tensor')} ({listing(self.match.rest, 2)})"
+        return text
+
+
+def wrapper_reason(path: str) -> str:
+    return (
+        f"The weights were saved as `{path}` of another module, whose own forward may scale the inputs or "
+        "change the outputs."
+    )
+
+
+def recognise(contents: Contents, weights: WeightSet) -> Recognition | Part | None:
+    """Look up the keys and shapes of `weights`, one of the sets in `contents`.
+
+    Returns:
+        A Recognition if they are all a library model's, a Part if some are, and otherwise None.
+    """
+    found = recognise_shapes(shapes_of(weights))
+    if not isinstance(found, Recognition):
+        return found
+    if contents.checkpoint.may_be_incomplete:  # Half of a classifier looks like one with fewer classes.
+        variants = [[Candidate(each.spec) for each in twins] for twins in found.variants]
+        found = replace(found, variants=variants)
+    return _as_recorded(found, read_record(contents))
+
+
+def recognise_shapes(shapes: Mapping[str, Shape]) -> Recognition | Part | None:
+    matches = best_matches(shapes)
+    if not matches:
+        return None
+    first = matches[0]
+    if first.rest or first.is_folded or first.holding is not Holding.ITSELF:
+        return Part(matches, shapes)
+    variants = [twins for match in matches for twins in _variants(match)]
+    return Recognition(variants, len(matches) == 1 and first.layout.has_usual, first.path)
+
+
+def _as_recorded(found: Recognition, record: Record) -> Recognition:
+    """Put the look-alike that the record names first. The file's own word counts for more than a setting."""
+    for names in (record.own_names, record.names):
+        spellings = {each.spec: spelling_of(each.name, names) for twins in found.variants for each in twins}
+        named = [twins for twins in found.variants if any(spellings[each.spec] for each in twins)]
+        if len(named) == 1:
+            break
+    else:
+        return found
+
+    def precedence(candidate: Candidate) -> tuple[bool, bool]:
+        spelling = spellings[candidate.spec] or ""
+        # Only timm's names have tags.
+        is_timms = "timm" in spelling or spelling.startswith(f"{candidate.name}.") or bool(record.timm)
+        return not spelling, is_timms and candidate.library != "timm"
+
+    variants = [sorted(named[0], key=precedence), *(each for each in found.variants if each is not named[0])]
+    is_wrapped = found.wrapper not in ("", record.config.get("model_type") == "timm_wrapper" and "timm_model")
+    return Recognition(variants, True, found.wrapper, is_named=names is record.own_names and not is_wrapped)
+
+
+def _variants(match: Match) -> list[list[Candidate]]:
+    """List the models with these keys and shapes, in groups that compute the same, the likeliest first."""
+    groups = [[_candidate(model, match.values) for model in twins] for twins in match.layout.variants]
+    return [sorted(twins, key=lambda candidate: candidate.is_altered) for twins in groups]
+
+
+def _candidate(model: LibraryModel, values: Mapping[str, int]) -> Candidate:
+    defaults = dict(model.defaults)
+    if "num_classes" in values:  # auxiliary heads follow the main one
+        defaults["aux_classes"] = values["num_classes"]
+    changed = {name: value for name, value in values.items() if value != defaults.get(name)}
+    return Candidate(model.spec, dict(sorted((changed | model.arguments).items(), reverse=True)))

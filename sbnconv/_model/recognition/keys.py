@@ -1,0 +1,105 @@
+"""What a state_dict's keys mean beyond their model: leftovers, masks, copies, and older names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from sbnconv._checkpoint import Tensor, WeightSet
+from sbnconv._layers import prefix_remover, state_dict_of
+from sbnconv._text import join_path
+
+Shape = tuple[int, ...]
+
+# What FLOP counters leave on every module, and the sums that synchronised layers keep for training.
+_SCRATCH = ("total_ops", "total_params", "_tmp_running_mean", "_tmp_running_var", "_running_iter")
+# Of torch's AveragedModel, and of ema-pytorch.
+_STEP_COUNTERS = ("n_averaged", "initted", "step")
+_AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?|avg)(?![a-z])|emamodel|modelema", re.IGNORECASE)
+_MAX_COPY_DEPTH = 3
+# All of `ce_loss`, `loss_fn` or `criterion`. Of `loss_ce`, which might be a head, only weights of classes.
+_LOSS = re.compile(
+    r"(\w+_)?(loss(es)?|criteri(on|a))(_?(fn|func|function|module))?\.|(loss|criterion)_\w+\.(pos_)?weight$",
+    re.IGNORECASE,
+)
+
+# torchvision's published files still have these.
+_OLD_DENSENET = re.compile(r"(\.denselayer\d+\.(?:norm|conv))\.([12])\.")
+_OLD_DETECTORS: dict[re.Pattern[str], Callable[[re.Match[str]], str]] = {
+    re.compile(r"(fpn\.(?:inner|layer)_blocks\.\d+\.)(?=[wb])"): lambda old: f"{old[1]}0.",
+    re.compile(r"rpn\.head\.conv\.(?=[wb])"): lambda _: "rpn.head.conv.0.0.",
+    re.compile(r"mask_head\.mask_fcn(\d)\."): lambda old: f"mask_head.{int(old[1]) - 1}.0.",
+    re.compile(r"_head\.conv\.(\d)\.(?=[wb])"): lambda old: f"_head.conv.{int(old[1]) // 2}.0.",
+}
+
+
+def state_tensors(weights: WeightSet) -> dict[str, Tensor]:
+    """Take the state_dict that `weights` is, or that it would give if it is a pickled model."""
+    entries = state_dict_of(weights.node) if weights.kind == "model" else weights.tensors
+    return {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+
+
+def unwrapper(keys: Collection[str]) -> Callable[[str], str]:
+    """Make what takes the prefixes of DataParallel, DDP, AveragedModel and `torch.compile` off these keys."""
+    return prefix_remover([key for key in keys if not is_leftover(key)])
+
+
+def shapes_of(weights: WeightSet) -> dict[str, Shape]:
+    """Give each tensor's shape by its plain key, as if no wrapper or pruning had been there."""
+    tensors = state_tensors(weights)
+    unwrap = unwrapper(tensors)
+    shapes = {unwrap(key): tensor.shape for key, tensor in tensors.items()}
+    for key in pruned_keys(shapes):
+        shapes[key] = shapes.pop(f"{key}_orig")
+        del shapes[f"{key}_mask"]
+    return shapes
+
+
+def pruned_keys(keys: Collection[str]) -> list[str]:
+    """Find the tensors that `torch.nn.utils.prune` keeps as `KEY_orig` and `KEY_mask`."""
+    stems = (key.removesuffix("_orig") for key in keys if key.endswith("_orig"))
+    return [stem for stem in stems if f"{stem}_mask" in keys and stem not in keys]
+
+
+def copy_keys(weights: WeightSet) -> list[str]:
+    """Give the `--key` of each copy, if a state_dict holds a model and its average. That comes first."""
+    tensors = {key: tensor for key, tensor in weights.tensors.items() if tensor.shape}
+    below: dict[str, set[tuple[str, Shape]]] = defaultdict(set)
+    for key, tensor in tensors.items():
+        parts = key.split(".", _MAX_COPY_DEPTH)
+        for depth in range(1, len(parts)):
+            below[".".join(parts[:depth])].add((".".join(parts[depth:]), tensor.shape))
+    alike: dict[frozenset[tuple[str, Shape]], list[str]] = defaultdict(list)
+    for path, shapes in below.items():
+        alike[frozenset(shapes)].append(path)
+    for shared, paths in alike.items():
+        if len(paths) > 1 and len(shared) * len(paths) > 0.8 * len(tensors) and any(map(is_average, paths)):
+            return [join_path(weights.name, path) for path in sorted(paths, key=is_average, reverse=True)]
+    return []
+
+
+def is_average(path: str) -> bool:
+    """Whether a set of weights is named like a moving average: `ema`, `state_dict_ema`, `swa_model`."""
+    return _AVERAGE.search(path) is not None and "online" not in path
+
+
+def is_batch_counter(key: str) -> bool:
+    """Older releases and frozen layers have none, so it says nothing about the architecture."""
+    return key.endswith("num_batches_tracked")
+
+
+def is_leftover(key: str) -> bool:
+    """Whether the key cannot affect the outputs of a model that lacks it."""
+    return key in _STEP_COUNTERS or key.rpartition(".")[2] in _SCRATCH or _LOSS.match(key) is not None
+
+
+def densenet_key(key: str) -> str:
+    """Today's name for `norm.1` and its kin. torchvision renames them only in files that it downloads."""
+    return _OLD_DENSENET.sub(r"\1\2.", key) if "denselayer" in key else key
+
+
+def current_key(key: str) -> str:
+    """Today's name for a key of an older torchvision. Its detectors rename theirs as they load."""
+    if "head." in key or "fpn." in key:
+        for pattern, replacement in _OLD_DETECTORS.items():
+            key = pattern.sub(replacement, key)
+    return densenet_key(key)

@@ -1,0 +1,359 @@
+"""Gives a file's weights to a model, through prefixes, leftovers, pruning masks and module versions."""
+
+import inspect
+import logging
+import os
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from sbnconv._caller import option
+from sbnconv._checkpoint import Tensor, WeightSet, copy_tree, entries_of, plain_tensor
+from sbnconv._errors import SbnconvError, describe
+from sbnconv._layers import ROLES, attributes, children, class_name, find_modules, renamed_keys
+from sbnconv._log import quiet
+from sbnconv._model.mismatch import FOLDED, Mismatch, UnloadableWeights, extra_prefix
+from sbnconv._model.pickled import materialise, trust_option
+from sbnconv._model.recognition.keys import (
+    Shape,
+    densenet_key,
+    is_batch_counter,
+    is_leftover,
+    pruned_keys,
+    state_tensors,
+    unwrapper,
+)
+from sbnconv._model.trust import unreviewed_names
+from sbnconv._report import Note
+from sbnconv._text import count, join_path, listing, shell_word
+
+logger = logging.getLogger(__name__)
+
+State = Mapping[str, Any]
+Versions = dict[str, dict[str, object]]
+
+_REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
+# What scripts change in torch's layers after building them, and no tensor shows.
+_LAYER_SETTINGS = ("eps", "stride", "padding", "dilation", "ceil_mode", "negative_slope", "padding_mode")
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What came of giving the weights to one model.
+
+    Attributes:
+        mismatch: What did not fit. Unless that is nothing, the model must not be run.
+        notes: A remark for each difference that does not stop the load.
+        file_keys: The key in the file of each tensor, by the model's key.
+        wrapper: The path under which the file holds the model, beyond DDP's and its kin's. Usually "".
+    """
+
+    mismatch: Mismatch
+    notes: list[Note]
+    file_keys: dict[str, str]
+    wrapper: str
+
+
+class FileWeights:
+    """One set of weights, read once for however many models are tried.
+
+    Args:
+        weights: A state_dict, or a pickled model whose tensors are taken. It is not changed.
+        trust: Whether a module's extra state may import and run code.
+    """
+
+    def __init__(self, weights: WeightSet, *, trust: bool) -> None:
+        self._set = weights
+        self._trust = trust
+        self._tensors = state_tensors(weights)
+        self._unwrap = unwrapper(self._tensors)
+        self._bare = renamed_keys(self._tensors, self._unwrap)
+        self.keys = [key for key in self._bare.values() if not is_leftover(key)]
+        shared = os.path.commonprefix(self.keys).split(".")[:-1]  # noqa: RUF071
+        self._prefixes = ["".join(f"{part}." for part in shared[:depth]) for depth in range(len(shared) + 1)]
+
+    def prefix_for(self, own_keys: Collection[str]) -> str:
+        """Find what every key has in front of a model's own, such as Lightning's `model.`."""
+        return max(
+            self._prefixes,
+            key=lambda prefix: sum(densenet_key(key.removeprefix(prefix)) in own_keys for key in self.keys),
+        )
+
+    def shapes_for(self, own_keys: Collection[str]) -> dict[str, Shape]:
+        """Give the shapes that a model with these keys should have, batch counters aside."""
+        names, _ = self._names(own_keys)
+        return {name: self._tensors[key].shape for name, key in names.items() if not is_batch_counter(name)}
+
+    def load_into(self, model: torch.nn.Module) -> Loading:
+        """Load what fits through the model's own `load_state_dict`, so that it migrates old keys."""
+        own = model.state_dict(keep_vars=True)
+        own_keys = {bare: key for key, bare in renamed_keys(own, unwrapper(own)).items()}
+        prefix = self.prefix_for(own_keys)
+        names, masks = self._names(own_keys)
+        file_keys = {own_keys.get(name, name): key for name, key in names.items()}
+        state = {name: self.values[key] for name, key in file_keys.items()}
+        state |= {own_keys[name]: state[own_keys[name]] * self.values[key] for name, key in masks.items()}
+        state |= self._other_state(prefix, own_keys)
+        # safetensors and whole models record no versions, and some modules refuse to load without theirs.
+        saved = self._saved_versions(prefix)
+        versions = [saved] if saved else [saved, _current_versions(own, state)]
+        logger.debug("Loading %s into a %s", count(len(state), "tensor"), type(model).__name__)
+        with quiet():
+            mismatch = _load(model, state, versions)
+        notes = []
+        used = {*file_keys.values(), *masks.values()}
+        if unused := [key for key in self._tensors if key not in used and not is_batch_counter(key)]:
+            text = f"Set aside {count(len(unused), 'key')} that cannot affect the outputs: {listing(unused)}."
+            notes.append(Note("keys-set-aside", text))
+        if narrowed := [key for key, value in state.items() if _loses_digits(value, own.get(key))]:
+            text = f"Rounded {count(len(narrowed), 'tensor')} to the model's {own[narrowed[0]].dtype}."
+            notes.append(Note("rounded-weights", text))
+        if mismatch:
+            mismatch = replace(
+                mismatch,
+                unexpected=[file_keys.get(key, key) for key in mismatch.unexpected],
+                misshapen={file_keys[key]: shapes for key, shapes in mismatch.misshapen.items()},
+                path=self._set.name,
+                cause=self._cause(mismatch, model, state, file_keys),
+            )
+        elif self._set.kind == "model":
+            notes += self._follow_saved_layers(model, prefix)
+        return Loading(mismatch, notes, file_keys, prefix[:-1])
+
+    @cached_property
+    def values(self) -> dict[str, torch.Tensor]:
+        """The tensors, by the file's keys."""
+        plain = {key: plain_tensor(tensor) for key, tensor in self._tensors.items()}
+        if empty := [key for key, tensor in plain.items() if tensor.view is None]:
+            first = self._tensors[empty[0]]
+            raise UnloadableWeights(
+                f"the file has no plain values for {listing(empty)} ({first.subclass or first.form}). "
+                "Save a full state_dict of ordinary tensors."
+            )
+        if names := unreviewed_names(plain, {}):
+            raise UnloadableWeights(
+                f"its tensors carry code with them ({', '.join(names)}). Save plain tensors instead."
+            )
+        return _materialised(plain)
+
+    def _names(self, own_keys: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+        """Give the file's key for each of a model's, without leftovers that it lacks. Then those of masks."""
+        prefix = self.prefix_for(own_keys)
+        names = {}
+        for key, bare in self._bare.items():
+            name = bare.removeprefix(prefix)
+            if name not in own_keys and densenet_key(name) in own_keys:
+                name = densenet_key(name)
+            is_own = name in own_keys and bare.startswith(prefix)
+            # A frozen layer has no counter.
+            is_spare = (
+                is_batch_counter(name) and join_path(name.rpartition(".")[0], "running_mean") in own_keys
+            )
+            if is_own or not (is_spare or is_leftover(bare) or is_leftover(name)):
+                names[name] = key
+        masks = {}
+        for name in pruned_keys(names):
+            values, mask = (self._tensors[names[f"{name}_{part}"]] for part in ("orig", "mask"))
+            if name in own_keys and values.shape == mask.shape:
+                names[name], masks[name] = names.pop(f"{name}_orig"), names.pop(f"{name}_mask")
+        return names, masks
+
+    def _module_path(self, path: str, prefix: str) -> str:
+        return f"{self._unwrap(path)}.".removeprefix(prefix)[:-1]
+
+    def _other_state(self, prefix: str, own_keys: Mapping[str, str]) -> dict[str, Any]:
+        """Take the entries that are no tensors, such as `_extra_state`, where the model has their keys."""
+        nodes = {}
+        for key, node in ({} if self._set.kind == "model" else self._set.entries).items():
+            name = self._unwrap(key).removeprefix(prefix)
+            if name in own_keys and not isinstance(node, Tensor):
+                nodes[own_keys[name]] = node
+        if not self._trust and (names := unreviewed_names(nodes, {})):
+            raise UnloadableWeights(
+                f"loading {listing(nodes)} would import and run code that sbnconv has not reviewed: "
+                f"{', '.join(names)}. Pass {trust_option()} if you trust the file."
+            )
+        return _materialised(nodes) if nodes else {}
+
+    def _saved_versions(self, prefix: str) -> Versions:
+        """Read the versions that decide how old keys migrate, and whether a counter may be absent."""
+        versions: Versions = {}
+        own = self._set.prefix
+        for path, entry in (self._set.metadata or {}).items():
+            version = (entries_of(entry) or {}).get("version")
+            if isinstance(path, str) and isinstance(version, int) and f"{path}.".startswith(own):
+                versions[self._module_path(path[len(own) :], prefix)] = {"version": version}
+        return versions
+
+    def _follow_saved_layers(self, model: torch.nn.Module, prefix: str) -> list[Note]:
+        """Make torch's layers as a whole saved model has them, since that shows what its tensors cannot."""
+        built = dict(model.named_modules(remove_duplicate=False))
+        changed = []
+        for found in find_modules({"": self._set.node}):
+            path = self._module_path(found.name, prefix)
+            layer = built.get(path)
+            if layer is None or children(found.module) or not type(layer).__module__.startswith("torch.nn."):
+                continue
+            ours, theirs = class_name(layer), class_name(found.module)
+            if (
+                ours != theirs
+                and theirs.startswith("torch.nn.")
+                and not (layer.state_dict() or "Drop" in ours)
+            ):
+                raise SbnconvError(
+                    f"the saved model has a {theirs.rpartition('.')[2]} at {path}, where this one has a "
+                    f"{type(layer).__name__}. Name the code that builds it as it was saved."
+                )
+            for name, value in attributes(found.module).items():
+                is_plain = isinstance(value, str | int | float | tuple) and not unreviewed_names(value, {})
+                if name in _LAYER_SETTINGS and is_plain and getattr(layer, name, value) != value:
+                    setattr(layer, name, value)
+                    changed.append(f"{path}.{name}={value}")
+        return [Note("saved-settings", f"Took {listing(changed)} from the saved model.")] if changed else []
+
+    def _cause(
+        self, mismatch: Mismatch, model: torch.nn.Module, state: State, keys: Mapping[str, str]
+    ) -> str:
+        """Explain a mismatch, given by the model's keys, if it is of a known kind."""
+        missing, unexpected = mismatch.missing, mismatch.unexpected
+        if unexpected and set(unexpected) <= _old_instance_statistics(model, state):
+            return (
+                "These are InstanceNorm's running statistics, which torch kept and used until 0.4. "
+                "To use them, build those layers with track_running_stats=True. If the model was run without "
+                "them, delete those keys."
+            )
+        if _looks_folded(missing, unexpected, state):
+            return FOLDED
+        if extra := extra_prefix(unexpected, missing):
+            inside = next(key for key in unexpected if key.startswith(f"{extra}."))
+            key = join_path(self._set.name, keys.get(inside, inside).removesuffix(inside[len(extra) :]))
+            return (
+                f"The file has it as `{extra}` of a larger model. Name that model, or take this part alone "
+                f"with {key_option(key)}."
+            )
+        if lacking := extra_prefix(missing, unexpected):
+            return f"The file has only the model's `{lacking}`: name what builds that part."
+        if any(key.endswith(_REPARAMETRISED) for key in unexpected):
+            return "It was saved with a weight norm or spectral norm: apply the same when building the model."
+        return ""
+
+
+def key_option(key: str) -> str:
+    return option(f"--key {shell_word(key)}", f"key={key!r}")
+
+
+def shapes_in(model: torch.nn.Module) -> dict[str, Shape | None]:
+    """Give each shape by its key without wrappers, batch counters aside. A lazy tensor's is None."""
+    state = model.state_dict(keep_vars=True)
+    unwrap = unwrapper(state)
+    tensors = {
+        key: value for key, value in state.items() if torch.is_tensor(value) and not is_batch_counter(key)
+    }
+    return {unwrap(key): tuple(value.shape) if _has_shape(value) else None for key, value in tensors.items()}
+
+
+def _load(model: torch.nn.Module, state: State, versions: list[Versions]) -> Mismatch:
+    """Load what fits, trying each of `versions` as the `_metadata`."""
+    # The model has the first word: an observer, for one, takes on the shapes that it is given.
+    for attempt in versions:
+        with suppress(Exception):
+            if not getattr(_call_load(model, state, attempt, strict=True), "missing_keys", None):
+                return Mismatch()
+    own = model.state_dict(keep_vars=True)
+    wrong = {
+        key: (tuple(value.shape), tuple(own[key].shape))
+        for key, value in state.items()
+        if torch.is_tensor(value) and _has_shape(own.get(key)) and not _shape_fits(value, own[key])
+    }
+    old = _old_instance_statistics(model, state)  # torch refuses these even without `strict`.
+    try:
+        rest = {key: value for key, value in state.items() if key not in wrong and key not in old}
+        result = _call_load(model, rest, versions[-1], strict=False)
+        missing, unexpected = result.missing_keys, [*result.unexpected_keys, *sorted(old)]
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400] or describe(error)
+        raise UnloadableWeights(
+            f"the model refuses the weights ({cause}). Check that it is theirs."
+        ) from error
+    # safetensors stores a tied weight under one of its names only.
+    filled = {id(own[key]) for key in state if key in own}
+    return Mismatch(
+        [key for key in missing if key not in own or id(own[key]) not in filled], unexpected, wrong
+    )
+
+
+def _call_load(model: torch.nn.Module, state: State, versions: Versions, *, strict: bool) -> Any:
+    copy = OrderedDict(state)
+    copy._metadata = {path: dict(entry) for path, entry in versions.items()}  # type: ignore[attr-defined]
+    # A model's own `load_state_dict` may take fewer arguments than torch's.
+    takes_strict = "strict" in inspect.signature(model.load_state_dict).parameters
+    options = {"strict": strict} if takes_strict or not strict else {}
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        options["assign"] = True
+    return model.load_state_dict(copy, **options)
+
+
+def _has_shape(value: object) -> bool:
+    return torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+
+
+def _shape_fits(saved: torch.Tensor, own: torch.Tensor) -> bool:
+    # torch itself reads a one-element vector into a scalar, for files from before 0.4.
+    return saved.shape == own.shape or (own.dim() == 0 and saved.shape == (1,))
+
+
+def _loses_digits(saved: Any, own: Any) -> bool:
+    are_floats = all(torch.is_tensor(each) and each.is_floating_point() for each in (saved, own))
+    return are_floats and torch.finfo(own.dtype).eps > torch.finfo(saved.dtype).eps
+
+
+def _materialised(nodes: State) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = materialise(copy_tree(nodes))
+    except SbnconvError as error:
+        raise UnloadableWeights(*error.args) from error
+    except Exception as error:
+        raise UnloadableWeights(
+            f"torch cannot rebuild its tensors ({describe(error)}). Save it again."
+        ) from error
+    return values
+
+
+def _current_versions(own: State, state: State) -> Versions:
+    """Give today's versions to weights that record none, but to layers that predate their counter."""
+    older = {key.rpartition(".")[0] for key in own.keys() - state.keys() if is_batch_counter(key)}
+    versions: Versions = getattr(own, "_metadata", {})
+    return {path: entry for path, entry in versions.items() if path not in older}
+
+
+def _old_instance_statistics(model: torch.nn.Module, state: State) -> set[str]:
+    """Find the file's statistics for InstanceNorm layers that keep none."""
+    paths = (
+        path
+        for path, layer in model.named_modules()
+        if "InstanceNorm" in type(layer).__name__ and not getattr(layer, "track_running_stats", True)
+    )
+    roles = ("running_mean", "running_var", "num_batches_tracked")
+    return {join_path(path, role) for path in paths for role in roles} & state.keys()
+
+
+def _looks_folded(missing: list[str], unexpected: list[str], state: State) -> bool:
+    """Whether whole BatchNorm layers are absent, and the kernels have the biases that folding leaves."""
+    layers = [key.removesuffix("running_mean") for key in missing if key.endswith("running_mean")]
+    if not layers or any(f"{layer}weight" in state for layer in layers):
+        return False
+    if any(key.endswith("running_mean") for key in unexpected):  # they are there, under other names
+        return False
+    new_biases = sum(key.endswith("bias") and f"{key[:-4]}weight" not in unexpected for key in unexpected)
+    if new_biases > len(layers) / 2:
+        return True
+    # The kernels had biases before, and nothing but the layers is missing.
+    kernels = [key for key, value in state.items() if _has_shape(value) and value.dim() > 2]
+    are_biased = bool(kernels) and all(f"{key.removesuffix('weight')}bias" in state for key in kernels)
+    are_all_gone = not any(key.endswith("running_mean") for key in state)
+    return are_biased and are_all_gone and len(missing) <= len(ROLES) * len(layers) and not unexpected

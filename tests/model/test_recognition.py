@@ -1,0 +1,205 @@
+"""Naming an architecture from keys and shapes alone."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from sbnconv._architectures import Part, Recognition, recognise, recognise_shapes
+from sbnconv._architectures.index import INDEX, all_layouts
+from sbnconv._load.blank import BlankParameters
+from tests.load.support import library_model, prefixed, recognised
+from torch import nn
+
+from sbnconv._layers import Contents
+from sbnconv._report import Architecture
+from tests.helpers import SAMPLES, load, save
+
+
+def blank(spec, **arguments):
+    with torch.device("meta"), BlankParameters():
+        return library_model(spec, **arguments)
+
+
+def shapes(model):
+    return {key: tuple(value.shape) for key, value in model.state_dict().items()}
+
+
+def test_the_index_is_small_and_covers_both_libraries():
+    specs = {model.spec for layout in all_layouts() for twins in layout.variants for model in twins}
+    assert INDEX.stat().st_size < 300_000
+    assert len(specs) > 800
+    assert {"torchvision:r3d_18", "torchvision:raft_large", "timm:levit_128s"} <= specs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spec", "arguments"),
+    [
+        ("torchvision:mobilenet_v2", {"num_classes": 4}),
+        ("torchvision:googlenet", {"aux_logits": False, "init_weights": False}),
+        ("torchvision:fcn_resnet50", {"num_classes": 2, "aux_loss": True, "weights_backbone": None}),
+        ("torchvision:retinanet_resnet50_fpn", {"num_classes": 3, "weights_backbone": None}),
+        ("torchvision:keypointrcnn_resnet50_fpn", {"num_keypoints": 5, "weights_backbone": None}),
+        ("torchvision:r2plus1d_18", {}),
+        ("timm:tresnet_m", {"in_chans": 1, "num_classes": 2}),
+        ("timm:levit_128s", {"num_classes": 0}),
+        ("timm:regnety_002", {"num_classes": 1}),
+    ],
+)
+def test_a_model_and_its_arguments(spec, arguments):
+    found = recognise_shapes(shapes(blank(spec, **arguments)))
+    shown = {name: value for name, value in arguments.items() if "weights" not in name}
+    assert (found.architecture.model, found.architecture.arguments) == (spec, shown)
+    assert found.is_decided
+
+
+def test_twins_are_one_answer_and_rare_kin_are_named():
+    found = recognise_shapes(shapes(blank("timm:resnet50")))
+    others = ["timm:resnet50", "timm:resnetaa50", "timm:resnetblur50"]
+    assert found.architecture == Architecture("torchvision:resnet50", {}, others)
+    assert found.summary == "torchvision:resnet50"
+
+
+def test_the_twin_that_has_the_argument_is_preferred():
+    (choice,) = recognise_shapes(shapes(blank("timm:resnet18", in_chans=1))).choices
+    assert choice.flags == "--model timm:resnet18 --model-arg in_chans=1"
+
+
+@pytest.mark.parametrize("prefix", ["module.", "model.", "_orig_mod.", "module.net._orig_mod.", "a.b.c."])
+def test_prefixes_and_leftovers_are_seen_through(tmp_path, prefix):
+    state = prefixed(prefix, blank("timm:test_resnet").half().state_dict())
+    state |= {"criterion.weight": torch.ones(3), f"{prefix}conv1.total_ops": torch.ones(1)}
+    assert recognised(tmp_path, {"state_dict": state}).summary == "timm:test_resnet"
+
+
+class TestLookAlikes:
+    @pytest.fixture(scope="class")
+    def state(self):
+        return blank("timm:mobilenetv3_small_075").state_dict()
+
+    def test_common_ones_are_left_open(self, tmp_path, state):
+        found = recognised(tmp_path, {"model": state, "arch": "something_else"})
+        assert found.summary == "timm:mobilenetv3_small_075 or timm:tf_mobilenetv3_small_075"
+
+    @pytest.mark.parametrize(
+        "record",
+        [
+            {"arch": "tf_mobilenetv3_small_075"},
+            {"args": argparse.Namespace(model="tf_mobilenetv3_small_075.in1k")},
+            {"hyper_parameters": {"backbone": "hf-hub:timm/tf_mobilenetv3_small_075.in1k"}},
+            {"cfg": {"model": {"name": "TF-MobileNetV3-small-075"}}},
+        ],
+    )
+    def test_the_record_decides(self, tmp_path, state, record):
+        assert (
+            recognised(tmp_path, {"state_dict": state, **record}).summary == "timm:tf_mobilenetv3_small_075"
+        )
+
+    def test_so_does_a_config_beside_it(self, tmp_path, state):
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": "mobilenetv3_small_075"}))
+        assert recognised(tmp_path, state).summary == "timm:mobilenetv3_small_075"
+        (tmp_path / "config.json").write_text("{")
+        assert not recognised(tmp_path, state).is_decided
+
+
+def test_a_detector_s_old_keys():
+    renames = {
+        r"(_blocks\.\d)\.0\.": r"\1.",
+        r"rpn\.head\.conv\.0\.0": "rpn.head.conv",
+        r"mask_head\.(\d)\.0": lambda old: f"mask_head.mask_fcn{int(old[1]) + 1}",
+    }
+    old = shapes(blank("torchvision:maskrcnn_resnet50_fpn", weights_backbone=None))
+    for pattern, replacement in renames.items():
+        old = {re.sub(pattern, replacement, key): shape for key, shape in old.items()}
+    assert "roi_heads.mask_head.mask_fcn4.bias" in old
+    assert recognise_shapes(old).summary == "torchvision:maskrcnn_resnet50_fpn"
+
+
+def test_one_other_shape_or_key_is_not_the_model():
+    whole = shapes(blank("timm:test_resnet"))
+    for key in whole:
+        if not key.endswith("num_batches_tracked"):
+            without = {name: shape for name, shape in whole.items() if name != key}
+            assert not isinstance(recognise_shapes(without), Recognition), key
+            longer = (whole[key][0] + 1, *whole[key][1:])
+            assert not isinstance(recognise_shapes(whole | {key: longer}), Recognition), key
+
+
+def test_strangers_stay_unknown(tmp_path):
+    assert recognised(tmp_path, load(SAMPLES / "shapes.pt").state_dict()) is None
+    assert recognise_shapes(shapes(blank("timm:resnet50_gn"))) is None
+    assert recognise_shapes(shapes(blank("timm:resnet18", base_width=64, channels=(8, 16, 32, 64)))) is None
+
+
+def test_no_public_checkpoint_is_taken_for_a_library_model(public_checkpoints):
+    files = [Contents(path) for path in public_checkpoints.glob("*.*th")]
+    assert len(files) >= 5
+    assert [recognise(contents, contents.weights) for contents in files] == [None] * len(files)
+
+
+@pytest.mark.slow
+class TestParts:
+    def completed(self, part, head=None):
+        """The model of the printed builder, with `head` for the blank that it leaves."""
+        scope = {"head": head}
+        with torch.device("meta"), BlankParameters():
+            exec(part.builder.replace("= ...", "= head").replace(", ...)", ", head)"), scope)
+            return scope.get("build", scope.get("Model"))()
+
+    def assert_builder_fits(self, model, words, head=None):
+        part = recognise_shapes(shapes(model))
+        assert isinstance(part, Part)
+        assert words in part.summary
+        assert shapes(self.completed(part, head)) == shapes(model)
+
+    def test_a_backbone_under_a_head(self):
+        backbone = blank("torchvision:resnet18")
+        backbone.fc = nn.Identity()
+        model = nn.ModuleDict({"net": nn.ModuleDict({"body": backbone}), "head": nn.Linear(512, 3)})
+        self.assert_builder_fits(model, "the body of torchvision:resnet18 under net.body, beside 2 other")
+
+    def test_a_head_replaced_in_place(self):
+        model = blank("torchvision:resnet18")
+        model.fc = nn.Sequential(nn.Linear(512, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        self.assert_builder_fits(model, "the body of torchvision:resnet18, beside 8 other", model.fc)
+
+    def test_children_in_a_sequential(self):
+        body = nn.Sequential(*list(blank("torchvision:resnet34").children())[:-2])
+        self.assert_builder_fits(nn.Sequential(body, nn.Linear(512, 2)), "resnet34 in a Sequential under 0")
+
+    @pytest.mark.parametrize("name", ["mobilenet_v2", "mobilenet_v3_small"])
+    def test_features_under_another_name(self, name):
+        model = nn.ModuleDict({"encoder": blank(f"torchvision:{name}").features, "top": nn.Linear(4, 2)})
+        self.assert_builder_fits(model, f"{name} under encoder")
+
+    @pytest.mark.parametrize("name", ["gloss_head", "loss3_classifier", "loss_head"])
+    def test_a_head_that_is_named_a_little_like_a_loss(self, name):
+        model = nn.ModuleDict({"backbone": blank("timm:test_resnet", num_classes=0), name: nn.Linear(96, 2)})
+        assert f"{name}.bias" in recognise_shapes(shapes(model)).match.rest
+
+    def test_two_copies(self):
+        model = blank("timm:test_resnet")
+        found = recognise_shapes(shapes(nn.ModuleDict({"model": model, "ema": model})))
+        assert found.summary == "timm:test_resnet under model, ema"
+
+    def test_a_key_stays_text_in_the_builder(self):
+        state = shapes(blank("timm:test_resnet")) | {"x\nimport os.a\nraise": (1,)}
+        model = self.completed(recognise_shapes(state), nn.Identity())
+        assert "x\nimport os" in dict(model.named_children())
+
+
+@pytest.mark.slow
+def test_recognition_imports_no_torch(tmp_path):
+    path = save(blank("timm:test_resnet").state_dict(), tmp_path / "in.pt")
+    script = f"""
+import sys, pathlib
+from sbnconv._architectures import recognise
+from sbnconv._layers import Contents
+contents = Contents(pathlib.Path({str(path)!r}))
+print(recognise(contents, contents.weights).summary, {{"torch", "timm"}} & set(sys.modules))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout == "timm:test_resnet set()\n"
