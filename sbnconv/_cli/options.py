@@ -116,6 +116,7 @@ class SourceFlags:
     inputs: Sequence[str] | None
     data: str | None = None
     normalize: str | None = None
+    metric: str | None = None
 
     def parse(self) -> Source:
         flags = dict(vars(self))

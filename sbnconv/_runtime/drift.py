@@ -11,6 +11,8 @@ Array = NDArray[Any]
 
 # Below this a channel is dead, and its ratios are noise. `LayerFit` takes it as a share of the largest.
 _MIN_VARIANCE = 1e-4
+# With fewer samples the noise of sampling cannot be estimated.
+MIN_SAMPLES = 8
 _ROUNDS = 3
 _CLOSE_ENOUGH = 0.25
 _MAX_GAIN = 1000.0

@@ -14,8 +14,9 @@ from sbnconv._torch_compat import DispatchMode, argument_names
 
 STATISTICS = ("running_mean", "running_var")
 
-# Called before a layer normalises, with its input, channels second. It may change the layer's statistics.
-Watcher = Callable[[Layer, torch.Tensor], None]
+# Called before a layer normalises, with its input, channels second. It may change the layer's statistics,
+# or return another input.
+Watcher = Callable[[Layer, torch.Tensor], torch.Tensor | None]
 
 
 class StopForward(BaseException):
@@ -35,6 +36,11 @@ def statistics_of(layer: Layer) -> tuple[Array, Array]:
     """The running mean and variance of a live layer, as float64 vectors."""
     mean, variance = (_vector(getattr(layer.module, role)) for role in STATISTICS)
     return mean, variance
+
+
+def eps_of(layer: Layer) -> float:
+    eps = layer.attributes.get("eps")
+    return eps if isinstance(eps, float) and eps > 0 else 1e-5
 
 
 def set_statistics(layer: Layer, mean: Array, variance: Array) -> None:
@@ -57,10 +63,13 @@ def moments_of(x: torch.Tensor) -> Moments:
 
 
 @contextmanager
-def watching(model: torch.nn.Module, layers: Sequence[Layer], watcher: Watcher) -> Iterator[None]:
+def watching(
+    model: torch.nn.Module, layers: Sequence[Layer], watcher: Watcher
+) -> Iterator[TorchFunctionMode]:
     """Show `watcher` each input of `layers`. Use it while the model's runner is open.
 
-    Meanwhile every module is in eval mode, in which no layer communicates, whatever its class.
+    Meanwhile every module is in eval mode, in which no layer communicates, whatever its class. Another
+    thread that runs the model must enter the mode that this gives.
     """
     with ExitStack() as stack:
         for module in torch.nn.Module.modules(model):
@@ -71,8 +80,8 @@ def watching(model: torch.nn.Module, layers: Sequence[Layer], watcher: Watcher) 
         for layer in layers:
             if not mode.covers(layer):
                 stack.enter_context(layer.module.register_forward_pre_hook(_hook(layer, watcher)))
-        stack.enter_context(mode)
-        yield
+        with mode:
+            yield mode
 
 
 class _Interceptor(TorchFunctionMode):
@@ -93,7 +102,8 @@ class _Interceptor(TorchFunctionMode):
             and (layer := self._by_statistics.get(id(args[1])))
             and args[0].numel()
         ):
-            self._watcher(layer, args[0])
+            x = self._watcher(layer, args[0])
+            args = args if x is None else (x, *args[1:])
         return func(*args, **(kwargs or {}))
 
 
@@ -114,13 +124,15 @@ class BatchNormCalls(DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _hook(layer: Layer, watcher: Watcher) -> Callable[[torch.nn.Module, tuple[Any, ...]], None]:
+def _hook(layer: Layer, watcher: Watcher) -> Callable[[torch.nn.Module, tuple[Any, ...]], Any]:
     """For a layer that does its own arithmetic, as frozen ones do."""
 
-    def hook(_: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    def hook(_: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         x = args[0] if args else None
         if isinstance(x, torch.Tensor) and x.dim() > 1 and x.shape[1] == layer.channels and x.numel():
-            watcher(layer, x)
+            x = watcher(layer, x)
+            return None if x is None else (x, *args[1:])
+        return None
 
     return hook
 

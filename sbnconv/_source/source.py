@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Source:
         inputs: Each `--input`.
         data: A path, `file.py:callable`, a tensor, a tuple or dict of them, a Dataset, or batches.
         normalize: How pixels become numbers.
+        metric: A function of the model that says how good it is, or `file.py:callable`.
         example: A Python caller's example inputs.
     """
 
@@ -46,6 +47,7 @@ class Source:
     inputs: tuple[InputSpec, ...] = ()
     data: object = None
     normalize: Normalization | None = None
+    metric: Callable[[Any], Any] | str | None = None
     example: object = None
 
     @classmethod
@@ -60,6 +62,7 @@ class Source:
         inputs: str | Sequence[object] | None = None,
         data: object = None,
         normalize: str | None = None,
+        metric: Callable[[Any], Any] | str | None = None,
         example: object = None,
     ) -> "Source":
         """Read the arguments as users write them, and refuse what is wrong before anything is loaded."""
@@ -72,8 +75,14 @@ class Source:
             parse_inputs(inputs),
             data,
             None if normalize is None else Normalization.parse(str(normalize)),
+            metric,
             example,
         )
+        if not (metric is None or callable(metric) or _CALLABLE.fullmatch(str(metric))):
+            flag = option("--metric ", "metric=")
+            raise SbnconvError(
+                f"{flag}{metric} does not name a function. Write it like evaluate.py:accuracy."
+            )
         if source.path is None and (model is not None or model_args):
             raise SbnconvError("model= and model_args= build a model for a file. This one is built already.")
         if (path := source.data_path) is not None:
@@ -106,7 +115,11 @@ class Source:
     @property
     def files(self) -> list[Path]:
         """The files and folders that were named. No output may replace one, or anything in one."""
-        named = (_CODE_FILE.fullmatch(each) for each in (self.model, self.data) if isinstance(each, str))
+        named = (
+            _CODE_FILE.fullmatch(each)
+            for each in (self.model, self.data, self.metric)
+            if isinstance(each, str)
+        )
         code = (user_path(parts[1]) for parts in named if parts)
         return [path for path in (self.path, self.data_path, *code) if path is not None]
 
@@ -139,6 +152,8 @@ class Source:
         if name != "convert":
             flags += [("--data", str(self.data) if isinstance(self.data, str | os.PathLike) else None)]
             flags += [("--normalize", str(self.normalize) if self.normalize else None)]
+        if name in ("audit", "recalibrate") and isinstance(self.metric, str):
+            flags += [("--metric", self.metric)]
         flags += [("--input", str(spec)) for spec in self.inputs]
         given = [word for flag, value in flags if value is not None for word in (flag, value)]
         path = f"./{self.path}" if str(self.path).startswith("-") else str(self.path)

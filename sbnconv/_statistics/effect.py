@@ -1,0 +1,283 @@
+"""Records a model's answers on real samples, and judges one set of answers against another."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sbnconv._report import Effect
+from sbnconv._runtime import Outputs
+from sbnconv._runtime.drift import Array
+
+# Of a dense output, such as a segmentation, so many positions are compared in each sample.
+_MAX_POSITIONS = 4096
+_STANDARD_ERRORS = 2
+# A metric is one number, whose noise nothing shows. So this share of it is put down to chance.
+_METRIC_NOISE = 0.01
+# Less than these does not matter: a share of the predictions, and for other outputs of their spread.
+_MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.01, 0.1
+# What the predicted class explains of the scores' variance, above what it would for noise.
+_MIN_SEPARATION = 0.66
+_MIN_MARGIN_GAIN = 1.05
+_MIN_DEGREES_OF_FREEDOM = 16
+# What segmentation masks put where no class counts.
+_IGNORED = 255
+_MAX_ERROR = 1e30
+
+Verdict = Literal["better", "worse", "unknown"]
+
+
+class Answers(NamedTuple):
+    """A model's main output for one batch."""
+
+    # Samples x positions x channels.
+    values: Array
+    # Samples x positions for classes, or else the shape of `values`. None if they fit no output.
+    labels: Array | None
+    samples: int
+
+    @classmethod
+    def of(cls, outputs: Outputs, labels: Array | None, samples: int) -> "Answers":
+        """Take the narrowest output that the labels fit, or else the first."""
+        floats = [each for each in outputs.values() if each.dtype.kind == "f" and each.ndim and each.size]
+        floats = floats or [np.atleast_1d(each) for each in outputs.values() if each.size] or [np.zeros(1)]
+        fitting = filter(None, (_with_labels(each, labels) for each in floats))
+        values, labels = min(
+            fitting, key=lambda pair: pair[0].shape[2], default=(_as_rows(floats[0], 1), None)
+        )
+        kept = slice(None, None, math.ceil(values.shape[1] / _MAX_POSITIONS) | 1)
+        with np.errstate(over="ignore"):
+            values = values[:, kept].astype(np.float32)
+        return cls(values, None if labels is None else labels[:, kept].copy(), samples)
+
+
+class Pair(NamedTuple):
+    before: float
+    after: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Two ways to run a model on the same samples. What could not be measured is None.
+
+    Attributes:
+        changed: The share of predicted classes that differ.
+        output_change: The root mean square difference, as a share of the outputs' spread.
+        error: The mean squared error, for labels that are numbers rather than classes.
+        gain: What the labels show, in standard errors. None if the model does no better than chance on them.
+        separation, margin: How clearly the scores fall into classes. See `_clarity`.
+    """
+
+    samples: int
+    changed: float | None = None
+    output_change: float | None = None
+    accuracy: Pair | None = None
+    error: Pair | None = None
+    gain: float | None = None
+    metric: Pair | None = None
+    separation: Pair | None = None
+    margin: Pair | None = None
+
+    @property
+    def effect(self) -> Effect:
+        return Effect(
+            self.samples, self.changed, *self.accuracy or (None, None), *self.metric or (None, None)
+        )
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether labels or a metric can tell which is better."""
+        return self.gain is not None or self.metric is not None
+
+    @property
+    def verdict(self) -> Verdict:
+        """What the labels and the metric show beyond chance. A loss by either one is a loss."""
+        gains = [(self.gain or 0) / _STANDARD_ERRORS]
+        if self.metric is not None:
+            before, after = (-math.inf if math.isnan(each) else each for each in self.metric)
+            if before != after:
+                noise = _METRIC_NOISE * abs(before) if math.isfinite(before) else 0
+                gains.append(math.copysign(abs(after - before) > noise, after - before))
+        return "worse" if min(gains) <= -1 else "better" if max(gains) >= 1 else "unknown"
+
+    @property
+    def matters(self) -> bool:
+        """Whether the answers differ by enough for a user to care."""
+        if self.verdict != "unknown" and (self.metric or self.error):
+            return True
+        if self.changed is not None:
+            return self.changed >= _MIN_CHANGED
+        return self.output_change is None or self.output_change >= _MIN_OUTPUT_CHANGE
+
+    @property
+    def hint(self) -> Verdict:
+        """The verdict, or failing that the likelier one by the labels and by how clear the classes are."""
+        if self.verdict != "unknown" or not self.matters:
+            return self.verdict
+        if self.is_judged and (self.gain or 0) <= 0:
+            return "worse" if self.gain else "unknown"
+        if self.separation is None or self.margin is None:
+            return "unknown"
+        if self.separation.after < self.separation.before:
+            return "worse" if self.separation.before > _MIN_SEPARATION else "unknown"
+        is_clearer = self.margin.after > _MIN_MARGIN_GAIN * self.margin.before
+        return "better" if is_clearer and self.separation.after > _MIN_SEPARATION else "unknown"
+
+    def __str__(self) -> str:
+        """`21% of predictions change; accuracy goes from 61.0% to 98.0%`."""
+        parts = []
+        if self.changed is not None:
+            parts.append(f"{_percent(self.changed)} of predictions change")
+        elif self.output_change is not None and math.isfinite(self.output_change):
+            parts.append(f"the outputs change by {_percent(self.output_change)} of their spread")
+        for name, pair, style in (
+            ("accuracy", self.accuracy, ".1%"),
+            ("the squared error", self.error, ".4g"),
+            ("the metric", self.metric, ".4g"),
+        ):
+            if pair is not None:
+                parts.append(f"{name} goes from {pair.before:{style}} to {pair.after:{style}}")
+        return ", and ".join(parts) or "the outputs change"
+
+
+def compare(before: Sequence[Answers], after: Sequence[Answers], classes: int = 0) -> Comparison:
+    """Compare the batches that both have.
+
+    Args:
+        classes: How many class folders the labels come from, if they do.
+    """
+    pairs = list(zip(before, after, strict=False))
+    samples = sum(old.samples for old, _ in pairs)
+    # A detector's outputs have a shape of their own in each run.
+    if not pairs or any(old.values.shape != new.values.shape for old, new in pairs):
+        return Comparison(samples=samples)
+    with np.errstate(all="ignore"):
+        old, new = (np.concatenate([pair[side].values.ravel() for pair in pairs]) for side in (0, 1))
+        change = float(np.sqrt(np.mean(np.square(old - new), dtype=float)) / new.std(dtype=float))
+        change = 0.0 if np.array_equal(old, new) else math.inf if math.isnan(change) else change
+        widths = {each.values.shape[2] for each, _ in pairs}
+        if len(widths) > 1:
+            return Comparison(samples=samples, output_change=change)
+        width = widths.pop()
+        parts = [each for each, _ in pairs]
+        plain = Comparison(samples=samples, output_change=change)
+        return _by_predictions(plain, old.reshape(-1, width), new.reshape(-1, width), parts, classes)
+
+
+def _by_predictions(
+    plain: Comparison, old: Array, new: Array, parts: list[Answers], classes: int
+) -> Comparison:
+    """Add what the predicted classes and the labels show. `old` and `new` have a row for each position."""
+    width = old.shape[1]
+    labels = _joined_labels(parts, width, classes)
+    positions = np.concatenate([np.full(len(each.values), each.values.shape[1]) for each in parts])
+    sample_of_row = np.repeat(np.arange(len(positions)), positions)
+    if labels is not None and labels.ndim == 2 and not np.isin(labels, (0, 1)).all():
+        errors = [np.square(each - labels).mean(1) for each in (old, new)]
+        errors = [np.fmin(each, _MAX_ERROR) for each in errors]  # also for NaN
+        error = Pair(*(float(each.mean(dtype=float)) for each in errors))
+        if min(error) < labels.var():
+            return replace(plain, error=error, gain=_standard_errors(errors[0] - errors[1], sample_of_row))
+        return plain
+    if labels is not None and labels.ndim == 2:  # Each channel is a yes or a no.
+        threshold = 0.5 if all(np.nanmin(each) >= 0 and np.nanmax(each) <= 1 for each in (old, new)) else 0
+        guesses = [np.where(np.isnan(each), -1, each > threshold) for each in (old, new)]
+        chance = 0.5
+    elif width > 1 and (
+        labels is not None or len(old) == plain.samples or _clarity(new)[0] > _MIN_SEPARATION
+    ):
+        guesses = [np.where(np.isfinite(each).all(1), each.argmax(1), -1)[:, None] for each in (old, new)]
+        labels, chance = None if labels is None else labels[:, None], 1 / width
+    else:
+        return plain
+    if labels is None and len(np.unique(guesses)) == 1:  # Nothing shows that these are classes.
+        return plain
+    result = replace(plain, changed=float((guesses[0] != guesses[1]).mean()))
+    if width > 1 and guesses[0].shape[1] == 1:
+        (separation, margin) = zip(*map(_clarity, (old, new)), strict=True)
+        if np.isfinite([separation, margin]).all():
+            result = replace(result, separation=Pair(*separation), margin=Pair(*margin))
+    if labels is None:
+        return result
+    counted = (labels >= 0).all(1)
+    right = [(each == labels).mean(1)[counted] for each in guesses]
+    accuracy = Pair(*(float(each.mean()) for each in right))
+    noise = math.sqrt(chance * (1 - chance) / plain.samples)
+    if max(accuracy) > chance + _STANDARD_ERRORS * noise + 1 / plain.samples:
+        gain = _standard_errors(right[1] - right[0], sample_of_row[counted])
+        return replace(result, accuracy=accuracy, gain=gain)
+    # Labels that neither span the classes nor beat chance are probably of some other task.
+    return replace(result, accuracy=accuracy) if labels.max() >= width - 1 else result
+
+
+def _joined_labels(parts: list[Answers], width: int, classes: int) -> Array | None:
+    """Give a class for each row, negative where it does not count, or else a target for each value."""
+    arrays = [each.labels for each in parts if each.labels is not None]
+    if (
+        len(arrays) < len(parts)
+        or classes not in (0, max(width, 2))
+        or len({each.ndim for each in arrays}) > 1
+    ):
+        return None
+    labels = np.concatenate([each.reshape(-1, *each.shape[2:]) for each in arrays]).astype(np.float64)
+    if not np.isfinite(labels).all():
+        return None
+    if labels.ndim == 2:
+        is_one_hot = (
+            width > 1 and labels.min() >= 0 and (labels.sum(1) == 1).all() and (labels.max(1) == 1).all()
+        )
+        return labels.argmax(1) if is_one_hot else labels
+    if width < _IGNORED and len(labels) > sum(each.samples for each in parts):
+        labels[labels == _IGNORED] = -1
+    return labels if 0 <= labels.max() < width and (labels % 1 == 0).all() else None
+
+
+def _standard_errors(gains: Array, sample_of_row: Array) -> float:
+    """Measure the sum of paired gains against chance, as McNemar's test does. A sample counts once."""
+    sums = np.bincount(sample_of_row, gains)
+    return float(sums.sum() / np.linalg.norm(sums)) if sums.any() else 0.0
+
+
+def _clarity(scores: Array) -> tuple[float, float]:
+    """Measure how clearly scores fall into classes, whatever their scale. It needs no labels.
+
+    Training draws each class's scores together and away from the others, and any fault undoes that.
+
+    Returns:
+        The share of the scores' variance that the predicted class explains (an adjusted R²), and the mean gap
+        between the two best scores as a share of the scores' size.
+    """
+    scores = scores - scores.mean(1, keepdims=True, dtype=float)
+    _, predicted, sizes = np.unique(scores.argmax(1), return_inverse=True, return_counts=True)
+    if len(scores) - len(sizes) < _MIN_DEGREES_OF_FREEDOM:
+        return math.nan, math.nan
+    centres = np.zeros((len(sizes), scores.shape[1]))
+    np.add.at(centres, predicted, scores / sizes[predicted, None])
+    within = np.square(scores - centres[predicted]).sum() / (len(scores) - len(sizes))
+    total = scores.var(0, ddof=1).sum()
+    best = np.partition(scores, -2)[:, -2:]
+    return float(1 - within / total) if total else 0, float(np.ptp(best, 1).mean() / scores.std())
+
+
+def _with_labels(output: Array, labels: Array | None) -> tuple[Array, Array] | None:
+    """Arrange both as `Answers` has them, if their shapes fit."""
+    if labels is None or labels.dtype.kind not in "biuf" or labels.shape[:1] != output.shape[:1]:
+        return None
+    if labels.squeeze().shape == output.squeeze().shape:
+        return _as_rows(output, 1), _as_rows(labels.reshape(output.shape), 1)
+    for axis in (1, -1) if output.ndim > 1 else ():
+        if labels.squeeze().shape == output.take(0, axis).squeeze().shape:
+            return _as_rows(output, axis), labels.reshape(len(labels), -1)
+    return None
+
+
+def _as_rows(output: Array, channel_axis: int) -> Array:
+    if output.ndim == 1:
+        return output[:, None, None]
+    return np.moveaxis(output, channel_axis, -1).reshape(len(output), -1, output.shape[channel_axis])
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:,.0%}"
