@@ -1,10 +1,11 @@
 """Conversion: one planner, applied to a live model or to a file. Importing this does not import torch."""
 
+from sbnconv._caller import is_interactive
 from sbnconv._convert.file import rewrite_file
 from sbnconv._convert.live import convert, convert_reversibly
 from sbnconv._convert.options import ConvertOptions
-from sbnconv._layers import check_goal
-from sbnconv._load_options import LoadOptions
+from sbnconv._errors import SbnconvError
+from sbnconv._layers import Contents, check_goal
 from sbnconv._report import Report
 from sbnconv._source import Source
 
@@ -14,10 +15,24 @@ __all__ = ["ConvertOptions", "convert", "convert_file", "convert_reversibly"]
 def convert_file(source: Source, options: ConvertOptions) -> Report:
     """The job behind `sbnconv convert`."""
     check_goal(options.goal, freezes=bool(options.patterns.freeze))
-    # A folder's config would build a model, which is more than `--to same` was asked to do.
-    only_edits = options.goal.to == "same" and source.model is None and not options.patterns.freeze
-    if LoadOptions(source.model, source.model_args).builds_model(source.target) and not only_edits:
-        from sbnconv._convert.built import build_and_convert
+    contents = Contents(source.target, source.key)
+    # `--to same` alone asks for no model, even where a folder's config could build one.
+    changes_layers = options.goal.to != "same" or options.patterns.freeze
+    if source.model is not None or (changes_layers and (contents.path / "config.json").is_file()):
+        from sbnconv._convert.weights import build_and_convert
 
-        return build_and_convert(source, options)
-    return rewrite_file(source, options)
+        return build_and_convert(contents, source, options)
+    if source.model_args:
+        raise SbnconvError("--model-arg has no model to go to. Pass --model too.")
+    # These two have work to do on weights as they are.
+    edits_weights = options.strip_prefix or options.device
+    if is_interactive() and changes_layers and not edits_weights and _has_only_torch_weights(contents):
+        from sbnconv._convert.weights import ask_and_convert
+
+        return ask_and_convert(contents, source, options)
+    return rewrite_file(contents, source, options)
+
+
+def _has_only_torch_weights(contents: Contents) -> bool:
+    others = contents.models or contents.checkpoint.format.program or contents.is_from_another_framework
+    return bool(contents.layers) and not (others or contents.fragment)

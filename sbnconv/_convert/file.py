@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from sbnconv._checkpoint import Checkpoint, count_devices, move_tensors, outside_tensors, walk
-from sbnconv._convert.options import ConvertOptions
+from sbnconv._checkpoint import Checkpoint, Object, count_devices, move_tensors, outside_tensors, walk
+from sbnconv._convert.live import observe
+from sbnconv._convert.options import ConvertOptions, dry_run_note
 from sbnconv._convert.plan import make_plan
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import (
@@ -13,8 +14,7 @@ from sbnconv._layers import (
     Layer,
     Usage,
     add_missing_defaults,
-    clear_device_ids,
-    has_device_ids,
+    release_wrapper,
     removable_wrappers,
     replace_foreign_classes,
     strip_prefixes,
@@ -25,9 +25,8 @@ from sbnconv._source import Source
 from sbnconv._text import count, listing
 
 
-def rewrite_file(source: Source, options: ConvertOptions) -> Report:
+def rewrite_file(contents: Contents, source: Source, options: ConvertOptions) -> Report:
     """Convert the layers of the whole models in a file, and write it again with everything else kept."""
-    contents = Contents(source.target, source.key)
     checkpoint, to = contents.checkpoint, options.goal.to
     # Nodes to be written as other nodes. In a whole model a prefix is a wrapper, whose child takes its place.
     substitutes = (
@@ -47,8 +46,8 @@ def rewrite_file(source: Source, options: ConvertOptions) -> Report:
     if outdated := add_missing_defaults(contents.modules):
         text = f"Added the settings that today's torch reads to {count(outdated, 'module')} from an old one."
         report.notes.append(Note("old-model", text))
-    if to != "same" and any(layer.module is None for layer in contents.layers):
-        from sbnconv._convert.advice import advise  # whole models do without the index of architectures
+    if to != "same" and not contents.models and (contents.layers or contents.fragment):
+        from sbnconv._convert.weights import advise  # whole models do without the index of architectures
 
         advise(contents, source, options, report)
     if options.strip_prefix:
@@ -60,7 +59,7 @@ def rewrite_file(source: Source, options: ConvertOptions) -> Report:
     ):
         report.notes.append(Note("needs-package", f"What was kept still needs {listing(needed)} to load."))
     if options.device:
-        report.notes += dict.fromkeys(_move(checkpoint, options.device, substitutes))
+        report.notes += _move(checkpoint, options.device, substitutes)
     if plan.changes or outdated or options.output or options.strip_prefix or options.device:
         destination = CheckpointDestination(
             checkpoint, source, options.output, options.tag, force=options.force
@@ -70,10 +69,6 @@ def rewrite_file(source: Source, options: ConvertOptions) -> Report:
         else:
             destination.write(report, substitutes)
     return report
-
-
-def dry_run_note(destination: Destination) -> Note:
-    return Note("dry-run", f"This was a dry run. Without --dry-run, {destination.path} is written.")
 
 
 def _strip_prefixes(contents: Contents, wrappers: int) -> Note:
@@ -89,7 +84,7 @@ def _strip_prefixes(contents: Contents, wrappers: int) -> Note:
 
 
 def _move(checkpoint: Checkpoint, device: str, removed: dict[Any, Any]) -> Iterator[Note]:
-    """Save the tensors as being on `device`, and make the parallel wrappers that remain run on the CPU."""
+    """Save the tensors as being on `device`, and make the parallel wrappers that remain run there."""
     if checkpoint.format.is_safetensors and device != "cpu":
         raise SbnconvError(
             "safetensors files record no device. Leave --device out, and choose it on loading."
@@ -103,28 +98,20 @@ def _move(checkpoint: Checkpoint, device: str, removed: dict[Any, Any]) -> Itera
         yield Note("not-moved", f"The tensors were already saved on {device}.")
     if left:
         yield Note("left-on-cpu", f"Left on the CPU, where torch needs them: {listing(left)}.")
-    for _, node in walk(checkpoint.root, outside_tensors):
-        if not has_device_ids(node) or node in removed:
-            continue
-        if device == "cpu":
-            clear_device_ids(node)
-            yield Note("device-ids-cleared", "Cleared the parallel wrapper's device_ids, to run on the CPU.")
-        elif moved:
-            text = "The parallel wrapper still has its old device_ids. --strip-prefix removes it."
-            yield Note("device-ids-kept", text)
+    nodes = (node for _, node in walk(checkpoint.root, outside_tensors) if isinstance(node, Object))
+    if [node for node in nodes if node not in removed and release_wrapper(node, device)]:
+        yield Note(
+            "device-ids-cleared", f"Cleared the parallel wrapper's device_ids, so that it runs on {device}."
+        )
 
 
 def _run_models(contents: Contents, source: Source, layers: list[Layer]) -> dict[Layer, Usage]:
     """Load and run each model that has one of `layers`."""
-    from sbnconv._convert.probe import observe
     from sbnconv._model.pickled import load_pickled
-    from sbnconv._run import example_tensors
 
     usage: dict[Layer, Usage] = {}
     for root in dict.fromkeys(layer.places[0].root for layer in layers):
-        own = [layer for layer in layers if layer.places[0].root == root]
         model, live = load_pickled(contents.models[root], trust=source.trust)
-        args, kwargs = example_tensors(model, source.inputs)
-        seen = observe(model, [live[layer.places[0].path] for layer in own], args, kwargs)
-        usage |= zip(own, seen, strict=True)
+        own = {live[each.places[0].path]: each for each in layers if each.places[0].root == root}
+        usage |= observe(model, source, own)
     return usage

@@ -1,11 +1,12 @@
 """`sbnconv.convert`, on a model in memory."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from sbnconv._convert.plan import ConversionPlan, make_plan, names_of
-from sbnconv._errors import SbnconvError
+from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._layers import (
     Goal,
     Layer,
@@ -14,13 +15,15 @@ from sbnconv._layers import (
     add_missing_defaults,
     apply_changes,
     check_goal,
+    find_layers,
     find_modules,
     is_module,
     layers_among,
     parse_target,
     reversal,
+    unwrap,
 )
-from sbnconv._source import Call, as_call
+from sbnconv._source import Source, as_call
 from sbnconv._text import count
 
 if TYPE_CHECKING:
@@ -48,6 +51,7 @@ def convert(
     example_inputs: Any = None,
     *,
     freeze: str | Iterable[str] | bool | None = None,
+    inputs: str | Sequence[str] | None = None,
 ) -> Model:
     """Change the class of every BatchNorm layer of `model`, in place, and return `model`.
 
@@ -67,6 +71,7 @@ def convert(
         freeze: Globs for the layers that are to use their running statistics, and never update them,
             whatever `train()` says. True freezes every layer that `include` and `exclude` select, and False
             unfreezes those. Parameters keep their `requires_grad`.
+        inputs: Shapes as `--input` takes them, such as "1x3x224x224", in place of `example_inputs`.
 
     Raises:
         SbnconvError: A pattern matches nothing, `freeze` can freeze nothing, or "plain"
@@ -84,8 +89,7 @@ def convert(
     goal = Goal(parse_target(to), process_group, None if eps_mode is _PLUS else eps_mode)
     patterns = LayerPatterns.of(include, exclude, freeze)
     check_goal(goal, freezes=bool(patterns.freeze))
-    call = None if example_inputs is None else as_call(example_inputs)
-    plan = plan_live(model, goal, patterns, call)
+    plan = plan_live(model, Source.of(model, inputs=inputs, example=example_inputs), goal, patterns)
     # Before applying, so that under `-W error` the model is left whole.
     if warning := _warning(plan):
         warnings.warn(warning, stacklevel=2)
@@ -95,8 +99,8 @@ def convert(
 
 
 def convert_reversibly(model: "torch.nn.Module") -> Callable[[], None]:
-    """As `convert(model)`. Returns a function that gives each layer the class and settings that it had."""
-    plan = plan_live(model, Goal("sync"), LayerPatterns(), None)
+    """Convert to sync, and return a function that gives each layer the class and settings that it had."""
+    plan = plan_live(model, Source(model), Goal("sync"), LayerPatterns())
     if warning := _warning(plan):
         warnings.warn(warning, stacklevel=2)
     reversals = [reversal(change) for change in plan.changes]
@@ -105,21 +109,49 @@ def convert_reversibly(model: "torch.nn.Module") -> Callable[[], None]:
 
 
 def plan_live(
-    model: "torch.nn.Module",
-    goal: Goal,
-    patterns: LayerPatterns,
-    call: Call | None,
+    model: "torch.nn.Module", source: Source, goal: Goal, patterns: LayerPatterns
 ) -> ConversionPlan:
-    """The plan for a model in memory. `call` holds the arguments to run it on, should that be needed."""
+    """Plan for a model in memory. It is run on the inputs that `source` gives, should that be needed."""
 
     def probe(layers: list[Layer]) -> dict[Layer, Usage]:
-        from sbnconv._convert.probe import observe
-
-        assert call is not None
-        return dict(zip(layers, observe(model, [layer.module for layer in layers], *call), strict=True))
+        return observe(model, source, {layer.module: layer for layer in layers})
 
     found = find_modules({"": model})
-    return make_plan(layers_among(found), found, goal, patterns, probe if call else None)
+    has_inputs = source.example is not None or source.inputs
+    return make_plan(layers_among(found), found, goal, patterns, probe if has_inputs else None)
+
+
+def observe(model: "torch.nn.Module", source: Source, layers: dict[Any, Layer]) -> dict[Layer, Usage]:
+    """Run `model`, and say how each layer is called. `layers` are given by their live modules."""
+    import torch
+
+    from sbnconv._inputs import open_inputs
+    from sbnconv._runtime.torch_runner import TorchRunner
+
+    usage = dict.fromkeys(layers.values(), Usage())
+
+    def record(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        seen = usage[layers[module]]
+        usage[layers[module]] = Usage(seen.ndims | {tensors[0].dim()}, seen.residual or len(tensors) > 1)
+
+    example = None if source.example is None else as_call(source.example)
+    with TorchRunner(unwrap(model), example, is_owned=source.path is not None).opened() as runner:
+        batch = open_inputs(source, runner).example
+        for module in layers:  # Closing the runner removes these.
+            module.register_forward_pre_hook(record, with_kwargs=True)
+        try:
+            runner.result(batch)
+        except CannotRun as error:
+            raise SbnconvError(f"the model does not run on the example input ({error}). Check its shape.") from error
+        if not all(seen.ndims for seen in usage.values()):
+            # Auxiliary heads run only in training. The norms stay in eval, so that nothing communicates.
+            norms = {layer.module for layer in find_layers({"": model})}
+            for module in runner.module.modules():
+                module.training = module not in norms
+            with suppress(CannotRun):  # Training may want targets. What was reached by then still counts.
+                runner.result(batch)
+    return usage
 
 
 def _warning(plan: ConversionPlan) -> str | None:

@@ -1,7 +1,7 @@
 """Decides everything about a conversion before anything is changed. Live models and files share it."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from sbnconv._caller import option
@@ -19,12 +19,10 @@ from sbnconv._layers import (
     decide,
     family_of,
     follow_layers,
-    losses,
-    other_notes,
     running_would_help,
-    training_notes,
 )
-from sbnconv._report import LayerReport
+from sbnconv._question import Question, Unknown
+from sbnconv._report import LayerReport, Note
 from sbnconv._text import count, listing
 
 _logger = logging.getLogger(__name__)
@@ -71,24 +69,29 @@ class ConversionPlan:
             for layer, decision in self.decisions.items()
         ]
 
-    def notes(self) -> list[str]:
-        """All that the command says about the plan. Call it before `apply`."""
-        notes = [f"{listing(names_of(layers))}: {clause}." for clause, layers in self.shortfalls.items()]
+    def notes(self) -> list[Note]:
+        """Say what the layers lose, and where training will differ. Call it before `apply`."""
+        notes = [
+            Note("layer-differs", f"{listing(names_of(layers))}: {clause}.")
+            for clause, layers in self.shortfalls.items()
+        ]
         for found, change in self.wrappers.items():
             wrapper = f"wrapper {found.name}" if found.name else "wrapper"
-            notes.append(f"The DataParallel {wrapper} becomes {change.target}.")
-        return [*notes, *self.training_notes(), *self._collect(other_notes)]
+            notes.append(Note("wrapper-converted", f"The DataParallel {wrapper} becomes {change.target}."))
+        if any((change.target or "").startswith("timm.") for change in self.changes):
+            notes.append(
+                Note("needs-package", "Layers with an activation become timm's, and need it to load.")
+            )
+        return notes + self.training_notes()
 
-    def training_notes(self) -> list[str]:
-        """Where training will differ. Call it before `apply`."""
-        return self._collect(training_notes)
-
-    def _collect(self, notes_of: Callable[[Layer, Change, Goal], list[str]]) -> list[str]:
-        notes = []
-        for layer, decision in self.decisions.items():
-            if isinstance(decision, Change):
-                notes += notes_of(layer, decision, self.goal)
-        return list(dict.fromkeys(notes))
+    def training_notes(self) -> list[Note]:
+        """Say where training will differ. Call it before `apply`."""
+        changed = [
+            layer
+            for layer, each in self.decisions.items()
+            if isinstance(each, Change) and not each.keeps_class
+        ]
+        return list(dict.fromkeys(note for layer in changed for note in _training_notes(layer, self.goal)))
 
 
 def make_plan(
@@ -120,12 +123,12 @@ def make_plan(
         usage = probe(undecided)
         decisions |= {layer: decide(layer, goals[layer], usage[layer]) for layer in undecided}
     else:
-        _refuse_to_guess(decisions)
+        _ask_for_input(decisions)
     shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions, left_out, goal)
     for layer, decision in decisions.items():
         _logger.debug("%s (%s): %s", layer.name, layer.class_name, _outcome(decision))
         if isinstance(decision, Change):
-            for clause in losses(layer, decision, goals[layer], usage.get(layer)):
+            for clause in _losses(layer, decision, goals[layer], usage.get(layer)):
                 shortfalls.setdefault(clause, []).append(layer)
     wrappers = {} if goal.to == "same" else follow_layers(found, _resulting_families(decisions), goal.to)
     return ConversionPlan(goal, decisions, wrappers, shortfalls)
@@ -145,24 +148,67 @@ def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Decision:
     return decision if layer.registered or settled else Kept(_UNREGISTERED)
 
 
-def _refuse_to_guess(decisions: dict[Layer, Decision]) -> None:
-    names = [
-        layer.name or "the model"
-        for layer, decision in decisions.items()
-        if isinstance(decision, Kept) and decision.needs_dims
-    ]
+def _ask_for_input(decisions: dict[Layer, Decision]) -> None:
+    names = names_of(
+        [layer for layer, each in decisions.items() if isinstance(each, Kept) and each.needs_dims]
+    )
     if names:
-        raise SbnconvError(
-            f"the class of {count(len(names), 'layer')} ({listing(names)}) does not say 1d, 2d or 3d, and a "
-            "guess could break the model. Give an example of the model's input: "
-            f"{option('--input 1x3x224x224', 'example_inputs=torch.randn(1, 3, 224, 224)')}."
+        reason = (
+            f"The class of {count(len(names), 'layer')} ({listing(names)}) does not say 1d, 2d or 3d. "
+            f"Running the model tells. Give {option('a shape like 1x3x224x224', 'that, or example_inputs')}."
+        )
+        raise Question([Unknown("--input", None, reason)])
+
+
+def _losses(layer: Layer, change: Change, goal: Goal, usage: Usage | None) -> Iterator[str]:
+    """Say, in clauses about this one layer, what it could do and its new class cannot."""
+    if "frozen" in change.drop and layer.attributes.get("frozen") and goal.frozen is None:
+        yield (
+            "it is no longer frozen, as only the bundled layers can be; keep it in eval() to hold its "
+            "statistics in training"
+        )
+    if goal.to == "plain" and layer.takes_any_ndim and change.target and not (usage and usage.ndims):
+        yield (
+            "it took input with any number of dimensions, and a plain class does not; "
+            f"{option('--input', 'example_inputs')} chooses 1d, 2d or 3d by its input instead of its name"
+        )
+
+
+def _training_notes(layer: Layer, goal: Goal) -> Iterator[Note]:
+    """Say where training will differ, in sentences that hold for every layer of the kind."""
+    family, clamp = layer.family, option("--eps-mode clamp", 'eps_mode="clamp"')
+    assert family is not None
+    if family.training_note and goal.to != "plain":
+        yield Note("training-differs", family.training_note)
+    if (
+        layer.attributes.get("global_sync") is False
+        and family.package
+        and goal.to != "plain"
+        and goal.process_group is None
+    ):
+        yield Note(
+            "process-group",
+            f"{family.package} shared statistics among num_sync_devices ranks, and now all ranks share them. "
+            "For groups, call sbnconv.convert(model, process_group=sbnconv.nn.make_process_group(size)).",
+        )
+    if family.clamps and goal.to == "sync" and goal.eps_mode is None:
+        yield Note(
+            "eps-mode",
+            f"In parallel training {family.package} divided by sqrt(max(var, eps)); these layers use "
+            f"sqrt(var + eps). Pass {clamp} to train as before. Eval is unchanged.",
+        )
+    if (family.clamps or layer.attributes.get("eps_mode") == "clamp") and goal.to != "sync":
+        yield Note(
+            "eps-mode",
+            "Training will divide by sqrt(var + eps), not sqrt(max(var, eps)): only the bundled layers "
+            f"have {clamp}. Eval is unchanged.",
         )
 
 
 def _not_frozen(
     wanted: list[Layer], decisions: dict[Layer, Decision], left_out: Mapping[Layer, str], goal: Goal
 ) -> dict[str, list[Layer]]:
-    """Those of `wanted` that will not be frozen, by the reason. It is an error if that is all of them."""
+    """Group those of `wanted` that will not be frozen by the reason. If that is all, it is an error."""
     failed: dict[str, list[Layer]] = {}
     for layer in wanted:
         if reason := _why_not_frozen(layer, decisions[layer], left_out.get(layer), goal):

@@ -1,14 +1,26 @@
-"""A change of class that keeps the object, and the two adapters that apply one."""
+"""Changes to a module that keep the object, whether it is live or pickled: its class and its attributes."""
 
 import importlib
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from sbnconv._checkpoint import Global, Object
+from sbnconv._checkpoint import Global, Memory, Object, Tensor, dense_tensor, entries_of
 from sbnconv._layers.families import BUNDLED_ACT, family_of
-from sbnconv._layers.layers import BLANK_LAYER, own_class
-from sbnconv._layers.modules import AnyModule, class_name, class_path
+from sbnconv._layers.layers import BLANK_LAYER, layers_among, own_class
+from sbnconv._layers.modules import AnyModule, FoundModule, attributes, class_name, class_path, registry
 from sbnconv._subclasses import blend, derive_from_timm
+
+_COUNTER = "num_batches_tracked"
+# What torch's own `__setstate__` methods leave out. Each value is how the class behaved before it had one.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "torch.nn.modules.activation.GELU": {"approximate": "none"},
+    "torch.nn.modules.pooling.AvgPool2d": {"divisor_override": None},
+    "torch.nn.modules.pooling.AvgPool3d": {"divisor_override": None},
+    "torch.nn.modules.upsampling.UpsamplingNearest2d": {"mode": "nearest", "align_corners": None},
+    "torch.nn.modules.upsampling.UpsamplingBilinear2d": {"mode": "bilinear", "align_corners": True},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +57,7 @@ class Change:
 
 
 def apply_changes(changes: list[Change]) -> None:
-    """All or none: every class is found before the first module is touched."""
+    """Apply all or none: every class is found before the first module is touched."""
     live = {change: _live_class(change) for change in changes if not isinstance(change.module, Object)}
     for change in changes:
         if isinstance(change.module, Object):
@@ -56,11 +68,11 @@ def apply_changes(changes: list[Change]) -> None:
 
 
 def reversal(change: Change) -> Change:
-    """The change that will undo `change` on a live module. Ask for it before applying `change`."""
+    """Make the change that will undo `change` on a live module. Ask for it before applying `change`."""
     before = vars(change.module)
     family = family_of(change.target or "")
     # The new class's settings go too, should any be set meanwhile.
-    touched = (*change.drop, *change.assign, *(family.machinery if family else ()))
+    touched = (*change.drop, *change.assign, *(family.own_attributes if family else ()))
     kept = {name: before[name] for name in touched if name in before}
     return Change(change.module, None, own_class(change.module), touched, kept)
 
@@ -97,3 +109,50 @@ def _live_class(change: Change) -> type:
         return cast(type, cls)
     # Parametrizations live in a class of their own, directly above the layer's.
     return type(f"Parametrized{cls.__name__}", (cls,), dict(vars(current)))
+
+
+def add_missing_defaults(found: Iterable[FoundModule]) -> int:
+    """Give modules from an old torch the attributes without which they fail today. Returns how many."""
+    changed = 0
+    for each in found:
+        own = attributes(each.module)
+        missing = {name: value for name, value in _defaults(each).items() if name not in own}
+        own.update(missing)
+        if _add_counter(each) or missing:
+            changed += 1
+    return changed
+
+
+def _defaults(found: FoundModule) -> dict[str, object]:
+    name, own = class_name(found.module), attributes(found.module)
+    if name == "torch.nn.modules.upsampling.Upsample":
+        # Before torch 0.4 the linear modes always aligned the corners, which is not today's default.
+        return {"align_corners": True if own.get("mode") in ("linear", "bilinear", "trilinear") else None}
+    if name.startswith("torch.nn.modules.instancenorm."):
+        return {"track_running_stats": own.get("use_running_stats") is True}
+    if "track_running_stats" not in own and _is_batchnorm(found):
+        return {"track_running_stats": True}
+    return _DEFAULTS.get(name, {})
+
+
+def _is_batchnorm(found: FoundModule) -> bool:
+    if registry(found.module, "_buffers").get("running_mean") is None:
+        return False
+    return any(layer.family and not layer.family.keep for layer in layers_among([found]))
+
+
+def _add_counter(found: FoundModule) -> bool:
+    buffers = entries_of(attributes(found.module).get("_buffers"))
+    if not buffers or _COUNTER in buffers or _COUNTER in attributes(found.module) or not _is_batchnorm(found):
+        return False
+    buffers[_COUNTER] = _zero_beside(registry(found.module, "_buffers")["running_mean"])
+    return True
+
+
+def _zero_beside(tensor: Any) -> Any:
+    """Make an int64 zero on the device of `tensor`, which is live or a stand-in."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        return torch.zeros((), dtype=torch.int64, device=tensor.device)
+    stored = isinstance(tensor, Tensor) and tensor.form == "dense"
+    return dense_tensor(Memory(bytes(8)), "int64", (), device=tensor.device if stored else "cpu")

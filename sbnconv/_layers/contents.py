@@ -63,10 +63,15 @@ class Contents:
     def fragment(self) -> Fragment | None:
         return find_fragment(self.checkpoint, self.sets)
 
-    def require_torch_statistics(self) -> None:
-        """Refuse weights that another framework wrote, whose statistics cannot be given new values."""
+    @property
+    def is_from_another_framework(self) -> bool:
+        """Whether its weights are numpy arrays, or its layers are not named as torch names them."""
         foreign = any(foreign_layers(each.tensors) for each in self.sets if each.kind == "state_dict")
-        if self.checkpoint.arrays or (foreign and not self.models):
+        return bool(self.checkpoint.arrays) or (foreign and not self.models)
+
+    def require_torch_statistics(self) -> None:
+        """Refuse weights whose statistics cannot be given new values."""
+        if self.is_from_another_framework:
             raise SbnconvError(
                 "its weights are numpy arrays, or are named as Paddle or another framework names them. "
                 "Estimate the statistics again in that framework, or port the weights to torch first."

@@ -1,7 +1,7 @@
 """Every class of BatchNorm layer that sbnconv knows. A new one is one entry here."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -43,11 +43,11 @@ class Family:
     activation: bool = False
     # The third-party package that a converted file no longer needs.
     package: str | None = None
-    # Attributes that mean nothing to any other class.
-    machinery: tuple[str, ...] = ()
+    # Those that mean nothing to any other class.
+    own_attributes: tuple[str, ...] = ()
     group_attribute: str = "process_group"
     # How its training differed from the bundled layer's, beside `eps_mode`.
-    caveat: str | None = None
+    training_note: str | None = None
     # In parallel training it divided by `sqrt(max(var, eps))`.
     clamps: bool = False
     # Why it is never converted.
@@ -64,7 +64,8 @@ _NAIVE = (
     "{} weighted ranks equally and tracked the biased variance. Training now weights every value equally "
     "and tracks the unbiased variance. Eval is unchanged."
 )
-_SPATIAL_DIMS = (1, 2, 3)
+# For `spatial_dims`: each class has its own, at the end of its name.
+_NAMED = 0
 
 FROZEN = Family(
     ("*FrozenBatchNorm*",), frozen=True, keep="it is frozen, so it has no batch statistics to share"
@@ -79,16 +80,13 @@ INPLACE_ABN = Family(
 )
 
 FAMILIES = (
-    *(Family((f"torch.nn.modules.batchnorm.BatchNorm{n}d",), "plain", spatial_dims=n) for n in _SPATIAL_DIMS),
+    Family(("torch.nn.modules.batchnorm.BatchNorm[123]d",), "plain", spatial_dims=_NAMED),
     # The second is what frozen TorchScript has in place of a class: the operator's name.
     Family(("torch.nn.modules.batchnorm._BatchNorm", "torch.batch_norm"), "plain"),
-    Family((TORCH_SYNC,), "torch-sync", synchronised=True, is_torch_sync=True, machinery=_TORCH_SYNC),
-    *(
-        Family((f"sbnconv.nn.SyncBatchNorm{n}d",), "sync", synchronised=True, spatial_dims=n, machinery=_OURS)
-        for n in _SPATIAL_DIMS
-    ),
-    Family((BUNDLED, BUNDLED_FROM_TORCH), "sync", synchronised=True, machinery=_OURS),
-    Family((BUNDLED_ACT,), "sync", synchronised=True, spatial_dims=2, activation=True, machinery=_OURS),
+    Family((TORCH_SYNC,), "torch-sync", synchronised=True, is_torch_sync=True, own_attributes=_TORCH_SYNC),
+    Family((f"{BUNDLED}[123]d",), "sync", synchronised=True, spatial_dims=_NAMED, own_attributes=_OURS),
+    Family((BUNDLED, BUNDLED_FROM_TORCH), "sync", synchronised=True, own_attributes=_OURS),
+    Family((BUNDLED_ACT,), "sync", synchronised=True, spatial_dims=2, activation=True, own_attributes=_OURS),
     Family((TIMM_ACT,), "plain", spatial_dims=2, activation=True),
     Family(
         (TIMM_SYNC_ACT,),
@@ -96,7 +94,7 @@ FAMILIES = (
         synchronised=True,
         spatial_dims=2,
         activation=True,
-        machinery=_TORCH_SYNC,
+        own_attributes=_TORCH_SYNC,
     ),
     Family(
         ("timm.models.layers.norm_act.BatchNormAct2d",), spatial_dims=2, activation=True, package="timm 0.6"
@@ -107,19 +105,16 @@ FAMILIES = (
         spatial_dims=2,
         activation=True,
         package="timm 0.6",
-        machinery=_TORCH_SYNC,
+        own_attributes=_TORCH_SYNC,
     ),
-    *(
-        Family(
-            (f"*.SynchronizedBatchNorm{n}d",),
-            synchronised=True,
-            spatial_dims=n,
-            unchecked_ndim=True,
-            package="Synchronized-BatchNorm-PyTorch",
-            machinery=("_sync_master", "_is_parallel", "_parallel_id", "_slave_pipe"),
-            clamps=True,
-        )
-        for n in _SPATIAL_DIMS
+    Family(
+        ("*.SynchronizedBatchNorm[123]d",),
+        synchronised=True,
+        spatial_dims=_NAMED,
+        unchecked_ndim=True,
+        package="Synchronized-BatchNorm-PyTorch",
+        own_attributes=("_sync_master", "_is_parallel", "_parallel_id", "_slave_pipe"),
+        clamps=True,
     ),
     Family(
         (
@@ -129,16 +124,16 @@ FAMILIES = (
         synchronised=True,
         fuses_channel_last_only=True,
         package="apex",
-        machinery=("process_group", "channel_last", "fuse_relu"),
+        own_attributes=("process_group", "channel_last", "fuse_relu"),
     ),
     Family(
         ("detectron2.layers.batch_norm.NaiveSyncBatchNorm",),
         synchronised=True,
         spatial_dims=2,
         package="detectron2",
-        machinery=("_stats_mode",),
-        caveat="detectron2 weighted ranks equally or by images, and tracked the biased variance. Training "
-        "now weights every value equally and tracks the unbiased variance. Eval is unchanged.",
+        own_attributes=("_stats_mode",),
+        training_note="detectron2 weighted ranks equally or by images, and tracked the biased variance. "
+        "Training now weights every value equally and tracks the unbiased variance. Eval is unchanged.",
     ),
     Family(
         ("fairscale.experimental.nn.sync_batchnorm.SyncBatchNorm",),
@@ -146,14 +141,14 @@ FAMILIES = (
         spatial_dims=2,
         unchecked_ndim=True,
         package="fairscale",
-        machinery=("_process_group", "saved_for_2nd_fwd", "disable_patch_batchnorm"),
+        own_attributes=("_process_group", "saved_for_2nd_fwd", "disable_patch_batchnorm"),
         group_attribute="_process_group",
     ),
     Family(
         ("horovod.torch.sync_batch_norm.SyncBatchNorm",),
         synchronised=True,
         package="horovod",
-        caveat="The layers no longer synchronise through horovod: training needs torch.distributed for that.",
+        training_note="The layers now synchronise through torch.distributed, and no longer through horovod.",
     ),
     *(
         Family(
@@ -161,7 +156,7 @@ FAMILIES = (
             synchronised=True,
             is_torch_sync=True,
             package=package,
-            machinery=_TORCH_SYNC,
+            own_attributes=_TORCH_SYNC,
         )
         for package, module in (("mmengine", "mmengine.utils.dl_utils"), ("mmcv", "mmcv.utils"))
     ),
@@ -169,62 +164,47 @@ FAMILIES = (
         ("mmcv.ops.sync_bn.SyncBatchNorm",),
         synchronised=True,
         package="mmcv",
-        machinery=("group", "group_size", "stats_mode"),
+        own_attributes=("group", "group_size", "stats_mode"),
         group_attribute="group",
-        caveat="mmcv weighted ranks equally or by images. Training now weights every value equally. A layer "
-        "without running statistics no longer synchronises in eval; otherwise eval is unchanged.",
+        training_note="mmcv weighted ranks equally or by images. Training now weights every value equally. "
+        "A layer without running statistics no longer synchronises in eval; otherwise eval is unchanged.",
     ),
-    *(
-        Family(
-            (
-                f"mmdet3d.models.layers.norm.NaiveSyncBatchNorm{n}d",
-                f"mmdet3d.ops.norm.NaiveSyncBatchNorm{n}d",
-            ),
-            synchronised=True,
-            spatial_dims=n,
-            package="mmdet3d",
-            machinery=("fp16_enabled",),
-            caveat=_NAIVE.format("mmdet3d"),
-        )
-        for n in (1, 2)
+    Family(
+        ("mmdet3d.models.layers.norm.NaiveSyncBatchNorm[12]d", "mmdet3d.ops.norm.NaiveSyncBatchNorm[12]d"),
+        synchronised=True,
+        spatial_dims=_NAMED,
+        package="mmdet3d",
+        own_attributes=("fp16_enabled",),
+        training_note=_NAIVE.format("mmdet3d"),
     ),
-    *(
-        Family(
-            (f"pytorchvideo.layers.batch_norm.NaiveSyncBatchNorm{n}d",),
-            synchronised=True,
-            spatial_dims=n,
-            package="pytorchvideo",
-            machinery=("global_sync", "num_sync_devices", "num_groups"),
-            caveat=_NAIVE.format("pytorchvideo"),
-        )
-        for n in _SPATIAL_DIMS
+    Family(
+        ("pytorchvideo.layers.batch_norm.NaiveSyncBatchNorm[123]d",),
+        synchronised=True,
+        spatial_dims=_NAMED,
+        package="pytorchvideo",
+        own_attributes=("global_sync", "num_sync_devices", "num_groups"),
+        training_note=_NAIVE.format("pytorchvideo"),
     ),
     Family(
         # Its BatchNorm1d, 2d and 3d are other names for the one class.
         ("encoding.nn.syncbn.SyncBatchNorm", "encoding.nn.syncbn.BatchNorm[123]d"),
         synchronised=True,
         package="PyTorch-Encoding",
-        machinery=(
+        own_attributes=(
             *("activation", "inplace", "slope", "sync"),
             *("devices", "worker_ids", "master_queue", "worker_queues"),
         ),
-        caveat=_NAIVE.format("PyTorch-Encoding"),
+        training_note=_NAIVE.format("PyTorch-Encoding"),
     ),
     Family(
         ("encoding.nn.syncbn.DistSyncBatchNorm",),
         synchronised=True,
         package="PyTorch-Encoding",
-        machinery=("process_group",),
-        caveat=_NAIVE.format("PyTorch-Encoding"),
+        own_attributes=("process_group",),
+        training_note=_NAIVE.format("PyTorch-Encoding"),
     ),
     Family(("mmengine.model.utils._BatchNormXd",), package="mmengine"),
-    Family(
-        (
-            "lightning.pytorch.plugins.layer_sync._BatchNormXd",
-            "pytorch_lightning.plugins.layer_sync._BatchNormXd",
-        ),
-        package="Lightning",
-    ),
+    Family(("*lightning*.plugins.layer_sync._BatchNormXd",), package="Lightning"),
     Family(
         ("torch.nn.modules.batchnorm.LazyBatchNorm?d",),
         keep="it is lazy and has not run yet; run the model once, then convert it",
@@ -237,8 +217,10 @@ FAMILIES = (
 
 @functools.lru_cache(maxsize=4096)
 def family_of(class_path: str) -> Family | None:
-    """The family of the class with exactly this path. Its bases are not looked at."""
+    """Find the family of the class with exactly this path. Its bases are not looked at."""
     for family in FAMILIES:
         if any(fnmatchcase(class_path, pattern) for pattern in family.classes):
-            return family
+            return (
+                replace(family, spatial_dims=int(class_path[-2])) if family.spatial_dims == _NAMED else family
+            )
     return None

@@ -115,23 +115,19 @@ class Layer(FoundModule):
 
 
 def find_layers(models: Mapping[str, AnyModule]) -> list[Layer]:
-    """The layers of whole models, live or pickled, given by their paths: `find_layers({"": model})`."""
+    """Find the layers of whole models, live or pickled, given by path: `find_layers({"": model})`."""
     return layers_among(modules.find_modules(models))
 
 
 def layers_among(found: Iterable[FoundModule]) -> list[Layer]:
-    """Those of the modules that are BatchNorm layers, by their class or by their buffers."""
+    """Keep the modules that are BatchNorm layers, by their class or by their buffers."""
     return [layer for candidate in found if (layer := _as_layer(candidate))]
 
 
 def layers_from_keys(weights: WeightSet, class_names: Mapping[str, str]) -> list[Layer]:
-    """The layers that a state_dict's keys show.
+    """Find the layers that a state_dict's keys show, and `class_names` if the file's format records those.
 
     Keys cannot tell BatchNorm from a tracking InstanceNorm, nor show a layer without statistics.
-
-    Args:
-        weights: The state_dict.
-        class_names: The class of each module by its path, if the file's format records that.
     """
     by_path: dict[str, dict[str, Tensor]] = {}
     named = weights.tensors
@@ -197,11 +193,11 @@ def _identify_live(layer: Layer) -> str:
 
 
 def known_base(subclass: type) -> type:
-    """The nearest base of a user's class that is in the table of families."""
+    """Find the nearest base of a user's class that is in the table of families."""
     return next(cls for cls in subclass.__mro__ if family_of(modules.class_path(cls)))
 
 
 def own_class(module: AnyModule) -> type:
-    """The class under the one that `torch.nn.utils.parametrize` injects."""
+    """Return the class under the one that `torch.nn.utils.parametrize` injects."""
     cls = type(module)
     return cls.__bases__[0] if "parametrizations" in modules.registry(module, "_modules") else cls

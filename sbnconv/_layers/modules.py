@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 AnyModule: TypeAlias = "torch.nn.Module | Object"
 
 # Sharing can give a module exponentially many names. Past this many repeat visits, no more are listed.
-_REPEAT_VISITS = 200_000
+_MAX_REPEAT_VISITS = 200_000
 # The registries, and a traced module's second view of them.
 _NOT_PLAIN = (*REGISTRIES, "_actual_script_module")
 
@@ -59,17 +59,17 @@ def class_path(cls: type) -> str:
 
 
 def class_name(module: AnyModule) -> str:
-    """The full path of the module's class."""
+    """Return the full path of the module's class."""
     return module.class_name if isinstance(module, Object) else class_path(type(module))
 
 
 def attributes(module: AnyModule) -> dict[Any, Any]:
-    """The module's `__dict__`."""
+    """Return the module's `__dict__`."""
     return (module_attributes(module) or {}) if isinstance(module, Object) else vars(module)
 
 
 def registry(module: AnyModule, name: str) -> dict[str, Any]:
-    """`_modules`, `_parameters` or `_buffers`. Their values may be None."""
+    """Return `_modules`, `_parameters` or `_buffers`. Their values may be None."""
     entries = entries_of(attributes(module)[name]) if isinstance(module, Object) else getattr(module, name)
     return {key_text(key): value for key, value in (entries or {}).items()}
 
@@ -83,12 +83,10 @@ def has_forward_hooks(module: AnyModule) -> bool:
 
 
 def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
-    """Every module of these models once, with all of its names, in the order of `named_modules`.
+    """List each module of these models once, with all of its names, in the order of `named_modules`.
 
-    Modules held in plain attributes follow the registered ones.
-
-    Args:
-        models: Each model by its path in the file. A live model's path is "".
+    `models` are given by their paths in the file, and a live one's is "". Modules held in plain attributes
+    follow the registered ones.
     """
     search = _Search()
     for root, model in models.items():
@@ -105,7 +103,7 @@ def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
 
 
 def plain_attributes(module: AnyModule, searched: set[int]) -> Iterator[tuple[str, Any]]:
-    """What a module holds outside its registries, and inside lists, tuples and dicts not yet `searched`."""
+    """List what a module holds outside its registries, also in containers that are not yet `searched`."""
     own = reversed(attributes(module).items())
     pending = [(key_text(name), value) for name, value in own if name not in _NOT_PLAIN]
     while pending:
@@ -123,7 +121,7 @@ class _Search:
     def __init__(self) -> None:
         self.found: dict[int, FoundModule] = {}
         self.order: list[FoundModule] = []
-        self.repeats_left = _REPEAT_VISITS
+        self.repeats_left = _MAX_REPEAT_VISITS
 
     def visit(self, model: AnyModule, start: Place, *, registered: bool) -> None:
         ancestors: list[int] = []
@@ -148,7 +146,7 @@ class _Search:
 
 
 def state_dict_of(model: AnyModule) -> dict[str, Any]:
-    """The keys and tensors that `state_dict()` would give, without any hook that it would run."""
+    """List the keys and tensors that `state_dict()` would give, without any hook that it would run."""
     tensors: dict[str, Any] = {}
     for found in find_modules({"": model}):
         if not found.registered:
@@ -162,6 +160,6 @@ def state_dict_of(model: AnyModule) -> dict[str, Any]:
 
 
 def _members(node: object) -> Collection[object]:
-    """A set, which below pickle protocol 4 is the call `set([...])`."""
+    """Read a set, which below pickle protocol 4 is the call `set([...])`."""
     node = node.args[0] if isinstance(node, Object) and node.args else node
     return node if isinstance(node, set | list) else ()

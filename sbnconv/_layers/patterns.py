@@ -8,7 +8,7 @@ from typing import Self
 from sbnconv._checkpoint import limits
 from sbnconv._errors import SbnconvError
 from sbnconv._layers.layers import Layer
-from sbnconv._layers.prefixes import prefix_remover
+from sbnconv._layers.wrappers import prefix_remover
 from sbnconv._text import join_path, listing
 
 Globs = str | Iterable[str] | None
@@ -25,17 +25,13 @@ class LayerPatterns:
 
     @classmethod
     def of(cls, include: Globs = None, exclude: Globs = None, freeze: Globs | bool = None) -> Self:
-        """From a Python caller's arguments, where each may be one glob, several or None."""
+        """Read a caller's arguments, where each may be one glob, several or None."""
         return cls(
             _as_tuple(include), _as_tuple(exclude), freeze if isinstance(freeze, bool) else _as_tuple(freeze)
         )
 
     def left_out(self, layers: list[Layer]) -> dict[Layer, str]:
-        """The layers that the patterns leave out, each with the reason. One excluded name is enough.
-
-        Raises:
-            SbnconvError: A pattern matches none of `layers`.
-        """
+        """Say why each layer is left out, if it is. A pattern that matches no layer is an error."""
         if not (self.include or self.exclude):
             return {}
         names = _names_by_layer(layers)
@@ -48,7 +44,7 @@ class LayerPatterns:
         return reasons
 
     def frozen(self, layers: list[Layer]) -> dict[Layer, bool]:
-        """The layers that are to be frozen (True) or unfrozen (False). It raises as `left_out` does."""
+        """Find the layers that are to be frozen (True) or unfrozen (False)."""
         if isinstance(self.freeze, bool):
             left_out = self.left_out(layers)
             return {layer: self.freeze for layer in layers if layer not in left_out}
@@ -77,7 +73,7 @@ def _names_by_layer(layers: list[Layer]) -> dict[Layer, set[str]]:
 
 
 def _names(layer: Layer) -> Iterator[str]:
-    """The layer and every module above it: from the top of the file or the model, wrapped or not."""
+    """Name the layer and every module above it: from the top of the file or the model, wrapped or not."""
     for root, path in layer.places:
         for inside in {path, prefix_remover([f"{path}.weight"])(path)}:
             for name in {inside, join_path(root, inside)}:

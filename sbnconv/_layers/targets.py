@@ -1,17 +1,35 @@
-"""What one layer becomes, or why it has to stay as it is."""
+"""What layers are asked to become, and what one layer does become, or why it has to stay as it is."""
 
 import importlib.util
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from sbnconv._caller import option
 from sbnconv._checkpoint import Global, Object, walk
-from sbnconv._layers import families
+from sbnconv._errors import SbnconvError
+from sbnconv._layers import families, modules
 from sbnconv._layers.changes import Change
-from sbnconv._layers.families import Family, Kind, family_of
-from sbnconv._layers.goal import Goal
-from sbnconv._layers.layers import Layer
-from sbnconv._layers.obstacles import Usage, find_obstacle, fuses_2d_only, own_forward
+from sbnconv._layers.families import FUSE_2D_ONLY, Family, Kind, family_of
+from sbnconv._layers.layers import Layer, known_base
 from sbnconv._layers.wrappers import DATA_PARALLEL, wrapper_of
+
+Target = Kind | Literal["same"]
+
+# In lower case, and without separators.
+_TARGET_NAMES: dict[Target, tuple[str, ...]] = {
+    "sync": ("sync", "syncbn", "syncbatchnorm", "synced", "synchronised", "synchronized", "sbn", "sbnconv"),
+    "plain": ("plain", "bn", "batchnorm", "nnbatchnorm", "torchnnbatchnorm", "normal", "regular", "standard"),
+    "torch-sync": (
+        "torchsync",
+        "torchsyncbn",
+        "torchsyncbatchnorm",
+        "pytorchsync",
+        "nnsyncbatchnorm",
+        "torchnnsyncbatchnorm",
+    ),
+    "same": ("same", "keep", "unchanged"),
+}
 
 _SPATIAL_DIMS_BY_NDIM = {2: 1, 3: 1, 4: 2, 5: 3}
 _FUSIONS = ("fuse_relu", "channel_last")
@@ -20,6 +38,63 @@ _WITH_ACTIVATION = {
     "plain": families.TIMM_ACT,
     "torch-sync": families.TIMM_SYNC_ACT,
 }
+
+# A bundled layer reads these, so a layer that has its own attribute of such a name cannot become one.
+_BUNDLED_SETTINGS = ("fuse_relu", "channel_last", "eps_mode", "process_group")
+_CLASS_BOILERPLATE = {
+    "__module__",
+    "__doc__",
+    "__init__",
+    "__annotations__",
+    "__firstlineno__",
+    "__static_attributes__",
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A kind of class, and settings. Where a setting is None, a layer keeps its own."""
+
+    to: Target
+    process_group: object = None
+    eps_mode: str | None = None
+    frozen: bool | None = None
+
+
+def parse_target(name: object) -> Target:
+    """Read `--to`, in any case and under its usual names: `SyncBN`, `torch_sync`, `BatchNorm2d`."""
+    # Each layer keeps its own dimensions, so `BatchNorm2d` can only mean the kind.
+    word = re.sub(r"[-_. ]|[123]d$", "", str(name).lower())
+    for target, names in _TARGET_NAMES.items():
+        if word in names:
+            return target
+    raise SbnconvError(
+        f"cannot convert to {name!r}. Choose sync, plain or torch-sync, or same to change no class."
+    )
+
+
+def check_goal(goal: Goal, *, freezes: bool = False) -> None:
+    """Refuse a goal that contradicts itself. `freezes` says that some layers are to be frozen too."""
+    if goal.eps_mode not in (None, "plus", "clamp"):
+        raise SbnconvError(f"{goal.eps_mode!r} is not an eps mode. Choose plus or clamp.")
+    if goal.eps_mode == "clamp" and goal.to != "sync":
+        raise SbnconvError(f"only the bundled layers have the eps mode clamp. Leave it out for {goal.to}.")
+    if goal.process_group is not None and goal.to == "plain":
+        raise SbnconvError("plain layers have no process group. Leave process_group out.")
+    if freezes and goal.to in ("plain", "torch-sync"):
+        raise SbnconvError(
+            f"only the bundled layers can be frozen, and {goal.to} ones cannot. "
+            f"Leave {option('--freeze', 'freeze')} out, or convert to sync."
+        )
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a layer was called when the model ran."""
+
+    ndims: frozenset[int] = frozenset()
+    # It was given a second tensor, to add.
+    residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,8 +108,8 @@ class Kept:
     needs_dims: bool = False
 
 
-def target_class(family: Family, to: Kind, spatial_dims: int | None) -> str | None:
-    """None if the class depends on `spatial_dims`, and that is not known."""
+def _target_class(family: Family, to: Kind, spatial_dims: int | None) -> str | None:
+    """Name the class to take. None if that depends on `spatial_dims`, and that is not known."""
     if family.activation:
         return _WITH_ACTIVATION[to]
     if to == "torch-sync":
@@ -63,7 +138,7 @@ def replace_foreign_classes(root: object, to: Kind, substitutes: dict[Any, Any])
         if str(name) in instantiated:
             packages.add(known.package)
         elif isinstance(known, Family):
-            target = target_class(known, to, known.spatial_dims)
+            target = _target_class(known, to, known.spatial_dims)
             substitutes[name] = Global.parse(target or families.TORCH_SYNC)
         else:
             substitutes[name] = Global.parse(DATA_PARALLEL)
@@ -71,13 +146,7 @@ def replace_foreign_classes(root: object, to: Kind, substitutes: dict[Any, Any])
 
 
 def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kept:
-    """What to do with one layer. Changes nothing.
-
-    Args:
-        layer: A layer that has a module, live or pickled.
-        goal: What it should become.
-        usage: How it was called, if the model has been run.
-    """
+    """Decide what a live or pickled layer becomes. `usage` is None if the model has not been run."""
     family = layer.family
     if goal.to == "same":
         return _change_settings(layer, goal, "no class was to change")
@@ -86,16 +155,16 @@ def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kep
     if family.keep:
         return Kept(family.keep, expected=family.frozen and goal.frozen is True)
     if family.kind == goal.to:
-        if goal.to == "plain" and (reason := own_forward(layer)):
+        if goal.to == "plain" and (reason := _own_forward(layer)):
             return Kept(f"{reason}, so it may or may not synchronise")
         return _change_settings(layer, goal, f"it is {goal.to} already")
-    if obstacle := find_obstacle(layer, family, goal, usage):
+    if obstacle := _find_obstacle(layer, family, goal, usage):
         return Kept(obstacle)
     subclass = layer.subclass if layer.blended or not (family.synchronised or family.package) else None
     if subclass and goal.to == "plain":
-        return Change(layer.module, None, subclass, family.machinery)
+        return Change(layer.module, None, subclass, family.own_attributes)
     spatial_dims = _spatial_dims(layer, family, goal, usage)
-    target = target_class(family, goal.to, spatial_dims)
+    target = _target_class(family, goal.to, spatial_dims)
     if target is None:
         return Kept(_unknown_dims(usage), needs_dims=usage is None)
     is_live = not isinstance(layer.module, Object)
@@ -104,7 +173,7 @@ def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kep
     settings = _settings(layer, family, goal, spatial_dims)
     if is_live and settings.get(families.FROM_TORCH):
         target = families.BUNDLED_FROM_TORCH  # A pickled one takes this class as it is loaded.
-    return Change(layer.module, target, subclass, family.machinery, settings)
+    return Change(layer.module, target, subclass, family.own_attributes, settings)
 
 
 def running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
@@ -112,7 +181,7 @@ def running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> boo
     family = layer.family
     if isinstance(decision, Kept):
         if family and goal.to != "sync" and layer.module is not None and not decision.expected:
-            return decision.needs_dims or fuses_2d_only(layer, family)
+            return decision.needs_dims or _fuses_2d_only(layer, family)
         return decision.needs_dims
     # A forward of its own may reshape its input, so what the layer receives would tell nothing.
     if family is None or decision.keeps_class or layer.has_own_forward:
@@ -127,20 +196,20 @@ def _unknown_class(layer: Layer) -> str:
 
 
 def _change_settings(layer: Layer, goal: Goal, otherwise: str) -> Change | Kept:
-    """For a layer that keeps its class. `otherwise` is the reason to give if no setting changes either."""
-    machinery = layer.family.machinery if layer.family and layer.family.kind else ()
+    """Change a layer that keeps its class. `otherwise` is the reason if no setting changes either."""
+    settings = layer.family.own_attributes if layer.family and layer.family.kind else ()
     current = {"eps_mode": "plus", "frozen": False} | layer.attributes
     wanted = {"process_group": goal.process_group, "eps_mode": goal.eps_mode, "frozen": goal.frozen}
     assign = {
         name: value
         for name, value in wanted.items()
-        if name in machinery and value not in (None, current.get(name))
+        if name in settings and value not in (None, current.get(name))
     }
     return Change(layer.module, None, assign=assign) if assign else Kept(otherwise, expected=True)
 
 
 def _spatial_dims(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> int | None:
-    """The N of the BatchNormNd that the layer is to be. None if it is not known, or no one class fits."""
+    """Choose the N of the layer's BatchNormNd. None if it is not known, or no one class fits."""
     attributes = layer.attributes
     fused = any(attributes.get(name) for name in _FUSIONS) or (usage and usage.residual)
     if fused and goal.to == "sync":
@@ -162,7 +231,7 @@ def _unknown_dims(usage: Usage | None) -> str:
 
 
 def _settings(layer: Layer, family: Family, goal: Goal, spatial_dims: int | None) -> dict[str, Any]:
-    """The attributes that the new class needs, to do what the old one did."""
+    """List the attributes that the new class needs, to do what the old one did."""
     if goal.to == "plain":
         return {}
     attributes = layer.attributes
@@ -180,6 +249,80 @@ def _settings(layer: Layer, family: Family, goal: Goal, spatial_dims: int | None
         settings["frozen"] = bool(goal.frozen)
     if spatial_dims is None:
         settings[families.FROM_TORCH] = family.is_torch_sync
-        if fuses_2d_only(layer, family):
+        if _fuses_2d_only(layer, family):
             settings[families.FUSE_2D_ONLY] = True
     return settings
+
+
+def _find_obstacle(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> str | None:
+    """Say why `layer` would compute something else under another class, if it would."""
+    if reason := _own_forward(layer) or _lost_members(layer, family) or _lost_activation(layer, family, goal):
+        return reason
+    if goal.to == "sync":
+        return _clash(layer, family, goal)
+    return _beyond_torch(layer, family, goal, usage)
+
+
+def _own_forward(layer: Layer) -> str | None:
+    """Say so if the layer may normalise by other code than its family's."""
+    if "forward" in layer.attributes:
+        return "its forward has been replaced on the instance"
+    if isinstance(layer.subclass, type) and layer.normalises_itself:
+        return f"{layer.subclass.__name__} has a forward of its own"
+    return None
+
+
+def _fuses_2d_only(layer: Layer, family: Family) -> bool:
+    """Whether `fuse_relu` and a residual are ignored unless the input has two dimensions."""
+    attributes = layer.attributes
+    if family.fuses_channel_last_only:
+        return "fuse_relu" in attributes and not attributes.get("channel_last")
+    return bool(attributes.get(FUSE_2D_ONLY))
+
+
+def _lost_members(layer: Layer, family: Family) -> str | None:
+    # No blend can keep them: it would still be an instance of the class that is being converted away from.
+    subclass = layer.subclass
+    if layer.blended or not isinstance(subclass, type) or not (family.synchronised or family.package):
+        return None
+    base = known_base(subclass)
+    additions = {name for cls in subclass.__mro__ if cls not in base.__mro__ for name in vars(cls)}
+    if additions - _CLASS_BOILERPLATE:
+        return f"{subclass.__name__} adds members to {base.__name__}, which another class would lose"
+    return None
+
+
+def _lost_activation(layer: Layer, family: Family, goal: Goal) -> str | None:
+    if "activation" in family.own_attributes and layer.attributes.get("activation", "none") != "none":
+        return f"{family.package} runs an activation inside it, which another class would leave out"
+    children = modules.children(layer.module)
+    if family.activation and ("act" not in children or (goal.to == "plain" and "drop" not in children)):
+        return "it lacks the `drop` and `act` children that today's timm gives this class"
+    return None
+
+
+def _clash(layer: Layer, family: Family, goal: Goal) -> str | None:
+    attributes = layer.attributes
+    names = [name for name in _BUNDLED_SETTINGS if attributes.get(name) is not None]
+    if goal.frozen is None and attributes.get("frozen", getattr(layer.subclass, "frozen", False)):
+        names.append("frozen")
+    for name in names:
+        if name not in family.own_attributes:
+            return f"its own attribute `{name}` would change what the bundled layer computes"
+    return None
+
+
+def _beyond_torch(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> str | None:
+    settings = {name: layer.attributes.get(name) for name in family.own_attributes}
+    if settings.get("fuse_relu") and not _fuses_2d_only(layer, family):
+        return "it applies a ReLU itself, which torch's layers would leave out"
+    if settings.get("fuse_relu") and not (usage and usage.ndims and 2 not in usage.ndims):
+        return "it applies a ReLU to input with two dimensions, which torch's layers would leave out"
+    if settings.get("channel_last"):
+        return "its channels are the last axis, and torch's layers would normalise another"
+    if usage and usage.residual:
+        return "the model passes it a residual to add, which torch's layers do not take"
+    has_saved_group = isinstance(layer.attributes.get("process_group"), tuple)
+    if goal.to == "torch-sync" and goal.process_group is None and has_saved_group:
+        return "it belongs to a process group, which torch's layer cannot carry in a file"
+    return None

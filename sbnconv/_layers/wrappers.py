@@ -1,12 +1,21 @@
-"""DataParallel, DDP and `torch.compile`: the table of wrappers, and what is done to them."""
+"""DataParallel, DDP and `torch.compile`: the wrappers, and the prefixes that they put into keys."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sbnconv._checkpoint import COMPILED, COMPILED_CHILD, REGISTRIES, Global, Object, limits
+from sbnconv._checkpoint import (
+    COMPILED,
+    COMPILED_CHILD,
+    REGISTRIES,
+    Global,
+    Object,
+    WeightSet,
+    entries_of,
+    limits,
+)
 from sbnconv._errors import SbnconvError
 from sbnconv._layers.changes import Change, apply_changes
 from sbnconv._layers.families import Family, Kind
@@ -18,12 +27,15 @@ from sbnconv._layers.modules import (
     children,
     class_name,
     has_forward_hooks,
+    is_module,
     registry,
 )
 
 DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
 SYNC_DATA_PARALLEL = "sbnconv.nn.DataParallel"
 PARALLEL_CHILD = "module"
+
+_PARALLEL = f"{PARALLEL_CHILD}."
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ def wrapper_of(class_path: str) -> Wrapper | None:
 
 
 def unwrap(module: Any) -> Any:
-    """The model inside any DataParallel, DDP and `torch.compile` wrappers. One with hooks is part of it."""
+    """Return the model inside any wrappers. One with hooks is part of the model."""
     for _ in range(limits.MAX_NESTING):
         inner = wrapped_child(module)
         if inner is None or has_forward_hooks(module):
@@ -67,7 +79,7 @@ def unwrap(module: Any) -> Any:
 
 
 def wrapped_child(module: AnyModule) -> "AnyModule | None":
-    """The module that a wrapper runs. None for anything but a wrapper."""
+    """Return the module that a wrapper runs. None for anything but a wrapper."""
     wrapper = wrapper_of(class_name(module))
     return children(module).get(wrapper.child) if wrapper else None
 
@@ -75,7 +87,7 @@ def wrapped_child(module: AnyModule) -> "AnyModule | None":
 def follow_layers(
     found: list[FoundModule], families: Mapping[Layer, Family], to: Kind
 ) -> dict[FoundModule, Change]:
-    """Changes each DataParallel to suit the layers inside it, which synchronise only under their own kind.
+    """Change each DataParallel to suit the layers inside it, which synchronise only under their own kind.
 
     Args:
         found: Every module of the models.
@@ -112,7 +124,7 @@ def _ancestors(layer: Layer) -> Iterator[str]:
 
 
 def removable_wrappers(models: Iterable[AnyModule], found: list[FoundModule]) -> dict[Any, Any]:
-    """In a whole model a prefix is a wrapper. Gives the child that takes each one's place."""
+    """Map each wrapper that gives a whole model a prefix to the child that would take its place."""
     inside = {}
     for module in models:
         while module not in inside and (child := wrapped_child(module)) is not None:
@@ -152,7 +164,7 @@ def disarm_wrappers(found: list[FoundModule], module_fields: Collection[str]) ->
 
 
 def home_device(module: AnyModule) -> str | None:
-    """The device on which a parallel wrapper, live or pickled, demands its model. None for other modules.
+    """Return the device on which a parallel wrapper demands its model. None for other modules.
 
     It goes by attributes, since subclasses of DataParallel are common and a file does not record bases.
     """
@@ -168,18 +180,83 @@ def home_device(module: AnyModule) -> str | None:
     return None
 
 
-def has_device_ids(node: object) -> bool:
-    """Whether `node` is a pickled wrapper that is tied to accelerators."""
-    if not isinstance(node, Object) or wrapper_of(node.class_name) is None:
+def release_wrapper(node: object, device: str) -> bool:
+    """Clear a pickled parallel wrapper's `device_ids` if they demand another device. Says whether it did."""
+    if not (isinstance(node, Object) and is_module(node)) or home_device(node) in (None, device):
         return False
-    return bool(node.attributes.get("device_ids"))
-
-
-def clear_device_ids(node: Object) -> None:
-    """Set a pickled wrapper as torch does on a machine without a GPU. Otherwise forward demands cuda:0."""
     wrapper = wrapper_of(node.class_name)
-    if wrapper and wrapper.replicates:
-        node.attributes.update(device_ids=[])
-    else:
-        cpu = Object(Global("torch", "device"), ("cpu",))
-        node.attributes.update(device_ids=None, output_device=None, device_type="cpu", device=cpu)
+    if wrapper.replicates if wrapper else "src_device_obj" in node.attributes:
+        node.attributes.update(device_ids=[])  # as torch does on a machine without a GPU
+    elif wrapper:
+        kind, place = device.partition(":")[0], Object(Global("torch", "device"), (device,))
+        node.attributes.update(device_ids=None, output_device=None, device_type=kind, device=place)
+    return not node.attributes["device_ids"]
+
+
+def _without_compiled(key: str) -> str:
+    """Remove `_orig_mod`, which is never a real child's name, and may stand anywhere."""
+    if COMPILED_CHILD not in key:
+        return key
+    return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
+
+
+def prefix_remover(keys: Collection[str]) -> Callable[[str], str]:
+    """Make a function that takes the wrappers out of these keys, and out of their modules' paths.
+
+    `module.` is a wrapper's only while every key has it. Otherwise it is a real child.
+    """
+    plain = [_without_compiled(key) for key in keys]
+    prefix = ""
+    while plain and all(key.startswith(_PARALLEL, len(prefix)) for key in plain):
+        prefix += _PARALLEL
+
+    def remove(key: str) -> str:
+        key = _without_compiled(key)
+        return "" if prefix.startswith(f"{key}.") else key.removeprefix(prefix)
+
+    return remove
+
+
+def renamed_keys(keys: Collection[str], remove: Callable[[str], str]) -> dict[str, str]:
+    """Give each key its new name, but never two keys one name."""
+    owners: dict[str, str] = {}
+    for key in keys:
+        if owners.setdefault(remove(key), key) != key:
+            raise _collision(owners[remove(key)], key)
+    return {key: name for name, key in owners.items()}
+
+
+def strip_prefixes(weights: WeightSet) -> int:
+    """Rename a state_dict's keys and `_metadata` in place. Returns how many keys changed."""
+    remove = prefix_remover(weights.tensors)
+    names = renamed_keys(weights.entries, remove)
+    changed = {weights.prefix + old: weights.prefix + new for old, new in names.items() if old != new}
+    if not changed:
+        # Wrapped and unwrapped copies side by side: saying "nothing to strip" would mislead.
+        for key in names:
+            if _PARALLEL + key in names:
+                raise _collision(_PARALLEL + key, key)
+        return 0
+    _rename(entries_of(weights.node) or {}, lambda key: changed.get(key, key))
+
+    def rename_module(path: str) -> str:
+        if not path.startswith(weights.prefix):
+            return path
+        return (weights.prefix + remove(path.removeprefix(weights.prefix))).rstrip(".")
+
+    # A wrapper's entry comes before its child's, and so is overwritten by it.
+    _rename(weights.metadata or {}, rename_module)
+    return len(changed)
+
+
+def _rename(mapping: dict[object, object], rename: Callable[[str], str]) -> None:
+    items = list(mapping.items())
+    mapping.clear()
+    mapping.update((rename(key) if isinstance(key, str) else key, value) for key, value in items)
+
+
+def _collision(first: str, second: str) -> SbnconvError:
+    return SbnconvError(
+        f"without their prefixes the keys {first} and {second} would collide, and one would be lost. "
+        "Remove one of them, or pick one model's keys with --key."
+    )
