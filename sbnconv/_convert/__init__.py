@@ -26,13 +26,13 @@ def convert_file(source: Source, options: ConvertOptions) -> Report:
         raise SbnconvError("--model-arg has no model to go to. Pass --model too.")
     # These two have work to do on weights as they are.
     edits_weights = options.strip_prefix or options.device
-    if is_interactive() and changes_layers and not edits_weights and _has_only_torch_weights(contents):
+    if is_interactive() and changes_layers and not edits_weights and _could_build(contents):
         from sbnconv._convert.weights import ask_and_convert
 
         return ask_and_convert(contents, source, options)
     return rewrite_file(contents, source, options)
 
 
-def _has_only_torch_weights(contents: Contents) -> bool:
-    others = contents.models or contents.checkpoint.format.program or contents.is_from_another_framework
-    return bool(contents.layers) and not (others or contents.fragment)
+def _could_build(contents: Contents) -> bool:
+    obstacle = contents.checkpoint.format.program or contents.is_from_another_framework or contents.fragment
+    return contents.has_only_weights and not obstacle

@@ -19,7 +19,7 @@ from sbnconv._layers import (
     replace_foreign_classes,
     strip_prefixes,
 )
-from sbnconv._output import CheckpointDestination, Destination
+from sbnconv._output import CheckpointDestination
 from sbnconv._report import FileReport, Note, Report
 from sbnconv._source import Source
 from sbnconv._text import count, listing
@@ -46,7 +46,7 @@ def rewrite_file(contents: Contents, source: Source, options: ConvertOptions) ->
     if outdated := add_missing_defaults(contents.modules):
         text = f"Added the settings that today's torch reads to {count(outdated, 'module')} from an old one."
         report.notes.append(Note("old-model", text))
-    if to != "same" and not contents.models and (contents.layers or contents.fragment):
+    if to != "same" and (contents.has_only_weights or contents.fragment):
         from sbnconv._convert.weights import advise  # whole models do without the index of architectures
 
         advise(contents, source, options, report)

@@ -143,7 +143,9 @@ def observe(model: "torch.nn.Module", source: Source, layers: dict[Any, Layer]) 
         try:
             runner.result(batch)
         except CannotRun as error:
-            raise SbnconvError(f"the model does not run on the example input ({error}). Check its shape.") from error
+            raise SbnconvError(
+                f"the model does not run on the example input ({error}). Check its shape."
+            ) from error
         if not all(seen.ndims for seen in usage.values()):
             # Auxiliary heads run only in training. The norms stay in eval, so that nothing communicates.
             norms = {layer.module for layer in find_layers({"": model})}

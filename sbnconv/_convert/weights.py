@@ -36,7 +36,10 @@ def build_and_convert(contents: Contents, source: Source, options: ConvertOption
     report.layers = plan.reports()
     device, mode = options.device or "cpu", "train" if model.module.training else "eval"
     text = f"The result is the model alone, on {device} and in {mode} mode."
-    report.notes += [*plan.notes(), Note("whole-model", f"{text} Loading it imports {type(model.module).__module__}.")]
+    report.notes += [
+        *plan.notes(),
+        Note("whole-model", f"{text} Loading it imports {type(model.module).__module__}."),
+    ]
     plan.apply()
     if options.dry_run:
         report.notes.append(dry_run_note(destination))
@@ -82,7 +85,9 @@ def advise(contents: Contents, source: Source, options: ConvertOptions, report: 
     key = weights.name if len(candidates(contents.all_sets)) > 1 else source.key
     command = replace(source, model=found.architecture.model, key=key).command("convert", *_flags(options))
     reasons = (unknown.reason for unknown in found.unknowns)
-    report.notes.append(Note("proposed-model", " ".join([*reasons, "To save it whole and converted:"]), command))
+    report.notes.append(
+        Note("proposed-model", " ".join([*reasons, "To save it whole and converted:"]), command)
+    )
 
 
 def _no_class(options: ConvertOptions) -> str:

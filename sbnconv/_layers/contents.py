@@ -64,6 +64,11 @@ class Contents:
         return find_fragment(self.checkpoint, self.sets)
 
     @property
+    def has_only_weights(self) -> bool:
+        """Whether keys show its layers, and no whole model does."""
+        return not self.models and any(layer.module is None for layer in self.layers)
+
+    @property
     def is_from_another_framework(self) -> bool:
         """Whether its weights are numpy arrays, or its layers are not named as torch names them."""
         foreign = any(foreign_layers(each.tensors) for each in self.sets if each.kind == "state_dict")

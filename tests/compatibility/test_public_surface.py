@@ -19,7 +19,7 @@ LAYER = (
 SIGNATURES = {
     "audit": "model_or_path, *, data=None, key=None, select=None, ignore=None, strict=False",
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
-    "example_inputs=None, *, freeze=None",
+    "example_inputs=None, *, freeze=None, inputs=None",
     "export_onnx": "model, example_inputs, path, fold=True, *, opset=None, static=False, "
     "dynamic_axes=None, data=None, precision=None, outputs=None",
     "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False",

@@ -33,7 +33,7 @@ def test_the_command_for_a_recognised_model_is_given_once_and_works_as_pasted(tm
     assert (type(model.conv1[1]), model.conv1[1].eps_mode) == (sync.SyncBatchNorm2d, "clamp")
     assert type(model.stage2[0].branch1[1]) is torch.nn.BatchNorm2d
     torch.testing.assert_close(model.state_dict(), state)
-    [line] = [line for line in cli("convert", path).stdout.splitlines() if line.startswith(" ")]
+    [line] = [line for line in cli("convert", path).stdout.splitlines() if line.startswith("      sbnconv")]
     assert shlex.split(line)[:3] == ["sbnconv", "convert", str(path)]
 
 

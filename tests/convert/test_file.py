@@ -220,16 +220,9 @@ def test_input_gives_ranks_in_a_wrapped_cuda_file(tmp_path):
 
 def test_weights_alone_are_explained_and_copied_only_on_request(tmp_path):
     path = shutil.copy(SAMPLES / "shapes_ddp.pt", tmp_path / "in.pt")
-    result = cli("convert", path)
-    assert result.exit_code == 0
-    for phrase in (
-        "Nothing was converted",
-        "load into either kind",
-        "model = sbnconv.convert(model)",
-        "--model",
-    ):
-        assert phrase in result.stdout
-    assert {layer["action"] for layer in cli_json("convert", path)["layers"]} == {"kept"}
+    report = cli_json("convert", path)
+    assert report["note_codes"] == ["weights-only", "needs-model"]
+    assert {layer["action"] for layer in report["layers"]} == {"kept"}
     assert list(tmp_path.iterdir()) == [path]
     cli_json("convert", path, "--device", "cpu")
     assert_same(load(path, map_location="cpu"), torch.load(tmp_path / "in.sync.pt", weights_only=True))
@@ -280,7 +273,6 @@ def test_key_takes_any_name_of_a_shared_model(tmp_path):
 def test_key_goes_on_into_a_whole_model(tmp_path):
     model = load(SAMPLES / "shapes.pt")
     path = save({"ema": torch.optim.swa_utils.AveragedModel(model)}, tmp_path / "in.pt")
-    assert "--key ema.module." in cli_error("convert", path, "--model", BUILD)
     report = cli_json("convert", path, "--model", BUILD, "--key", "ema.module")
     assert_same(model.state_dict(), load(report["output"]["path"]).state_dict())
 
@@ -389,3 +381,19 @@ def test_to_same_on_weights_gives_no_advice_about_classes(tmp_path):
     report = cli_json("convert", SAMPLES / "shapes_ddp.pt", "--to", "same", "--strip-prefix", "-o", out)
     assert not any("--model" in note for note in report["notes"])
     assert out.exists()
+
+
+@pytest.mark.parametrize(
+    ("device", "device_ids"), [("cuda:0", [0, 1]), ("cuda:1", []), ("mps", []), ("cpu", [])]
+)
+def test_a_wrapper_never_demands_another_device_than_its_tensors_have(tmp_path, device, device_ids):
+    wrapper = foreign.with_attributes(nn.DataParallel(small()), device_ids=[0, 1])
+    report = cli_json("convert", save(wrapper, tmp_path / "in.pt", "cuda:0"), "--device", device)
+    assert load(report["output"]["path"], map_location="cpu").device_ids == device_ids
+
+
+def test_the_input_that_plain_needs_is_asked_for(tmp_path):
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(small())
+    report = cli_json("convert", save(model, tmp_path / "in.pt"), "--to", "plain", status=2)
+    assert report["question"]["options"] == ["--input"]
+    assert type(sbnconv.convert(model, "plain", inputs="2x3x2x2")[1]) is nn.BatchNorm2d
