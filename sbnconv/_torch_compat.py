@@ -30,6 +30,11 @@ def private(owner: object, name: str) -> Any:
         ) from error
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often the tensor's memory was written in place. Inference mode does not count that."""
+    return None if tensor.is_inference() else int(private(tensor, "_version"))
+
+
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.storage.TypedStorage:
     """What the functions that rebuild a pickled tensor take."""
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

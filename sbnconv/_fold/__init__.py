@@ -1,6 +1,7 @@
 """Folds BatchNorm into the weights around it, in an ONNX graph. Never imports torch."""
 
-from sbnconv._fold.folding import fold_model
-from sbnconv._fold.results import Folded, FoldResult, Kept, LayerUse, Obstacle, Step, Unused
-
-__all__ = ["FoldResult", "Folded", "Kept", "LayerUse", "Obstacle", "Step", "Unused", "fold_model"]
+from sbnconv._fold import absorbing, passing  # They register their rules.
+from sbnconv._fold.affine import CannotFold
+from sbnconv._fold.folding import fold_model, plan_fold, require_affine
+from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Obstacle, Step, Unused
+from sbnconv._fold.rewrite import WeightStore

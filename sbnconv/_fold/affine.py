@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sbnconv._data import Array
+from sbnconv._onnx import Array
 
 
 class CannotFold(Exception):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._data import Array
 from sbnconv._fold.affine import Affine, CannotFold, along
 from sbnconv._fold.maps import affine_of
 from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
+    Array,
     attribute,
     constant_tensor,
     data_index,

@@ -7,10 +7,9 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._fold.accuracy import require_accuracy
 from sbnconv._fold.affine import Affine, CannotFold, InvalidStatistics
 from sbnconv._fold.branches import plan_merge
-from sbnconv._fold.maps import affine_of, batchnorm_vectors, output_moments
+from sbnconv._fold.maps import affine_of, batchnorm_vectors, output_moments, require_accuracy
 from sbnconv._fold.propagate import propagate_backwards, propagate_forwards
 from sbnconv._fold.results import (
     Direction,
@@ -77,6 +76,26 @@ def fold_model(
     return FoldResult(uses, folder.steps, invalid, len(folder.merged), dropped_inputs)
 
 
+def require_affine(site: Site, weights: WeightStore) -> None:
+    """Raise `CannotFold` unless the layer is a fixed and finite scale and shift."""
+    _affine_of_site(site, Rewrite(weights))
+
+
+def plan_fold(site: Site, direction: Direction, weights: WeightStore) -> Rewrite:
+    """Compute the weights that take one use of a layer, or raise `CannotFold`. The graph stays as it is."""
+    rewrite = Rewrite(weights)
+    affine = _affine_of_site(site, rewrite)
+    first, result = site.nodes[0], site.nodes[-1].outputs[0]
+    rewrite.bypasses[result] = [_source(site)]
+    if direction == "backwards":
+        propagate_backwards(first, data_index(first) or 0, affine, rewrite)
+    else:
+        propagate_forwards(result, affine, rewrite)
+    rewrite.round()
+    require_accuracy(rewrite, affine, output_moments(first, rewrite), backwards=direction == "backwards")
+    return rewrite
+
+
 class _Folder:
     def __init__(
         self,
@@ -131,7 +150,7 @@ class _Folder:
         names = []
         for site in self._remaining():
             try:
-                _affine_of_site(site, Rewrite(self._weights))
+                require_affine(site, self._weights)
             except InvalidStatistics:
                 names.append(site.name)
             except CannotFold:
@@ -159,26 +178,16 @@ class _Folder:
     def _try_fold(self, site: Site, direction: Direction) -> None:
         if self._is_finished():
             return
-        rewrite = Rewrite(self._weights)
+        side = None
         try:
-            affine = _affine_of_site(site, rewrite)
+            require_affine(site, self._weights)
+            side = direction
+            rewrite = plan_fold(site, direction, self._weights)
         except CannotFold as obstacle:
-            self._decline(site, None, obstacle)
-            return
-        first, result, backwards = site.nodes[0], site.nodes[-1].outputs[0], direction == "backwards"
-        rewrite.bypasses[result] = [_source(site)]
-        try:
-            if backwards:
-                propagate_backwards(first, data_index(first) or 0, affine, rewrite)
-            else:
-                propagate_forwards(result, affine, rewrite)
-            rewrite.round()
-            require_accuracy(rewrite, affine, output_moments(first, rewrite), backwards=backwards)
-        except CannotFold as obstacle:
-            self._decline(site, direction, obstacle)
+            self._decline(site, side, obstacle)
             return
         rewrite.commit()
-        if backwards or rewrite.absorbers:
+        if direction == "backwards" or rewrite.absorbers:
             self._record(site, rewrite.absorbers)
             self._add_step(Step("fold", site.name, self._present_names(rewrite.absorbers)))
         else:

@@ -1,11 +1,78 @@
-"""Carries an affine map through the graph, operator by operator, until weights have absorbed all of it."""
+"""Carries an affine map through the graph, operator by operator, until weights have absorbed all of it.
+
+What each operator does with the map is one decorated function, in `absorbing` or `passing`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from sbnconv._fold.affine import Affine, CannotFold
 from sbnconv._fold.rewrite import Rewrite
-from sbnconv._fold.rules.registry import BACKWARD, FORWARD, RuleContext
-from sbnconv._onnx import has_one_reader, is_constant, operand, operator, readers
+from sbnconv._onnx import has_one_reader, is_constant, is_used, operand, operator, readers
+
+
+@dataclass(frozen=True)
+class RuleContext:
+    """A map has reached `node`: at output number `port` going backwards, at that input going forwards."""
+
+    node: ir.Node
+    port: int
+    affine: Affine
+    rewrite: Rewrite
+    backwards: bool
+
+    @property
+    def ends(self) -> tuple[ir.Value, ir.Value]:
+        """Where the map comes from and goes to, at an operator with one tensor in and one out."""
+        source, result = operand(self.node, 0), self.node.outputs[0]
+        return (result, source) if self.backwards else (source, result)
+
+    def absorbed(self) -> "Remainder":
+        """The rule's answer when it has written the whole map into the node's weights."""
+        self.rewrite.absorbers.append(self.node)
+        return []
+
+
+# What is left of the map, at each port on the far side of the node.
+Remainder = list[tuple[int, Affine]]
+FoldRule = Callable[[RuleContext], Remainder]
+Carrier = Callable[[RuleContext], Affine]
+
+BACKWARD: dict[str, FoldRule] = {}
+FORWARD: dict[str, FoldRule] = {}
+
+
+def backward(*operators: str) -> Callable[[FoldRule], FoldRule]:
+    return _register(BACKWARD, operators)
+
+
+def forward(*operators: str) -> Callable[[FoldRule], FoldRule]:
+    return _register(FORWARD, operators)
+
+
+def carries(*operators: str) -> Callable[[Carrier], Carrier]:
+    """For an operator that lets a map pass either way, between its first input and its first output."""
+
+    def decorate(carrier: Carrier) -> Carrier:
+        def rule(context: RuleContext) -> Remainder:
+            if context.port != 0 or any(map(is_used, context.node.outputs[1:])):
+                raise CannotFold(f"{context.node.op_type} does more with it than pass it on")
+            return [(0, carrier(context))]
+
+        backward(*operators)(forward(*operators)(rule))
+        return carrier
+
+    return decorate
+
+
+def _register(table: dict[str, FoldRule], operators: tuple[str, ...]) -> Callable[[FoldRule], FoldRule]:
+    def decorate(rule: FoldRule) -> FoldRule:
+        table.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return decorate
 
 
 def propagate_backwards(node: ir.Node, index: int, affine: Affine, rewrite: Rewrite) -> None:
@@ -24,7 +91,10 @@ def propagate_backwards(node: ir.Node, index: int, affine: Affine, rewrite: Rewr
         if rule is None:
             raise CannotFold(f"{operator(producer)} is in the way")
         if not has_one_reader(value):
-            raise CannotFold(f"the result of the {operator(producer)} is also used elsewhere")
+            others = (f", by {operator(other)}" for other, _ in readers(value) if other is not reader)
+            raise CannotFold(
+                f"the result of the {operator(producer)} is also used elsewhere{next(others, '')}"
+            )
         rewrite.nodes.append(producer)
         context = RuleContext(producer, list(producer.outputs).index(value), affine, rewrite, backwards=True)
         pending += [(producer, port, remainder) for port, remainder in rule(context)]

@@ -3,22 +3,23 @@
 A layer's scale goes into their quantization scales, one for each output channel. Nothing is rounded anew.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._data import Array
 from sbnconv._errors import CannotRun
 from sbnconv._fold.affine import CannotFold, along
 from sbnconv._onnx import (
-    Evaluator,
+    Array,
     Scaled,
     UniqueNames,
     add_initializer,
     attribute,
     constant_tensor,
+    evaluate,
     operand,
     operator,
     remove_if_unused,
@@ -89,21 +90,21 @@ def is_dequantized(value: ir.Value | None) -> bool:
     return node is not None and operator(node) == "DequantizeLinear"
 
 
-def quantized(value: ir.Value | None, evaluator: Evaluator) -> Quantized | None:
+def quantized(value: ir.Value | None, opsets: Mapping[str, int]) -> Quantized | None:
     """Read the stored integers that `value` is dequantized from, if there are any."""
     node = None if value is None else value.producer()
     if node is not None and operator(node) == "Transpose":  # as a linear layer is exported
-        inner, order = quantized(node.inputs[0], evaluator), attribute(node, "perm")
+        inner, order = quantized(node.inputs[0], opsets), attribute(node, "perm")
         return inner and Quantized(*(array.transpose(order) for array in vars(inner).values()))
     if node is None or not is_dequantized(value):
         return None
     try:
-        integers, scale, *zero = (_computed(each, evaluator) for each in filter(None, node.inputs))
+        integers, scale, *zero = (_computed(each, opsets) for each in filter(None, node.inputs))
     except CannotRun:
         return None
     if attribute(node, "block_size") or not ir.DataType.from_numpy(integers.dtype).is_integer():
         raise CannotFold("the weights are quantized in blocks or as floats")
-    if evaluator.opsets.get("", 0) < _PER_AXIS_OPSET:
+    if opsets.get("", 0) < _PER_AXIS_OPSET:
         raise CannotFold(f"before opset {_PER_AXIS_OPSET}, quantized weights have no scale for each channel")
     if not integers.ndim:
         return None
@@ -112,11 +113,11 @@ def quantized(value: ir.Value | None, evaluator: Evaluator) -> Quantized | None:
     return Quantized(integers, along(zero_point, axis, integers.ndim), along(scale, axis, integers.ndim))
 
 
-def _computed(value: ir.Value, evaluator: Evaluator) -> Array:
+def _computed(value: ir.Value, opsets: Mapping[str, int]) -> Array:
     """torch stores the weights as floats, and quantizes them in the graph."""
     node, tensor = value.producer(), constant_tensor(value)
     if tensor is not None:
         return np.asarray(tensor.numpy())
     if node is None or operator(node) not in ("QuantizeLinear", "Clip"):
         raise CannotRun(f"{value.name} is not a constant")
-    return evaluator.run(node, [each and _computed(each, evaluator) for each in node.inputs])[0]
+    return evaluate(node, [_computed(v, opsets) if v else None for v in node.inputs], opsets)[0]

@@ -9,11 +9,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._data import Array
 from sbnconv._fold.affine import CannotFold
 from sbnconv._fold.quantized import Quantized, quantized
 from sbnconv._onnx import (
-    Evaluator,
+    Array,
     Scaled,
     UniqueNames,
     add_initializer,
@@ -43,7 +42,7 @@ class WeightStore:
 
     def __init__(self, model: ir.Model, precision: ir.DataType | None) -> None:
         self.names = UniqueNames(model)
-        self.evaluator = Evaluator(model.opset_imports)
+        self.opsets = model.opset_imports
         self._precision = precision
         # A later fold into the same weights starts from these, so that they are rounded only once.
         self._exact: dict[ir.Value, Scaled] = {}
@@ -55,7 +54,7 @@ class WeightStore:
             return self._exact[value]
         if (tensor := constant_tensor(value)) is not None:
             return storage_of(value) or Scaled(np.asarray(tensor.numpy()))
-        if integers := quantized(value, self.evaluator):
+        if integers := quantized(value, self.opsets):
             return integers.dequantized()
         if value is not None and value.is_initializer():
             raise CannotFold(f"{value.name} is an input that a caller can override")
@@ -139,7 +138,7 @@ class Rewrite:
 
     def scale(self, node: ir.Node, index: int, factor: Array) -> None:
         """Multiply a constant input by `factor`, which broadcasts against it."""
-        integers = self.quantized.get((node, index)) or quantized(node.inputs[index], self.weights.evaluator)
+        integers = self.quantized.get((node, index)) or quantized(node.inputs[index], self.weights.opsets)
         if integers:
             self.quantized[node, index] = integers.times(factor)
         else:

@@ -5,8 +5,9 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from sbnconv._data import Array
+Array = NDArray[Any]
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")

@@ -1,16 +1,19 @@
-"""Fills in the shapes that ONNX's inference loses at a Reshape whose target is computed.
+"""Infers shapes whose sizes are products, such as `196*batch`.
 
-ONNX follows computed targets only from opset 14, and in no opset through a product with a dynamic batch.
+ONNX's own inference loses them at a Reshape whose target is computed. It follows such targets only from
+opset 14, and in no opset through a product with a dynamic batch.
 """
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from sbnconv._onnx.dims import UNKNOWN, Dim, dims_of, product
 from sbnconv._onnx.graph import (
     attribute,
     constant_tensor,
@@ -23,9 +26,69 @@ from sbnconv._onnx.graph import (
     subgraphs,
 )
 
+UNKNOWN = "sbnconv_unknown_"
+
+_unknown_numbers = itertools.count()
 # Exporters write these for "any size", so two of them need not be equal.
 _NOT_SIZES = ("?", "", "None", "-1")
-_LONGEST_SHAPE = 64
+_MAX_NDIM = 64
+
+
+@dataclass(frozen=True)
+class Dim:
+    factor: int
+    symbols: tuple[str, ...] = ()
+
+    @classmethod
+    def unknown(cls) -> "Dim":
+        """A size that equals no other."""
+        return cls(1, (f"{UNKNOWN}{next(_unknown_numbers)}",))
+
+    @classmethod
+    def of(cls, dim: int | ir.SymbolicDim) -> "Dim":
+        if isinstance(dim, int):
+            return cls(dim)
+        if dim.value is None:
+            return cls.unknown()
+        if not re.fullmatch(r"\w+(\*\w+)*", dim.value):
+            return cls(1, (f"({dim.value})",))
+        return product(
+            cls(int(part)) if part.isdecimal() else cls(1, (part,)) for part in dim.value.split("*")
+        )
+
+    @property
+    def static(self) -> int | None:
+        return None if self.symbols else self.factor
+
+    def __mul__(self, other: "Dim") -> "Dim":
+        return Dim(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
+
+    def over(self, divisor: "Dim") -> "Dim | None":
+        """The quotient, if it is whole whatever the symbols stand for."""
+        mine, theirs = Counter(self.symbols), Counter(divisor.symbols)
+        if divisor.factor <= 0 or self.factor % divisor.factor or theirs - mine:
+            return None
+        return Dim(self.factor // divisor.factor, tuple(sorted((mine - theirs).elements())))
+
+    def static_over(self, divisor: "Dim") -> int | None:
+        quotient = self.over(divisor)
+        return None if quotient is None else quotient.static
+
+    def to_dim(self) -> int | str:
+        if not self.symbols:
+            return self.factor
+        return "*".join(self.symbols if self.factor == 1 else (str(self.factor), *self.symbols))
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    result = Dim(1)
+    for size in sizes:
+        result *= size
+    return result
+
+
+def dims_of(value: ir.Value) -> list[Dim] | None:
+    return None if value.shape is None else [Dim.of(dim) for dim in value.shape]
 
 
 @contextmanager
@@ -218,7 +281,7 @@ def _ask_onnx(node: ir.Node, opsets: dict[str, int]) -> dict[str, onnx.TypeProto
             return {}
         types[value.name] = ir.serde.serialize_value(value).type
         tensor = constant_tensor(value)
-        if tensor is not None and tensor.size <= _LONGEST_SHAPE:
+        if tensor is not None and tensor.size <= _MAX_NDIM:
             data[value.name] = ir.serde.serialize_tensor(tensor)
     try:
         return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
@@ -262,14 +325,14 @@ def _sliced(node: ir.Node) -> ir.Shape | None:
 def _contents(value: ir.Value) -> list[Dim] | None:
     """The sizes that a small integer tensor holds."""
     if (tensor := constant_tensor(value)) is not None:
-        small = tensor.dtype.is_integer() and tensor.size <= _LONGEST_SHAPE
+        small = tensor.dtype.is_integer() and tensor.size <= _MAX_NDIM
         return [Dim(int(item)) for item in tensor.numpy().ravel()] if small else None
     node = value.producer()
     if node is not None and (computed := _computed_contents(node)) is not None:
         return computed
     shape = dims_of(value)
     length = None if shape is None else product(shape).static
-    return None if length is None or length > _LONGEST_SHAPE else [Dim.unknown() for _ in range(length)]
+    return None if length is None or length > _MAX_NDIM else [Dim.unknown() for _ in range(length)]
 
 
 def _computed_contents(node: ir.Node) -> list[Dim] | None:

@@ -1,13 +1,55 @@
-"""General clean-up before and after folding, done by onnxscript and onnx_ir."""
+"""Cleans a graph up before and after folding, and turns what can be computed ahead of time into initializers.
 
-from collections.abc import Mapping, Sequence
+onnxscript walks the graph, infers shapes and resolves Shape, If and the like. onnxruntime does the sums,
+because the reference evaluator that onnxscript would use applies today's definitions to older opsets.
+"""
 
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
-from sbnconv._onnx.constants import compute_constants, hidden_from_onnxscript, suits_the_reference
-from sbnconv._onnx.shapes import distinct_unknowns, forget_dynamic_sizes, outputs_inferred_anew
-from sbnconv._onnx.storage import restore_storage
+from sbnconv._errors import CannotRun, describe
+from sbnconv._onnx.graph import (
+    REARRANGING,
+    Array,
+    add_initializer,
+    attribute,
+    constant_tensor,
+    input_of,
+    is_used,
+    operand,
+    operator,
+    replace,
+    subgraphs,
+)
+from sbnconv._onnx.shapes import (
+    complete_shapes,
+    distinct_unknowns,
+    forget_dynamic_sizes,
+    outputs_inferred_anew,
+)
+from sbnconv._onnx.storage import Scaled, is_large_and_narrow, restore_storage, set_storage, storage_of
+
+_logger = logging.getLogger(__name__)
+
+_NO_LIMIT = 2**62
+_SMALL = 2**18
+_HIDDEN = "sbnconv"
+_QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a Dropout that is off.
+_MISREAD_BY_THE_REFERENCE = ("MaxPool", "AveragePool", "Resize", "Upsample")
+_OLDEST_OPSET_OF_THE_REFERENCE = 14
+_RESOLVED_BY_ONNXSCRIPT = ("Shape", "Size", "Identity", "Cast", "CastLike", "Dropout", "Expand")
+_ONLY_MOVE_NUMBERS = (*REARRANGING, "Slice", "Split", "Gather")
+_ONLY_FATAL = 4
+_IR_VERSION = 10
 
 
 def drop_initializers_from_inputs(model: ir.Model) -> int:
@@ -56,3 +98,214 @@ def optimize(model: ir.Model) -> None:
         optimizer.optimize_ir(
             model, should_fold=lambda node: None if suits_the_reference(node, opset) else False
         )
+
+
+def compute_constants(model: ir.Model, *, copy_shared: bool, keep_narrow: bool = True) -> None:
+    """Compute what depends on no input, and find the shapes of the rest. End with `remove_leftovers`.
+
+    Args:
+        model: Changed in place.
+        copy_shared: Also compute from large tensors that have other uses, though the file then grows.
+        keep_narrow: Weights that are stored in a narrower type than they are used in stay so.
+    """
+    model.ir_version = max(model.ir_version, 4)  # Before 4, an initializer had to be an input.
+    if not any(map(_may_give_a_constant, model.graph.all_nodes())):
+        with _without_defaults(model):
+            _remove_unused(model, [])
+            complete_shapes(model)
+        return
+    from onnxscript import optimizer  # Slow to import.
+
+    compute = partial(
+        optimizer.fold_constants,
+        model,
+        input_size_limit=_NO_LIMIT,
+        output_size_limit=_NO_LIMIT,
+        should_fold=_Computer(model, copy_shared, keep_narrow).compute_or_delegate,
+    )
+    with _without_defaults(model), hidden_from_onnxscript(model):
+        nested = [node for graph in model.graph.subgraphs() for node in graph]
+        compute(onnx_shape_inference=True)
+        _remove_unused(model, nested)
+        if complete_shapes(model):
+            compute(onnx_shape_inference=False)
+            _remove_unused(model, nested)
+
+
+@contextmanager
+def hidden_from_onnxscript(model: ir.Model, *operators: str) -> Iterator[None]:
+    """Keep onnxscript from these operators, and from splits by one computed size, on which 0.7 crashes.
+
+    It does not touch an operator from a domain that it does not know.
+    """
+    for node in model.graph.all_nodes():
+        if operator(node) in operators or _splits_by_computed_size(node):
+            node.domain = _HIDDEN
+    yield
+    for node in model.graph.all_nodes():
+        if node.domain == _HIDDEN:
+            node.domain = ""
+
+
+def _splits_by_computed_size(node: ir.Node) -> bool:
+    size = input_of(node, 1) if operator(node) == "SplitToSequence" else None
+    return size is not None and constant_tensor(size) is None and not size.shape
+
+
+def suits_the_reference(node: ir.Node, opset: int) -> bool:
+    """Whether ONNX's reference evaluator may replace this node with its result."""
+    excluded = operator(node) in (*_RANDOM, *_QUANTIZATION, *_MISREAD_BY_THE_REFERENCE)
+    return opset >= _OLDEST_OPSET_OF_THE_REFERENCE and not excluded and not _widens(node)
+
+
+class _Computer:
+    def __init__(self, model: ir.Model, copy_shared: bool, keep_narrow: bool) -> None:
+        self._opsets = model.opset_imports
+        self._copy_shared = copy_shared
+        self._keep_narrow = keep_narrow
+
+    def compute_or_delegate(self, node: ir.Node) -> bool:
+        """Replace a node whose inputs are constant. True asks onnxscript to, where onnxruntime cannot."""
+        if not self._is_worth_computing(node):
+            return False
+        arrays = [None if value is None else _numbers(value) for value in node.inputs]
+        try:
+            results = self._results(node, arrays)
+        except CannotRun as error:
+            _logger.debug("onnxruntime cannot compute the constant %s: %s", node.outputs[0].name, error)
+            return suits_the_reference(node, self._opsets.get("", 0)) and not any(
+                map(is_large_and_narrow, node.inputs)
+            )
+        storages = [_storage_of_result(node, arrays, result) for result in results]
+        if None in storages and any(map(is_large_and_narrow, node.inputs)):
+            return False
+        for value, result, storage in zip(node.outputs, results, storages, strict=True):
+            if is_used(value):
+                _replace_with_constant(value, result, storage if self._keep_narrow else None)
+        return False
+
+    def _results(self, node: ir.Node, arrays: list[Array | None]) -> list[Array]:
+        if _widens(node):  # numpy also knows the types that cannot be fed to onnxruntime.
+            return [np.asarray(arrays[0], ir.DataType(attribute(node, "to")).numpy())]
+        return evaluate(node, arrays, self._opsets)
+
+    def _is_worth_computing(self, node: ir.Node) -> bool:
+        # onnxscript has led the readers of an Identity past it.
+        if node.domain or operator(node) in (*_QUANTIZATION, *_RANDOM, "Identity"):
+            return False
+        shape = node.outputs[0].shape
+        if shape is None or not shape.is_static():
+            return operator(node) not in ("ConstantOfShape", "Expand", "Tile", "Range")
+        freed = sum(
+            value.const_value.size
+            for value in filter(None, node.inputs)
+            if value.const_value is not None and (self._copy_shared or len(value.uses()) == 1)
+        )
+        return math.prod(shape.numpy()) <= max(_SMALL, freed)
+
+
+def _may_give_a_constant(node: ir.Node) -> bool:
+    """Or may go: onnxscript also removes what does nothing, and takes sequences apart."""
+    if operator(node) in _RESOLVED_BY_ONNXSCRIPT or "Sequence" in node.op_type or subgraphs(node):
+        return True
+    return all(value is None or value.is_initializer() for value in node.inputs)
+
+
+def _numbers(value: ir.Value) -> Array:
+    assert value.const_value is not None
+    return np.asarray(value.const_value.numpy())
+
+
+def _widens(node: ir.Node) -> bool:
+    """Whether the node is a Cast to a wider floating-point type that holds every value exactly."""
+    source = operand(node, 0).dtype if operator(node) == "Cast" else None
+    if source is None or source == ir.DataType.STRING:
+        return False
+    result = ir.DataType(attribute(node, "to"))
+    return result in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and source.bitwidth <= 16
+
+
+def _storage_of_result(node: ir.Node, arrays: list[Array | None], result: Array) -> Scaled | None:
+    if _widens(node):
+        narrow = _numbers(operand(node, 0))
+        return Scaled(narrow) if narrow.size > 1 else None
+    for index, value in enumerate(node.inputs):
+        storage = storage_of(value)
+        if storage is None:
+            continue
+        if index == 0 and storage.factor is None and operator(node) in _ONLY_MOVE_NUMBERS:
+            return Scaled(result.astype(storage.base.dtype))
+        if operator(node) == "Mul" and is_large_and_narrow(value):
+            scaled = storage.times(np.asarray(arrays[1 - index]))
+            return scaled if scaled.saves_room else None
+    return None
+
+
+def _replace_with_constant(value: ir.Value, array: Array, storage: Scaled | None) -> None:
+    assert value.graph is not None
+    name = f"{value.name}_constant" if value.is_graph_output() else str(value.name)
+    constant = add_initializer(value.graph, name, array)
+    set_storage(constant, storage)
+    replace(value, constant)
+
+
+def _remove_unused(model: ir.Model, nested: Sequence[ir.Node]) -> None:
+    """When an If or a Loop goes, the nodes of its subgraphs still count as users of what they captured."""
+    while True:
+        passes.RemoveUnusedNodesPass()(model)
+        present = set(model.graph.all_nodes()) if nested else set()
+        orphans = [(node.graph, node) for node in nested if node.graph is not None and node not in present]
+        if not orphans:
+            return
+        for graph, node in orphans:
+            node.resize_inputs(0)
+            graph.remove(node)
+
+
+@contextmanager
+def _without_defaults(model: ir.Model) -> Iterator[None]:
+    """onnxscript takes the default of an input for a constant in places, such as the condition of an If."""
+    defaults = {value: value.const_value for value in model.graph.inputs if value.is_initializer()}
+    for value in defaults:
+        del model.graph.initializers[str(value.name)]
+        value.const_value = None
+    yield
+    for value, tensor in defaults.items():
+        value.const_value = tensor
+        model.graph.register_initializer(value)
+
+
+def evaluate(node: ir.Node, arrays: Sequence[Array | None], opsets: Mapping[str, int]) -> list[Array]:
+    """Run the node in onnxruntime, on an array for each input that is not left out. Raises `CannotRun`."""
+    from sbnconv._onnxruntime import onnxruntime  # Not needed to read a file.
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = _ONLY_FATAL, 1
+    options.enable_cpu_mem_arena = False
+    names = ["" if array is None else f"x{index}" for index, array in enumerate(arrays)]
+    feed = {name: np.asarray(array, order="C") for name, array in zip(names, arrays, strict=True) if name}
+    try:
+        call = onnx.NodeProto(domain=node.domain, op_type=node.op_type, input=names)
+        call.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+        call.output.extend(f"y{index}" for index in range(len(node.outputs)))
+        inputs = [
+            onnx.helper.make_tensor_value_info(name, ir.DataType.from_numpy(array.dtype), None)
+            for name, array in feed.items()
+        ]
+        model = onnx.helper.make_model(
+            onnx.helper.make_graph(
+                [call], "node", inputs, [onnx.ValueInfoProto(name=y) for y in call.output]
+            ),
+            opset_imports=[onnx.helper.make_opsetid(*each) for each in opsets.items()],
+            ir_version=_IR_VERSION,
+        )
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+        results = session.run(None, feed)
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise CannotRun(describe(error)) from error
+    if not all(isinstance(result, np.ndarray) for result in results):
+        raise CannotRun(f"the result of a {node.op_type} is not a tensor")
+    return list(results)

@@ -11,8 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from sbnconv._data import Array
-from sbnconv._onnx.graph import add_initializer, remove_if_unused
+from sbnconv._onnx.graph import Array, add_initializer, remove_if_unused
 from sbnconv._onnx.names import UniqueNames
 
 # A tensor of at most this many numbers is not worth keeping narrow once it changes.

@@ -1,16 +1,97 @@
-"""Operators that move numbers without changing them. The map moves with its channels."""
+"""Rules for operators that let a map pass: arithmetic, those that only move numbers, and pooling."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._data import Array
 from sbnconv._fold.affine import Affine, CannotFold
-from sbnconv._fold.rules.registry import Remainder, RuleContext, backward, carries, forward
-from sbnconv._onnx import Dim, attribute, dims_of, input_of, integers, operand, product, slices, static_size
+from sbnconv._fold.maps import affine_of
+from sbnconv._fold.propagate import Remainder, RuleContext, backward, carries, forward
+from sbnconv._onnx import (
+    Array,
+    Dim,
+    attribute,
+    constant_tensor,
+    data_index,
+    dims_of,
+    input_of,
+    integers,
+    is_constant,
+    operand,
+    operator,
+    product,
+    slices,
+    static_size,
+)
 
 _MAX_MAP_SIZE = 2**24
+
+
+@backward("Add", "Sub", "Sum")
+def _back_through_sum(context: RuleContext) -> Remainder:
+    """Every term takes the scale, and one takes the shift: a constant, if there is one."""
+    node, affine = context.node, context.affine
+    shifted = next((index for index, term in enumerate(node.inputs) if is_constant(term)), 0)
+    sign = -1 if operator(node) == "Sub" and shifted == 1 else 1
+    remainder = []
+    for index in range(len(node.inputs)):
+        shift = sign * affine.shift if index == shifted else 0.0
+        remainder.append((index, _before_broadcast(affine.with_shift(shift), node, index)))
+    return remainder
+
+
+@backward("Mul", "Div")
+def _back_through_scaling(context: RuleContext) -> Remainder:
+    node, affine = context.node, context.affine
+    index = data_index(node)
+    if index is None:
+        raise CannotFold(f"{node.op_type} by another tensor is in the way")
+    if operator(node) == "Mul" and not affine.shift.any():
+        context.rewrite.write(node, 1 - index, affine(context.rewrite.read(node, 1 - index)))
+        return context.absorbed()
+    factor = affine_of(node, affine.ndim, context.rewrite).scale
+    if not factor.all():
+        raise CannotFold("a multiplication by zero is in the way")
+    return [(index, _before_broadcast(affine.with_shift(affine.shift / factor), node, index))]
+
+
+def _before_broadcast(affine: Affine, node: ir.Node, index: int) -> Affine:
+    """The map for one operand, which may have fewer axes than the result. A constant can simply grow."""
+    value = operand(node, index)
+    if is_constant(value):
+        ndim = affine.ndim - min(affine.axes, default=affine.ndim)
+    elif value.shape is None:
+        raise CannotFold(f"the shapes at the {node.op_type} are not known")
+    else:
+        ndim = len(value.shape)
+        for axis in (axis - affine.ndim for axis in affine.axes):
+            if -axis > ndim or static_size(value, axis) != affine.scale.shape[axis]:
+                raise CannotFold(f"the {node.op_type} may spread one number over several channels")
+    return affine.rearranged(lambda array: array.reshape(array.shape[affine.ndim - ndim :]))
+
+
+@forward("Add", "Sub", "Mul", "Div")
+def _on_through_arithmetic(context: RuleContext) -> Remainder:
+    node, affine = context.node, context.affine
+    if data_index(node) != context.port:
+        raise CannotFold(f"{node.op_type} with another tensor is in the way")
+    step = affine_of(node, affine.ndim, context.rewrite)
+    # step(affine(x)) = scale * step(x) + this
+    shift = step(affine.shift) - affine.scale * step.shift
+    return [(0, affine.with_shift(shift))]
+
+
+@carries("Cast")
+def _through_cast(context: RuleContext) -> Affine:
+    source, result = operand(context.node, 0).dtype, ir.DataType(attribute(context.node, "to"))
+    if source is None or not all(
+        kind.is_floating_point() and kind.bitwidth >= 16 for kind in (source, result)
+    ):
+        raise CannotFold("a Cast that rounds coarsely is in the way")
+    if not context.backwards and source != result and result.bitwidth <= source.bitwidth:
+        raise CannotFold("values would be cast to a narrower type before they are normalised")
+    return context.affine
 
 
 @carries("Identity", "Dropout")
@@ -173,3 +254,75 @@ def _through_pad(context: RuleContext) -> Affine:
     if padded & affine.axes:
         raise CannotFold("a Pad of its channels is in the way")
     return affine
+
+
+@carries("AveragePool", "GlobalAveragePool")
+def _through_average_pool(context: RuleContext) -> Affine:
+    node = context.node
+    if attribute(node, "count_include_pad", 0):
+        if any(attribute(node, "pads", ())) or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+            raise CannotFold("an average pool counts its zero padding, which would not get the shift")
+        if _may_overhang(node):
+            raise CannotFold("runtimes disagree on how to average a window that overhangs its input")
+    return _within_channels(context, set(range(2, context.affine.ndim)))
+
+
+def _may_overhang(pool: ir.Node) -> bool:
+    """With `ceil_mode` the last window can reach past the end. Some runtimes count that part as zeros."""
+    if not attribute(pool, "ceil_mode", 0):
+        return False
+    kernel = attribute(pool, "kernel_shape")
+    strides, dilations = (attribute(pool, name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), 2):
+        size, span = static_size(operand(pool, 0), axis), (length - 1) * dilation + 1
+        if stride > 1 and span > 1 and (size is None or (size - span) % stride):
+            return True
+    return False
+
+
+@carries("MaxPool", "GlobalMaxPool")
+def _through_max_pool(context: RuleContext) -> Affine:
+    _check_keeps_order(context)
+    return _within_channels(context, set(range(2, context.affine.ndim)))
+
+
+@carries("ReduceMean", "ReduceMax", "ReduceMin")
+def _through_reduction(context: RuleContext) -> Affine:
+    node = context.node
+    if node.op_type != "ReduceMean":
+        _check_keeps_order(context)
+    axes, shape = integers(node, "axes", 1), operand(node, 0).shape
+    if not axes or shape is None:
+        raise CannotFold(f"the {node.op_type} may mix its channels")
+    reduced = tuple(axis % len(shape) for axis in axes)
+    if attribute(node, "keepdims", 1):
+        return _within_channels(context, set(reduced))
+    if context.backwards:
+        return context.affine.rearranged(lambda array: np.expand_dims(array, reduced))
+    return _within_channels(context, set(reduced)).rearranged(lambda array: array.squeeze(reduced))
+
+
+@carries("Resize", "Upsample")
+def _through_resize(context: RuleContext) -> Affine:
+    """Interpolation weights sum to one, so it is an average too."""
+    node, affine = context.node, context.affine
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise CannotFold("a Resize may fill in a constant, which would not get the shift")
+    ndim = affine.ndim
+    scales = constant_tensor(input_of(node, 1 if len(node.inputs) == 2 else 2))
+    if scales is not None and scales.size:
+        factors = zip(attribute(node, "axes", range(ndim)), scales.numpy(), strict=True)
+        return _within_channels(context, {axis % ndim for axis, factor in factors if factor != 1})
+    resized = {axis for axis in affine.axes if static_size(context.ends[1], axis) != affine.scale.shape[axis]}
+    return _within_channels(context, resized)
+
+
+def _within_channels(context: RuleContext, combined_axes: set[int]) -> Affine:
+    if context.affine.axes & combined_axes:
+        raise CannotFold(f"the {context.node.op_type} mixes its channels")
+    return context.affine
+
+
+def _check_keeps_order(context: RuleContext) -> None:
+    if (context.affine.scale < 0).any():
+        raise CannotFold(f"with a negative scale the {context.node.op_type} would pick another element")

@@ -1,14 +1,13 @@
-"""Operators with weights, which absorb a map."""
+"""Rules for operators with weights, which absorb a map."""
 
 import numpy as np
 import onnx_ir as ir
 
-from sbnconv._data import Array
 from sbnconv._fold.affine import CannotFold, along
 from sbnconv._fold.maps import inverse_deviation_of
+from sbnconv._fold.propagate import Remainder, RuleContext, backward, forward
 from sbnconv._fold.rewrite import Rewrite
-from sbnconv._fold.rules.registry import Remainder, RuleContext, backward, forward
-from sbnconv._onnx import attribute, data_index, has_one_reader, is_constant, operator, readers
+from sbnconv._onnx import Array, attribute, data_index, has_one_reader, is_constant, operator, readers
 
 
 @backward("Conv")

@@ -1,0 +1,131 @@
+"""A copy of a model that needs nothing of sbnconv's, and in which folds can be made and unmade."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from sbnconv import nn as bundled
+from sbnconv._errors import SbnconvError, describe
+from sbnconv._fold_torch.plan import Fold
+from sbnconv._layers import (
+    DATA_PARALLEL,
+    Change,
+    Goal,
+    Layer,
+    Usage,
+    apply_changes,
+    decide,
+    find_layers,
+    find_modules,
+    unwrap,
+)
+from sbnconv._onnx import Array
+from sbnconv._runtime.state import tensors_of, unshadowed
+
+
+class ModelCopy:
+    """Make it before the model's runner is opened, so that it holds nothing that the runs leave behind.
+
+    A module is replaced by changing its class and contents, so every reference to it follows.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        # The old weight norm and pruning leave computed tensors, which `deepcopy` refuses.
+        memo: dict[int, Any] = {id(each): each.detach().clone() for each in tensors_of(model) if each.grad_fn}
+        try:
+            with torch.inference_mode(False):
+                for found in reversed(find_modules({"": model})):
+                    if (inner := unwrap(found.module)) is not found.module:
+                        memo[id(found.module)] = copy.deepcopy(inner, memo)
+                self.module: nn.Module = copy.deepcopy(model, memo)
+        except Exception as error:  # The user's attributes can raise anything.
+            raise SbnconvError(
+                f"the model cannot be copied ({describe(error)}). Remove what copy.deepcopy refuses from it."
+            ) from error
+        self._copies = memo
+        self._before: dict[nn.Module, tuple[type[nn.Module], dict[str, Any]]] = {}
+        with unshadowed(self.module):
+            self.module.eval()
+        for child in nn.Module.modules(self.module):
+            child.training = False
+            if type(child) is bundled.DataParallel:
+                apply_changes([Change(child, DATA_PARALLEL)])
+
+    def replace_bundled_layers(self, inputs: Mapping[nn.Module, Collection[tuple[int, int]]]) -> None:
+        """Give each its counterpart in torch. `inputs` records how the originals were called."""
+        seen = {
+            self._copies[id(module)]: calls for module, calls in inputs.items() if id(module) in self._copies
+        }
+        for layer in find_layers({"": self.module}):
+            if layer.family is None or layer.family.kind != "sync":
+                continue
+            calls = seen.get(layer.module, ())
+            usage = Usage(frozenset(ndim for ndim, _ in calls), any(count > 1 for _, count in calls))
+            if isinstance(change := decide(layer, Goal("plain"), usage), Change):
+                apply_changes([change])
+            elif not layer.has_own_forward:
+                _become(layer.module, _spelled_out(layer, usage))
+
+    def set_folds(self, folds: Sequence[Fold]) -> None:
+        """Make exactly these folds."""
+        for module, (cls, attributes) in self._before.items():
+            module.__class__, module.__dict__ = cls, attributes
+        self._before.clear()
+        with torch.inference_mode(False):
+            for fold in folds:
+                for original, (weight, bias) in fold.weights.items():
+                    module = self._changing(original)
+                    like = module._parameters["weight"]
+                    module._parameters = {
+                        **module._parameters,
+                        "weight": _parameter(weight, like),
+                        "bias": _parameter(bias, like),
+                    }
+                held = [self._copies.get(id(each), each) for each in fold.activations] or [nn.Identity()]
+                _become(self._changing(fold.layer), held[0] if len(held) == 1 else nn.Sequential(*held))
+
+    def _changing(self, original: nn.Module) -> nn.Module:
+        module: nn.Module = self._copies[id(original)]
+        self._before.setdefault(module, (type(module), dict(vars(module))))
+        return module
+
+
+def _become(module: nn.Module, other: nn.Module) -> None:
+    module.__class__, module.__dict__ = type(other), {**vars(other), "training": False}
+
+
+def _parameter(array: Array, like: Any) -> nn.Parameter:
+    is_bfloat16 = like.dtype == torch.bfloat16  # torch cannot read numpy's
+    tensor = torch.from_numpy(array.astype("float32") if is_bfloat16 else array)
+    # A weight keeps its memory format.
+    empty = torch.empty_like(like) if like.shape == tensor.shape else like.new_empty(tensor.shape)
+    return nn.Parameter(empty.detach().copy_(tensor), like.requires_grad)
+
+
+def _spelled_out(layer: Layer, usage: Usage) -> fx.GraphModule:
+    """A bundled layer in eval mode, in torch's functions, for what no class of torch's does."""
+    module, graph = layer.module, fx.Graph()
+    y = graph.placeholder("input")
+    z = graph.placeholder("z") if usage.residual else None
+    if module.channel_last:
+        y = graph.call_method("movedim", (y, -1, 1))
+    roles = ("running_mean", "running_var", "weight", "bias")
+    tensors = [graph.get_attr(role) if role in layer.tensors else None for role in roles]
+    y = graph.call_function(functional.batch_norm, (y, *tensors, not layer.has_statistics, 0.0, module.eps))
+    if module.channel_last:
+        y = graph.call_method("movedim", (y, 1, -1))
+    if z is not None:
+        y = graph.call_function(torch.add, (y, z))
+    if module.fuse_relu:
+        y = graph.call_function(torch.relu, (y,))
+    for name in ("drop", "act"):
+        if name in module._modules:
+            y = graph.call_module(name, (y,))
+    graph.output(y)
+    spelled = fx.GraphModule(module, graph, "BatchNorm")
+    vars(spelled).update({name: hooks for name, hooks in vars(module).items() if "hook" in name})
+    return spelled

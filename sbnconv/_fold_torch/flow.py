@@ -1,0 +1,333 @@
+"""Records how data flows through a model as it runs, as a graph that the folding rules can read.
+
+Operations that a fold can enter or pass become their ONNX operators. Any other is a node that is in the way.
+"""
+
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sbnconv._fold_torch.paths import Paths
+from sbnconv._layers import has_forward_hooks
+from sbnconv._torch_compat import DispatchMode, pytree, version_of
+
+_WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
+_READ_NO_VALUES = {
+    *(
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "numel",
+        "stride",
+        "__len__",
+        "dtype",
+        "device",
+        "layout",
+        "requires_grad",
+    ),
+    *("is_cuda", "is_nested", "is_floating_point", "is_contiguous", "zeros_like", "ones_like", "empty_like"),
+    *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
+}
+_READ_ONLY_THE_FIRST = ("to", "type_as", "view_as", "reshape_as", "expand_as")
+_IDENTITIES = ("contiguous", "clone", "to", "type_as", "float", "half")
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div"}
+_OF_ANY_MODULE = frozenset(dir(nn.Identity()))
+
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class LayerCall:
+    """One run of a BatchNorm layer."""
+
+    source: ir.Value
+    result: ir.Value | None = None
+    nodes: list[ir.Node] = field(default_factory=list)  # its own operations
+    activations: list[nn.Module] = field(default_factory=list)  # the children that did something
+    input_is_changed_later: bool = False
+    changes_strides: bool = False
+
+
+class _CompiledOperations(DispatchMode):
+    """Reports the arguments of operations that bypass torch's Python functions, as TorchScript's do."""
+
+    def __init__(self, report: Callable[[Sequence[Any]], None]) -> None:
+        super().__init__()
+        self._report, self._depth = report, 0
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if not self._depth:
+            self._report(args)
+        return func(*args, **(kwargs or {}))
+
+
+class Flow(TorchFunctionMode):
+    """What happened in each run of a model inside `recording`.
+
+    Attributes:
+        graph: All the runs, side by side.
+        calls: Each layer's runs.
+        owners: The module whose weights each Conv, ConvTranspose or Gemm uses.
+        obstacles: Why a layer cannot be removed, or a module's weights cannot change.
+        inputs: The numbers of axes and of arguments that each module was called with.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 20})
+        self.calls: dict[nn.Module, list[LayerCall]] = {layer: [] for layer in layers}
+        self.owners: dict[ir.Node, nn.Module] = {}
+        self.obstacles: dict[nn.Module, str] = {}
+        self.inputs: dict[nn.Module, set[tuple[int, int]]] = defaultdict(set)
+        self.paths = Paths(self._expose, lambda: self._call is not None)
+        self._modules = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
+        self._hooked = set(filter(has_forward_hooks, self._modules))
+        self._hidden = _CompiledOperations(self._record_compiled)
+        self._running: list[nn.Module] = []
+        self._values = WeakIdKeyDictionary()
+        self._holders: dict[int, list[nn.Module]] = defaultdict(list)
+        self._versions: list[tuple[LayerCall, Tensor, int | None]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Watch the model's runs. Its runner must be open, which undoes what this leaves behind."""
+        with ExitStack() as stack:
+            for module in self._modules:
+                if isinstance(module, _WEIGHTED) and module._parameters.get("bias", False) is None:
+                    # This shows whether the module would use the bias that a fold gives it.
+                    size = module.out_features if isinstance(module, nn.Linear) else module.out_channels
+                    module.bias = nn.Parameter(next(module.parameters()).new_zeros(size))
+                    stack.callback(setattr, module, "bias", None)
+                if isinstance(module, _WEIGHTED) or module in self.calls:
+                    for tensor in (*module._parameters.values(), *module._buffers.values()):
+                        self._holders[id(tensor)].append(module)
+                stack.enter_context(
+                    module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
+                )
+                stack.enter_context(module.register_forward_hook(self._exit, always_call=True))
+            watchers = {cls: self._watcher(cls) for cls in set(map(type, self.calls))}
+            for layer in self.calls:
+                stack.callback(setattr, layer, "__class__", type(layer))
+                layer.__class__ = watchers[type(layer)]
+            stack.enter_context(self._hidden)
+            stack.enter_context(self)
+            stack.callback(sys.settrace, sys.gettrace())
+            sys.settrace(self.paths)
+            yield
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")  # type: ignore[attr-defined]
+        with self._hidden.ignoring():
+            result = func(*args, **(kwargs or {}))
+            if self._running and name not in _READ_NO_VALUES:
+                self._record(name, args, kwargs or {}, result)
+        return result
+
+    @property
+    def _call(self) -> LayerCall | None:
+        """The layer whose own code is running, if any is."""
+        calls = self.calls.get(self._running[-1]) if self._running else None
+        return calls[-1] if calls else None
+
+    def _watcher(self, cls: type[nn.Module]) -> type[nn.Module]:
+        def read(layer: nn.Module, name: str) -> Any:
+            if name not in _OF_ANY_MODULE and self._running and layer not in self._running:
+                self.obstacles.setdefault(layer, f"the model's code reads its attribute {name}")
+            return cls.__getattribute__(layer, name)
+
+        return type(cls.__name__, (cls,), {"__getattribute__": read, "__module__": cls.__module__})
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._running.append(module)
+        self.paths.ran.add(module)
+        tensors = _tensors((args, kwargs))
+        self.inputs[module].update((tensor.dim(), len(args) + len(kwargs)) for tensor in tensors[:1])
+        self._show_to_hooks(module, tensors)
+        if module in self.calls:
+            if len(args) != 1 or set(kwargs):
+                self.obstacles.setdefault(module, "it is called with a keyword or a second argument")
+            self.calls[module].append(LayerCall(self._value(tensors[0])))
+
+    def _exit(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
+        self._show_to_hooks(module, _tensors(result))
+        if (call := self._call) is not None and isinstance(result, Tensor) and args:
+            call.result = self._values.get(result)
+            call.changes_strides = result.stride() != args[0].stride()
+        self._running.pop()
+        if self._running:
+            return
+        # Whatever outlives the run is an output, or is kept in an attribute.
+        self.graph.outputs.extend(value for value in self._values.values() if value.producer())
+        self._values.clear()
+        for call, source, version in self._versions:
+            call.input_is_changed_later = version is None or version != version_of(source)
+        self._versions.clear()
+
+    def _show_to_hooks(self, module: nn.Module, tensors: list[Tensor]) -> None:
+        if module in self._hooked:
+            self.obstacles.setdefault(module, "it has hooks")
+            for tensor in tensors:
+                self._expose(tensor, "a hook")
+
+    def _expose(self, tensor: Tensor, reader: str) -> None:
+        if tensor in self._values:
+            self.graph.append(ir.node(reader, [self._values[tensor]]))
+
+    def _value(self, tensor: Tensor) -> ir.Value:
+        if tensor not in self._values:
+            self._values[tensor] = ir.Value(shape=_shape(tensor))
+        value: ir.Value = self._values[tensor]
+        return value
+
+    def _record_compiled(self, arguments: Sequence[Any]) -> None:
+        if self._running:
+            self._record("compiled code", [None, arguments], {}, None)
+
+    def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        module, call = self._running[-1], self._call
+        tensors = _tensors(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs))
+        data = [tensor for tensor in tensors if tensor in self._values]
+        node = None
+        if (
+            isinstance(result, Tensor)
+            and args
+            and isinstance(args[0], Tensor)
+            and result.dtype == args[0].dtype
+        ):
+            node = self._weighted(name, module, args, kwargs)
+            if node is None and len(data) == 1 and data[0] is args[0]:
+                node = _operator(name, self._values[args[0]], args, kwargs, in_layer=call is not None)
+        is_own_work = call is not None or node in self.owners
+        for holders in (self._holders.get(id(tensor), ()) for tensor in tensors):
+            for holder in () if is_own_work and module in holders else holders:
+                self.obstacles.setdefault(holder, "its weights are also used elsewhere")
+        if node is None and (data or call is None):
+            node = ir.node(name.strip("_") or "a function", [self._values[each] for each in data])
+        if node is None:  # A layer computes its constants.
+            return
+        if call is not None and data and not call.nodes:
+            self._versions.append((call, data[0].detach(), version_of(data[0])))
+        results = _tensors(result)
+        node.resize_outputs(len(results))
+        node.meta["function"] = name
+        for value, tensor in zip(node.outputs, results, strict=True):
+            value.shape = _shape(tensor)
+            self._values[tensor] = value
+        self.graph.append(node)
+        self._attribute(node)
+
+    def _attribute(self, node: ir.Node) -> None:
+        """Note the node in the layer that is running it, itself or through a child."""
+        for depth, module in enumerate(self._running):
+            if calls := self.calls.get(module):
+                if depth + 1 == len(self._running):
+                    calls[-1].nodes.append(node)
+                elif node.op_type != "Identity" and self._running[depth + 1] not in calls[-1].activations:
+                    calls[-1].activations.append(self._running[depth + 1])
+
+    def _weighted(self, name: str, module: nn.Module, args: Sequence[Any], kwargs: Any) -> ir.Node | None:
+        """Translate the operation of a convolution or a linear layer on its own parameters."""
+        if not isinstance(module, _WEIGHTED) or not name.startswith(("linear", "conv")):
+            return None
+        given = _bind("input weight bias stride padding", args, kwargs)
+        weight: Any = module._parameters.get("weight")
+        bias = module._parameters.get("bias")
+        if (
+            weight is None
+            or bias is None
+            or given.get("weight") is not weight
+            or given.get("bias") is not bias
+        ):
+            self.obstacles.setdefault(module, "its weights are computed at run time")
+            return ir.node("the layer with computed weights", [self._value(args[0])])
+        inputs = [self._value(args[0]), _constant(weight), _constant(bias)]
+        if isinstance(module, nn.Linear):
+            node = ir.node("Gemm", inputs, {"transB": 1})
+        elif args[0].dim() == weight.dim():
+            padding = given.get("padding", 0)
+            pads = padding != "valid" and any(pytree.tree_leaves(padding))
+            pads = pads and (padding != "same" or max(weight.shape[2:]) > 1)
+            kind = "ConvTranspose" if "transpose" in name else "Conv"
+            # The rules ask only whether it pads.
+            node = ir.node(kind, inputs, {"group": module.groups, "pads": [int(pads)]})
+        else:
+            return None
+        self.owners[node] = module
+        return node
+
+
+def _operator(name: str, x: ir.Value, args: Sequence[Any], kwargs: Any, *, in_layer: bool) -> ir.Node | None:
+    """Translate an operation on its first argument. Only inside a layer are other tensors constants."""
+    ndim, stem = args[0].dim(), name.strip("_")
+    if name in _IDENTITIES or (
+        "dropout" in name and _bind("x p training", args, kwargs).get("training") is False
+    ):
+        return ir.node("Identity", [x])
+    if name in _RESHAPES:
+        return ir.node("Reshape", [x])
+    if name in ("permute", "transpose", "movedim"):
+        sizes = getattr(torch.empty(tuple(range(2, ndim + 2)), device="meta"), name)(
+            *args[1:], **kwargs
+        ).shape
+        return ir.node("Transpose", [x], {"perm": [size - 2 for size in sizes]})
+    if name == "pad" and (given := _bind("x pad mode", args, kwargs)).get("mode", "constant") != "constant":
+        return ir.node("GlobalAveragePool", [x]) if len(given["pad"]) <= 2 * (ndim - 2) else None
+    if name == f"adaptive_avg_pool{ndim - 2}d":
+        return ir.node("GlobalAveragePool", [x])
+    if name == f"max_pool{ndim - 2}d":
+        return ir.node("MaxPool", [x])
+    if stem == "relu":
+        return ir.node("Relu", [x])
+    if in_layer and stem in _ARITHMETIC and len(args) == 2 and not kwargs:
+        return ir.node(_ARITHMETIC[stem], [x, _constant(torch.as_tensor(args[1], dtype=torch.float64))])
+    if in_layer and name == "batch_norm":
+        given = _bind("x running_mean running_var weight bias training momentum eps", args, kwargs)
+        if given.get("running_mean") is None or "eps" not in given:
+            return None
+        ones = torch.ones_like(given["running_mean"])
+        vectors = [ones if given["weight"] is None else given["weight"]]
+        vectors += [
+            0 * ones if given["bias"] is None else given["bias"],
+            given["running_mean"],
+            given["running_var"],
+        ]
+        attributes = {"epsilon": float(given["eps"]), "training_mode": int(given["training"])}
+        return ir.node("BatchNormalization", [x, *map(_constant, vectors)], attributes)
+    return None
+
+
+def _bind(names: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(names.split(), args, strict=False)), **kwargs}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _shape(tensor: Tensor) -> ir.Shape | None:
+    return None if tensor.is_nested else ir.Shape(tuple(tensor.shape))
+
+
+def _constant(tensor: Tensor) -> ir.Value:
+    return ir.Value(name=f"constant_{next(_numbers)}", const_value=ir.tensor(tensor.detach()))

@@ -1,0 +1,170 @@
+"""Decides which layers of a recorded flow can go, and computes the weights that take them."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+from torch import nn
+
+from sbnconv._fold import (
+    CannotFold,
+    Direction,
+    Folded,
+    Kept,
+    LayerUse,
+    Obstacle,
+    Step,
+    WeightStore,
+    plan_fold,
+    require_affine,
+)
+from sbnconv._fold_torch.flow import Flow, LayerCall
+from sbnconv._layers import Layer
+from sbnconv._onnx import WEIGHTED, Array, Site, data_index, is_used
+
+_NOT_AFFINE = "it computes something other than a fixed scale and shift"
+
+
+@dataclass(frozen=True)
+class Fold:
+    """`layer` gives way to its activations, and each module of `weights` gets that weight and bias."""
+
+    step: Step
+    layer: nn.Module
+    activations: list[nn.Module]
+    weights: dict[nn.Module, tuple[Array, Array]]
+
+
+def plan_folds(
+    flow: Flow, layers: Sequence[Layer], names: Mapping[nn.Module, str]
+) -> tuple[list[Fold], list[LayerUse]]:
+    """Return the folds in order, and each layer's verdict. The flow's graph is folded on the way."""
+    planner = _Planner(flow, names)
+    folds: dict[Layer, Fold] = {}
+    obstacles: dict[Layer, dict[Direction | None, str]] = {layer: {} for layer in layers}
+
+    def sweep(direction: Direction) -> bool:
+        done = len(folds)
+        for layer in (each for each in layers if each not in folds):
+            try:
+                sites = planner.sites(layer)
+            except CannotFold as obstacle:
+                obstacles[layer][None] = str(obstacle)
+                continue
+            try:
+                folds[layer] = planner.fold(layer, sites, direction)
+            except CannotFold as obstacle:
+                obstacles[layer][direction] = str(obstacle)
+        return len(folds) > done
+
+    with np.errstate(all="ignore"):
+        while sweep("backwards") or sweep("forwards"):
+            pass
+    uses = []
+    for layer in layers:
+        kept = Kept(tuple(Obstacle(*item) for item in obstacles[layer].items()))
+        outcome = Folded(folds[layer].step.into) if layer in folds else kept
+        uses.append(LayerUse(layer.name, layer.class_name, layer.channels, outcome))
+    return list(folds.values()), uses
+
+
+class _Planner:
+    def __init__(self, flow: Flow, names: Mapping[nn.Module, str]) -> None:
+        self._flow, self._names = flow, names
+        self._weights = WeightStore(ir.Model(flow.graph, ir_version=10), None)
+        # What nothing reads would be pruned from the graph, with all that leads to it.
+        flow.graph.outputs.extend(
+            value for node in flow.graph for value in node.outputs if not is_used(value)
+        )
+        self._uses = Counter(flow.owners.values())
+        for module in names:
+            flow.paths.add_other_methods(module)
+
+    def sites(self, layer: Layer) -> list[Site]:
+        """Return the arithmetic of each of the layer's runs, or raise `CannotFold`."""
+        flow, module = self._flow, layer.module
+        if not layer.has_statistics:
+            raise CannotFold("it uses no running statistics, so it normalises each batch by that batch's own")
+        if module not in flow.calls:
+            raise CannotFold("it has a forward of its own, or is compiled")
+        if module in flow.obstacles:
+            raise CannotFold(flow.obstacles[module])
+        if not flow.calls[module]:
+            raise CannotFold("it did not run on the inputs tried")
+        sites = [Site(layer.name, None, None, _arithmetic(call)) for call in flow.calls[module]]
+        require_affine(sites[0], self._weights)
+        return sites
+
+    def fold(self, layer: Layer, sites: list[Site], direction: Direction) -> Fold:
+        """Fold all the layer's runs in the graph, or raise `CannotFold` and change nothing."""
+        flow, calls = self._flow, self._flow.calls[layer.module]
+        rewrites = [plan_fold(site, direction, self._weights) for site in sites]
+        rounded = {slot: each.array for rewrite in rewrites for slot, each in rewrite.rounded.items()}
+        absorbers = dict.fromkeys(node for node, _ in rounded)
+        if not absorbers or absorbers.keys() - flow.owners.keys():
+            raise CannotFold("no convolution or linear layer takes all of it")
+        if direction == "forwards" and any(call.input_is_changed_later for call in calls):
+            raise CannotFold("its input is changed in place while its result may still be needed")
+        if any(
+            call.changes_strides and _is_viewed(site.nodes[-1])
+            for call, site in zip(calls, sites, strict=True)
+        ):
+            raise CannotFold("a view needs the memory layout that it gives its result")
+        weights: dict[nn.Module, tuple[Array, Array]] = {}
+        for node in absorbers:
+            new = (rounded[node, 1], rounded[node, 2])
+            if not all(map(np.array_equal, new, weights.setdefault(flow.owners[node], new))):
+                raise CannotFold(
+                    f"{self._names[flow.owners[node]]} would need other weights each time it runs"
+                )
+        for module, count in Counter(flow.owners[node] for node in absorbers).items():
+            name = self._names[module]
+            if module in flow.obstacles:
+                raise CannotFold(f"{name} cannot change, as {flow.obstacles[module]}")
+            if count < self._uses[module]:
+                raise CannotFold(f"{name} also runs without it")
+            if code := flow.paths.separation(layer.module, module):
+                raise CannotFold(f"{code} may use it and {name} apart")
+        for rewrite in rewrites:
+            rewrite.commit()
+        activations = [nn.ReLU()] * any(node.op_type == "Relu" for node in calls[0].nodes) + calls[
+            0
+        ].activations
+        step = Step("fold", layer.name, tuple(self._names[module] for module in weights))
+        return Fold(step, layer.module, activations, weights)
+
+
+def _arithmetic(call: LayerCall) -> tuple[ir.Node, ...]:
+    """The layer must be one chain: arithmetic with constants, perhaps transposed, then activations."""
+    operators = "".join(
+        "a"
+        if data_index(node) == 0
+        else {"Identity": "", "Transpose": "t", "Relu": "r"}.get(node.op_type, "?")
+        for node in call.nodes
+    )
+    if not re.fullmatch("(a+|ta+t)r?", operators) or call.result is None:
+        raise CannotFold(_NOT_AFFINE)
+    if call.source.shape != call.result.shape or not (
+        call.activations or call.result.producer() is call.nodes[-1]
+    ):
+        raise CannotFold(_NOT_AFFINE)
+    if any(after.inputs[0] is not before.outputs[0] for before, after in pairwise(call.nodes)):
+        raise CannotFold(_NOT_AFFINE)
+    return tuple(node for node in call.nodes if data_index(node) == 0)
+
+
+def _is_viewed(start: ir.Node) -> bool:
+    """Whether `view` reads the node's result before a layer with weights has laid it out anew."""
+    seen, pending = set(), [start]
+    while pending:
+        node = pending.pop()
+        if node.meta.get("function") == "view":
+            return True
+        if node not in seen and node.op_type not in WEIGHTED and node.meta.get("function") != "contiguous":
+            seen.add(node)
+            pending += node.successors()
+    return False
