@@ -12,12 +12,12 @@ from sbnconv import nn as bundled
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._fold_torch.plan import Fold
 from sbnconv._layers import (
-    DATA_PARALLEL,
     Change,
     Goal,
     Layer,
     Usage,
     apply_changes,
+    class_path,
     decide,
     find_layers,
     find_modules,
@@ -53,7 +53,7 @@ class ModelCopy:
         for child in nn.Module.modules(self.module):
             child.training = False
             if type(child) is bundled.DataParallel:
-                apply_changes([Change(child, DATA_PARALLEL)])
+                apply_changes([Change(child, class_path(nn.DataParallel))])
 
     def replace_bundled_layers(self, inputs: Mapping[nn.Module, Collection[tuple[int, int]]]) -> None:
         """Give each its counterpart in torch. `inputs` records how the originals were called."""

@@ -67,6 +67,10 @@ class _CompiledOperations(DispatchMode):
         super().__init__()
         self._report, self._depth = report, 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled meanwhile, and importing dynamo takes seconds.
+
     @contextmanager
     def ignoring(self) -> Iterator[None]:
         self._depth += 1
@@ -251,13 +255,12 @@ class Flow(TorchFunctionMode):
         if not isinstance(module, _WEIGHTED) or not name.startswith(("linear", "conv")):
             return None
         given = _bind("input weight bias stride padding", args, kwargs)
-        weight: Any = module._parameters.get("weight")
+        weight = module._parameters.get("weight")
         bias = module._parameters.get("bias")
         if (
             weight is None
             or bias is None
-            or given.get("weight") is not weight
-            or given.get("bias") is not bias
+            or (id(given.get("weight")), id(given.get("bias"))) != (id(weight), id(bias))
         ):
             self.obstacles.setdefault(module, "its weights are computed at run time")
             return ir.node("the layer with computed weights", [self._value(args[0])])

@@ -94,7 +94,7 @@ class Paths:
         return self
 
     def separation(self, first: Module, second: Module) -> str | None:
-        """Name the code, if any, that may use one of the two modules without the other. Call after the runs."""
+        """Name the code, if any, that may use one of the two modules without the other."""
         ones, others = self._reaches[first], self._reaches[second]
         for choice in {**ones, **others}:
             one, other = ones.get(choice, set()), others.get(choice, set())
@@ -138,7 +138,9 @@ class Paths:
 
 def _is_users(code: CodeType) -> bool:
     path = code.co_filename
-    return not path.startswith(_TRUSTED) and ("-packages" in path or not path.startswith(_STANDARD_LIBRARY))
+    if path.startswith(_TRUSTED) or code.co_name == "<module>":
+        return False
+    return "-packages" in path or not path.startswith(_STANDARD_LIBRARY)
 
 
 def _reaches(
@@ -231,7 +233,9 @@ class _Function:
         ]
         # A check that can only raise decides nothing.
         self.forks = {
-            index for index, targets in enumerate(self._next) if sum(map(self._can_return, targets)) == 2
+            index
+            for index, targets in enumerate(self._next)
+            if len(targets) == 2 and all(map(self._can_return, targets))
         }
         self.handlers = set(range(len(self.steps))) - self.reachable(0)
 
