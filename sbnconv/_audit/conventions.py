@@ -27,17 +27,17 @@ _SOURCE_SUFFIXES = ("_orig", "_v")
 
 
 def names_average(path: str) -> bool:
-    """`ema`, `model_ema`, `state_dict_ema`, `swa_model`, `shadow_params`."""
+    """Tell an averaged copy: `ema`, `model_ema`, `state_dict_ema`, `swa_model`, `shadow_params`."""
     return _AVERAGE.search(path) is not None
 
 
 def names_loose_weights(path: str) -> bool:
-    """A list of weights without their keys: an average's `shadow_params`, or a program's constants."""
+    """Tell a list of weights without their keys: an average's `shadow_params`, or a program's constants."""
     return names_average(path) or path.endswith("<constants>")
 
 
 def may_be_infinite(name: str) -> bool:
-    """A mask, an observer's range, or a bound."""
+    """Tell a mask, an observer's range, or a bound."""
     return re.search(_UNBOUNDED, name, re.IGNORECASE) is not None
 
 
@@ -46,7 +46,7 @@ def names_metric(name: str) -> bool:
 
 
 def owner_of_other_weight(name: str) -> str | None:
-    """The layer's path, for a weight or bias that torch keeps under another name, such as `weight_ih_l0`."""
+    """Return the layer of a weight or bias that torch keeps under another name, such as `weight_ih_l0`."""
     owner, _, leaf = name.rpartition(".")
     if leaf.startswith("original") and (found := _PARAMETRIZED.fullmatch(name)):
         return found[1] or ""
@@ -54,7 +54,7 @@ def owner_of_other_weight(name: str) -> str | None:
 
 
 def is_derived_attribute(class_name: str, attribute: str, parameters: dict[str, object]) -> bool:
-    """A plain attribute that loses nothing when `.to()` and `state_dict()` miss it."""
+    """Tell a plain attribute that loses nothing when `.to()` and `state_dict()` miss it."""
     return (
         "cache" in attribute
         or class_name.startswith(_SELF_MANAGED_CLASSES)

@@ -16,7 +16,7 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
 def checkpoints_in(path: Path) -> list[Path]:
-    """The checkpoints below a folder, at any depth, in natural order.
+    """List the checkpoints below a folder, at any depth, in natural order.
 
     A file, a folder that is itself one checkpoint, and a folder without any are returned as they are.
     """

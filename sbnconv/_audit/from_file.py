@@ -33,9 +33,9 @@ from sbnconv._text import join_path
 # The "class" of a layer in a frozen program.
 _FROZEN_CALL = "torch.batch_norm"
 # A file may hold thousands of sets, and the overview has room for a few.
-_MOST_RECOGNISED = 8
+_MAX_RECOGNISED_SETS = 8
 # Several times the tensors of the largest model that could be recognised.
-_LARGEST_RECOGNISED = 10_000
+_MAX_RECOGNISED_TENSORS = 10_000
 
 
 def gather_file(contents: Contents) -> Facts:
@@ -74,7 +74,7 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
     for found in candidates(contents.sets):
         if found.kind == "state_dict":
             sets.append(_from_keys(found, contents))
-            is_small = len(sets) <= _MOST_RECOGNISED and len(sets[-1].entries) <= _LARGEST_RECOGNISED
+            is_small = len(sets) <= _MAX_RECOGNISED_SETS and len(sets[-1].entries) <= _MAX_RECOGNISED_TENSORS
             if is_small and not contents.fragment:
                 sets[-1].recognition = recognise(contents, found)
         elif contents.models.get(found.name) is found.node:
@@ -85,11 +85,14 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
 def _whole_models(contents: Contents) -> dict[str, WeightFacts]:
     from sbnconv._audit.from_modules import gather_models
 
-    return {each.name: each for each in gather_models(contents.models, contents.modules, _stand_in)}
+    found = gather_models(
+        contents.models, contents.modules, lambda each: each if isinstance(each, Tensor) else None
+    )
+    return {each.name: each for each in found}
 
 
 def _unchecked_arrays(facts: Facts, contents: Contents) -> list[str]:
-    """Where the numpy arrays are that may be weights, and were not read as tensors."""
+    """Locate the numpy arrays that may be weights, and were not read as tensors."""
     if not any(name.startswith("numpy.") for name in facts.imports):
         return []
     nodes = walk(contents.checkpoint.root, outside_tensors)
@@ -102,10 +105,6 @@ def _unchecked_arrays(facts: Facts, contents: Contents) -> list[str]:
 
 def _is_chosen(path: str, key: str | None) -> bool:
     return key is None or f"{path}.".startswith(f"{key.rstrip('.')}.")
-
-
-def _stand_in(value: object) -> Tensor | None:
-    return value if isinstance(value, Tensor) else None
 
 
 def _from_keys(found: WeightSet, contents: Contents) -> WeightFacts:

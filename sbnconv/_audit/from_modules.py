@@ -28,13 +28,13 @@ from sbnconv._text import join_path
 StandIn = Callable[[object], Tensor | None]
 
 # Sharing lets a small file name its tensors any number of times.
-_MOST_ENTRIES = 1_000_000
+_MAX_ENTRIES = 1_000_000
 _SEQUENTIAL = "torch.nn.modules.container.Sequential"
 _CONVOLUTIONS = frozenset(f"torch.nn.modules.conv.Conv{dims}d" for dims in (1, 2, 3))
 
 
 def gather_models(models: Iterable[str], found: list[FoundModule], stand_in: StandIn) -> list[WeightFacts]:
-    """One set of weights for each model.
+    """Gather one set of weights for each model.
 
     Args:
         models: The models' paths in the file. A live model's is empty.
@@ -49,8 +49,8 @@ def gather_models(models: Iterable[str], found: list[FoundModule], stand_in: Sta
             weights, entries = sets[place.root], _own_entries(each.module, str(place), stand_in)
             (weights.entries if each.registered else weights.in_unregistered_modules).extend(entries)
             listed += len(entries)
-            if listed > _MOST_ENTRIES:
-                raise limits.exceeded(f"its models have more than {_MOST_ENTRIES:,} parameters and buffers")
+            if listed > _MAX_ENTRIES:
+                raise limits.exceeded(f"its models have more than {_MAX_ENTRIES:,} parameters and buffers")
         _note_wrapper(each, sets[each.places[0].root])
     _note_unregistered_tensors(found, sets, stand_in)
     _note_unregistered_modules(found, sets)
@@ -105,7 +105,7 @@ def _layer_facts(layer: Layer, stand_in: StandIn) -> LayerFacts:
 
 
 def _fed_by_convolutions(module: Any, stand_in: StandIn) -> Iterator[tuple[int, int]]:
-    """The id of each child that takes a convolution's output, and the channels in that."""
+    """Give the id of each child that takes a convolution's output, and the channels in that."""
     for before, after in pairwise(children(module).values() if class_name(module) == _SEQUENTIAL else ()):
         weight = stand_in(registry(before, "_parameters").get("weight"))
         if class_name(before) in _CONVOLUTIONS and weight and len(weight.shape) > 2:
@@ -139,7 +139,7 @@ def _note_unregistered_tensors(
 
 
 def _note_unregistered_modules(found: list[FoundModule], sets: dict[str, WeightFacts]) -> None:
-    """Only those with tensors somewhere inside: a list of activations loses nothing."""
+    """Record those with tensors somewhere inside: a list of activations loses nothing."""
     hidden = [each for each in found if not each.registered]
     outermost: dict[int, FoundModule] = {}
     holding: dict[FoundModule, None] = {}

@@ -76,7 +76,7 @@ def _nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def _layer_sites(model: ir.Model) -> list[Site]:
-    """The first use of each layer, then the nodes that lack an input."""
+    """List the first use of each layer, then the nodes that lack an input."""
     sites = batchnorm_nodes(model)
     first_uses: dict[str, Site] = {}
     for site in sites:
@@ -125,7 +125,7 @@ def _layer_facts(site: Site, entries: dict[ir.Value, Entry]) -> LayerFacts:
 
 
 def _source(value: ir.Value) -> ir.Value:
-    """Exporters store equal tensors once, behind Identity, and may cast them."""
+    """Look behind Identity and Cast, since exporters store equal tensors once and may cast them."""
     seen = set()
     while (node := value.producer()) and node.op_type in ("Identity", "Cast") and value not in seen:
         seen.add(value)
@@ -134,7 +134,7 @@ def _source(value: ir.Value) -> ir.Value:
 
 
 def _comes_from(value: ir.Value, origin: ir.Value | None) -> bool:
-    """Within the few steps that a mean or a variance takes."""
+    """Whether `value` is computed from `origin`, within the few steps of a mean or a variance."""
     sources = {value}
     for _ in range(_STEPS_TO_A_VARIANCE):
         producers = filter(None, (each.producer() for each in sources))

@@ -2,37 +2,44 @@
 
 import functools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sbnconv._audit.sweep import Sweep
+from sbnconv import _progress
 from sbnconv._checkpoint import (
     CHUNK,
     Data,
     Storage,
     Tensor,
-    View,
     dtypes,
     numpy_dtype,
     read_array,
-    read_view,
     span_of,
     stored_values,
 )
+from sbnconv._text import listing
 
-_WHOLE_BYTES = 4 << 20
-# Views can overlap without limit, so looking at them one by one has an allowance.
-_SPARE_BYTES = 256 << 20
-_REREADS = 8
+# Reading, checksums and numpy all release the GIL.
+_THREADS = 2
+# Storages up to this size are joined, so many at a time, since a call of numpy costs more than their values.
+_SMALL_BYTES, _JOINED = 32 << 10, 256
+# numpy has no fast isfinite for these. With the sign masked off, infinity is the least bad value.
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
+_MAX_VECTOR_BYTES = 4 << 20
+_MAX_SORTED_TOGETHER = 1 << 15
+# A larger tensor is not read again to name its bad channels.
+_MAX_REREAD_BYTES = 16 << 20
+_MAX_LISTED_CHANNELS = 8
+# Views can overlap without limit, so looking at them one by one has a budget: this, and the file so often.
+_SPARE_BYTES, _REREADS = 256 << 20, 8
 # Enough to pay for sorting a vector, and for the rules that read it again to name channels.
 _SORTING = 16
-_LONGEST_SORTED_TOGETHER = 1 << 15
-_LISTED_CHANNELS = 8
-_CHANNELS_UP_TO_BYTES = 64 << 20
 _TOO_MUCH = "views that overlap too much to read one by one"
 
 
@@ -45,32 +52,14 @@ class Spread(NamedTuple):
     all_finite: bool
 
 
-class Channels(NamedTuple):
-    """Indices along a tensor's first axis: the first few, and how many there are."""
-
-    first: list[int]
-    total: int
-
-    @classmethod
-    def where(cls, masks: Iterable[NDArray[np.bool_]]) -> "Channels":
-        """`masks` are consecutive stretches of the axis."""
-        first: list[int] = []
-        start = total = 0
-        for mask in masks:
-            indices = np.flatnonzero(mask)
-            first += (start + indices[: _LISTED_CHANNELS - len(first)]).tolist()
-            start, total = start + len(mask), total + len(indices)
-        return cls(first, total)
-
-
 @dataclass(frozen=True)
 class Nonfinite:
     nans: int
     infinities: int
     # The finite values are all alike, as in an additive mask.
     otherwise_constant: bool
-    # None if it has no channels, or is too large to read again for them.
-    channels: Channels | None
+    # As `channel_list` gives them. None if it has no channels, or is too large to read again for them.
+    channels: str | None
 
 
 class Scan:
@@ -82,7 +71,7 @@ class Scan:
         self.nonfinite: dict[Tensor, Nonfinite] = {}
         # Why each of these could not be looked at.
         self.unchecked: dict[Tensor, str] = {}
-        self._allowance = _SPARE_BYTES
+        self._budget = _SPARE_BYTES
 
     def run(self, tensors: Iterable[Tensor], storages: Iterable[Storage] = ()) -> None:
         readers: dict[Data, dict[str, list[Tensor]]] = {storage.data: {} for storage in storages}
@@ -93,16 +82,56 @@ class Scan:
             elif _is_inexact(tensor.dtype):
                 by_dtype.setdefault(tensor.dtype, []).append(tensor)
         total = sum(data.size for data in readers)
-        self._allowance += _REREADS * total
+        self._budget += _REREADS * total
         self.checksums += sum(data.crc is not None for data in readers)
-        sweep = Sweep(readers)
-        self.damaged |= sweep.damaged
-        for data, by_dtype in readers.items():
-            for dtype in sweep.nonfinite.get(data, ()):
+        small = [data for data in readers if data.size <= _SMALL_BYTES]
+        large = [data for data in readers if data.size > _SMALL_BYTES]
+        bad: set[tuple[Data, str]] = set()
+        with _progress.task("Checking values", total) as advance, ThreadPoolExecutor(_THREADS) as pool:
+            for start in range(0, len(small), _JOINED):
+                bad |= self._check_together(small[start : start + _JOINED], readers, advance)
+            bad = bad.union(*pool.map(lambda data: self._stream(data, readers[data], advance), large))
+        for data, by_dtype in readers.items() if bad else ():
+            for dtype in (dtype for dtype in by_dtype if (data, dtype) in bad):
                 self._locate(by_dtype[dtype])
 
+    def _check_together(
+        self, batch: list[Data], read_as: Mapping[Data, Collection[str]], advance: _progress.Advance
+    ) -> set[tuple[Data, str]]:
+        """Check small storages. Returns each that holds NaN or Inf, with the dtype under which it does."""
+        by_dtype: dict[str, dict[Data, bytes]] = {}
+        for data in batch:
+            content = data.read() if read_as[data] or data.crc is not None else b""
+            if not data.intact_given(zlib.crc32(content)):
+                self.damaged.add(data)
+            for dtype in read_as[data]:
+                spare = len(content) % dtypes.BY_NAME[dtype].itemsize
+                by_dtype.setdefault(dtype, {})[data] = content[:-spare] if spare else content
+        advance(sum(data.size for data in batch))
+        return {
+            (data, dtype)
+            for dtype, contents in by_dtype.items()
+            if not _all_finite(b"".join(contents.values()), dtype)
+            for data, content in contents.items()
+            if not _all_finite(content, dtype)
+        }
+
+    def _stream(
+        self, data: Data, read_as: Collection[str], advance: _progress.Advance
+    ) -> set[tuple[Data, str]]:
+        """As `_check_together`, for one large storage."""
+        bad, crc = set(), 0
+        for chunk in data.chunks() if read_as or data.crc is not None else ():
+            if data.crc is not None:
+                crc = zlib.crc32(chunk, crc)
+            bad |= {(data, dtype) for dtype in read_as if not _all_finite(chunk, dtype)}
+            advance(len(chunk))
+        if not data.intact_given(crc):
+            self.damaged.add(data)
+        return bad
+
     def spreads(self, tensors: list[Tensor]) -> list[Spread | None]:
-        """For each tensor, or None if it has no finite value within reach.
+        """Summarise each tensor. None for one that has no finite value within reach.
 
         Plain vectors of one kind are sorted together. One that is listed twice is paid for twice, since rules
         read it again for each layer.
@@ -124,7 +153,7 @@ class Scan:
         return found
 
     def _spreads_of_alike(self, tensors: list[Tensor], size: int) -> list[Spread]:
-        """Empty if they are beyond the allowance. Each has `size` bytes."""
+        """Summarise vectors of `size` bytes each. Empty if they are beyond the budget."""
         if not self._afford(_SORTING * size * len(tensors)):
             self.unchecked |= dict.fromkeys(tensors, _TOO_MUCH)
             return []
@@ -137,10 +166,9 @@ class Scan:
         return [Spread(low, median, high, True) for low, median, high in figures]
 
     def _spread(self, tensor: Tensor) -> Spread | None:
-        """None if there is no finite value, or the values are out of reach."""
         if tensor.device == "meta" or tensor.form == "uninitialised" or tensor in self.unchecked:
             return None
-        if not self._afford(_SORTING * min(_tensor_extent(tensor), _WHOLE_BYTES)):
+        if not self._afford(_SORTING * min(_extent(tensor), _MAX_VECTOR_BYTES)):
             self.unchecked[tensor] = _TOO_MUCH
             return None
         values = vector(tensor)
@@ -167,7 +195,7 @@ class Scan:
     def _count_nonfinite(self, tensor: Tensor) -> Nonfinite | None:
         nans = infinities = 0
         extremes: set[complex] = set()
-        cost = min(_tensor_extent(tensor), CHUNK)
+        cost = min(_extent(tensor), CHUNK)
         pieces = stored_values(tensor) or iter(())
         while True:
             if not self._afford(cost):
@@ -186,32 +214,28 @@ class Scan:
             return None
         return Nonfinite(nans, infinities, len(extremes) < 2, self._bad_channels(tensor))
 
-    def _bad_channels(self, tensor: Tensor) -> Channels | None:
-        view, dtype = tensor.view, numpy_dtype(tensor.dtype)
-        if tensor.form != "dense" or view is None or dtype is None or not view.shape:
+    def _bad_channels(self, tensor: Tensor) -> str | None:
+        size = _extent(tensor)
+        is_affordable = tensor.shape and size <= _MAX_REREAD_BYTES and self._afford(size)
+        if not is_affordable or (values := read_array(tensor)) is None:
             return None
-        row = _extent(replace(view, shape=(1, *view.shape[1:])), dtype.itemsize)
-        rows = _WHOLE_BYTES // max(row, view.stride[0] * dtype.itemsize) or 1
-        size = max(row * view.shape[0], _tensor_extent(tensor))
-        if row > _WHOLE_BYTES or size > _CHANNELS_UP_TO_BYTES or not self._afford(size):
-            return None
-
-        def bad_rows(start: int) -> NDArray[np.bool_]:
-            shape = (min(rows, view.shape[0] - start), *view.shape[1:])
-            block = read_view(replace(view, offset=view.offset + start * view.stride[0], shape=shape), dtype)
-            with np.errstate(all="ignore"):
-                return np.asarray(~np.isfinite(block).all(axis=tuple(range(1, block.ndim))))
-
-        return Channels.where(map(bad_rows, range(0, view.shape[0], rows)))
+        with np.errstate(all="ignore"):
+            return channel_list(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
 
     def _afford(self, size: int) -> bool:
-        self._allowance -= size
-        return self._allowance >= 0
+        self._budget -= size
+        return self._budget >= 0
+
+
+def channel_list(mask: NDArray[np.bool_] | np.bool_) -> str:
+    """Name the channels that a mask picks: `channels 3, 7`."""
+    indices = np.flatnonzero(mask)
+    return f"channel{'s' * (len(indices) > 1)} {listing(map(str, indices), _MAX_LISTED_CHANNELS)}"
 
 
 def vector(tensor: Tensor) -> NDArray[np.float64] | None:
-    """All values of a small, dense, real tensor."""
-    if tensor.dtype.startswith("complex") or _tensor_extent(tensor) > _WHOLE_BYTES:
+    """Read all values of a small, dense, real tensor."""
+    if tensor.dtype.startswith("complex") or _extent(tensor) > _MAX_VECTOR_BYTES:
         return None
     values = read_array(tensor)
     with np.errstate(all="ignore"):
@@ -219,20 +243,28 @@ def vector(tensor: Tensor) -> NDArray[np.float64] | None:
 
 
 def _is_small_vector(tensor: Tensor) -> bool:
-    """Real, contiguous, and stored as it reads."""
+    """Whether it is real, contiguous, and stored as it reads."""
     view = tensor.view
     if view is None or tensor.form != "dense" or tensor.negated or view.stride != (1,):
         return False
-    return "float" in tensor.dtype and 0 < view.shape[0] <= _LONGEST_SORTED_TOGETHER
+    return "float" in tensor.dtype and 0 < view.shape[0] <= _MAX_SORTED_TOGETHER
 
 
-def _tensor_extent(tensor: Tensor) -> int:
-    return _extent(tensor.view, dtypes.BY_NAME[tensor.dtype].itemsize) if tensor.view else 0
+def _extent(tensor: Tensor) -> int:
+    """Count the bytes that reading it whole would take: an expanded view is larger than its storage."""
+    if (view := tensor.view) is None:
+        return 0
+    elements = max(span_of(view.shape, view.stride), math.prod(max(size, 1) for size in view.shape))
+    return elements * dtypes.BY_NAME[tensor.dtype].itemsize
 
 
-def _extent(view: View, itemsize: int) -> int:
-    """The bytes that reading it whole would take: an expanded view is larger than its storage."""
-    return max(span_of(view.shape, view.stride), math.prod(max(size, 1) for size in view.shape)) * itemsize
+def _all_finite(chunk: bytes, dtype: str) -> bool:
+    length = len(chunk) // dtypes.BY_NAME[dtype].itemsize
+    if dtype in _INFINITY_BITS:
+        magnitudes = np.frombuffer(chunk, np.uint16, length) & 0x7FFF
+        return bool(magnitudes.max(initial=0) < _INFINITY_BITS[dtype])
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(np.frombuffer(chunk, numpy_dtype(dtype), length)).all())
 
 
 def _is_inexact(dtype: str) -> bool:

@@ -10,14 +10,13 @@ from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
 from sbnconv._audit.rules.wording import (
-    channel_list,
     first_few,
     names,
     some_layers,
     verb,
     within,
 )
-from sbnconv._audit.scan import Channels, Spread, vector
+from sbnconv._audit.scan import Spread, channel_list, vector
 from sbnconv._text import count, join_path, listing
 
 # The least number that float16 rounds to infinity. Its largest is 65,504.
@@ -343,7 +342,7 @@ def _variances(layer: LayerFacts) -> NDArray[np.float64]:
 
 
 def _below_zero(layer: LayerFacts) -> str:
-    channels = channel_list(Channels.where([_variances(layer) < 0]))
+    channels = channel_list(_variances(layer) < 0)
     return f"{layer.entries['running_var'].name} is down to {_lowest_variance(layer):.3g} ({channels})"
 
 

@@ -7,7 +7,7 @@ from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, Lay
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, recalibration
-from sbnconv._audit.rules.wording import channel_list, first_few, names, verb, within
+from sbnconv._audit.rules.wording import first_few, names, verb, within
 from sbnconv._audit.scan import Nonfinite
 from sbnconv._report import Note
 from sbnconv._text import count, listing
@@ -122,7 +122,7 @@ def _nonfinite(facts: Facts, faults: list[Entry], consequence: str, remedy: Reme
         found = facts.scan.nonfinite[entry.tensor]
         counts = {"NaN": found.nans, "Inf": found.infinities}
         kinds = " and ".join(f"{number:,} {kind}" for kind, number in counts.items() if number)
-        channels = "" if found.channels is None else f" ({channel_list(found.channels)})"
+        channels = "" if found.channels is None else f" ({found.channels})"
         return f"{entry.name or 'The tensor'} has {kinds}{channels}"
 
     return Violation(names(faults), f"{first_few(faults, detail)}. {consequence}", remedy)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from sbnconv._audit.facts import Entry, LayerFacts, WeightFacts
-from sbnconv._audit.scan import Channels
 from sbnconv._text import count, listing
 
 T = TypeVar("T")
@@ -37,10 +36,3 @@ def by_device(entries: Iterable[Entry]) -> str:
 def first_few(things: Sequence[T], describe: Callable[[T], str]) -> str:
     more = f"; and {len(things) - 3:,} more" if len(things) > 3 else ""
     return "; ".join(map(describe, things[:3])) + more
-
-
-def channel_list(channels: Channels) -> str:
-    """`channels 3, 7`."""
-    unlisted = channels.total - len(channels.first)
-    more = f" and {unlisted:,} more" if unlisted else ""
-    return f"{verb(channels.first, 'channel', 'channels')} {', '.join(map(str, channels.first))}{more}"
