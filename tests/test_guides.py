@@ -1,6 +1,5 @@
 """Every `sh` block of each guide runs as typed, and gives what the guide says."""
 
-import json
 import os
 import re
 import shutil
@@ -82,9 +81,7 @@ def test_rescue(tmp_path):
 
 def test_gate_in_ci(tmp_path):
     output = follow("gate-in-ci.md", tmp_path)
-    assert [json.loads(line)["ok"] for line in (tmp_path / "healthy.jsonl").read_text().splitlines()] == [
-        True
-    ] * 2
+    assert output.count("No errors or warnings") == 3
     assert "status 1" in output
     assert "negative-variance ['block2.bn.running_var']" in output
     assert "<html" in (tmp_path / "report.html").read_text()
