@@ -1,8 +1,11 @@
-"""Shapes and types as people write them."""
+"""Shapes, types, scalings and arguments as people write them."""
 
 import pytest
+import torch
 
 from sbnconv import SbnconvError
+from sbnconv._question import Unknown
+from sbnconv._source import IMAGENET, Normalization, Source
 from sbnconv._source.specs import InputSpec, batch_axis_name, parse_input, parse_inputs, usual_sizes
 
 
@@ -62,3 +65,47 @@ def test_which_axis_is_the_batch(text, batch):
     specs = parse_inputs([text])
     assert batch_axis_name(specs) == batch
     assert [name for name, size in usual_sizes(specs).items() if size == 1] == ([batch] if batch else [])
+
+
+@pytest.mark.parametrize("given", ["1x3", ["1x3"], (1, 3), [(1, 3)], torch.Size([1, 3])])
+def test_a_python_caller_may_give_a_shape_as_it_is(given):
+    assert Source.of("m.pt", inputs=given).inputs == (InputSpec((1, 3)),)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ImageNet", IMAGENET),
+        ("[0.485, 0.456, 0.406] / (0.229, 0.224, 0.225)", IMAGENET),
+        ("0.485 0.456 0.406/0.229 0.224 0.225", IMAGENET),
+        ("-1 .. 1", Normalization((0.5,), (0.5,))),
+        ("127.5/127.5", Normalization((0.5,), (0.5,))),
+        ("0/255", Normalization((0,), (1,))),
+        ("510/51", Normalization((2,), (0.2,))),
+    ],
+)
+def test_spellings_of_a_normalization(text, expected):
+    for found in (Normalization.parse(text), Normalization.parse(str(expected))):
+        assert (*found.mean, *found.std) == pytest.approx((*expected.mean, *expected.std))
+
+
+@pytest.mark.parametrize("text", ["coco", "0.5", "0.5/0", "nan/1", "/", "0,5/0,5", "1/2/3"])
+def test_what_is_no_normalization(text):
+    with pytest.raises(SbnconvError):
+        Normalization.parse(text)
+
+
+def test_a_command_repeats_what_was_said_and_answered(tmp_path):
+    arguments = ["size=0.5x", "depth = 3", "bias=false", "name='7'"]
+    source = Source.of("-w.pt", model="net.py:Net", model_args=arguments, data=tmp_path, inputs="NxT")
+    assert source.model_args == {"size": "0.5x", "depth": 3, "bias": False, "name": "7"}
+    assert [path.name for path in source.files] == ["-w.pt", tmp_path.name, "net.py"]
+    answers = [
+        Unknown("--model-arg depth", "4", ""),
+        Unknown("--input", "1x8", ""),
+        Unknown("--key", None, ""),
+    ]
+    words = source.answered(answers).command("audit", "-v")
+    assert words[:5] == ["sbnconv", "audit", "./-w.pt", "--model", "net.py:Net"]
+    assert Source.of("w.pt", model_args=words[6:13:2]).model_args == {**source.model_args, "depth": 4}
+    assert words[13:] == ["--data", str(tmp_path), "--input", "1x8", "-v"]
