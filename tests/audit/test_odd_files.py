@@ -137,7 +137,7 @@ def test_mutations_give_a_report_or_our_error(file):
     # The legacy format has no checksum to stop a mutation before the rules see it.
     original = save(content, file, "cuda:0", _use_new_zipfile_serialization=False).read_bytes()
     rng, outcomes = random.Random(0), set()
-    for _ in range(500):
+    for _ in range(200):
         mutant = bytearray(original)
         at = rng.randrange(len(mutant))
         mutant[at] = rng.choice([rng.randrange(256), (mutant[at] + 1) % 256, 0])

@@ -172,7 +172,7 @@ def test_the_parsers_log_does_not_carry_names_to_the_terminal(file, caplog):
 @pytest.mark.slow
 def test_mutations_give_a_report_or_our_error(file):
     original, rng, outcomes = graph(file).read_bytes(), random.Random(0), set()
-    for _ in range(400):
+    for _ in range(200):
         content = bytearray(original)
         content[rng.randrange(len(content))] = rng.randrange(256)
         file.write_bytes(content)

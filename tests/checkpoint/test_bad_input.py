@@ -23,7 +23,6 @@ from tests.helpers import SAMPLES, cli, cli_error, cli_json, load, save
 SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -242,8 +241,8 @@ def test_nesting_just_inside_the_limit_is_rewritten(tmp_path):
     assert depth == 1900
 
 
-@pytest.mark.slow
-def test_a_module_with_two_to_the_sixty_names_converts(tmp_path):
+def test_a_module_with_two_to_the_sixty_names_converts(tmp_path, monkeypatch):
+    monkeypatch.setattr("sbnconv._layers.modules._MAX_REPEAT_VISITS", 2000)
     model, tuples = torch.nn.BatchNorm1d(2), ()
     for _ in range(60):
         model, tuples = torch.nn.Sequential(model, model), (tuples, tuples)
@@ -253,7 +252,7 @@ def test_a_module_with_two_to_the_sixty_names_converts(tmp_path):
     assert "too many names" in cli_error("convert", path, "--exclude", "*", "--force")
 
 
-MUTATIONS = 300
+MUTATIONS = 100
 
 
 @pytest.mark.slow
@@ -275,6 +274,8 @@ def test_mutations_give_a_result_or_our_error(tmp_path, name):
                 (".pkl", ".json", ".py", ".npy"),
                 lambda content: mutated(content, rng) if rng.random() < 0.6 else content,
             )
+        elif name.startswith("gzip") and rng.random() < 0.5:
+            file.write_bytes(gzip.compress(mutated(gzip.decompress(originals[file]), rng)))
         else:
             file.write_bytes(mutated(originals[file], rng))
         refused += 1

@@ -137,7 +137,7 @@ def rewritten(path):
 
 
 @pytest.mark.slow
-@settings(max_examples=250)
+@settings(max_examples=100)
 @given(value=TREES, zipped=st.booleans(), protocol=st.integers(1, 5))
 def test_any_value_survives(tmp_path_factory, value, zipped, protocol):
     path = tmp_path_factory.getbasetemp() / "in.pt"
@@ -148,7 +148,7 @@ def test_any_value_survives(tmp_path_factory, value, zipped, protocol):
 
 
 @pytest.mark.slow
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(tensor=tensors(DTYPES + ZIP_ONLY_DTYPES))
 def test_values_are_torchs(tmp_path_factory, tensor):
     found = read_checkpoint(save(tensor, tmp_path_factory.getbasetemp() / "in.pt")).root

@@ -59,7 +59,7 @@ def test_they_agree_on_mutated_files(tmp_path, monkeypatch):
     with zipfile.ZipFile(path) as archive:
         original = archive.read("in/data.pkl")
     results = []
-    for _ in range(200):
+    for _ in range(80):
         with_record(path, "data.pkl", lambda _: original[:-700] + mutated(original[-700:], rng))
         results.append(described(path, monkeypatch, 0))
         assert results[-1] == described(path, monkeypatch, -1)

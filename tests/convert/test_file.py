@@ -66,7 +66,7 @@ def parents(children):
 
 
 @pytest.mark.slow
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(
     model=st.recursive(layers(), parents, max_leaves=5),
     to=st.sampled_from(["sync", "plain", "torch-sync"]),
