@@ -88,10 +88,10 @@ def _import_file(path: Path, tree: ast.Module) -> ModuleType:
     if str(path.parent) not in sys.path and not (path.parent / "__init__.py").is_file():
         sys.path.append(str(path.parent))  # Such a file may import its neighbours by their bare names.
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    if root != path.parent:
-        return importlib.import_module(name)
-    if getattr(sys.modules.get(name), "__file__", None) == str(path):
-        return sys.modules[name]
+    # In a package, this also imports the parents. Another file may have taken the name.
+    known = sys.modules.get(name) if root == path.parent else importlib.import_module(name)
+    if known and known.__dict__.get("__file__") == str(path):
+        return known
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None

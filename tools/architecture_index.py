@@ -28,7 +28,7 @@ from tools.twins import compute_the_same
 PROBES = {"num_classes": 1009, "aux_classes": 1013, "num_keypoints": 1019, "in_chans": 13}
 
 # Anti-aliased models that are rarities beside their plain look-alikes.
-RARE = ("resnetaa", "conv_aa", "blur")
+RARE = ("resnetaa", "resnextaa", "conv_aa", "blur")
 
 
 def forms(spec):

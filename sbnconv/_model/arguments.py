@@ -5,6 +5,7 @@ or from its default. Where none of those settles it, it is asked for.
 """
 
 import ast
+import enum
 import re
 import reprlib
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ import torch
 from sbnconv._caller import option
 from sbnconv._checkpoint import MISSING_RANK, Object, copy_tree, entries_of
 from sbnconv._errors import SbnconvError
+from sbnconv._load.recorded import Settings
 from sbnconv._model.constructor import REQUIRED, Arguments, Constructor
 from sbnconv._model.libraries import pretrained_settings, timm_arguments
 from sbnconv._model.pickled import materialise, trust_option
@@ -29,6 +31,7 @@ from sbnconv._text import listing
 
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _MAX_DEPTH = 6
+_DOWNLOADS = re.compile(r"(^|_)pretrain(ed)?(_backbone)?$|^(encoder_)?weights(_backbone)?$")
 # These change no key and no shape.
 _WEIGHTLESS = re.compile(r"drop|inplace|init|stride|pad|dilat|dtype")
 
@@ -87,10 +90,12 @@ class Fitter:
                 value = self._value(node)
                 if constructor.is_library or not is_same(value, constructor.defaults.get(name, REQUIRED)):
                     given[name] = value
-        device = given.get("device", constructor.defaults.get("device"))
-        if device is REQUIRED or "cuda" in str(device):
+        given |= known or {}
+        values = {**constructor.defaults, **given}
+        if values.get("device") is REQUIRED or "cuda" in str(values.get("device")):
             given["device"] = "cpu"
-        return Solver(constructor, self.weights, given | {**(known or {}), **self.overrides}, self.overrides)
+        given |= _without_downloads(values)
+        return Solver(constructor, self.weights, {**given, **self.overrides}, self.overrides)
 
     def fit(self, solver: Solver) -> Fit:
         """Finish a start: give the model that fits, or else the nearest. Raises if none can be built."""
@@ -172,23 +177,14 @@ class Fitter:
 
     def _unbuildable(self, solver: Solver) -> SbnconvError:
         """Ask for the arguments whose lack may be why the constructor failed."""
-        assert solver.failure is not None
         if solver.hidden:
             return Question(self._lacking(solver, solver.hidden))
-        values = {k: v for k, v in {**solver.defaults, **solver.given}.items() if k not in self.overrides}
-        unknowns = [
-            Unknown(f"--model-arg {name}", "False", f"{solver.failure} The file has all of the weights.")
-            for name, value in values.items()
-            if "pretrain" in name and value is True
-        ]
-        if not unknowns and "NoneType" in str(solver.failure) and not solver.constructor.is_library:
-            unset = [name for name, value in values.items() if value is None and not ENVIRONMENT.search(name)]
-            unknowns = self._lacking(solver, unset, str(solver.failure))
-        if unknowns:
-            return Question(unknowns)
+        values = {**solver.defaults, **solver.given}
+        unset = [name for name, value in values.items() if value is None and not ENVIRONMENT.search(name)]
+        if unset and "NoneType" in str(solver.failure) and not solver.constructor.is_library:
+            return Question(self._lacking(solver, unset, "It fails without it."))
         flag = option("--model-arg NAME=VALUE", "model_args=")
-        solver.failure.args = (f"{solver.failure} Arguments go in as {flag}.",)
-        return solver.failure
+        return SbnconvError(f"{solver.failure} Arguments go in as {flag}.")
 
     def _lacking(
         self, solver: Solver, names: Iterable[str], why: str = "", kernel: tuple[object, object] | None = None
@@ -209,23 +205,27 @@ class Fitter:
 
     def _unsettled(self, solver: Solver, fit: Fit) -> list[Unknown]:
         """Ask about each default that the file, or the library's pretrained weights, contradict."""
+        constructor = solver.constructor
         unknowns = [*fit.unknowns, *pretrained_settings(fit.candidate)]
-        settled = {*fit.candidate.arguments, *(each.option.partition(" ")[2] for each in unknowns)}
-        recorded = dict(self._library_record(solver.constructor))
-        for name, node in (
-            {k: v for k, v in self.record.settings.items() if k in solver.defaults} | recorded
-        ).items():
-            # A library's numbers show in its shapes.
-            is_shown = solver.constructor.is_library and name in ("num_classes", "in_chans")
-            if name in settled or is_shown or ENVIRONMENT.search(name):
+        recorded = self._library_record(constructor)
+        for name, off in _without_downloads({**constructor.defaults, **recorded}).items():
+            reason = (
+                f"{constructor.spec} would fetch weights that the file's then replace. Leaving that out is "
+                "right unless the argument also changes what the model computes."
+            )
+            if name not in self.overrides:
+                unknowns.append(Unknown(f"--model-arg {name}", repr(off), reason))
+        settings = {name: node for name, node in self.record.settings.items() if name in solver.defaults}
+        for name, node in {**settings, **recorded}.items():
+            if name in fit.candidate.arguments or ENVIRONMENT.search(name):
                 continue
             default = solver.defaults.get(name)
             try:
-                if is_same(value := self._value(node), default) or name in recorded:
+                if is_same(value := self._value(node), default) or name in recorded or solver.shows(name):
                     continue
                 reason = (
                     f"The checkpoint has the setting {name}={_shown(value)}, which may or may not be the "
-                    f"model's. The default of {fit.candidate.spec} is {_shown(default)}."
+                    f"model's. The default of {constructor.spec} is {_shown(default)}."
                 )
             except _NeedsCode:
                 reason = f"The checkpoint records a value that can be read only with {trust_option()}."
@@ -243,14 +243,10 @@ class Fitter:
             nodes = record.hyper_parameters
         else:  # Hugging Face's PyTorchModelHubMixin writes a class's arguments as its config.
             nodes = record.config if hasattr(constructor.call, "_hub_mixin_init_parameters") else {}
-        return {
-            name: node
-            for name, node in nodes.items()
-            if name in constructor.defaults or (constructor.takes_any and not name.startswith("_"))
-        }
+        return {name: node for name, node in nodes.items() if name[0] != "_" and constructor.accepts([name])}
 
     def _value(self, node: object, depth: int = _MAX_DEPTH) -> object:
-        """Make the real value of a node of the tree. A namespace becomes a dict."""
+        """Make the real value of a node of the tree."""
         if node is None or isinstance(node, str | int | float):
             return node
         is_namespace = isinstance(node, Object) and node.class_name in _NAMESPACES
@@ -261,13 +257,22 @@ class Fitter:
                 # A Path among a script's settings is harmless to leave out.
                 if not (isinstance(value, Object) and value.class_name.startswith("pathlib.")):
                     values[key] = self._value(value, depth - 1)
-            return values
+            return Settings(values) if is_namespace else values
         if unreviewed_names(node, {}) and not self.trust:
             raise _NeedsCode
         try:
             return materialise(copy_tree(node))
         except Exception as error:  # The file's own code can raise anything.
             raise _NeedsCode from error
+
+
+def _without_downloads(arguments: Arguments) -> dict[str, object]:
+    """Turn off each argument that is set to fetch pretrained weights."""
+    return {
+        name: False if value is True else None
+        for name, value in arguments.items()
+        if _DOWNLOADS.search(name) and (value is True or isinstance(value, str | enum.Enum))
+    }
 
 
 def _kernel_of(trial: Trial) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

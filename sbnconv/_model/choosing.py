@@ -1,6 +1,7 @@
 """Chooses the model for a set of weights: the one that is named, or else one to propose."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -85,26 +86,32 @@ class Chooser:
 
     def _in_own_code(self, code: OwnCode) -> Fit:
         """Take the class whose keys are those of the whole file. Functions are only ever offered."""
-        fits: list[tuple[Constructor, Fit]] = []
-        failures: list[tuple[Constructor, Fit | Question]] = []
+        results: dict[Solver, Fit | Question] = {}
         for solver in self._outermost(code):
             try:
-                fit = self.fitter.fit(solver)
+                results[solver] = self.fitter.fit(solver)
             except Question as question:
-                failures.append((solver.constructor, question))
-                continue
-            (failures if fit.loading.mismatch else fits).append((solver.constructor, fit))
-        if fits:
-            return self._one_of(code, fits)
-        if not failures:
-            raise self._choice(code, "has no module class whose keys are those of the weights.")
-        constructor, failure = failures[0]
+                results[solver] = question
+        if fits := {
+            k: fit for k, fit in results.items() if isinstance(fit, Fit) and not fit.loading.mismatch
+        }:
+            # A class that lacks an argument may be the model too.
+            rivals = [k for k, each in results.items() if isinstance(each, Question) and k.has_the_keys]
+            return self._one_of(code, fits, rivals)
+        if not results:
+            classes = listing((each.name for each in code.constructors if not code.is_helper(each.name)), 8)
+            problem = f"The keys are not those of {classes}." if classes else "It has no module class."
+            raise self._choice(code, code.functions(), problem)
+        solver, failure = next(iter(results.items()))
         lacking = failure.suspects if isinstance(failure, Fit) else failure.unknowns
-        if lacking and code.functions:  # One of them probably passes what is lacking.
+        name = solver.constructor.name
+        # A function that needs no arguments itself passes whatever the class lacks.
+        functions = {
+            k: v for k, v in code.functions(name).items() if len(v.args.args) == len(v.args.defaults)
+        }
+        if lacking and functions:
             names = listing((each.option.partition(" ")[2] for each in lacking), 8)
-            raise self._choice(
-                code, f"has the class {constructor.name}, which fits only with the right {names}."
-            )
+            raise self._choice(code, functions, f"Its class {name} fits only with the right {names}.")
         if isinstance(failure, Question):
             raise failure
         return failure
@@ -114,10 +121,10 @@ class Chooser:
 
         A class that the file holds under a prefix counts only if its wrapper is not among them.
         """
-        weights = self.fitter.weights
+        weights, given = self.fitter.weights, self.fitter.overrides
         children = [key.partition(".")[0] for key in weights.keys]
         ranked, unbuilt, is_explained = [], [], False
-        for constructor in code.constructors:
+        for constructor in [each for each in code.constructors if each.accepts(given)] or code.constructors:
             solver = self.fitter.start(constructor)
             first = solver.first
             if first is not None and first.overlap >= MIN_OVERLAP and _has_forward(solver.kind):
@@ -131,42 +138,39 @@ class Chooser:
                 unbuilt.append(solver)
         ranked.sort(key=lambda each: each[:2])
         if unbuilt and not is_explained:
-            return sorted(unbuilt, key=lambda solver: code.is_helper(solver.constructor))
+            return sorted(unbuilt, key=lambda solver: code.is_helper(solver.constructor.name))
         return [solver for depth, _, solver in ranked if depth == ranked[0][0]]
 
-    def _one_of(self, code: OwnCode, fits: list[tuple[Constructor, Fit]]) -> Fit:
+    def _one_of(self, code: OwnCode, fits: dict[Solver, Fit], rivals: list[Solver]) -> Fit:
         """Choose among classes that fit. Unless one alone does, and plainly so, that is a proposal."""
-        record = self.fitter.record
-        fits = [each for each in fits if spelling_of(each[0].name, record.own_names)] or fits
-        constructor, fit = min(fits, key=lambda each: len(each[1].candidate.arguments))
-        fit.alternatives = [each.spec for each, _ in fits if each is not constructor]
+        names = self.fitter.record.own_names
+        fits = {solver: fit for solver, fit in fits.items() if spelling_of(fit.candidate.name, names)} or fits
+        solver, fit = min(fits.items(), key=lambda each: len(each[1].candidate.arguments))
+        fit.alternatives = [other.constructor.spec for other in (*fits, *rivals) if other is not solver]
         doubts = []
         if fit.alternatives:
             doubts.append(f"The weights also fit {listing(fit.alternatives, 8)}.")
-        if others := code.other_builds(constructor, fit.candidate.arguments, fit.module):
+        if others := code.other_builds(solver, fit):
             doubts.append(f"{code.source} also builds it as {listing(others)}, which weights do not show.")
         if fit.loading.wrapper:
             doubts.append(wrapper_reason(fit.loading.wrapper))
         if doubts:
-            fit.unknowns.insert(0, Unknown("--model", constructor.spec, " ".join(doubts) + _offered(code)))
+            reason = " ".join(doubts) + _offer(code, code.functions(fit.candidate.name))
+            fit.unknowns.insert(0, Unknown("--model", fit.candidate.spec, reason))
         return fit
 
-    def _choice(self, code: OwnCode, problem: str) -> Question:
+    def _choice(self, code: OwnCode, functions: Mapping[str, ast.FunctionDef], problem: str) -> Question:
         """Ask what builds the model. Propose the only function, or the one named like the file."""
         names = [*self.fitter.record.names, self.contents.path.name]
-        named = [name for name in code.functions if spelling_of(name, names)] or list(code.functions)
-        classes = [each for each in code.constructors if not code.is_helper(each)]
-        proposal = None
-        if len(named) == 1 and only_builds(code.functions[named[0]]):
-            proposal = f"{code.source}:{named[0]}"
-        offer = _offered(code) or f" Name what builds the model, as in {code.source}:NAME."
-        if classes and not code.functions:
-            offer += f" Its classes are {listing((each.name for each in classes), 8)}."
-        return Question([Unknown("--model", proposal, f"{code.source} {problem}{offer}")])
+        named = [name for name in functions if spelling_of(name, names)] or list(functions)
+        is_plain = len(named) == 1 and only_builds(functions[named[0]])
+        offer = _offer(code, functions) or f" Name what builds the model, as in {code.source}:NAME."
+        reason = f"{code.source} does not show which model it is. {problem}{offer}"
+        return Question([Unknown("--model", f"{code.source}:{named[0]}" if is_plain else None, reason)])
 
 
-def _offered(code: OwnCode) -> str:
-    specs = [f"{code.source}:{name}" for name in code.functions]
+def _offer(code: OwnCode, functions: Iterable[str]) -> str:
+    specs = [f"{code.source}:{name}" for name in functions]
     return f" A function is called only if you name it: {listing(specs, 12)}." if specs else ""
 
 

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,10 +59,8 @@ class Constructor:
     def name(self) -> str:
         return self.spec.rpartition(":")[2]
 
-    @property
-    def takes_any(self) -> bool:
-        """Whether it has `**kwargs`."""
-        return _takes_any(self.call)
+    def accepts(self, names: Iterable[str]) -> bool:
+        return set(names) <= self.defaults.keys() or _takes_any(self.call)
 
     def required(self, arguments: Arguments) -> list[str]:
         """List the parameters that it cannot do without, and that `arguments` lack."""
@@ -110,7 +108,7 @@ class Constructor:
         return self.call(**meant)
 
     def _meaning(self, value: object) -> object:
-        """Read a dict as a namespace, and `nn.GELU` or `BasicBlock` as the constructor's own file would."""
+        """Read a dict as a namespace, and a name such as `nn.GELU` as the constructor's own file would."""
         if isinstance(value, dict):
             return Settings({key: self._meaning(v) if isinstance(v, dict) else v for key, v in value.items()})
         if isinstance(value, str) and not self.is_library:
@@ -119,7 +117,7 @@ class Constructor:
             found = {"torch": torch, "nn": torch.nn, **getattr(function, "__globals__", {})}.get(first)
             for name in rest:
                 found = getattr(found, name, None)
-            if isinstance(found, type) and issubclass(found, torch.nn.Module):
+            if isinstance(found, type | dict | list | tuple):
                 return found
         return value
 

@@ -190,10 +190,9 @@ class SegmentationModels(Library):
         cls = getattr(require(package, "this folder"), name, None)
         if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
             raise SbnconvError(f"the installed {package} has no model called {name}. Upgrade it.")
+        fitter = replace(fitter, overrides={"encoder_weights": None, **fitter.overrides})
         with _offline():
-            return fitter.fit(
-                fitter.start(Constructor.of(f"{package}:{name}", cls), {"encoder_weights": None})
-            )
+            return fitter.fit(fitter.start(Constructor.of(f"{package}:{name}", cls)))
 
 
 class Ultralytics(Library):

@@ -70,9 +70,10 @@ def _load_set(source: Source, contents: Contents, *, strict: bool) -> Model:
             fit = chooser.named(source.model)
         else:
             hub_config(contents)  # A config that is broken may have named another model.
-            fit = (None if contents.weights.prefix else library.fit(fitter)) or chooser.recognised(
-                is_accepted=source.model == AUTO
-            )
+            recorded = None if contents.weights.prefix else library.fit(fitter)
+            fit = recorded or chooser.recognised(is_accepted=source.model == AUTO)
+            if recorded and fit.loading.wrapper and source.model is None:
+                fit.unknowns.insert(0, Unknown("--model", AUTO, wrapper_reason(fit.loading.wrapper)))
     if fit.loading.mismatch and strict:
         raise _refusal(fit, contents)
     notes = list(fit.loading.notes)

@@ -18,16 +18,9 @@ from sbnconv._model.libraries import library_model
 from sbnconv._model.mismatch import FOLDED, Mismatch
 from sbnconv._model.recognition import Candidate, Part, Recognition
 from sbnconv._model.recognition.index import Layout, LibraryModel
-from sbnconv._model.recognition.keys import (
-    Shape,
-    is_batch_counter,
-    is_leftover,
-    shapes_of,
-    state_tensors,
-    unwrapper,
-)
+from sbnconv._model.recognition.keys import Shape, model_shapes, shapes_of, state_tensors, unwrapper
 from sbnconv._model.recognition.matching import Holding, similar_layouts
-from sbnconv._model.recognition.record import read_record
+from sbnconv._model.recognition.record import Record, read_record
 from sbnconv._model.weights import key_option, shapes_in
 from sbnconv._question import Question, Unknown
 from sbnconv._text import count, join_path, listing, printable
@@ -43,7 +36,7 @@ _RESIZE = """\
 for name, shape in shapes.items():
     layer = model.get_submodule(name)
     for tensor in layer.state_dict(keep_vars=True).values():
-        tensor.data = tensor.new_zeros(shape[: tensor.dim()])
+        tensor.data = tensor.new_zeros(shape[: tensor.dim()] + tensor.shape[2:])
     if hasattr(layer, "num_features"):
         layer.num_features = shape[0]
     if getattr(layer, "groups", 1) > 1 and shape[1] == 1:
@@ -100,7 +93,7 @@ class Nearest:
                     lines.append("model.maxpool = ...  # for small images, usually torch.nn.Identity()")
                 yield f"{path} has a kernel of {_size(saved[2:])}, not {_size(own[2:])}", lines
             elif role == "weight":
-                resized[path] = saved
+                resized[path] = saved[:2]
         if resized:
             table = textwrap.wrap(
                 f"shapes = {resized}", 100, subsequent_indent="    ", break_long_words=False
@@ -124,41 +117,38 @@ class Nearest:
 def question(contents: Contents, part: Recognition | Part | None) -> SbnconvError:
     """Ask for the model, saying what is known of it."""
     weights = contents.weights
-    complete = "Complete the builder below in a file, and name that file's"
+    shapes = model_shapes(shapes_of(weights))
     builder = ""
     if isinstance(part, Part):
         if part.match.is_folded:
             return SbnconvError(f"it holds {part.summary}. {FOLDED}")
-        what = "class Model" if part.match.path else "function build"
-        reason = f"The file holds {part.summary}. Keys cannot show what the rest does. {complete} {what}."
+        reason = f"The file holds {part.summary}. Keys cannot show what the rest does."
         if part.match.holding is Holding.ITSELF and (key := _key_of(part.match.path, weights)):
             reason += f" For that part alone, pass {key_option(key)}."
         builder = part_builder(part)
     elif contents.checkpoint.may_be_incomplete:
         reason = f"The keys and shapes are not those of any library model. {MISSING_RANK}"
-    elif found := nearest_model(contents):
+    elif found := nearest_model(shapes, read_record(contents)):
         changes = dict(found.changes())
         under = f" under {found.path}" if found.path else ""
         reason = (
-            f"No library model fits. The nearest is {found.candidate.spec}{under}, but {'; '.join(changes)}. "
-            f"{complete} function build."
+            f"No library model fits. The nearest is {found.candidate.spec}{under}, but {'; '.join(changes)}."
         )
-        body = [f"model = {_call(found.candidate)}", *(line for lines in changes.values() for line in lines)]
-        builder = _source(found.candidate, ["def build():", *_indented([*body, "return model"])])
+        lines = [f"model = {_call(found.candidate)}", *(line for each in changes.values() for line in each)]
+        rest = {key: shape for key, shape in shapes.items() if under and not key.startswith(f"{found.path}.")}
+        builder = _builder(found.candidate, lines, found.path, rest)
     else:
-        reason = "The file holds weights alone, and they are not those of a torchvision or timm model with "
-        reason += (
+        reason = (
+            "The file holds weights alone, and they are not those of a torchvision or timm model with "
             f"BatchNorm. Name the code that builds the model, as in {option('--model ', 'model=')}net.py."
         )
+    if builder:
+        reason += " Complete the builder below, save it as net.py, and name the model net.py:build."
     return Question([Unknown("--model", None, reason, builder)])
 
 
-def nearest_model(contents: Contents) -> Nearest | None:
+def nearest_model(shapes: Mapping[str, Shape], record: Record) -> Nearest | None:
     """Build the likeliest models with the file's names for layers, and take the one that differs least."""
-    shapes = {
-        k: v for k, v in shapes_of(contents.weights).items() if not (is_batch_counter(k) or is_leftover(k))
-    }
-    record = read_record(contents)
     places: dict[str, tuple[Layout, LibraryModel, str]] = {}
     for layout, path in similar_layouts(shapes):
         models = [each for each in layout.variants[0] if is_installed(each.spec.partition(":")[0])]
@@ -183,42 +173,47 @@ def nearest_model(contents: Contents) -> Nearest | None:
 
 
 def part_builder(part: Part) -> str:
-    """Write Python for a known model inside an unknown one, with `...` where keys do not say enough."""
-    path = part.match.path
-    rest = {key: part.shapes.get(key, ()) for key in part.match.rest}
-    names = path.split(".")
-    parents = {".".join(names[:depth]) for depth in range(1, len(names) + 1)}
-    if not path:
-        body = [*_known(part, "model"), *_modules("model", rest, parents), "return model"]
-        return _source(part.candidate, ["def build():", *_indented(body)])
-    body = ["super().__init__()", *_known(part, "part")]
-    for parent in sorted(parents - {path}):
-        body.append(f"{_assignment('self', parent, 'torch.nn.Module()')}  # your own class")
-    body += [_assignment("self", path, "part"), *_modules("self", rest, parents)]
-    methods = ["def __init__(self):", *_indented(body), "", "def forward(self, x):", "    ..."]
-    return _source(part.candidate, ["class Model(torch.nn.Module):", *_indented(methods)])
-
-
-def _known(part: Part, variable: str) -> Iterator[str]:
+    """Write the builder for a known model inside an unknown one."""
     candidate, layout, holding = part.candidate, part.match.layout, part.match.holding
-    if candidate.library == "timm":
-        yield f"{variable} = {_call(candidate)}"
-    else:
-        arguments = dict(candidate.arguments)
-        by_hand = {name: arguments.pop(name) for name in ("in_chans", "aux_classes") if name in arguments}
+    arguments, lines = dict(candidate.arguments), []
+    if candidate.library == "torchvision":  # It has no arguments for these.
         if candidate.is_headless:
             arguments = {k: v for k, v in arguments.items() if k not in ("num_classes", "classifier")}
-        yield f"{variable} = {_call(Candidate(candidate.spec, arguments))}"
         if candidate.is_headless and holding is Holding.ITSELF:
             head = layout.children[-1]
-            yield f"{variable}.{head}{'[-1]' if head in layout.holders else ''} = torch.nn.Identity()"
-        yield from (f"...  # replace a layer, so that {name} is {value}" for name, value in by_hand.items())
+            lines.append(f"model.{head}{'[-1]' if head in layout.holders else ''} = torch.nn.Identity()")
+        for name in sorted(arguments.keys() & {"in_chans", "aux_classes"}):
+            lines.append(f"...  # replace a layer, so that {name} is {arguments.pop(name)}")
     if holding is Holding.CHILD:
-        yield f"{variable} = {variable}.{layout.anchor}"
+        lines.append(f"model = model.{layout.anchor}")
     elif holding is Holding.NUMBERED:
         number = max(map(layout.children.index, layout.holders)) + 1
-        children = f"list({variable}.children())[:{number}]"
-        yield f"{variable} = torch.nn.Sequential(*{children})  # or more, if yours pooled here"
+        lines.append(
+            f"model = torch.nn.Sequential(*list(model.children())[:{number}])  # more, if yours pooled"
+        )
+    rest = {key: part.shapes.get(key, ()) for key in part.match.rest}
+    first = f"model = {_call(Candidate(candidate.spec, arguments))}"
+    return _builder(candidate, [first, *lines], part.match.path, rest)
+
+
+def _builder(candidate: Candidate, lines: list[str], path: str, rest: Mapping[str, Shape]) -> str:
+    """Write a file whose `build` puts the `model` of `lines` at `path`, beside modules for the other keys.
+
+    It has `...` wherever keys do not say enough.
+    """
+    names = path.split(".")
+    parents = {".".join(names[:depth]) for depth in range(1, len(names) + 1)}
+    source = ["import torch", f"import {candidate.library}", "", ""]
+    if path:
+        body = ["super().__init__()"]
+        body += (_assignment("self", each, "torch.nn.Module()") for each in sorted(parents - {path}))
+        body += [_assignment("self", path, "model"), *_modules("self", rest, parents)]
+        methods = ["def __init__(self, model):", *_indented(body), "", "def forward(self, x):", "    ..."]
+        source += ["class Whole(torch.nn.Module):", *_indented(methods), "", ""]
+        lines = [*lines, "return Whole(model)"]
+    else:
+        lines = [*lines, *_modules("model", rest, parents), "return model"]
+    return "\n".join(map(printable, [*source, "def build():", *_indented(lines)]))
 
 
 def _modules(owner: str, shapes: Mapping[str, Shape], parents: set[str]) -> Iterator[str]:
@@ -258,10 +253,6 @@ def _layer(shapes: Mapping[str, Shape]) -> str:
     if "..." in layers.values():
         return "..."
     return f"torch.nn.Sequential({', '.join(layers.get(index, '...') for index in range(max(layers) + 1))})"
-
-
-def _source(candidate: Candidate, lines: list[str]) -> str:
-    return "\n".join(map(printable, ["import torch", f"import {candidate.library}", "", "", *lines]))
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

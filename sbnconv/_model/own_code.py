@@ -19,10 +19,11 @@ import torch
 
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
-from sbnconv._model.constructor import Arguments, Constructor
+from sbnconv._model.arguments import Fit
+from sbnconv._model.constructor import Constructor
 from sbnconv._model.libraries import LIBRARIES, find_name, library_model, model_names
 from sbnconv._model.recognition.record import Record
-from sbnconv._model.solver import ENVIRONMENT, SIZES, is_same
+from sbnconv._model.solver import ENVIRONMENT, Solver, is_same
 from sbnconv._question import Question, Unknown
 from sbnconv._user_code import import_user_code, is_installed, is_local, make_importable, training_call
 
@@ -56,51 +57,53 @@ class OwnCode:
                 found.setdefault(id(value), Constructor.of(f"{self.source}:{name}", value))
         return list(found.values())
 
-    @cached_property
-    def functions(self) -> dict[str, ast.FunctionDef]:
-        """Its public functions that may return a model, and do not train one."""
+    def functions(self, *built: str) -> dict[str, ast.FunctionDef]:
+        """Find its public functions that may return one of these classes, or else any model.
+
+        Those that train, and those that make a part for one of its classes, are left out.
+        """
         sources = {}
         for name, value in self._members:
             if inspect.isfunction(value) and self._is_own(value):
                 tree = _tree_of(sys.modules.get(value.__module__, self.module))
                 nodes = (node for node in tree.body if isinstance(node, ast.FunctionDef))
                 node = next((each for each in nodes if each.name == value.__name__), None)
-                if node and _returned(node) and not training_call(node.body, tree):
+                if node and not training_call(node.body, tree):
                     sources[name] = node
-        builders = {each.name for each in self.constructors} | _MODEL_NAMES
+        builders = set(built) or {each.name for each in self.constructors} | _MODEL_NAMES
         while more := {name for name, node in sources.items() if _returned(node) & builders} - builders:
             builders |= more
-        return {name: node for name, node in sources.items() if name in builders and name[0] != "_"}
+        wanted = (name for name in sources if name in builders and name[0] != "_")
+        return {name: sources[name] for name in wanted if not self.is_helper(name)}
 
-    def is_helper(self, constructor: Constructor) -> bool:
-        """Whether another of the classes builds this one, or inherits from it."""
-        others = (each.call for each in self.constructors if each is not constructor)
-        return any(constructor.name in _names_in(other) for other in others)
+    def is_helper(self, name: str) -> bool:
+        """Whether another of the classes calls this class or function, or inherits from it."""
+        return any(name in _names_in(each.call) for each in self.constructors if each.name != name)
 
     def assigns(self, constructor: Constructor, children: Iterable[str]) -> bool:
         """Whether the source of a class mentions most of these children. This needs no arguments."""
         names = _names_in(constructor.call)
-        found = [child in names for child in set(children)]
+        is_sequence = isinstance(constructor.call, type) and issubclass(constructor.call, torch.nn.Sequential)
+        found = [child in names or (is_sequence and child.isdigit()) for child in set(children)]
         return sum(found) > len(found) / 2
 
-    def other_builds(
-        self, constructor: Constructor, arguments: Arguments, model: torch.nn.Module
-    ) -> list[str]:
+    def other_builds(self, solver: Solver, fit: Fit) -> list[str]:
         """Quote the places where the file builds this class in a way that its weights would not show."""
-        used = {**constructor.defaults, **arguments}
-        found = [
-            name
-            for name, value in self._members
-            if type(value) is constructor.call and not arguments and repr(value) != repr(model)
-        ]
+        constructor, arguments = solver.constructor, fit.candidate.arguments
+        instances = {name: value for name, value in self._members if type(value) is constructor.call}
+        found = [name for name, each in instances.items() if not arguments and repr(each) != repr(fit.module)]
+        builders = self.functions(constructor.name).values()
         for scope in _tree_of(self.module).body:
             for call in () if isinstance(scope, ast.ClassDef) else ast.walk(scope):
                 if isinstance(call, ast.Call) and ast.unparse(call.func) == constructor.name:
                     passed = dict(zip(constructor.defaults, call.args, strict=False))
                     passed |= {each.arg: each.value for each in call.keywords if each.arg}
-                    unseen = (name for name in passed if not (SIZES.search(name) or ENVIRONMENT.search(name)))
-                    differs = any(self._differs(passed[name], used.get(name), scope) for name in unseen)
-                    if differs or (scope in self.functions.values() and _replaces_layers(scope)):
+                    differs = any(
+                        self._differs(node, constructor.defaults.get(name), scope) and not solver.shows(name)
+                        for name, node in passed.items()
+                        if name not in arguments and not ENVIRONMENT.search(name)
+                    )
+                    if differs or (scope in builders and _replaces_layers(scope)):
                         found.append(f"{ast.unparse(call)[:80]} in line {call.lineno}")
         return found
 
@@ -172,12 +175,13 @@ def _names_in(target: object) -> set[str]:
     if not isinstance(target, type):
         return set()
     bases = [base for base in target.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
-    methods = (
-        inspect.unwrap(each) for base in bases for each in vars(base).values() if inspect.isfunction(each)
-    )
-    return {base.__name__ for base in bases[1:]} | {
-        name for each in methods for name in each.__code__.co_names
-    }
+    methods = (each for base in bases for each in vars(base).values() if inspect.isfunction(each))
+    pending = [inspect.unwrap(each).__code__ for each in methods]
+    names = {base.__name__ for base in bases[1:]}
+    for code in pending:  # grows by the comprehensions and lambdas inside
+        names.update(code.co_names)
+        pending += filter(inspect.iscode, code.co_consts)
+    return names
 
 
 def resolve(spec: str, record: Record) -> list[Constructor] | OwnCode:

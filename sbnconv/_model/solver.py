@@ -33,7 +33,7 @@ CLASSES = re.compile(r"class|label|categor|^nc$|n_?cls")
 _CHANNELS = re.compile(
     r"^(num_|n_)?(in|input)_?(ch|chan|chans|channels?|planes|dim|features)$|^(n_|num_)?channels$"
 )
-SIZES = re.compile(rf"{CLASSES.pattern}|chan|planes|dim|feat|size|width|depth|hidden|units|^n(um)?_|_num$")
+_SIZES = re.compile(rf"{CLASSES.pattern}|chan|planes|dim|feat|size|width|depth|hidden|units|^n(um)?_|_num$")
 # These are known not to show in shapes, even where the model cannot be built to see.
 _HIDDEN = re.compile(r"seed|stride|dilat|pad|gpu|drop|eps|rate|scale|mode|type|act|^(is|use|with|has)_")
 # A number for one of these could be taken for an open file.
@@ -155,12 +155,16 @@ class Solver:
         self.defaults = constructor.defaults_for(module)
         self.first = self._trial(arguments, module)
 
+    @property
+    def has_the_keys(self) -> bool:
+        return self.first is not None and not self.first.distance[0]
+
     @cached_property
     def hidden(self) -> list[str]:
         """The required arguments that no shape shows."""
         required = self._placeholders
         if self.first is not None:
-            return [name for name in required if not self._shows(self.first, name)]
+            return [name for name in required if not self.shows(name)]
         cause = self.failure and self.failure.__cause__
         keys = cause.args if isinstance(cause, KeyError) else ()
         blamed = [
@@ -169,7 +173,7 @@ class Solver:
         # The others may well show, once the model can be built.
         if blamed:
             return [name for name in required if name in blamed or _HIDDEN.search(name)]
-        return [name for name in required if not SIZES.search(name)] or list(required)
+        return [name for name in required if not _SIZES.search(name)] or list(required)
 
     def solve(self) -> Trial:
         """Find the arguments that come nearest to the file's shapes."""
@@ -217,7 +221,7 @@ class Solver:
             trial = min(filter(None, trials), key=lambda each: each.distance, default=None)
             if trial is None or trial.distance >= current.distance:
                 continue
-            if _is_usual(name):
+            if self.constructor.is_library:  # Its classes and channels cannot stand in for each other.
                 return trial
             better[name] = trial
         if not better:
@@ -254,11 +258,18 @@ class Solver:
         ranked = sorted(votes, key=lambda each: (-votes[each], each))
         yield from (each for each in ranked[:3] if each != value or low is not current)
 
-    def _shows(self, first: Trial, name: str) -> bool:
-        if not self._placeholders[name].is_number or ENVIRONMENT.search(name):
-            return False
-        doubled = self._with(first, name, _placeholder(name, 2 * _FIRST_GUESS))
-        return doubled is not None and doubled.shapes != first.shapes
+    def shows(self, name: str) -> bool:
+        """Whether an argument is a number that shows in the shapes. Finding out builds the model again."""
+        assert self.first is not None
+        value = self.first.arguments.get(name, self.defaults.get(name))
+        if isinstance(value, _Number) and value.is_number:
+            other: object = _placeholder(name, 2 * value)
+        elif type(value) in (int, float) and value:
+            other = 2 * value  # type: ignore[operator]
+        else:
+            return value is None and _is_usual(name)
+        doubled = None if ENVIRONMENT.search(name) else self._with(self.first, name, other)
+        return doubled is not None and doubled.shapes != self.first.shapes
 
     def _with(self, current: Trial, name: str, value: object) -> Trial | None:
         arguments = {**current.arguments, name: value}
@@ -281,7 +292,7 @@ def is_same(value: object, other: object) -> bool:
 
 
 def _placeholder(name: str, value: int) -> _Placeholder:
-    return _Placeholder() if _FILES.search(name) else _Number(value, is_true=bool(SIZES.search(name)))
+    return _Placeholder() if _FILES.search(name) else _Number(value, is_true=bool(_SIZES.search(name)))
 
 
 def _is_usual(name: str) -> bool:

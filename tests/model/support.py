@@ -1,14 +1,16 @@
-"""What the tests of recognition share."""
+"""What the tests of loading share."""
 
 import pytest
 import torch
-from sbnconv._architectures import recognise
-from torch import nn
 
 from sbnconv._layers import Contents
-from sbnconv._load import load_model
-from sbnconv._load_options import LoadOptions
+from sbnconv._model import load_model
+from sbnconv._model.recognition import recognise
+from sbnconv._question import Question
+from sbnconv._source import Source
 from tests.helpers import save
+
+SMALL = "timm:test_resnet"
 
 
 def library_model(spec, **arguments):
@@ -24,23 +26,36 @@ def recognised(tmp_path, value):
     return recognise(contents, contents.weights)
 
 
-def loaded(tmp_path, value, model=None, data=None, **options):
-    return load_model(save(value, tmp_path / "in.pt"), LoadOptions(model, **options), data=data)
+def proposed(tmp_path, value, model=None, **options):
+    """The model, whatever is still open about it."""
+    return load_model(Source(save(value, tmp_path / "in.pt"), model, **options))
+
+
+def loaded(tmp_path, value, model=None, **options):
+    """The model, about which nothing may be open."""
+    result = proposed(tmp_path, value, model, **options)
+    assert result.unknowns == []
+    return result
+
+
+def unknowns(tmp_path, value, model=None, **options):
+    try:
+        return proposed(tmp_path, value, model, **options).unknowns
+    except Question as question:
+        return question.unknowns
+
+
+def asked(tmp_path, value, model=None, **options):
+    """Each proposal, by the option that is asked for."""
+    return {each.option: each.proposal for each in unknowns(tmp_path, value, model, **options)}
+
+
+def codes(model):
+    return [note.code for note in model.notes]
 
 
 def prefixed(prefix, state):
     return {prefix + key: value for key, value in state.items()}
-
-
-def calibrated(model, images):
-    """With the statistics of these images, as if it had been trained on them."""
-    for layer in model.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            layer.reset_running_stats()
-            layer.momentum = None
-    with torch.no_grad():
-        model.train()(images)
-    return model.eval()
 
 
 def assert_computes_the_same(ours, theirs, shape=(2, 3, 32, 32)):

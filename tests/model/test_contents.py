@@ -8,8 +8,8 @@ from torch import nn
 
 from sbnconv._checkpoint import write_checkpoint
 from sbnconv._layers import Contents
-from sbnconv._load import UnloadableWeights, load_model, try_fit
-from sbnconv._load_options import LoadOptions
+from sbnconv._model import UnloadableWeights, load_model, open_model
+from sbnconv._source import Source
 from tests.helpers import SAMPLES, load, save
 
 BUILD = f"{SAMPLES / 'shapes.py'}:build"
@@ -29,9 +29,9 @@ def test_loading_changes_no_tree(tmp_path, whole, spec):
     model.device_ids = [0, 1]
     contents = Contents(save(model if whole else model.state_dict(), tmp_path / "in.pt", "cuda:1"))
     before = written(contents, tmp_path / "out.pt")
-    loaded = load_model(contents, LoadOptions(spec, trust=True))
+    loaded = load_model(Source(contents.path, spec, trust=True), contents)
     assert loaded.contents is contents
-    assert list(loaded.devices) == ["cuda:1"]
+    assert list(loaded.report("audit").devices) == ["cuda:1"]
     assert {tensor.device.type for tensor in loaded.module.state_dict().values()} == {"cpu"}
     assert written(contents, tmp_path / "out.pt") == before
 
@@ -42,19 +42,40 @@ def test_gzipped_torchscript_is_a_program(tmp_path):
     model(torch.randn(4, 3))
     torch.jit.script(model.eval()).save(tmp_path / "plain.pt")
     (tmp_path / "in.pt.gz").write_bytes(gzip.compress((tmp_path / "plain.pt").read_bytes()))
-    program = load_model(tmp_path / "in.pt.gz", LoadOptions(trust=True)).module
+    program = load_model(Source(tmp_path / "in.pt.gz", trust=True)).module
     samples = torch.randn(2, 3)
     assert torch.equal(program(samples), model(samples))
 
 
-def test_fit_is_judged_on_open_contents(tmp_path):
-    contents = Contents(save({"net": load(SAMPLES / "shapes.pt").state_dict()}, tmp_path / "in.pt"))
-    assert not try_fit(contents, LoadOptions(BUILD)).mismatch
-    mismatch = try_fit(contents, LoadOptions(BUILD, {"num_classes": 9})).mismatch
+def test_a_mismatch_is_returned_unless_strict(tmp_path):
+    path = save({"net": load(SAMPLES / "shapes.pt").state_dict()}, tmp_path / "in.pt")
+    assert not load_model(Source(path, BUILD), strict=False).mismatch
+    mismatch = load_model(Source(path, BUILD, {"num_classes": 9}), strict=False).mismatch
     assert mismatch.keys == ["net.head.out.weight", "net.head.out.bias"]
 
 
 def test_weights_without_values_cannot_be_judged(tmp_path):
-    contents = Contents(save(load(SAMPLES / "shapes.pt").to("meta").state_dict(), tmp_path / "in.pt"))
-    with pytest.raises(UnloadableWeights, match="no plain values"):
-        try_fit(contents, LoadOptions(BUILD))
+    path = save(load(SAMPLES / "shapes.pt").to("meta").state_dict(), tmp_path / "in.pt")
+    with pytest.raises(UnloadableWeights, match=r"stem\.conv\.weight"):
+        load_model(Source(path, BUILD), strict=False)
+
+
+def test_layers_know_their_place_in_the_file():
+    model = load_model(Source(SAMPLES / "shapes_ddp.pt", BUILD))
+    names = {layer.name: [each.places[0].path for each in saved] for layer, saved in model.saved.items()}
+    assert names == {name: [f"module.{name}"] for name in ("stem.bn", "block1.bn", "block2.bn", "head.bn")}
+
+
+def test_building_leaves_the_random_state_alone():
+    before = torch.get_rng_state()
+    load_model(Source(SAMPLES / "shapes_ddp.pt", BUILD))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_live_model_is_opened_in_eval_mode_and_given_back():
+    live = nn.DataParallel(load(SAMPLES / "shapes.pt").train())
+    with open_model(Source(live)) as model:
+        assert model.module is live.module
+        assert not model.module.training
+        assert len(model.layers) == 4
+    assert live.module.training

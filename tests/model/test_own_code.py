@@ -1,25 +1,29 @@
-"""`--model` with the user's own code: finding the constructor, and its arguments."""
+"""`--model` with the user's own code: importing it, finding the constructor, and its arguments."""
 
 import argparse
-import itertools
 import json
-import runpy
+import subprocess
 import sys
 import textwrap
 
 import pytest
 import torch
-from tests.load.support import assert_computes_the_same, calibrated, library_model, loaded, prefixed
 from torch import nn
 
 from sbnconv import SbnconvError
-from sbnconv._layers import Contents
-from sbnconv._load import try_fit
-from sbnconv._load_options import LoadOptions
 from tests.equality import assert_same
-from tests.helpers import SAMPLES, load, save
+from tests.helpers import cli_json, load, save
+from tests.model.support import (
+    asked,
+    assert_computes_the_same,
+    codes,
+    loaded,
+    prefixed,
+    proposed,
+    unknowns,
+)
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 NET = """
 class Block(nn.Sequential):
@@ -27,8 +31,12 @@ class Block(nn.Sequential):
         super().__init__(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), act)
 
 class Net(nn.Module):
-    def __init__(self, bands=3, kinds=10, width=8, depth=2, act="ReLU", dropout=0.1, bias=True):
+    def __init__(self, bands=3, kinds=10, width=8, depth=2, act="ReLU", dropout=0.1, bias=True, wipe=False):
         super().__init__()
+        if wipe:
+            open("wiped", "w").close()
+        with open("builds", "a") as log:
+            log.write("x")
         act = getattr(nn, act) if isinstance(act, str) else act
         self.body = nn.Sequential(*(Block(width if i else bands, width, act()) for i in range(depth)))
         self.out = nn.Linear(width, kinds, bias=bias)
@@ -36,230 +44,196 @@ class Net(nn.Module):
     def forward(self, x):
         return self.out(self.body(x).mean((2, 3)))
 """
-_numbers = itertools.count()
 
 
-@pytest.fixture
-def code(tmp_path, monkeypatch):
-    """Writes a file in the working folder, and returns its name and its globals."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def model_of(parameters, *lines):
+    """The source of a class Net, whose layers are the last line."""
+    body = [*lines[:-1], f"super().__init__({lines[-1]})"]
+    return f"class Net(nn.Sequential):\n    def __init__(self, {parameters}):\n" + textwrap.indent(
+        "\n".join(body), " " * 8
+    )
 
-    def write(*sources):
-        name = f"own_code_{next(_numbers)}.py"
-        parts = ["import torch\nfrom torch import nn\n", *map(textwrap.dedent, sources)]
-        (tmp_path / name).write_text("\n".join(parts))
-        return name, argparse.Namespace(**runpy.run_path(name))
 
-    return write
+class TestImporting:
+    @pytest.mark.slow
+    @pytest.mark.parametrize(
+        ("folder", "line", "has_init"),
+        [
+            ("pkg", "from .parts import Block", False),
+            ("pkg", "from .parts import Block", True),
+            ("top/pkg", "from ..pkg.parts import Block", False),
+            ("pkg", "from pkg.parts import Block", False),
+        ],
+    )
+    def test_a_saved_model_records_the_name_that_loads_from_here(
+        self, tmp_path, code, folder, line, has_init
+    ):
+        code("class Block(nn.BatchNorm1d): pass", name=f"{folder}/parts.py")
+        code(line, model_of("", "nn.Linear(4, 4), Block(4)"), name=f"{folder}/net.py", run=False)
+        if has_init:
+            (tmp_path / folder / "__init__.py").touch()
+        state = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).state_dict()
+        module = loaded(tmp_path, state, f"{folder}/net.py").module
+        assert type(module).__module__ == f"{folder.replace('/', '.')}.net"
+
+    def test_a_neighbour_is_imported_by_its_bare_name(self, tmp_path, code):
+        code("class Block(nn.BatchNorm1d): pass", name="lib/parts.py")
+        code("from parts import Block", model_of("", "Block(4)"), name="lib/net.py", run=False)
+        assert loaded(tmp_path, nn.Sequential(nn.BatchNorm1d(4)).state_dict(), "lib/net.py").module[0].eps
+
+    def test_a_folder_named_like_an_installed_package(self, tmp_path, code):
+        own = code(NET, name="json/net.py")
+        assert type(loaded(tmp_path, own.Net().state_dict(), "json/net.py").module).__module__ == "net"
+
+    @pytest.mark.parametrize(
+        "ending",
+        [
+            "for step in range(2):\n    Net()(torch.ones(2, 3, 4, 4)).sum().backward()",
+            "def epoch(loss):\n    loss.backward()\ndef main():\n    epoch(None)\nmain()",
+            "Trainer(max_epochs=1).fit(Net())",
+        ],
+    )
+    @pytest.mark.parametrize("spec", ["net.py", "net.py:Net", "net:Net"])
+    def test_a_script_that_trains_is_not_run(self, tmp_path, code, ending, spec):
+        code("open('ran', 'w').close()", NET, ending, run=False)
+        with pytest.raises(SbnconvError, match="__main__"):
+            loaded(tmp_path, nn.Linear(1, 1).state_dict(), spec)
+        assert not (tmp_path / "ran").exists()
+
+    def test_a_guarded_script_that_parses_its_arguments(self, tmp_path, code):
+        state = code(NET, name="first.py").Net().state_dict()
+        parse = "import argparse\nargs = argparse.ArgumentParser().parse_args()"
+        code(parse, NET, "if __name__ == '__main__':\n    Net()(0).backward()", run=False)
+        before = list(sys.argv)
+        assert_same(state, loaded(tmp_path, state, "net.py").module.state_dict())
+        assert sys.argv == before
+
+    @pytest.mark.parametrize(
+        "form",
+        [
+            "net.py::Net",
+            "net.py:Net()",
+            "~/net.py:Net",
+            "~/net.py",
+            "./net:Net",
+            "net.Net",
+            "net",
+            " net.py.Net ",
+        ],
+    )
+    def test_as_people_type_it(self, tmp_path, code, monkeypatch, form):
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("USERPROFILE", str(tmp_path))
+        state = code(NET).Net().state_dict()
+        assert_same(state, loaded(tmp_path, state, form).module.state_dict())
 
 
 class TestFindingTheConstructor:
-    def test_the_sample(self, tmp_path):
-        result = loaded(tmp_path, load(SAMPLES / "shapes.pt").state_dict(), str(SAMPLES / "shapes.py"))
-        assert result.architecture.model.endswith("shapes.py:build")
-        assert result.notes == []
+    @pytest.mark.parametrize("spec", ["net.py", "net.py:Net"])
+    def test_a_class_whose_defaults_fit_is_built_once(self, tmp_path, code, spec):
+        state = code(NET).Net().state_dict()
+        (tmp_path / "builds").unlink()
+        assert loaded(tmp_path, state, spec).architecture.model == "net.py:Net"
+        assert (tmp_path / "builds").read_text() == "x"
 
-    def test_nothing_else_is_called(self, tmp_path, code):
-        file, own = code(
-            NET,
-            """
-            def mark():
-                open("called", "w").close()
-            def wipe() -> nn.Module:
-                mark()
-            def accuracy():
-                mark()
-                return Net()(torch.ones(1, 3, 4, 4)).sum()
-            def epoch(model):
-                model(torch.ones(2, 3, 4, 4)).sum().backward()
-            def train():
-                mark()
-                model = Net()
-                epoch(model)
-                return model
-            class Data:
-                def __init__(self):
-                    mark()
-            """,
-        )
-        assert loaded(tmp_path, own.Net().state_dict(), file).architecture.model == f"{file}:Net"
+    def test_no_function_is_called(self, tmp_path, code):
+        own = code(NET, "def start_again():\n    open('called', 'w').close()\n    return Net()")
+        assert loaded(tmp_path, own.Net().state_dict(), "net.py").architecture.model == "net.py:Net"
         assert not (tmp_path / "called").exists()
 
-    def test_a_script_that_imports_its_model_and_its_training(self, tmp_path, code):
-        net, own = code(NET)
-        engine, _ = code("""
-            def go(model):
-                open("called", "w").close()
-                model(torch.ones(2, 3, 4, 4)).sum().backward()
-            """)
-        sys.path.insert(0, str(tmp_path))
-        script, _ = code(f"""
-            from {net.removesuffix(".py")} import Net
-            from {engine.removesuffix(".py")} import go
-            def experiment():
-                model = Net()
-                go(model)
-                return model
-            def main():
-                open("called", "w").close()
-                return Net()
-            def restore(path):
-                open("called", "w").close()
-                return Net()
-            """)
-        assert loaded(tmp_path, own.Net().state_dict(), script).architecture.model == f"{script}:Net"
-        assert not (tmp_path / "called").exists()
-
-    def test_a_function_that_alters_a_library_model(self, tmp_path, code):
-        pytest.importorskip("timm")
-        file, own = code("""
-            def _base():
-                import timm
-                return timm.create_model("test_resnet")
-            def make(outputs=2, pretrained=True):
-                assert not pretrained
-                model = _base()
-                model.fc = nn.Sequential(nn.Dropout(), nn.Linear(96, outputs))
-                return model.eval()
-            """)
-        result = loaded(tmp_path, own.make(7, False).state_dict(), file.removesuffix(".py"))
-        assert result.architecture.arguments == {"pretrained": False, "outputs": 7}
-
-    def test_constructors_that_compute_the_same_are_one_answer(self, tmp_path, code):
-        file, own = code(NET, "def wide(**more):\n    return Net(width=16, **more)")
-        result = loaded(tmp_path, own.wide(kinds=3).state_dict(), file)
-        assert result.architecture.model == f"{file}:wide"
-        assert (result.architecture.arguments, result.architecture.alternatives) == (
-            {"kinds": 3},
-            [f"{file}:Net"],
+    def test_functions_are_offered_and_the_plain_one_proposed(self, tmp_path, code):
+        own = code(
+            "def build():\n    return nn.Sequential(nn.BatchNorm1d(2))\ndef mean(x):\n    return x.mean()"
         )
+        assert asked(tmp_path, own.build().state_dict(), "net.py") == {"--model": "net.py:build"}
 
-    def test_those_that_differ_need_evidence(self, tmp_path, code):
-        file, own = code(NET, "def soft():\n    return Net(act='ELU')")
-        with pytest.raises(SbnconvError, match=f"`--model {file}:Net` or `--model {file}:soft`"):
-            loaded(tmp_path, own.soft().state_dict(), file)
-        assert loaded(
-            tmp_path, {"arch": "soft", "net": own.soft().state_dict()}, file
-        ).architecture.model.endswith("soft")
-        state = calibrated(own.soft(), torch.randn(8, 3, 32, 32)).state_dict()
-        assert loaded(tmp_path, state, file).architecture.model == f"{file}:soft"
+    def test_one_with_side_effects_is_not_proposed(self, tmp_path, code):
+        code("import os\ndef reset():\n    os.remove('in.pt')\n    return nn.Sequential(nn.BatchNorm1d(2))")
+        (unknown,) = unknowns(tmp_path, nn.BatchNorm1d(2).state_dict(), "net.py")
+        assert unknown.proposal is None
+        assert "net.py:reset" in unknown.reason
 
-    def test_the_nearest_one_explains_what_does_not_fit(self, tmp_path, code):
-        file, own = code(NET)
-        with pytest.raises(SbnconvError, match=rf"do not fit {file}:Net: 1 unexpected key \(extra.weight\)"):
-            loaded(tmp_path, own.Net().state_dict() | {"extra.weight": torch.ones(1)}, file)
-        with pytest.raises(SbnconvError, match=r"fit nothing that --model .* offers \(Block, Net\)"):
-            loaded(tmp_path, {"other.weight": torch.ones(1)}, file)
-        with pytest.raises(SbnconvError, match=r"has no torch\.nn\.Module class"):
-            loaded(tmp_path, own.Net().state_dict(), code("x = 1")[0])
-
-
-class TestArgumentsFromShapes:
-    @pytest.mark.parametrize(
-        "arguments",
-        [
-            {"kinds": 3},
-            {"bands": 1, "kinds": 8},
-            {"width": 12, "bands": 12, "kinds": 12},
-            {"depth": 4, "bias": False},
-        ],
-        ids=str,
-    )
-    def test_whatever_they_are_called(self, tmp_path, code, arguments):
-        file, own = code(NET)
-        model = own.Net(**arguments)
-        result = loaded(tmp_path, model.state_dict(), f"{file}:Net")
-        assert result.architecture.arguments == arguments
-        assert_computes_the_same(result.module, model, (2, arguments.get("bands", 3), 8, 8))
-
-    def test_required_ones_and_arithmetic(self, tmp_path, code):
-        file, own = code("""
-            def detector(c, nc, size=16, scale=1.0):
-                width = int(8 * scale)
-                head = nn.Linear(width * size**2, 3 * (nc + 5))
-                return nn.Sequential(nn.Conv2d(c, width, 1), nn.Flatten(), head)
-            """)
-        result = loaded(tmp_path, own.detector(2, 20, 12, 1.5).state_dict(), file)
-        assert result.architecture.arguments == {"c": 2, "nc": 20, "size": 12, "scale": 1.5}
-
-    def test_a_required_one_that_no_shape_shows_is_asked_for(self, tmp_path, code):
-        file, own = code("def strided(outputs, stride):\n    return nn.Conv2d(3, outputs, 1, stride)")
-        with pytest.raises(SbnconvError, match=r"stride.*--model-arg"):
-            loaded(tmp_path, own.strided(4, 2).state_dict(), f"{file}:strided")
-        result = loaded(tmp_path, own.strided(4, 2).state_dict(), file, model_args={"stride": 2})
-        assert result.architecture.arguments == {"outputs": 4, "stride": 2}
-
-    def test_two_explanations_are_no_answer(self, tmp_path, code):
-        file, own = code("""
-            def upscaler(colours=3, scale=2):
-                return nn.Sequential(nn.Conv2d(3, colours * scale**2, 1), nn.PixelShuffle(scale))
-            """)
-        with pytest.raises(SbnconvError, match="--model-arg colours=12 or --model-arg scale=4"):
-            loaded(tmp_path, own.upscaler(scale=4).state_dict(), file)
-
-    def test_audit_s_question_is_about_the_call_as_it_is_named(self, tmp_path, code):
-        file, own = code(NET)
-        contents = Contents(save(own.Net(bands=1).state_dict(), tmp_path / "in.pt"))
-        assert "--model-arg bands=1" in try_fit(contents, LoadOptions(f"{file}:Net")).mismatch.remedy
-        assert not try_fit(contents, LoadOptions(file)).mismatch
-
-
-class TestRecordedArguments:
-    @pytest.mark.parametrize(
-        "record",
-        [
-            {"hyper_parameters": {"act": "GELU", "lr": 0.1, "kinds": 99}},
-            {"args": argparse.Namespace(act="GELU", lr=0.1, width=None)},
-            {"config": {"model": {"act": nn.GELU}}},
-        ],
-        ids=lambda record: next(iter(record)),
-    )
-    def test_are_used_unless_the_weights_or_the_user_say_otherwise(self, tmp_path, code, record):
-        file, own = code(NET)
-        model = own.Net(kinds=2, act="GELU")
-        value = {"state_dict": model.state_dict(), **record}
-        result = loaded(tmp_path, value, f"{file}:Net")
-        assert_computes_the_same(result.module, model)
-        assert "Took act=" in result.notes[0]
-        assert json.dumps(result.architecture.arguments)
-        assert type(loaded(tmp_path, value, file, model_args={"act": "Tanh"}).module.body[0][2]) is nn.Tanh
-
-    def test_a_config_beside_the_file(self, tmp_path, code):
-        file, own = code(NET)
-        (tmp_path / "config.json").write_text(json.dumps({"act": "SiLU", "epochs": 3}))
-        assert loaded(tmp_path, own.Net().state_dict(), file).architecture.arguments == {"act": "SiLU"}
-
-    def test_the_optimizer_s_eps_is_not_the_model_s(self, tmp_path, code):
-        file, own = code("def norm(eps=1e-5):\n    return nn.BatchNorm1d(2, eps)")
-        value = {"model": own.norm().state_dict(), "args": argparse.Namespace(eps=1e-8)}
-        assert loaded(tmp_path, value, file).module.eps == 1e-5
-
-    def test_a_setting_that_means_something_else_is_left_out(self, tmp_path, code):
-        file, own = code("def made(norm=nn.BatchNorm1d):\n    return norm(2)")
-        value = {"model": own.made().state_dict(), "args": argparse.Namespace(norm="batch")}
-        assert "Left out the recorded norm='batch'" in loaded(tmp_path, value, f"{file}:made").notes[0]
-
-    def test_a_namespace_is_passed_whole(self, tmp_path, code):
-        file, own = code(NET, "def make(args):\n    return Net(act=args.activation)")
-        value = {"model": own.Net().state_dict(), "args": argparse.Namespace(activation="ELU", out=tmp_path)}
-        assert type(loaded(tmp_path, value, f"{file}:make").module.body[0][2]) is nn.ELU
-
-    def test_one_that_is_code_needs_trust(self, tmp_path, code):
-        file, own = code(
-            "def made(fn=None):\n    model = nn.Linear(1, 1)\n    model.fn = fn\n    return model"
+    def test_of_a_family_the_function_on_record_is_proposed(self, tmp_path, code):
+        own = code(
+            model_of("block, widths", "*(block(width) for width in widths)"),
+            "def small():\n    return Net(nn.BatchNorm1d, [2])",
+            "def large():\n    return Net(nn.BatchNorm1d, [2, 2])",
         )
-        value = {"state_dict": own.made().state_dict(), "hyper_parameters": {"fn": textwrap.dedent}}
-        result = loaded(tmp_path, value, file)
-        assert result.module.fn is None
-        assert "records fn, which cannot be read" in result.notes[0]
-        assert loaded(tmp_path, value, file, trust=True).module.fn is textwrap.dedent
+        assert asked(tmp_path, own.large().state_dict(), "net.py") == {"--model": None}
+        value = {"arch": "large", "net": own.large().state_dict()}
+        assert asked(tmp_path, value, "net.py") == {"--model": "net.py:large"}
+
+    @pytest.mark.parametrize(
+        "other",
+        [
+            "def soft():\n    return Net(act='ELU')",
+            "def soft(act=nn.ELU):\n    return Net(act=act)",
+            "def soft():\n    net = Net()\n    net.body[0][2] = nn.ELU()\n    return net",
+            "if __name__ == '__main__':\n    net = Net(3, 10, 8, 2, 'ELU')",
+            "net = Net()\nnet.body[0][2] = nn.ELU()",
+            "class Scaled(Net):\n    def forward(self, x):\n        return super().forward(x / 255)",
+            "class Strided(Net):\n    def __init__(self, stride):\n        super().__init__()",
+        ],
+    )
+    def test_another_way_to_build_it_makes_it_a_proposal(self, tmp_path, code, other):
+        assert asked(tmp_path, code(NET, other).Net().state_dict(), "net.py") == {"--model": "net.py:Net"}
+
+    def test_a_way_that_the_shapes_rule_out_does_not(self, tmp_path, code):
+        own = code(NET, "def wide(kinds=10):\n    return Net(kinds=kinds, width=16, act='ReLU')")
+        assert loaded(tmp_path, own.Net().state_dict(), "net.py").architecture.arguments == {}
+
+    def test_a_model_that_the_file_has_built(self, tmp_path, code):
+        own = code("model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4))")
+        assert_computes_the_same(loaded(tmp_path, own.model.state_dict(), "net.py").module, own.model)
+
+    def test_the_class_of_the_whole_file_is_proposed_and_never_a_helper(self, tmp_path, code):
+        own = code(
+            "class Gain(nn.PReLU):\n    pass",
+            model_of("config", "nn.Conv2d(3, config['width'], 3), nn.BatchNorm2d(config['width']), Gain()"),
+        )
+        state = own.Net({"width": 8}).state_dict()
+        (unknown,) = unknowns(tmp_path, state, "net.py")
+        assert unknown.option == "--model-arg config"
+        assert "net.py:Net" in unknown.reason
+        with pytest.raises(SbnconvError) as error:
+            loaded(tmp_path, state, "net.py:Gain")
+        assert "--key" not in str(error.value)
+
+    def test_keys_that_are_no_class_s(self, tmp_path, code):
+        code(NET)
+        (unknown,) = unknowns(tmp_path, {"other.weight": torch.ones(1)}, "net.py")
+        assert unknown.words == ("--model", "MODEL")
+        assert "Block" not in unknown.reason
+
+
+class TestWrappers:
+    WRAPPER = """
+        class Trained(nn.Module):
+            def __init__(self, {}):
+                super().__init__()
+                self.model = Net()
+            def forward(self, x):
+                return self.model(x / 255)
+        """
+
+    def test_the_wrapper_is_taken_if_it_is_there(self, tmp_path, code):
+        model = code(NET, self.WRAPPER.format("")).Trained()
+        assert_computes_the_same(loaded(tmp_path, model.state_dict(), "net.py").module, model)
+
+    def test_also_if_it_lacks_an_argument(self, tmp_path, code):
+        model = code(NET, self.WRAPPER.format("seed")).Trained(0)
+        assert asked(tmp_path, model.state_dict(), "net.py") == {"--model-arg seed": None}
+
+    def test_the_model_inside_must_be_named(self, tmp_path, code):
+        state = prefixed("model.", code(NET).Net().state_dict())
+        assert asked(tmp_path, state, "net.py") == {"--model": "net.py:Net"}
+        assert codes(loaded(tmp_path, state, "net.py:Net")) == ["wrapper-left-out"]
 
     @pytest.mark.slow
     @pytest.mark.parametrize("has_forward", [True, False])
     def test_lightning(self, tmp_path, code, has_forward):
         lightning = pytest.importorskip("lightning")
-        file, own = code(
+        own = code(
             NET,
             f"""
             import lightning
@@ -277,87 +251,157 @@ class TestRecordedArguments:
         trainer = lightning.Trainer(logger=False, accelerator="cpu")
         trainer.strategy.connect(model)
         trainer.save_checkpoint("lit.ckpt")
-        result = loaded(tmp_path, load("lit.ckpt"), file)
-        assert_computes_the_same(result.module, model if has_forward else model.model)
+        value = load("lit.ckpt")
+        if has_forward:
+            assert_computes_the_same(loaded(tmp_path, value, "net.py").module, model)
+            value["hyper_parameters"]["act"] = textwrap.dedent
+            assert asked(tmp_path, value, "net.py") == {"--model-arg act": None}
+        else:
+            assert asked(tmp_path, value, "net.py") == {"--model": "net.py:Net", "--model-arg act": None}
 
 
-class TestWhatTorchAccepts:
-    def test_a_flop_counter_s_keys(self, tmp_path, code):
-        file, own = code(NET)
-        state = own.Net().state_dict()
-        extra = {"total_ops": torch.zeros(1), "body.0.total_params": torch.zeros(1)}
-        result = loaded(tmp_path, prefixed("module.", state) | extra, f"{file}:Net")
-        assert_same(state, result.module.state_dict())
-        assert result.notes == ["Set aside 2 keys that a FLOP counter left (total_ops, body.0.total_params)."]
+class TestArgumentsFromShapes:
+    @pytest.mark.parametrize(
+        "arguments",
+        [{"kinds": 3}, {"bands": 1, "kinds": 8}, {"width": 12, "bands": 12, "kinds": 12}, {"depth": 4}],
+        ids=str,
+    )
+    def test_numbers_whatever_they_are_called_and_no_flag_is_flipped(self, tmp_path, code, arguments):
+        model = code(NET).Net(**arguments)
+        result = loaded(tmp_path, model.state_dict(), "net.py:Net")
+        assert result.architecture.arguments == arguments
+        assert_computes_the_same(result.module, model, (2, arguments.get("bands", 3), 8, 8))
+        assert not (tmp_path / "wiped").exists()
 
-    def test_observers_that_take_on_a_shape(self, tmp_path, code):
-        file, own = code("""
-            from torch.ao import quantization
-            def prepared():
-                model = nn.Sequential(quantization.QuantStub(), nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
-                model.qconfig = quantization.get_default_qat_qconfig("x86", version=0)
-                return quantization.prepare_qat(model)
+    def test_required_ones_and_arithmetic(self, tmp_path, code):
+        own = code("""
+            def detector(c, nc, size=16, scale=1.0):
+                width = int(8 * scale)
+                head = nn.Linear(width * size**2, 3 * (nc + 5))
+                return nn.Sequential(nn.Conv2d(c, width, 1), nn.Flatten(), head)
             """)
-        model = own.prepared()
-        model(torch.randn(2, 3, 4, 4))
-        assert_same(
-            model.state_dict(), loaded(tmp_path, model.state_dict(), f"{file}:prepared").module.state_dict()
+        result = loaded(tmp_path, own.detector(2, 20, 12, 1.5).state_dict(), "net.py:detector")
+        assert result.architecture.arguments == {"c": 2, "nc": 20, "size": 12, "scale": 1.5}
+
+    def test_those_that_a_function_passes_on(self, tmp_path, code):
+        own = code(NET, "def wide(**more):\n    return Net(width=16, **more)")
+        assert loaded(tmp_path, own.wide(kinds=3).state_dict(), "net.py:wide").architecture.arguments == {
+            "kinds": 3
+        }
+
+    @pytest.mark.parametrize(
+        ("given", "line", "middle"),
+        [
+            ({"seed": 1}, "torch.manual_seed(seed)", "nn.Conv2d(8, 8, 1)"),
+            ({"ngpu": 1, "stride": 2}, "", "nn.Conv2d(8, 8, 1, stride)"),
+            ({"normed": True}, "", "nn.BatchNorm2d(8) if normed else nn.Identity()"),
+            ({"size": "0.5x"}, "width = {'0.5x': 8, '1x': 4}[size]", "nn.Conv2d(8, 8, 1, groups=width)"),
+            ({"kind": "b"}, "assert kind in ('a', 'b')", "nn.ELU() if kind == 'b' else nn.ReLU()"),
+            ({"kernel": (3, 1), "seed": 0}, "", "nn.Conv2d(8, 8, kernel)"),
+            ({"cfg": {"k": 3}}, "", "nn.Conv2d(8, 8, cfg['k'])"),
+            ({"widths": [4, 8]}, "a, b = widths", "nn.Conv2d(8, a, 1), nn.Conv2d(a, b, 1)"),
+        ],
+        ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+    )
+    def test_only_what_they_do_not_show_is_asked_for_and_all_at_once(
+        self, tmp_path, code, given, line, middle
+    ):
+        layers = f"nn.Conv2d(states, 8, 1), {middle}, nn.Conv2d(8, actions, 1)"
+        model = code(model_of(f"states, actions, {', '.join(given)}", line, layers)).Net(3, 5, **given)
+        assert list(asked(tmp_path, model.state_dict(), "net.py")) == [
+            f"--model-arg {name}" for name in given
+        ]
+        assert_computes_the_same(
+            loaded(tmp_path, model.state_dict(), "net.py", model_args=given).module, model
         )
 
-    def test_extra_state_and_a_load_of_its_own(self, tmp_path, code):
-        file, own = code("""
-            class Scaled(nn.Linear):
-                def __init__(self):
-                    super().__init__(2, 2)
-                    self.settings = {}
-                def get_extra_state(self):
-                    return self.settings
-                def set_extra_state(self, state):
-                    self.settings = state
-                def load_state_dict(self, state):
-                    super().load_state_dict({key.replace("old_", ""): value for key, value in state.items()})
-            """)
-        model = own.Scaled()
-        model.settings = {"scale": [1, 2]}
-        state = model.state_dict()
-        state["old_bias"] = state.pop("bias")
-        result = loaded(tmp_path, state, file).module
-        assert result.settings == {"scale": [1, 2]}
-        assert torch.equal(result.bias, model.bias)
-
-
-class TestAsPeopleTypeIt:
-    @pytest.mark.parametrize(
-        "form",
-        [
-            "{0}.py::Net",
-            "{0}.py:Net()",
-            "~/{0}.py:Net",
-            "~/{0}.py",
-            "./{0}:Net",
-            "{0}.Net",
-            "{0}",
-            " {0}.py.Net ",
-        ],
-    )
-    def test_own_code(self, tmp_path, code, monkeypatch, form):
-        monkeypatch.setenv("HOME", str(tmp_path))
-        monkeypatch.setenv("USERPROFILE", str(tmp_path))
-        file, own = code(NET)
-        state = own.Net().state_dict()
-        assert_same(state, loaded(tmp_path, state, form.format(file.removesuffix(".py"))).module.state_dict())
+    def test_a_required_flag_is_never_on_unasked(self, tmp_path, code):
+        own = code(model_of("width, wipe", "if wipe: open('wiped', 'w').close()", "nn.BatchNorm1d(width)"))
+        assert asked(tmp_path, own.Net(3, False).state_dict(), "net.py") == {"--model-arg wipe": None}
+        assert not (tmp_path / "wiped").exists()
 
     @pytest.mark.parametrize(
-        ("typed", "spec"),
+        ("parameters", "layers", "trained"),
         [
-            ("torchvision.models.shufflenet_v2_x0_5", "torchvision:shufflenet_v2_x0_5"),
-            ("torchvision.models:shufflenet_v2_x0_5", "torchvision:shufflenet_v2_x0_5"),
-            ("ShuffleNet-V2-x0.5", "torchvision:shufflenet_v2_x0_5"),
-            ("timm/test_resnet.r160_in1k", "timm:test_resnet.r160_in1k"),
-            ("test_resnet.r160_in1k", "timm:test_resnet.r160_in1k"),
-            ("timm.models.resnet.test_resnet", "timm:test_resnet"),
+            (
+                "colours=3, scale=2",
+                "nn.Conv2d(3, colours * scale**2, 1), nn.PixelShuffle(scale)",
+                {"scale": 4},
+            ),
+            ("num_classes=10, latent=100", "nn.Linear(latent + num_classes, 4)", {"latent": 110}),
         ],
     )
-    def test_libraries(self, tmp_path, typed, spec):
-        result = loaded(tmp_path, library_model(spec, num_classes=2).state_dict(), typed)
-        assert (result.architecture.model, result.architecture.arguments) == (spec, {"num_classes": 2})
+    def test_two_explanations_are_no_answer(self, tmp_path, code, parameters, layers, trained):
+        state = code(model_of(parameters, layers)).Net(**trained).state_dict()
+        assert list(asked(tmp_path, state, "net.py").values()) == [None, None]
+
+    @pytest.mark.parametrize(
+        ("trained", "question"),
+        [
+            ({"kernel": (5, 5)}, {"--model-arg kernel": "(5, 5)"}),
+            ({"size": "tiny"}, {"--model-arg kernel": None, "--model-arg size": None}),
+            ({"bias": False}, {"--model-arg bias": "False"}),
+        ],
+    )
+    def test_a_mismatch_asks_for_the_arguments_that_could_matter(self, tmp_path, code, trained, question):
+        layers = "nn.Conv2d(3, {'full': 8, 'tiny': 4}[size], kernel, bias=bias)"
+        own = code(model_of("kernel=(7, 7), size='full', bias=True, dropout=0.1, verbose=False", layers))
+        found = unknowns(tmp_path, own.Net(**trained).state_dict(), "net.py")
+        assert {each.option: each.proposal for each in found} == question
+        assert ("0.bias" if "bias" in trained else "0.weight") in found[0].reason
+
+
+class TestOtherArguments:
+    @pytest.mark.parametrize(
+        "record",
+        [
+            {"act": "GELU"},
+            {"hyper_parameters": {"act": "GELU", "lr": 0.1, "kinds": 99}},
+            {"args": argparse.Namespace(act="GELU", width=64, dropout=0.1, bands=None)},
+            {"config": {"model": {"act": nn.GELU}}},
+            "config.json",
+        ],
+        ids=lambda record: next(iter(record)),
+    )
+    def test_a_script_s_setting_is_asked_about_and_never_passed(self, tmp_path, code, record):
+        model = code(NET).Net(kinds=2, act="GELU")
+        if record == "config.json":
+            (tmp_path / record).write_text(json.dumps({"act": "GELU", "epochs": 3}))
+        value = {"state_dict": model.state_dict(), **({} if record == "config.json" else record)}
+        result = proposed(tmp_path, value, "net.py:Net")
+        assert [each.option for each in result.unknowns] == ["--model-arg act"]
+        assert type(result.module.body[0][2]) is nn.ReLU
+        assert_computes_the_same(loaded(tmp_path, value, "net.py", model_args={"act": "GELU"}).module, model)
+
+    def test_a_script_s_namespace_is_proposed_for_a_required_one(self, tmp_path, code):
+        own = code(NET, "def make(args):\n    return Net(act=args.activation)")
+        value = {"model": own.Net().state_dict(), "args": argparse.Namespace(activation="ELU", out=tmp_path)}
+        assert asked(tmp_path, value, "net.py:make") == {"--model-arg args": "{'activation': 'ELU'}"}
+        result = loaded(tmp_path, value, "net.py:make", model_args={"args": {"activation": "ELU"}})
+        assert type(result.module.body[0][2]) is nn.ELU
+
+    def test_a_name_stands_for_the_file_s_class_or_config(self, tmp_path, code):
+        own = code(
+            "SMALL = {'width': 4}", model_of("cfg=None, act=nn.ReLU", "nn.BatchNorm2d(cfg['width']), act()")
+        )
+        state = own.Net(own.SMALL).state_dict()
+        assert asked(tmp_path, state, "net.py:Net") == {"--model-arg cfg": None}
+        result = loaded(tmp_path, state, "net.py:Net", model_args={"cfg": "SMALL", "act": "nn.GELU"})
+        assert type(result.module[1]) is nn.GELU
+
+    def test_nothing_is_fetched_or_moved_to_a_gpu(self, tmp_path, code):
+        own = code(
+            model_of("pretrained=True, device='cuda'", "assert not pretrained", "nn.PReLU(device=device)")
+        )
+        state = own.Net(False, "cpu").state_dict()
+        assert asked(tmp_path, state, "net.py") == {"--model-arg pretrained": "False"}
+        assert loaded(tmp_path, state, "net.py", model_args={"pretrained": False}).module[0].weight.is_cpu
+
+    @pytest.mark.slow
+    def test_a_kept_config_has_the_path_that_released_files_record(self, tmp_path, code):
+        own = code(model_of("args", "nn.BatchNorm1d(args.width)") + "\n        self.args = args")
+        save(own.Net(argparse.Namespace(width=2)).state_dict(), "w.pt")
+        cli_json("convert", "w.pt", "--model", "net.py", "--model-arg", "args={'width': 2}", "-o", "whole.pt")
+        assert b"sbnconv._load.recorded\nSettings" in (tmp_path / "whole.pt").read_bytes()
+        script = "import torch; assert torch.load('whole.pt', weights_only=False).args.width == 2"
+        subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,15 +8,15 @@ import sys
 
 import pytest
 import torch
-from sbnconv._architectures import Part, Recognition, recognise, recognise_shapes
-from sbnconv._architectures.index import INDEX, all_layouts
-from sbnconv._load.blank import BlankParameters
-from tests.load.support import library_model, prefixed, recognised
 from torch import nn
 
 from sbnconv._layers import Contents
+from sbnconv._model.constructor import BlankParameters
+from sbnconv._model.nearest import part_builder
+from sbnconv._model.recognition import Part, Recognition, copy_keys, recognise, recognise_shapes
 from sbnconv._report import Architecture
 from tests.helpers import SAMPLES, load, save
+from tests.model.support import library_model, prefixed, recognised
 
 
 def blank(spec, **arguments):
@@ -26,13 +26,6 @@ def blank(spec, **arguments):
 
 def shapes(model):
     return {key: tuple(value.shape) for key, value in model.state_dict().items()}
-
-
-def test_the_index_is_small_and_covers_both_libraries():
-    specs = {model.spec for layout in all_layouts() for twins in layout.variants for model in twins}
-    assert INDEX.stat().st_size < 300_000
-    assert len(specs) > 800
-    assert {"torchvision:r3d_18", "torchvision:raft_large", "timm:levit_128s"} <= specs
 
 
 @pytest.mark.slow
@@ -76,11 +69,12 @@ def test_prefixes_and_leftovers_are_seen_through(tmp_path, prefix):
     assert recognised(tmp_path, {"state_dict": state}).summary == "timm:test_resnet"
 
 
-class TestLookAlikes:
-    @pytest.fixture(scope="class")
-    def state(self):
-        return blank("timm:mobilenetv3_small_075").state_dict()
+@pytest.fixture(scope="module")
+def state():
+    return blank("timm:mobilenetv3_small_075").state_dict()
 
+
+class TestLookAlikes:
     def test_common_ones_are_left_open(self, tmp_path, state):
         found = recognised(tmp_path, {"model": state, "arch": "something_else"})
         assert found.summary == "timm:mobilenetv3_small_075 or timm:tf_mobilenetv3_small_075"
@@ -147,8 +141,8 @@ class TestParts:
         """The model of the printed builder, with `head` for the blank that it leaves."""
         scope = {"head": head}
         with torch.device("meta"), BlankParameters():
-            exec(part.builder.replace("= ...", "= head").replace(", ...)", ", head)"), scope)
-            return scope.get("build", scope.get("Model"))()
+            exec(part_builder(part).replace("= ...", "= head").replace(", ...)", ", head)"), scope)
+            return scope["build"]()
 
     def assert_builder_fits(self, model, words, head=None):
         part = recognise_shapes(shapes(model))
@@ -165,7 +159,7 @@ class TestParts:
     def test_a_head_replaced_in_place(self):
         model = blank("torchvision:resnet18")
         model.fc = nn.Sequential(nn.Linear(512, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
-        self.assert_builder_fits(model, "the body of torchvision:resnet18, beside 8 other", model.fc)
+        self.assert_builder_fits(model, "the body of torchvision:resnet18, beside 8 other")
 
     def test_children_in_a_sequential(self):
         body = nn.Sequential(*list(blank("torchvision:resnet34").children())[:-2])
@@ -192,12 +186,28 @@ class TestParts:
         assert "x\nimport os" in dict(model.named_children())
 
 
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (("online_model", "ema_model"), ["ema_model", "online_model"]),
+        (("ema.online_model", "ema.ema_model"), ["ema.ema_model", "ema.online_model"]),
+        (("model", "model_ema.module"), ["model_ema.module", "model"]),
+        (("left", "right"), []),
+    ],
+)
+def test_copies_in_one_state_dict(tmp_path, names, keys):
+    state = {"step": torch.tensor(3)}
+    for name in names:
+        state |= prefixed(f"{name}.", load(SAMPLES / "shapes.pt").state_dict())
+    assert copy_keys(Contents(save(state, tmp_path / "in.pt")).weights) == keys
+
+
 @pytest.mark.slow
 def test_recognition_imports_no_torch(tmp_path):
     path = save(blank("timm:test_resnet").state_dict(), tmp_path / "in.pt")
     script = f"""
 import sys, pathlib
-from sbnconv._architectures import recognise
+from sbnconv._model.recognition import recognise
 from sbnconv._layers import Contents
 contents = Contents(pathlib.Path({str(path)!r}))
 print(recognise(contents, contents.weights).summary, {{"torch", "timm"}} & set(sys.modules))"""

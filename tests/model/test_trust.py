@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from sbnconv import SbnconvError
-from sbnconv._load import load_model
-from sbnconv._load_options import LoadOptions
+from sbnconv._model import load_model
+from sbnconv._source import Source
 from tests.checkpoint.files import saved_as
 from tests.helpers import SAMPLES, load, save
 
@@ -31,7 +31,7 @@ class Calls:
 
 
 def loaded(tmp_path, value, **options):
-    return load_model(save(value, tmp_path / "in.pt", "cuda:0"), LoadOptions(**options)).module
+    return load_model(Source(save(value, tmp_path / "in.pt", "cuda:0"), **options)).module
 
 
 @pytest.mark.slow
@@ -128,16 +128,16 @@ def test_a_class_from_main_gets_advice_that_works(tmp_path):
     )
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
     with pytest.raises(SbnconvError, match=r"__main__\.Net was defined in the script.*--model"):
-        load_model(tmp_path / "in.pt", LoadOptions(trust=True))
-    assert load_model(tmp_path / "in.pt", LoadOptions(f"{script}:Net")).module.running_var.tolist() == [5, 5]
+        load_model(Source(tmp_path / "in.pt", trust=True))
+    assert load_model(Source(tmp_path / "in.pt", f"{script}:Net")).module.running_var.tolist() == [5, 5]
 
 
 @pytest.mark.parametrize("name", ["torchscript", "pt2"])
 def test_programs_need_trust(tmp_path, name):
     path = saved_as(name, tmp_path)
     with pytest.raises(SbnconvError, match="--trust"):
-        load_model(path, LoadOptions())
-    program = load_model(path, LoadOptions(trust=True)).module
+        load_model(Source(path))
+    program = load_model(Source(path, trust=True)).module
     assert isinstance(program, torch.jit.ScriptModule | torch.export.ExportedProgram)
 
 
@@ -145,7 +145,7 @@ def test_a_corrupt_model_is_not_loaded(tmp_path):
     weight = load(SAMPLES / "shapes.pt").stem.conv.weight.detach().numpy().tobytes()
     (tmp_path / "in.pt").write_bytes((SAMPLES / "shapes.pt").read_bytes().replace(weight, weight[::-1]))
     with pytest.raises(SbnconvError, match=r"stem\.conv\.weight do not match their checksum"):
-        load_model(tmp_path / "in.pt", LoadOptions())
+        load_model(Source(tmp_path / "in.pt"))
 
 
 def test_a_file_cannot_alter_a_reviewed_class(tmp_path):
@@ -190,9 +190,9 @@ def test_a_class_that_dill_saved_by_value_needs_trust_and_dill(tmp_path, monkeyp
     pytest.importorskip("dill")
     subprocess.run([sys.executable, "-c", DILL_SCRIPT], cwd=tmp_path, check=True)
     with pytest.raises(SbnconvError, match="--trust"):
-        load_model(tmp_path / "in.pt", LoadOptions())
-    model = load_model(tmp_path / "in.pt", LoadOptions(trust=True)).module
+        load_model(Source(tmp_path / "in.pt"))
+    model = load_model(Source(tmp_path / "in.pt", trust=True)).module
     assert model(torch.tensor([[-1.0, 2.0]])).tolist() == [[0, 6]]
     monkeypatch.setitem(sys.modules, "dill", None)
     with pytest.raises(SbnconvError, match="pip install dill"):
-        load_model(tmp_path / "in.pt", LoadOptions(trust=True))
+        load_model(Source(tmp_path / "in.pt", trust=True))

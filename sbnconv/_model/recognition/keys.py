@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from sbnconv._checkpoint import Tensor, WeightSet
 from sbnconv._layers import prefix_remover, state_dict_of
@@ -54,6 +54,11 @@ def shapes_of(weights: WeightSet) -> dict[str, Shape]:
     return shapes
 
 
+def model_shapes(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Leave out the keys that say nothing about the architecture."""
+    return {key: shape for key, shape in shapes.items() if not (is_batch_counter(key) or is_leftover(key))}
+
+
 def pruned_keys(keys: Collection[str]) -> list[str]:
     """Find the tensors that `torch.nn.utils.prune` keeps as `KEY_orig` and `KEY_mask`."""
     stems = (key.removesuffix("_orig") for key in keys if key.endswith("_orig"))
@@ -93,12 +98,12 @@ def is_leftover(key: str) -> bool:
 
 
 def densenet_key(key: str) -> str:
-    """Today's name for `norm.1` and its kin. torchvision renames them only in files that it downloads."""
+    """Rename `norm.1` and its kin, as torchvision does only in files that it downloads."""
     return _OLD_DENSENET.sub(r"\1\2.", key) if "denselayer" in key else key
 
 
 def current_key(key: str) -> str:
-    """Today's name for a key of an older torchvision. Its detectors rename theirs as they load."""
+    """Rename a key of an older torchvision. Its detectors rename theirs as they load."""
     if "head." in key or "fpn." in key:
         for pattern, replacement in _OLD_DETECTORS.items():
             key = pattern.sub(replacement, key)

@@ -14,7 +14,7 @@ from sbnconv._model.recognition.index import (
     layouts_like,
     skeleton_digest,
 )
-from sbnconv._model.recognition.keys import Shape, current_key, is_batch_counter, is_leftover
+from sbnconv._model.recognition.keys import Shape, current_key, model_shapes
 from sbnconv._text import join_path
 
 # How many modules deep an anchor may lie.
@@ -54,8 +54,8 @@ class Match:
 
 
 def best_matches(shapes: Mapping[str, Shape]) -> list[Match]:
-    """Those that explain the most keys. There are several if the file holds a model twice, or is unclear."""
-    shapes = {key: shape for key, shape in shapes.items() if not (is_batch_counter(key) or is_leftover(key))}
+    """Find the layouts that explain the most keys: several, if the file holds a model twice."""
+    shapes = model_shapes(shapes)
     matches = _Search(shapes).best()
     if not matches or matches[0].rest:
         renamed = {current_key(key): shape for key, shape in shapes.items()}
@@ -138,7 +138,7 @@ class _Search:
         }
 
     def _at(self, place: str) -> dict[str, Shape]:
-        """The tensors at or below `place`, by what follows it in their keys."""
+        """Take the tensors at or below `place`, by what follows it in their keys."""
         if not place:
             return {f".{key}": shape for key, shape in self._shapes.items()}
         if place not in self._below:
@@ -155,7 +155,7 @@ class _Search:
 
 
 def _places(layout: Layout, path: str, holding: Holding) -> dict[str, str]:
-    """Where in the file each of the layout's holders would be."""
+    """Say where in the file each of the layout's holders would be."""
     if holding is Holding.CHILD:
         return {layout.anchor: path}
     if holding is Holding.ITSELF:
@@ -165,7 +165,7 @@ def _places(layout: Layout, path: str, holding: Holding) -> dict[str, str]:
 
 
 def _solve(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, int] | None:
-    """The arguments that give the variable tensors their shapes, if any do."""
+    """Find the arguments that give the variable tensors their shapes, if any do."""
     values: dict[str, int] = {}
     for key, template in layout.variable.items():
         shape = shapes.get(key)
