@@ -35,7 +35,9 @@ _CHANNELS = re.compile(
 )
 _SIZES = re.compile(rf"{CLASSES.pattern}|chan|planes|dim|feat|size|width|depth|hidden|units|^n(um)?_|_num$")
 # These are known not to show in shapes, even where the model cannot be built to see.
-_HIDDEN = re.compile(r"seed|stride|dilat|pad|gpu|drop|eps|rate|scale|mode|type|act|^(is|use|with|has)_")
+_HIDDEN = re.compile(
+    r"seed|stride|dilat|pad|gpu|drop|activ|(^|_)(eps|rate|mode|type|act|is|use|with|has)(_|$)"
+)
 # A number for one of these could be taken for an open file.
 _FILES = re.compile(r"path|file|dir$|folder|name|url|ckpt|checkpoint|weights|cfg|config|^(f|fp|fd|src)$")
 # Changing one of these could fetch, load or move something.
