@@ -1,15 +1,18 @@
 """Finds what other inputs could make a model's code do, by reading the bytecode of the functions that ran.
 
 A run shows one path. A branch whose condition depends on an argument can take another, on which a layer runs
-without its neighbour, or the tensor between them is read. A condition on the model's own attributes is
-configuration, and counts as fixed. Bytecode is read, not source, so that a model from a REPL works too.
+without its neighbour, or the tensor between them is read. So can one on a switch such as `self.return_features`.
+Any other condition is configuration, and counts as fixed. Bytecode is read, not source, so that a model from a
+REPL works too.
 """
 
 import dis
+import inspect
 import sysconfig
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
@@ -22,7 +25,9 @@ from sbnconv._torch_compat import pytree
 
 _TRUSTED = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_FIXED = {"self", "__class__"}
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CALLS = ("CALL", "PRECALL", "KW_NAMES", "PUSH_NULL")
 _ENDS = ("RETURN_", "RAISE_", "RERAISE")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _MAX_DEPTH = 4  # of methods that name methods
@@ -40,11 +45,13 @@ class _Mention:
 
 @dataclass(frozen=True)
 class _Branch:
-    """A decision that depends on an argument."""
+    """A decision that depends on an argument or a switch."""
 
     arms: tuple[tuple[_Mention, ...], ...]  # what each outcome alone leads to
     variables: frozenset[str]  # those that may be read from here on
     is_loop: bool = False
+    # For the one arm behind a switch: the model's variable, the attribute, and the value that leads there.
+    switch: tuple[str, str, bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class _Choice:
 
     name: str
     arms: tuple[tuple[_Reach, ...], ...]
-    is_method: bool = False
+    needs_a_run: bool = True  # to show that an arm which names both modules is harmless
 
 
 class Paths:
@@ -103,7 +110,7 @@ class Paths:
             have_run = all(reach.line in self._lines for _, reach in one ^ other) and all(
                 reach.module in self.ran for _, reach in one & other
             )
-            if not (is_even and (have_run or choice.is_method)):
+            if not (is_even and (have_run or not choice.needs_a_run)):
                 return choice.name
         return None
 
@@ -116,7 +123,7 @@ class Paths:
                     calls = [mention for mention in _read(code)[0] if mention.use == "call"]
                     found = _reaches(calls, {code.co_varnames[0]: owner} if code.co_argcount else {}, code)
                     arm = tuple(each for each in found if each.is_whole and each.module is not owner)
-                    self._add(_Choice(f"the method {cls.__name__}.{name}", (arm,), is_method=True))
+                    self._add(_Choice(f"the method {cls.__name__}.{name}", (arm,), needs_a_run=False))
 
     def _add(self, choice: _Choice) -> None:
         for arm, reaches in enumerate(choice.arms):
@@ -126,6 +133,10 @@ class Paths:
 
     def _meet(self, branch: _Branch, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_locals
+        if branch.switch is not None:
+            owner, attribute, value = branch.switch
+            if getattr(scope.get(owner), "__dict__", {}).get(attribute) is not (not value):
+                return
         name = f"the branch at {Path(code.co_filename).name}:{frame.f_lineno}"
         for leaf in pytree.tree_leaves([scope.get(variable) for variable in branch.variables]):
             if isinstance(leaf, torch.Tensor):
@@ -133,7 +144,7 @@ class Paths:
         # The branch's own line runs whichever way it goes.
         unproven = None if branch.is_loop else frame.f_lineno
         arms = tuple(tuple(_reaches(arm, scope, code, unproven)) for arm in branch.arms)
-        self._add(_Choice(name, arms))
+        self._add(_Choice(name, arms, needs_a_run=branch.switch is None))
 
 
 def _is_users(code: CodeType) -> bool:
@@ -194,41 +205,79 @@ def _member(value: object, step: Any) -> object:
 def _read(code: CodeType) -> tuple[tuple[_Mention, ...], dict[int, list[_Branch]]]:
     """Return all of a function's mentions, and its branches by line."""
     function = _Function(code)
-    variable, decisions = function.decisions()
-    mentions = [function.mentions_at(index, variable) for index in range(len(function.steps))]
-    branches = defaultdict(list)
+    steps, (dependent, decisions) = function.steps, function.decisions()
+    mentions = [function.mentions_at(index, dependent) for index in range(len(steps))]
+    lines, branches = [step.line for step in steps], defaultdict(list)
     for index in decisions:
         arms = [*function.arms(index), function.handlers] if index in function.forks else []
-        line = function.lines[index]
-        later = function.reachable(function.lines.index(line)) | function.handlers
-        branches[line].append(
+        later = function.reachable(lines.index(lines[index])) | function.handlers
+        branches[lines[index]].append(
             _Branch(
                 tuple(tuple(each for at in sorted(arm) for each in mentions[at]) for arm in arms),
-                frozenset(name for at in later for name in function.loads[at]),
-                function.steps[index].opname == "FOR_ITER",
+                frozenset(filter(None, (steps[at].loads for at in later))),
+                steps[index].name == "FOR_ITER",
             )
         )
+    for index in function.forks - decisions:
+        for arm, switch in function.switched_arms(index):
+            named = tuple(each for at in sorted(arm) for each in mentions[at])
+            read = frozenset(filter(None, (steps[at].loads for at in arm)))
+            branches[lines[index]].append(_Branch((named,), read, switch=switch))
     everything = tuple(mention for each in mentions for mention in each)
     for mention in (each for each in everything if each.use == "choose"):
         branches[mention.line].append(_Branch(((mention,),), frozenset()))
     return everything, branches
 
 
+@dataclass(frozen=True)
+class _Step:
+    """An instruction, or half of a double one. An attribute is a variable with a dot in front."""
+
+    name: str
+    argument: Any
+    offset: int
+    line: int
+    column: int | None
+    jumps: bool = False
+    loads: str | None = None
+    stores: str | None = None
+
+    @property
+    def is_subscript(self) -> bool:
+        return self.name in ("BINARY_SUBSCR", "BINARY_SLICE")
+
+
+def _steps(code: CodeType) -> Iterator[_Step]:
+    """Opcodes change between versions of Python, so they go by the parts of their names."""
+    for each in dis.get_instructions(code):
+        line, _, column, _ = each.positions or (None,) * 4
+        name = "BINARY_SUBSCR" if (each.opname, each.argrepr) == ("BINARY_OP", "[]") else each.opname
+        step = _Step(name, each.argval, each.offset, line or 0, column, each.opcode in dis.hasjrel)
+        variables = []
+        if name in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            variables = [f".{each.argval}"]
+        elif each.opcode in (*dis.haslocal, *dis.hasfree):
+            variables = list(each.argval) if isinstance(each.argval, tuple) else [each.argval]
+        verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
+        if not (variables and verbs) and name != "EXTENDED_ARG":
+            yield step
+        for verb, variable in zip(verbs, variables, strict=False):
+            loads, stores = (variable, None) if verb == "LOAD" else (None, variable)
+            yield replace(step, name=verb, loads=loads, stores=stores)
+            step = replace(step, column=None)
+
+
 class _Function:
-    """A function's instructions and the jumps between them. Opcodes change, so they go by parts of names."""
+    """A function's instructions, and the jumps between them."""
 
     def __init__(self, code: CodeType) -> None:
-        self.steps = list(dis.get_instructions(code))
-        self.lines = [(step.positions and step.positions.lineno) or 0 for step in self.steps]
-        self.loads, self.stores = (
-            [_variables(step, kind) for step in self.steps] for kind in ("LOAD", "STORE")
-        )
-        count = code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & 0b1100).count("1")
-        self._arguments = {*code.co_varnames[:count], *code.co_freevars} - _FIXED
-        indices = {step.offset: index for index, step in enumerate(self.steps)}
+        self.steps = list(_steps(code))
+        count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _STARRED).bit_count()
+        self._arguments = {*code.co_varnames[:count], *code.co_freevars} - {"self", "__class__"}
+        offsets = [step.offset for step in self.steps]
         self._next = [
-            [index + 1][: not step.opname.startswith(_ENDS + _JUMPS)]
-            + ([indices[step.argval]] if step.opcode in dis.hasjrel else [])
+            ([] if step.name.startswith(_ENDS + _JUMPS) else [index + 1])
+            + ([bisect_left(offsets, step.argument)] if step.jumps else [])
             for index, step in enumerate(self.steps)
         ]
         # A check that can only raise decides nothing.
@@ -252,90 +301,78 @@ class _Function:
         first, second = (self.reachable(target, barrier=fork) for target in self._next[fork])
         return [first - second, second - first]
 
+    def switched_arms(self, fork: int) -> list[tuple[set[int], tuple[str, str, bool]]]:
+        """Return the arms of `if self.flag`, each with its switch. Checkpointing changes no result."""
+        *_, owner, flag, jump = (step for step in self.steps[: fork + 1] if step.name != "TO_BOOL")
+        is_attribute = owner.loads and (flag.loads or "").startswith(".")
+        if not is_attribute or not jump.name.endswith(("TRUE", "FALSE")) or "checkpoint" in flag.argument:
+            return []
+        values = (False, True) if jump.name.endswith("TRUE") else (True, False)
+        arms = zip(self.arms(fork), values, strict=True)
+        return [(arm, (str(owner.loads), flag.argument, value)) for arm, value in arms]
+
     def decisions(self) -> tuple[set[str], set[int]]:
         """Return the variables that depend on an argument, and the forks and look-ups that do.
 
         What a statement stores or decides depends on all that it has loaded.
         """
-        stored_attributes = (name for names in self.stores for name in names if name.startswith("."))
-        variable, decisions, governed = {*self._arguments, *stored_attributes}, set[int](), set[int]()
+        attributes = (step.stores for step in self.steps if step.stores and step.stores.startswith("."))
+        dependent, decisions, governed = {*self._arguments, *attributes}, set[int](), set[int]()
         size = -1
-        while size < (size := len(variable) + len(decisions)):
-            loaded, is_fresh, has_ended = set[str](), False, False
+        while size < (size := len(dependent) + len(decisions)):
+            loaded, builds, has_ended = set[str](), False, False
             for index, step in enumerate(self.steps):
-                if has_ended and step.opname.startswith(("LOAD", "BUILD")):
-                    loaded, is_fresh, has_ended = set(), False, False
+                if has_ended and step.name.startswith(("LOAD", "BUILD")):
+                    loaded, builds, has_ended = set(), False, False
+                builds |= step.name.startswith(("BUILD", "CALL"))
                 # A new container may be filled from an argument later.
-                is_fresh |= step.opname.startswith(("BUILD", "CALL"))
-                if loaded & variable or index in governed or (is_fresh and not loaded):
-                    variable |= set(self.stores[index])
-                is_look_up = _is_subscript(step) and variable.intersection(self.loads[index - 1])
-                if is_look_up or (index in self.forks and loaded & variable):
+                is_new = builds and all(name.startswith(".") for name in loaded)
+                if step.stores and (loaded & dependent or index in governed or is_new):
+                    dependent.add(step.stores)
+                if index in self.forks and loaded & dependent:
                     decisions.add(index)
-                    governed.update(*(self.arms(index) if index in self.forks else ()))
-                has_ended |= step.opname.startswith(("STORE", "POP_TOP", *_ENDS))
-                if self.stores[index] and self.loads[index]:  # Two statements share the instruction.
-                    loaded, is_fresh, has_ended = set(), False, False
-                loaded.update(self.loads[index])
-        return variable, decisions
+                    governed.update(*self.arms(index))
+                elif step.is_subscript and self.steps[index - 1].loads in dependent:
+                    decisions.add(index)
+                has_ended |= step.name.startswith(("STORE", "POP_TOP", *_ENDS))
+                loaded.update([step.loads] if step.loads else [])
+        return dependent, decisions
 
-    def mentions_at(self, start: int, variable: set[str]) -> list[_Mention]:
+    def mentions_at(self, start: int, dependent: set[str]) -> list[_Mention]:
         steps, first = self.steps, self.steps[start]
-        if isinstance(first.argval, CodeType):  # a lambda or a comprehension
-            return list(_read(first.argval)[0])
-        names = ["self"] if first.argval == "super" else self.loads[start]
-        if not names or names[0].startswith("."):
+        if isinstance(first.argument, CodeType):  # a lambda or a comprehension
+            return list(_read(first.argument)[0])
+        if (first.name, first.argument) == ("LOAD_GLOBAL", "super"):
+            return [_Mention("self", (), first.line, "other")]
+        if first.loads is None or first.loads.startswith("."):
             return []
         end, path = start + 1, []
         while end + 1 < len(steps):
-            if steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                path.append(steps[end].argval)
-                end += 1
-            elif isinstance(steps[end].argval, int | str) and _is_constant_key(steps[end], steps[end + 1]):
-                path.append(steps[end].argval)
-                end += 2
-            else:
+            is_key = steps[end].name in _CONSTANTS and isinstance(steps[end].argument, int | str)
+            is_key = is_key and steps[end + 1].name == "BINARY_SUBSCR"
+            if not (is_key or (steps[end].loads or "").startswith(".")):
                 break
+            path.append(steps[end].argument)
+            end += 2 if is_key else 1
+        # What is done to an expression starts at the same place in the source.
+        is_getattr = steps[start - 1].argument == "getattr"
+        head = steps[start - 1] if is_getattr else steps[end - 1]
+        stops = (
+            at
+            for at in range(end, len(steps))
+            if (steps[at].line, steps[at].column) == (head.line, head.column)
+        )
+        stop = next(stops, end) if head.column is not None else min(end + 1, len(steps) - 1)
         use: Literal["call", "choose", "other"] = "other"
-        is_getattr = steps[start - 1].argval == "getattr"
-        # The operation on an expression starts at the same place in the source.
-        place = _place(steps[start - is_getattr])
-        stop = next((at for at in range(end, len(steps)) if _place(steps[at]) == place), None)
-        if stop is not None and (is_getattr or _is_subscript(steps[stop])):
-            use = "choose" if any(variable.intersection(each) for each in self.loads[end:stop]) else "other"
-        elif stop is not None and any(
-            word in steps[stop].opname for word in ("CALL", "KW_NAMES", "PUSH_NULL")
+        if is_getattr or steps[stop].is_subscript:
+            use = "choose" if any(step.loads in dependent for step in steps[end:stop]) else "other"
+        elif (
+            head.column is not None
+            and steps[stop].column == head.column
+            and steps[stop].name.startswith(_CALLS)
         ):
             use = "call"
-        others = [_Mention(name, (), self.lines[start], "other") for name in names[:-1]]
-        return [*others, _Mention(names[-1], tuple(path), self.lines[start], use)]
+        return [_Mention(first.loads, tuple(path), first.line, use)]
 
     def _can_return(self, start: int) -> bool:
-        return any(self.steps[index].opname.startswith("RETURN_") for index in self.reachable(start))
-
-
-def _variables(step: dis.Instruction, kind: str) -> list[str]:
-    """The variables that an instruction loads or stores. An attribute counts as one, with a dot in front."""
-    if step.opname == f"{kind}_ATTR":
-        return [f".{step.argval}"]
-    if step.opcode not in (*dis.haslocal, *dis.hasfree):
-        return []
-    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-    return [name for name, verb in zip(names, verbs, strict=False) if verb == kind]
-
-
-def _is_subscript(step: dis.Instruction) -> bool:
-    return step.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]"
-
-
-def _is_constant_key(key: dis.Instruction, after: dis.Instruction) -> bool:
-    return (
-        key.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
-        and _is_subscript(after)
-        and "SLICE" not in after.opname
-    )
-
-
-def _place(step: dis.Instruction) -> tuple[int | None, int | None] | None:
-    return step.positions and (step.positions.lineno, step.positions.col_offset)
+        return any(self.steps[index].name.startswith("RETURN_") for index in self.reachable(start))

@@ -322,6 +322,7 @@ def _measure(model: ir.Model, run: Run) -> dict[ir.Value | ir.Node, float]:
     if not peaks:
         return {}
     probe.graph.outputs[:] = peaks.values()
+    probe.graph.sort()
     convert_precision(probe, _SINGLE)
     largest = np.fmax.reduce([[array.item() for array in arrays] for arrays in run(probe)])
     return {originals[key]: float(peak) for key, peak in zip(peaks, largest, strict=True)}
@@ -337,10 +338,15 @@ def _add_peaks(graph: ir.Graph, names: UniqueNames, opset: int) -> dict[ir.Value
         return add(to, "Constant", value=ir.tensor(np.array(number, np.float16)))
 
     def peak_of(value: ir.Value) -> ir.Value:
-        sizes = add(graph, "Abs", value)
+        uses, sizes = value.uses(), add(graph, "Abs", value)
         if opset >= _WHERE_OPSET:  # What is infinite in float32 too is a mask.
             sizes = add(graph, "Where", add(graph, "Less", sizes, infinity), sizes, zero)
-        return add(graph, "ReduceMax", sizes, keepdims=0)
+        peak = add(graph, "ReduceMax", sizes, keepdims=0)
+        # Its readers wait for the peak, or onnxruntime would hold every value until the end.
+        measured = add(graph, "Add", value, add(graph, "Min", peak, zero))
+        for reader, index in uses:
+            reader.replace_input_with(index, measured)
+        return peak
 
     nodes, peaks = list(graph), dict[ir.Value | ir.Node, ir.Value]()
     zero, infinity = constant(graph, 0), constant(graph, math.inf)
