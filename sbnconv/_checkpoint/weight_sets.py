@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from sbnconv._caller import option
-from sbnconv._checkpoint.key_names import foreign_layers
+from sbnconv._checkpoint.key_names import ROLES, foreign_layers
 from sbnconv._checkpoint.traversal import key_text, tensors_in, walk
 from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of, module_attributes
 from sbnconv._errors import SbnconvError
@@ -14,7 +14,6 @@ from sbnconv._text import join_path, listing
 
 SetKind = Literal["model", "state_dict", "optimizer", "loose"]
 
-_WEIGHT_NAMES = ("weight", "bias", "running_mean", "running_var")
 _ACCESSORY_CLASSES = ("torch.nn.modules.loss.", "torchmetrics.")
 _ADAPTER_KEY = re.compile(r"(?<![a-z])(lora|lokr|hada|ia3|b?oft|vera)[_.]")
 _LOSS_NAME = re.compile(
@@ -214,4 +213,4 @@ def _kind(node: Any) -> SetKind | None:
 
 def _is_weight(key: str, tensor: Tensor) -> bool:
     """A dot is not enough: Lightning keeps each best score under its checkpoint's file name."""
-    return key.rpartition(".")[2] in _WEIGHT_NAMES or ("." in key and bool(tensor.shape))
+    return key.rpartition(".")[2] in ROLES or ("." in key and bool(tensor.shape))

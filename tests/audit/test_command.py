@@ -171,13 +171,9 @@ class TestTerminal:
     def test_long_layer_names_keep_what_tells_them_apart(self, model, file):
         save({"a_long_name_for_the_weights": {"and_another": model}}, file)
         text = cli("audit", file, "--layers").stdout
-        assert "a_long_name_for_the_weights.and_another.*.bn" in text
-        assert re.findall(r"^  (\w+) +\d+ +[\d.]+ ", text, re.MULTILINE) == [
-            "stem",
-            "block1",
-            "block2",
-            "head",
-        ]
+        assert text.count("a_long_name_for_the_weights.and_another") == 2
+        names = re.findall(r"^  ([\w.]+) +\d+ +[\d.]+ ", text, re.MULTILINE)
+        assert names == ["stem.bn", "block1.bn", "block2.bn", "head.bn"]
 
     def test_the_manuals_example_is_real(self, monkeypatch):
         manual = (ROOT / "docs" / "audit.md").read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ from torch._export.serde import schema, serialize
 from torch._subclasses import FakeTensorMode
 
 from sbnconv._checkpoint import read_array, read_checkpoint, tensors_in
-from sbnconv._checkpoint.formats.torchscript import batch_norm_calls
+from sbnconv._checkpoint.formats.programs import batch_norm_calls
 from sbnconv._layers import Contents
 from tests.checkpoint.files import saved_as, small_model, with_record
 from tests.helpers import cli_json

@@ -15,11 +15,10 @@ from sbnconv._checkpoint.formats import (
     diagnose,
     distributed,
     folder,
-    pt2,
+    programs,
     safetensors,
     torch_legacy,
     torch_zip,
-    torchscript,
 )
 from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.traversal import check_sharing, outside_tensors, take_inventory, walk
@@ -54,10 +53,10 @@ _HUB_SHARDS = Format("torch-distributed", records_devices=False, sorts_keys=True
 _FORMATS = (
     _Reader(_HUB_SHARDS, distributed.is_hub_shard, distributed.read_hub_shards),
     _Reader(SAFETENSORS, safetensors.matches, safetensors.read),
-    _Reader(Format("pt2", "torch.export.load", program="exported"), pt2.is_pt2, pt2.read_pt2),
-    _Reader(_TORCHSCRIPT, torchscript.is_torchscript, torchscript.read_torchscript),
+    _Reader(Format("pt2", "torch.export.load", program="exported"), programs.is_pt2, programs.read_pt2),
+    _Reader(_TORCHSCRIPT, programs.is_torchscript, programs.read_torchscript),
     _Reader(TORCH_ZIP, torch_zip.matches, torch_zip.read),
-    _Reader(Format("torch-package"), torchscript.is_package, torchscript.read_package),
+    _Reader(Format("torch-package"), programs.is_package, programs.read_package),
     _Reader(Format("npz", records_devices=False), arrays.is_npz, arrays.read_npz),
     _Reader(Format("torch-tar", "torch.load"), torch_legacy.is_tar, torch_legacy.read_tar),
     _Reader(Format("torch-legacy", "torch.load"), torch_legacy.is_legacy, torch_legacy.read_legacy),

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from sbnconv._checkpoint.formats import safetensors, torch_zip
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.tensors import dense_tensor, shape_of
+from sbnconv._checkpoint.traversal import key_text
 from sbnconv._checkpoint.tree import Checkpoint, Tensor, View, entries_of
 from sbnconv._checkpoint.unpickle import Unpickler
 from sbnconv._checkpoint.values import read_view
@@ -40,7 +42,7 @@ def is_dcp(opened: OpenedFile) -> bool:
 
 def read_dcp(opened: OpenedFile) -> Checkpoint:
     """Read the `.metadata` pickles, which locate each value inside the `.distcp` files."""
-    shards = _Shards(opened)
+    read_value = _shard_reader(opened)
     described: dict[str, Any] = {}
     nesting: dict[str, Any] = {}
     pieces: dict[str, list[Piece]] = {}
@@ -51,7 +53,7 @@ def read_dcp(opened: OpenedFile) -> Checkpoint:
         nesting |= entries_of(metadata.get("planner_data")) or {}
         for index, location in metadata["storage_data"].items():
             name, corner = index.attributes["fqn"], shape_of(index.attributes.get("offset") or ())
-            pieces.setdefault(name, []).append((corner, shards.value(name, location.attributes)))
+            pieces.setdefault(name, []).append((corner, read_value(name, location.attributes)))
     root: dict[Any, Any] = {}
     for name, description in described.items():
         if name not in pieces:
@@ -85,32 +87,25 @@ def _metadata_files(opened: OpenedFile) -> list[File]:
     return [opened.sibling(f"__{rank}.metadata") for rank in range(last + 1)]
 
 
-class _Shards:
-    def __init__(self, opened: OpenedFile) -> None:
-        self._source = opened
-        self._files: dict[str, File] = {}
-        self._safetensors: dict[str, dict[str, Tensor]] = {}
+def _shard_reader(opened: OpenedFile) -> Callable[[str, dict[str, Any]], Any]:
+    """Make what reads a tensor, or any other value, given its key and the record of where it was written."""
+    open_shard = cache(opened.sibling)
+    # With the safetensors option, all the tensors of a file come together at its end.
+    tensors: dict[str, dict[str, Tensor]] = {}
 
-    def value(self, key: str, place: dict[str, Any]) -> Any:
-        """A tensor, or any other value, from the record of where it was written."""
-        name = place["relative_path"]
+    def read(key: str, place: dict[str, Any]) -> Any:
         if place.get("transform_descriptors"):
             raise unsupported("its shards are compressed or encoded", "Save it without extensions.")
-        if not isinstance(name, str) or name not in self._files:
-            self._files[name] = self._source.sibling(name)
+        file = open_shard(name := key_text(place["relative_path"]))
         with naming(name):
-            file = self._files[name]
             rest = file.part(place["offset"], max(0, file.size - place["offset"]))
             start = rest.read(0, min(rest.size, 9))
-            if not start.startswith(MAGIC) and safetensors.is_start(start):
-                return self._tensors(name, rest)[key]
-            return torch_zip.read_archive(Archive(rest.part(0, place["length"]))).root
+            if start.startswith(MAGIC) or not safetensors.is_start(start):
+                return torch_zip.read_archive(Archive(rest.part(0, place["length"]))).root
+            tensors[name] = tensors.get(name) or safetensors.read_data(rest).root
+            return tensors[name][key]
 
-    def _tensors(self, name: str, data: Data) -> dict[str, Tensor]:
-        """With the safetensors option, all the tensors of a file come together at its end."""
-        if name not in self._safetensors:
-            self._safetensors[name] = safetensors.read_data(data).root
-        return self._safetensors[name]
+    return read
 
 
 def is_hub_shard(opened: OpenedFile) -> bool:

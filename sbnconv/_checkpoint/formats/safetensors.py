@@ -28,9 +28,14 @@ def is_start(head: bytes) -> bool:
 
 
 def read(opened: OpenedFile) -> Checkpoint:
+    from safetensors import SafetensorError, safe_open
+
     checkpoint = read_data(opened.file)
-    _validate(opened.path)
-    return checkpoint
+    try:  # The format's own library rules on gaps, overlaps and sizes. It cannot stream, so it does no more.
+        with safe_open(opened.path, framework="numpy"):
+            return checkpoint
+    except SafetensorError as error:
+        raise damaged(f"its header does not fit its data ({error})") from error
 
 
 def read_data(file: Data) -> Checkpoint:
@@ -65,14 +70,3 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         for tensor in checkpoint.root.values():
             for chunk in tensor.view.storage.data.chunks():
                 advance(file.write(chunk))
-
-
-def _validate(path: Path) -> None:
-    """Let the format's own library rule on gaps, overlaps and sizes. It cannot stream, so it does no more."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, framework="numpy"):
-            pass
-    except SafetensorError as error:
-        raise damaged(f"its header does not fit its data ({error})") from error

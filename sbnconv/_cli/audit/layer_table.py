@@ -1,29 +1,29 @@
 """The table that `--layers` adds."""
 
 import math
+import os
 
 from rich.cells import cell_len
 from rich.table import Column
 
 from sbnconv._audit import DataRun, Facts, LayerFacts, Spread
 from sbnconv._cli.audit.overview import drift_verdict
-from sbnconv._cli.terminal import Span, Terminal
+from sbnconv._cli.terminal import Span, Terminal, shortened
 from sbnconv._text import printable
 
 # The bar gives two cells to each power of ten from 1e-6 to 1e4, so that all files compare.
-_LEAST_EXPONENT, _CELLS = -6, 20
+_MIN_EXPONENT, _CELLS = -6, 20
 _SCALE = "1e-6        1    1e4"
 # The drift's bar reaches its middle at the limit.
 _DRIFT_CELLS = 14
 _DRIFT_SCALE = "0    limit"
 # What the indent and the other columns leave no room for.
 _OTHER_COLUMNS = 55
-_SHORTEST_NAMES = 16
-_LONGEST_PATTERN = 480
+_MIN_NAME_WIDTH = 16
 
 
 def show_layers(terminal: Terminal, facts: Facts) -> None:
-    """The drift of the layers that were run on data, and the variances of all others."""
+    """Show the drift of the layers that were run on data, and the variances of all others."""
     runs = [weights.run for weights in facts.weights if weights.run and weights.run.drifts]
     for run in runs:
         _show_drifts(terminal, run)
@@ -68,18 +68,18 @@ def _show_drifts(terminal: Terminal, run: DataRun) -> None:
 
 
 def _marks(terminal: Terminal) -> tuple[str, str]:
-    """The empty and the full cell of a bar."""
+    """Choose the empty and the full cell of a bar."""
     return ("-", "=") if terminal.console.options.ascii_only else ("·", "█")
 
 
 def _fitted_names(terminal: Terminal, layers: list[LayerFacts]) -> list[str]:
-    """If the names are too long, prints what they share and gives the rest."""
-    room = max(terminal.console.width - _OTHER_COLUMNS, _SHORTEST_NAMES)
+    """Shorten the names to fit. A long start that they all share is printed once."""
+    room = max(terminal.console.width - _OTHER_COLUMNS, _MIN_NAME_WIDTH)
     names = [printable(layer.name or "(top level)") for layer in layers]
-    if len(names) > 1 and max(map(cell_len, names)) > room:
-        pattern, names = _distinguishing_parts(names)
-        if pattern != "*":
-            terminal.paragraph(f"Every name is {pattern[:_LONGEST_PATTERN]}", "  ")
+    shared = os.path.commonprefix(names).rpartition(".")[0]  # noqa: RUF071 (cut back to a whole part)
+    if shared and max(map(cell_len, names)) > room:
+        terminal.paragraph(f"In {shortened(shared)}", "  ")
+        names = [name[len(shared) + 1 :] for name in names]
     return [name if cell_len(name) <= room else "..." + name[3 - room :] for name in names]
 
 
@@ -100,20 +100,9 @@ def _variance_cells(layer: LayerFacts, marks: tuple[str, str]) -> list[Span | li
     return [(f"{spread.low:.2g}", style), (f"{spread.high:.2g}", style), bar]
 
 
-def _distinguishing_parts(names: list[str]) -> tuple[str, list[str]]:
-    """What all the names start and end with, around a `*`, and what each has in between."""
-    paths = [name.split(".") for name in names]
-    spare = min(map(len, paths)) - 1
-    start = next((n for n in range(spare) if len({path[n] for path in paths}) > 1), spare)
-    spare -= start
-    end = next((n for n in range(spare) if len({path[-1 - n] for path in paths}) > 1), spare)
-    pattern = [*paths[0][:start], "*", *paths[0][len(paths[0]) - end :]]
-    return ".".join(pattern), [".".join(path[start : len(path) - end]) for path in paths]
-
-
 def _cells(spread: Spread) -> tuple[int, int]:
     def cell(value: float) -> int:
-        position = 2 * (math.log10(value) - _LEAST_EXPONENT) if value > 0 else 0
+        position = 2 * (math.log10(value) - _MIN_EXPONENT) if value > 0 else 0
         return min(max(int(position), 0), _CELLS - 1)
 
     return cell(spread.low), cell(spread.high)
