@@ -10,7 +10,7 @@ import re
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -20,12 +20,13 @@ from sbnconv._errors import SbnconvError
 from sbnconv._load.recorded import Settings
 from sbnconv._model.constructor import REQUIRED, Arguments, Constructor
 from sbnconv._model.libraries import pretrained_settings, timm_arguments
+from sbnconv._model.model import Model
 from sbnconv._model.pickled import materialise, trust_option
 from sbnconv._model.recognition import Candidate
 from sbnconv._model.recognition.record import Record
-from sbnconv._model.solver import CLASSES, ENVIRONMENT, MIN_OVERLAP, Solver, Trial, is_same
+from sbnconv._model.solver import CLASSES, ENVIRONMENT, MIN_OVERLAP, Solver, is_same
 from sbnconv._model.trust import unreviewed_names
-from sbnconv._model.weights import FileWeights, Loading
+from sbnconv._model.weights import FileWeights
 from sbnconv._question import Question, Unknown
 from sbnconv._text import listing
 
@@ -34,30 +35,6 @@ _MAX_DEPTH = 6
 _DOWNLOADS = re.compile(r"(^|_)pretrain(ed)?(_backbone)?$|^(encoder_)?weights(_backbone)?$")
 # These change no key and no shape.
 _WEIGHTLESS = re.compile(r"drop|inplace|init|stride|pad|dilat|dtype")
-
-
-@dataclass
-class Fit:
-    """A model that was given the weights.
-
-    Attributes:
-        module: The model.
-        candidate: How it was built.
-        loading: What came of loading it.
-        unknowns: What it was built without knowing.
-        suspects: If the weights do not fit, the arguments that could be the cause.
-        alternatives: Other models with the same keys and shapes.
-    """
-
-    module: torch.nn.Module
-    candidate: Candidate
-    loading: Loading
-    unknowns: list[Unknown] = field(default_factory=list)
-    suspects: list[Unknown] = field(default_factory=list)
-    alternatives: list[str] = field(default_factory=list)
-
-    def explain(self, cause: str) -> None:
-        self.loading = replace(self.loading, mismatch=replace(self.loading.mismatch, cause=cause))
 
 
 class _NeedsCode(Exception):
@@ -97,59 +74,63 @@ class Fitter:
         given |= _without_downloads(values)
         return Solver(constructor, self.weights, {**given, **self.overrides}, self.overrides)
 
-    def fit(self, solver: Solver) -> Fit:
+    def fit(self, solver: Solver) -> Model:
         """Finish a start: give the model that fits, or else the nearest. Raises if none can be built."""
-        constructor, first = solver.constructor, solver.first
-        if first is None:
+        if solver.first is None:
             raise self._unbuildable(solver)
-        fit = None if solver.module is None else self._load(constructor, solver.given, solver.module)
+        model = None if solver.module is None else self._load(solver, solver.given, solver.module)
         if self.may_be_incomplete:
-            if fit is None:
-                raise Question(self._lacking(solver, constructor.required(solver.given), MISSING_RANK))
-            fit.explain(MISSING_RANK)
-        elif fit is None or (fit.loading.mismatch and first.overlap >= MIN_OVERLAP):
-            fit = self._solved(solver, fit)
-        if not fit.loading.mismatch:
-            fit.unknowns = self._unsettled(solver, fit)
-        return fit
+            if model is None:
+                raise Question(self._lacking(solver, solver.required, MISSING_RANK))
+            model.mismatch.cause = MISSING_RANK
+        elif model is None or (model.mismatch and solver.first.overlap >= MIN_OVERLAP):
+            model = self._solved(solver, model)
+        if not model.mismatch:
+            model.unknowns += self._unsettled(solver, model.built_as)
+        return model
 
-    def _solved(self, solver: Solver, asked: Fit | None) -> Fit:
+    def _solved(self, solver: Solver, first: Model | None) -> Model:
         """Vary the numbers until the shapes fit, and ask for what that leaves open."""
-        constructor, best = solver.constructor, solver.solve()
+        best = solver.solve()
         unsolved = solver.unsolved(best)
-        if solver.hidden:
-            required = constructor.required(solver.given)
-            names = [name for name in required if name in solver.hidden or name in unsolved]
-            raise Question(self._lacking(solver, names, kernel=_kernel_of(best)))
-        is_as_asked = asked is not None and is_same(dict(best.arguments), dict(solver.given))
-        fit = asked if asked is not None and is_as_asked else self._load(constructor, best.arguments)
-        mismatch = fit.loading.mismatch
+        if solver.hidden or solver.rivals:
+            choices = " or ".join(f"{name}={value}" for name, value in solver.rivals.items())
+            reason = f"The shapes fit {solver.constructor.spec} with {choices}, which may differ."
+            unknowns = [Unknown(f"--model-arg {name}", None, reason) for name in solver.rivals]
+            names = (
+                solver.hidden
+                if solver.rivals
+                else [n for n in solver.required if n in solver.hidden + unsolved]
+            )
+            raise Question([*self._lacking(solver, names), *unknowns])
+        model = (
+            first if first and is_same(best.arguments, solver.given) else self._load(solver, best.arguments)
+        )
+        mismatch = model.mismatch
         if not mismatch or mismatch.cause:
-            return fit
+            return model
         rows = {has[:1] if has[1:] == wants[1:] else () for has, wants in mismatch.misshapen.values()}
         if (name := next(filter(CLASSES.search, self.overrides), None)) and len(rows) == 1 and all(rows):
-            fit.explain(f"If that is the classifier, the weights have {name}={rows.pop()[0]}.")
-        elif not constructor.is_library:
-            return self._with_suspects(solver, fit, best, unsolved)
-        return fit
+            mismatch.cause = f"If that is the classifier, the weights have {name}={rows.pop()[0]}."
+        elif not solver.constructor.is_library:
+            return self._with_suspects(solver, model, unsolved)
+        return model
 
-    def _with_suspects(self, solver: Solver, fit: Fit, best: Trial, unsolved: list[str]) -> Fit:
+    def _with_suspects(self, solver: Solver, model: Model, unsolved: list[str]) -> Model:
         """Name the arguments that could explain a mismatch. A kernel's size, being numbers, is tried."""
-        mismatch = fit.loading.mismatch
+        mismatch, arguments = model.mismatch, model.built_as.arguments
         values = {
             name: value
-            for name, value in {**solver.defaults, **best.arguments}.items()
+            for name, value in {**solver.defaults, **arguments}.items()
             if name not in self.overrides and not (ENVIRONMENT.search(name) or _WEIGHTLESS.search(name))
         }
-        reason = f"The weights do not fit {fit.candidate}: {mismatch.summary}."
-        if kernel := _kernel_of(best):
-            saved, built = kernel
-            names = [name for name, value in values.items() if is_same(value, built)] or unsolved
-            if len(names) == 1:
+        reason = f"The weights do not fit {model.built_as}: {mismatch.summary}."
+        kernels = {(has[2:], wants[2:]) for has, wants in mismatch.misshapen.values() if has[2:] != wants[2:]}
+        for saved, built in kernels if len(kernels) == 1 else ():
+            for name in [name for name, value in values.items() if is_same(value, built)] or unsolved:
                 with suppress(SbnconvError):
-                    other = self._load(solver.constructor, {**best.arguments, names[0]: saved})
-                    if not other.loading.mismatch:
-                        other.unknowns = [Unknown(f"--model-arg {names[0]}", repr(saved), reason)]
+                    if not (other := self._load(solver, {**arguments, name: saved})).mismatch:
+                        other.unknowns = [Unknown(f"--model-arg {name}", repr(saved), reason)]
                         return other
         flags = [name for name, value in values.items() if isinstance(value, bool)]
         others = [name for name, value in values.items() if not isinstance(value, int | float)]
@@ -159,21 +140,20 @@ class Fitter:
             names = [name for name in flags if words & set(name.lower().split("_"))] or flags + others
         else:
             names = unsolved + others or flags
-        reason += (
-            f" It was built with {listing((f'{name}={_shown(values.get(name))}' for name in names), 12)}."
-        )
-        proposal = str(not values[names[0]]) if len(names) == 1 and names[0] in flags else None
-        fit.suspects = [Unknown(f"--model-arg {name}", proposal, reason) for name in names]
         if names:
-            flag = option("--model-arg", "model_args=")
-            fit.explain(f"Of its arguments, {listing(names, 8)} could matter. Set them with {flag}.")
-        return fit
+            used = listing((f"{name}={_shown(values.get(name))}" for name in names), 12)
+            mismatch.cause = (
+                f"It was built with {used}, which {option('--model-arg', 'model_args=')} can change."
+            )
+            proposal = str(not values[names[0]]) if len(names) == 1 and names[0] in flags else None
+            reason += f" It was built with {used}."
+            mismatch.suspects = [Unknown(f"--model-arg {name}", proposal, reason) for name in names]
+        return model
 
-    def _load(
-        self, constructor: Constructor, arguments: Arguments, module: torch.nn.Module | None = None
-    ) -> Fit:
-        module = constructor.build(arguments) if module is None else module
-        return Fit(module, Candidate(constructor.spec, arguments), self.weights.load_into(module))
+    def _load(self, solver: Solver, arguments: Arguments, module: torch.nn.Module | None = None) -> Model:
+        model = self.weights.load_into(solver.constructor.build(arguments) if module is None else module)
+        model.built_as = Candidate(solver.constructor.spec, arguments)
+        return model
 
     def _unbuildable(self, solver: Solver) -> SbnconvError:
         """Ask for the arguments whose lack may be why the constructor failed."""
@@ -186,14 +166,15 @@ class Fitter:
         flag = option("--model-arg NAME=VALUE", "model_args=")
         return SbnconvError(f"{solver.failure} Arguments go in as {flag}.")
 
-    def _lacking(
-        self, solver: Solver, names: Iterable[str], why: str = "", kernel: tuple[object, object] | None = None
-    ) -> list[Unknown]:
+    def _lacking(self, solver: Solver, names: Iterable[str], why: str = "") -> list[Unknown]:
         """Ask for arguments that have no usable default. A script's setting may propose one."""
         unknowns = []
         for name in names:
-            reason = f"{solver.constructor.spec} needs it. {why or 'The weights do not show it.'}"
-            proposal = repr(kernel[0]) if kernel and "kernel" in name else None
+            reason = (
+                f"{solver.constructor.spec} needs it. {why or 'The weights do not show it.'} For a value "
+                "that cannot be typed, name a function that builds the model."
+            )
+            proposal = None
             if name in self.record.settings:
                 try:
                     proposal = _as_literal(self._value(self.record.settings[name]))
@@ -203,10 +184,10 @@ class Fitter:
             unknowns.append(Unknown(f"--model-arg {name}", proposal, reason))
         return unknowns
 
-    def _unsettled(self, solver: Solver, fit: Fit) -> list[Unknown]:
+    def _unsettled(self, solver: Solver, built_as: Candidate) -> list[Unknown]:
         """Ask about each default that the file, or the library's pretrained weights, contradict."""
         constructor = solver.constructor
-        unknowns = [*fit.unknowns, *pretrained_settings(fit.candidate)]
+        unknowns = pretrained_settings(built_as)
         recorded = self._library_record(constructor)
         for name, off in _without_downloads({**constructor.defaults, **recorded}).items():
             reason = (
@@ -217,7 +198,7 @@ class Fitter:
                 unknowns.append(Unknown(f"--model-arg {name}", repr(off), reason))
         settings = {name: node for name, node in self.record.settings.items() if name in solver.defaults}
         for name, node in {**settings, **recorded}.items():
-            if name in fit.candidate.arguments or ENVIRONMENT.search(name):
+            if name in built_as.arguments or ENVIRONMENT.search(name):
                 continue
             default = solver.defaults.get(name)
             try:
@@ -273,12 +254,6 @@ def _without_downloads(arguments: Arguments) -> dict[str, object]:
         for name, value in arguments.items()
         if _DOWNLOADS.search(name) and (value is True or isinstance(value, str | enum.Enum))
     }
-
-
-def _kernel_of(trial: Trial) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """Give the file's kernel size and the model's, if they differ in just one way."""
-    sizes = {(has[2:], wants[2:]) for has, wants in trial.mismatch.misshapen.values() if has[2:] != wants[2:]}
-    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _as_literal(value: object) -> str | None:

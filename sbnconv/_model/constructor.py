@@ -62,10 +62,6 @@ class Constructor:
     def accepts(self, names: Iterable[str]) -> bool:
         return set(names) <= self.defaults.keys() or _takes_any(self.call)
 
-    def required(self, arguments: Arguments) -> list[str]:
-        """List the parameters that it cannot do without, and that `arguments` lack."""
-        return [name for name, value in self.defaults.items() if value is REQUIRED and name not in arguments]
-
     def defaults_for(self, model: torch.nn.Module) -> Arguments:
         """Add the parameters that it passes on, as `def small(**more): return Net(width=8, **more)` does."""
         defaults, outer = dict(self.defaults), self.call

@@ -16,14 +16,14 @@ from sbnconv._checkpoint import MISSING_RANK
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import Contents
 from sbnconv._log import quiet
-from sbnconv._model.arguments import Fit, Fitter
+from sbnconv._model.arguments import Fitter
 from sbnconv._model.constructor import Constructor
 from sbnconv._model.libraries import default_input, timm_data_config, timm_input
 from sbnconv._model.mismatch import Mismatch
-from sbnconv._model.own_code import in_library
+from sbnconv._model.model import Model
 from sbnconv._model.recognition import Candidate
 from sbnconv._model.recognition.record import CONFIG, Record, fields_of
-from sbnconv._model.weights import Loading
+from sbnconv._model.specs import in_library
 from sbnconv._source import InputConfig, Normalization
 from sbnconv._user_code import require
 
@@ -40,7 +40,7 @@ class Library:
     def wrote_it(self) -> bool:
         return True
 
-    def fit(self, fitter: Fitter) -> Fit | None:
+    def fit(self, fitter: Fitter) -> Model | None:
         """Build the model that the record names, if it names one."""
         return None
 
@@ -67,15 +67,13 @@ class Timm(Library):
             "timm_wrapper",
         )
 
-    def fit(self, fitter: Fitter) -> Fit | None:
+    def fit(self, fitter: Fitter) -> Model | None:
         # Another program's config may have an `architecture` too.
-        name = self.record.config.get("architecture")
-        if name is None or not ({"pretrained_cfg", "num_classes", "input_size"} & self.record.config.keys()):
+        if not self.record.config.keys() & {"pretrained_cfg", "model_type"}:
             return None
-        fit = fitter.fit(fitter.start(in_library("timm", name, self.record)))
-        if fit.loading.wrapper == "timm_model":  # transformers' wrapper adds nothing to the model.
-            fit.loading = replace(fit.loading, wrapper="")
-        return fit
+        model = fitter.fit(fitter.start(in_library("timm", self.record.config["architecture"], self.record)))
+        model.wrapper = model.wrapper.removeprefix("timm_model")  # That of transformers adds nothing.
+        return model
 
     def input_config(self, model: Any, built_as: Candidate) -> InputConfig:
         recorded = timm_data_config(self.record)
@@ -105,7 +103,7 @@ class Transformers(Library):
     def wrote_it(self) -> bool:
         return isinstance(self.record.config.get("model_type"), str)
 
-    def fit(self, fitter: Fitter) -> Fit:
+    def fit(self, fitter: Fitter) -> Model:
         """transformers loads the tensors itself, because it renames the keys of older checkpoints."""
         config = self.record.config
         transformers = require("transformers", "a Hugging Face folder")
@@ -148,7 +146,7 @@ class Transformers(Library):
             misshapen={key: (tuple(saved), tuple(own)) for key, saved, own in sorted(misshapen)},
             cause=MISSING_RANK if fitter.may_be_incomplete else "",
         )
-        return Fit(model, Candidate(CONFIG), Loading(mismatch, [], {}, ""))
+        return Model(model, mismatch=mismatch)
 
     def input_config(self, model: Any, built_as: Candidate) -> InputConfig:
         """Processors differ in ways that their JSON does not show, so the folder's own is run."""
@@ -175,7 +173,9 @@ class Transformers(Library):
                 processor = _for_channels(prepare, channels)
                 shape, normalization = _measure(processor)
         except Exception as error:
-            raise SbnconvError(f"transformers cannot use its {_PREPROCESSOR} ({describe(error)}).") from error
+            raise SbnconvError(
+                f"transformers cannot use the folder's {_PREPROCESSOR} ({describe(error)})."
+            ) from error
         return InputConfig(shape, normalization, processor, names, is_saved=True)
 
 
@@ -185,7 +185,7 @@ class SegmentationModels(Library):
     def wrote_it(self) -> bool:
         return isinstance(self.record.config.get("_model_class"), str)
 
-    def fit(self, fitter: Fitter) -> Fit:
+    def fit(self, fitter: Fitter) -> Model:
         package, name = "segmentation_models_pytorch", self.record.config["_model_class"]
         cls = getattr(require(package, "this folder"), name, None)
         if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):

@@ -1,9 +1,9 @@
 """Takes a file to a `Model`: picks the weights, and lets the file, its library or the user name the model."""
 
-import json
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
 
@@ -12,20 +12,24 @@ from sbnconv._checkpoint import candidates
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
 from sbnconv._model import nearest
-from sbnconv._model.arguments import Fit, Fitter
-from sbnconv._model.choosing import Chooser
-from sbnconv._model.hub import Library, library_of
+from sbnconv._model.arguments import Fitter
+from sbnconv._model.constructor import Constructor
+from sbnconv._model.hub import library_of
+from sbnconv._model.libraries import LIBRARIES, library_model
 from sbnconv._model.model import Model
+from sbnconv._model.own_code import OwnCode
 from sbnconv._model.pickled import load_pickled, load_program
-from sbnconv._model.recognition import Candidate, Recognition, copy_keys, recognise
+from sbnconv._model.recognition import Part, Recognition, copy_keys, recognise
 from sbnconv._model.recognition.candidates import wrapper_reason
 from sbnconv._model.recognition.keys import is_average
 from sbnconv._model.recognition.record import CONFIG, hub_config, read_record
+from sbnconv._model.specs import resolve, with_name
 from sbnconv._model.weights import FileWeights
 from sbnconv._question import Question, Unknown
-from sbnconv._report import Architecture, Note
+from sbnconv._report import Note
 from sbnconv._source import AUTO, Source
 from sbnconv._text import listing
+from sbnconv._user_code import is_installed
 
 
 def load_file(source: Source, contents: Contents, *, strict: bool) -> Model:
@@ -37,89 +41,139 @@ def load_file(source: Source, contents: Contents, *, strict: bool) -> Model:
     if len(keys) < 2:
         keys = copy_keys(contents.weights)
         if not keys:
-            return _load_set(source, contents, strict=strict)
+            return _Loader(source, contents).load(strict=strict)
         if source.model not in (None, AUTO):  # The model may be the one that holds both copies.
             with suppress(SbnconvError):
-                return _load_set(source, contents, strict=True)
+                return _Loader(source, contents).load(strict=True)
     names = listing((key or "'' (the top of the file)" for key in keys), 20)
     unknown = Unknown("--key", keys[0], f"The file holds several sets of weights: {names}.")
     try:
-        model = _load_set(source, contents.part(keys[0]), strict=True)
-    except Question as question:
-        raise Question([unknown, *question.unknowns]) from None
+        model = _Loader(source, contents.part(keys[0])).load(strict=True)
     except SbnconvError as error:
-        raise Question([unknown]) from error
+        raise Question([unknown, *(error.unknowns if isinstance(error, Question) else ())]) from error
     model.unknowns.insert(0, unknown)
     return model
 
 
-def _load_set(source: Source, contents: Contents, *, strict: bool) -> Model:
-    record = read_record(contents)
-    library = library_of(contents, record)
-    is_whole = contents.weights.kind == "model"
-    found = None if is_whole and source.model is None else recognise(contents, contents.weights)
-    if is_whole and source.model in (None, AUTO) and not isinstance(found, Recognition):
-        _refuse_arguments(source)
-        module, _ = load_pickled(contents.weights.node, trust=source.trust)
-        return _described(Model(module, contents), library, Candidate(""))
-    weights = FileWeights(contents.weights, trust=source.trust)
-    fitter = Fitter(weights, record, source.model_args, source.trust, contents.checkpoint.may_be_incomplete)
-    chooser = Chooser(contents, found, fitter)
-    with torch.random.fork_rng(devices=[]):  # Constructors draw from the caller's generator, and may seed it.
-        if source.model is not None and source.model != AUTO:
-            fit = chooser.named(source.model)
-        else:
-            hub_config(contents)  # A config that is broken may have named another model.
-            recorded = None if contents.weights.prefix else library.fit(fitter)
-            fit = recorded or chooser.recognised(is_accepted=source.model == AUTO)
-            if recorded and fit.loading.wrapper and source.model is None:
-                fit.unknowns.insert(0, Unknown("--model", AUTO, wrapper_reason(fit.loading.wrapper)))
-    if fit.loading.mismatch and strict:
-        raise _refusal(fit, contents)
-    notes = list(fit.loading.notes)
-    if fit.loading.wrapper:
-        notes.append(Note("wrapper-left-out", f"{wrapper_reason(fit.loading.wrapper)} That is left out."))
-    arguments = {name: _as_json(value) for name, value in fit.candidate.arguments.items()}
-    architecture = Architecture(fit.candidate.spec, arguments, fit.alternatives)
-    model = Model(
-        fit.module,
-        contents,
-        architecture=None if fit.candidate.spec == CONFIG else architecture,
-        notes=notes,
-        unknowns=fit.unknowns,
-        mismatch=fit.loading.mismatch,
-        file_keys=fit.loading.file_keys,
-    )
-    return _described(model, library, fit.candidate)
+class _Loader:
+    """Loads the one set of weights in `contents`."""
 
+    def __init__(self, source: Source, contents: Contents) -> None:
+        self._source, self._contents = source, contents
+        self._record = read_record(contents)
+        self._library = library_of(contents, self._record)
 
-def _described(model: Model, library: Library, built_as: Candidate) -> Model:
-    model.config = library.input_config(model.module, built_as)
-    model.metadata = library.metadata(model.module)
-    model.prepare_for_onnx = partial(library.prepare_for_onnx, model.module)
-    return model
+    def load(self, *, strict: bool) -> Model:
+        with torch.random.fork_rng(
+            devices=[]
+        ):  # Constructors draw from the caller's generator, and may seed it.
+            model = self._choose()
+        if model.mismatch and strict:
+            raise self._refusal(model)
+        if model.wrapper:
+            model.notes.append(Note("wrapper-left-out", f"{wrapper_reason(model.wrapper)} That is left out."))
+        try:
+            model.config = self._library.input_config(model.module, model.built_as)
+        except SbnconvError as error:  # The input is then asked for.
+            model.notes.append(Note("unusable-processor", str(error)))
+        model.contents = self._contents
+        model.metadata = self._library.metadata(model.module)
+        model.prepare_for_onnx = partial(self._library.prepare_for_onnx, model.module)
+        return model
 
+    @cached_property
+    def _found(self) -> Recognition | Part | None:
+        return recognise(self._contents, self._contents.weights)
 
-def _refusal(fit: Fit, contents: Contents) -> SbnconvError:
-    """Give the way on for weights that do not fit: a question, a builder, or the mismatch's own remedy."""
-    if fit.suspects:
-        return Question(fit.suspects)
-    spec, mismatch = fit.candidate.spec, fit.loading.mismatch
-    if fit.candidate.library in ("torchvision", "timm") and not mismatch.cause:
-        question = nearest.question(contents, recognise(contents, contents.weights))
-        if isinstance(question, Question) and question.unknowns[0].template:
-            return question
-    return mismatch.error(f"the model in {CONFIG}" if spec == CONFIG else spec)
+    @cached_property
+    def _fitter(self) -> Fitter:
+        source, checkpoint = self._source, self._contents.checkpoint
+        weights = FileWeights(self._contents.weights, trust=source.trust)
+        return Fitter(weights, self._record, source.model_args, source.trust, checkpoint.may_be_incomplete)
+
+    def _choose(self) -> Model:
+        spec, weights = self._source.model, self._contents.weights
+        if spec is not None and spec != AUTO:
+            meant = resolve(spec, self._record)
+            if isinstance(meant, OwnCode):
+                return meant.choose(self._fitter, self._contents.path.name)
+            return self._first_to_fit(meant)
+        if weights.kind == "model":
+            try:
+                _refuse_arguments(self._source)
+                return Model(load_pickled(weights.node, trust=self._source.trust)[0])
+            except SbnconvError:
+                if spec is None or not isinstance(self._found, Recognition):
+                    raise
+        hub_config(self._contents)  # A config that is broken may have named another model.
+        if not weights.prefix and (model := self._library.fit(self._fitter)):
+            if model.wrapper and spec is None:
+                model.unknowns.insert(0, Unknown("--model", AUTO, wrapper_reason(model.wrapper)))
+            return model
+        return (
+            self._recognised(self._found)
+            if isinstance(self._found, Recognition)
+            else self._by_recorded_name()
+        )
+
+    def _recognised(self, found: Recognition) -> Model:
+        """Build the model that the keys propose. `--model auto` accepts it, unless a look-alike is common."""
+        twins = [each for each in found.variants[0] if is_installed(each.library)]
+        if not twins:
+            first = found.variants[0][0]
+            raise SbnconvError(f"it holds the weights of {first}. Run `pip install {first.library}`.")
+        model = self._fit(library_model(twins[0].library, twins[0].name, self._record))
+        if not (self._source.model == AUTO and found.is_decided):
+            model.unknowns[:0] = replace(found, variants=[twins, *found.variants[1:]]).unknowns
+        return model
+
+    def _by_recorded_name(self) -> Model:
+        """Build a model that the file names and the index lacks: a new one, or one without BatchNorm."""
+        for name in self._record.own_names:
+            for constructor in with_name(name.rpartition("/")[2].partition(".")[0], self._record):
+                model = self._fit(constructor)
+                if not (model.mismatch or model.wrapper):
+                    return model
+        raise nearest.question(self._contents, self._found)
+
+    def _first_to_fit(self, constructors: Sequence[Constructor]) -> Model:
+        """Take one of the libraries that have a name: the recognised one, or else the first that fits."""
+        order = self._found.alternatives_to("") if isinstance(self._found, Recognition) else []
+        models = []
+        for constructor in [
+            each for spec in order for each in constructors if each.spec == spec
+        ] or constructors:
+            models.append(self._fit(constructor))
+            if not models[-1].mismatch:
+                break
+        return min(models, key=lambda model: len(model.mismatch.keys))
+
+    def _fit(self, constructor: Constructor) -> Model:
+        found, spec = self._found, constructor.spec.partition(".")[0]  # without a tag of timm's
+        if not (isinstance(found, Recognition) and constructor.is_library):
+            return self._fitter.fit(self._fitter.start(constructor))
+        known = next((each for twins in found.variants for each in twins if each.spec == spec), None)
+        model = self._fitter.fit(self._fitter.start(constructor, known.arguments if known else None))
+        if known:
+            model.alternatives = found.alternatives_to(spec)
+        elif not model.mismatch.cause:
+            model.mismatch.cause = f"Their keys and shapes are those of {found.choices[0].flags}."
+        return model
+
+    def _refusal(self, model: Model) -> SbnconvError:
+        """Give the way on for weights that do not fit: a question, a builder, or a remedy."""
+        mismatch = model.mismatch
+        if mismatch.suspects:
+            return Question(mismatch.suspects)
+        if model.built_as.library in LIBRARIES and not mismatch.cause:
+            question = nearest.question(self._contents, self._found)
+            if isinstance(question, Question) and question.unknowns[0].template:
+                return question
+        name = model.built_as.spec or f"the model in {CONFIG}"
+        return SbnconvError(f"the weights do not fit {name}: {mismatch.summary}. {mismatch.remedy}")
 
 
 def _refuse_arguments(source: Source) -> None:
     if source.model_args:
         flags = option("--model-arg needs --model", "model_args= needs model=")
         raise SbnconvError(f"it holds a model that is built already, so {flags}.")
-
-
-def _as_json(value: object) -> Any:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError, RecursionError):
-        return repr(value)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sbnconv._errors import SbnconvError
 from sbnconv._model.recognition.keys import Shape
+from sbnconv._question import Unknown
 from sbnconv._text import count, join_path, listing
 
 FOLDED = (
@@ -17,7 +18,7 @@ class UnloadableWeights(SbnconvError):
     """The file's tensors cannot be read, or the model raised an error on being given them."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mismatch:
     """The keys that do not fit. It is false if there are none.
 
@@ -27,6 +28,7 @@ class Mismatch:
         misshapen: The file's shape and the model's, by the file's key.
         path: Where the weights are in the file.
         cause: Why they differ and what to do, if that is known.
+        suspects: The arguments that could be the cause.
     """
 
     missing: list[str] = field(default_factory=list)
@@ -34,6 +36,7 @@ class Mismatch:
     misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     path: str = ""
     cause: str = ""
+    suspects: list[Unknown] = field(default_factory=list)
 
     @classmethod
     def between(cls, saved: Mapping[str, Shape], own: Mapping[str, Shape | None]) -> "Mismatch":
@@ -69,9 +72,6 @@ class Mismatch:
     @property
     def remedy(self) -> str:
         return self.cause or "Check that this is the model that was trained, with the same arguments."
-
-    def error(self, model_name: str) -> SbnconvError:
-        return SbnconvError(f"the weights do not fit {model_name}: {self.summary}. {self.remedy}")
 
 
 def extra_prefix(longer: Collection[str], shorter: Collection[str]) -> str | None:

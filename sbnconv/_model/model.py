@@ -1,5 +1,6 @@
 """`Model`: a live model, loaded once, with what was learnt while loading it. Loading runs no data."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from sbnconv._checkpoint import count_devices, read_array
 from sbnconv._errors import naming
 from sbnconv._layers import Contents, Layer, find_layers, prefix_remover, unwrap
 from sbnconv._model.mismatch import Mismatch
+from sbnconv._model.recognition import Candidate
 from sbnconv._question import Unknown
 from sbnconv._report import Architecture, FileReport, Note, Report
 from sbnconv._source import InputConfig, Source, as_call
@@ -29,12 +31,14 @@ class Model:
         module: An nn.Module without its wrappers, a ScriptModule or an ExportedProgram.
         contents: The file that it came from, under the key that was taken. None for a live model.
         example: A Python caller's example inputs.
-        architecture: How it was built, unless the file or transformers did that.
+        built_as: How it was built. Its spec is empty if the file or transformers did that.
+        alternatives: Other models with the same keys and shapes.
         config: What its config, or its library, says about its input.
         notes: Remarks for the report.
         unknowns: What was only proposed. A job that writes anything must ask for these first.
         mismatch: The keys that did not fit. Unless there are none, the model must not be run.
         file_keys: If it was built, each tensor's key in the file, by the model's key.
+        wrapper: The path under which the file holds it, in a module that was left out. Usually "".
         metadata: What its library's own tools expect to find in an ONNX file.
         prepare_for_onnx: Makes the module return what those tools expect.
     """
@@ -42,14 +46,21 @@ class Model:
     module: Any
     contents: Contents | None = None
     example: object = None
-    architecture: Architecture | None = None
+    built_as: Candidate = field(default_factory=lambda: Candidate(""))
+    alternatives: list[str] = field(default_factory=list)
     config: InputConfig = field(default_factory=InputConfig)
     notes: list[Note] = field(default_factory=list)
     unknowns: list[Unknown] = field(default_factory=list)
     mismatch: Mismatch = field(default_factory=Mismatch)
     file_keys: Mapping[str, str] = field(default_factory=dict)
+    wrapper: str = ""
     metadata: Mapping[str, str] = field(default_factory=dict)
     prepare_for_onnx: Callable[[], None] = lambda: None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        arguments = {name: _as_json(value) for name, value in self.built_as.arguments.items()}
+        return Architecture(self.built_as.spec, arguments, self.alternatives) if self.built_as.spec else None
 
     @cached_property
     def runner(self) -> "TorchRunner":
@@ -129,6 +140,13 @@ def open_model(source: Source, contents: Contents | None = None, *, strict: bool
     model = load_model(source, contents, strict=strict)
     with model.runner.opened():
         yield model
+
+
+def _as_json(value: object) -> object:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)
 
 
 def _bare_names(layers: list[Layer]) -> dict[Layer, list[str]]:

@@ -6,7 +6,7 @@ Only numbers are varied. A flag or a string can make a constructor do anything, 
 import logging
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,6 @@ from sbnconv._model.constructor import REQUIRED, Arguments, BuildFailed, Constru
 from sbnconv._model.mismatch import Mismatch
 from sbnconv._model.recognition.keys import Shape
 from sbnconv._model.weights import FileWeights, shapes_in
-from sbnconv._question import Question, Unknown
 
 logger = logging.getLogger(__name__)
 
@@ -133,16 +132,19 @@ class Solver:
         module: The first model, if no argument was lacking for it.
         first: Its shapes, with placeholders for what was lacking. None if it could not be built.
         failure: Why it could not.
+        rivals: Numbers that `solve` found to explain the same shapes, each with the value that does.
     """
 
     def __init__(
         self, constructor: Constructor, weights: FileWeights, given: Arguments, pinned: Collection[str]
     ) -> None:
-        self.constructor, self.given, self.pinned = constructor, given, pinned
+        self.constructor, self.given, self._pinned = constructor, given, pinned
         self.defaults = constructor.defaults
         self._weights = weights
-        self._placeholders = {name: _placeholder(name, _FIRST_GUESS) for name in constructor.required(given)}
-        self._affected: dict[str, set[Axis]] = defaultdict(set)
+        self.required = [k for k, value in self.defaults.items() if value is REQUIRED and k not in given]
+        self.rivals: dict[str, object] = {}
+        self._placeholders = {name: _placeholder(name, _FIRST_GUESS) for name in self.required}
+        self._affected: dict[str, set[Axis]] = {}
         self.module: torch.nn.Module | None = None
         self.first: Trial | None = None
         self.failure: BuildFailed | None = None
@@ -156,10 +158,6 @@ class Solver:
         self.kind = type(module)
         self.defaults = constructor.defaults_for(module)
         self.first = self._trial(arguments, module)
-
-    @property
-    def has_the_keys(self) -> bool:
-        return self.first is not None and not self.first.distance[0]
 
     @cached_property
     def hidden(self) -> list[str]:
@@ -190,9 +188,7 @@ class Solver:
         arguments = {
             name: int(value) if isinstance(value, _Number) else value
             for name, value in best.arguments.items()
-            if name in self.pinned
-            or name in self.given
-            or not is_same(value, self.defaults.get(name, REQUIRED))
+            if name in self.given or not is_same(value, self.defaults.get(name, REQUIRED))
         }
         return Trial(arguments, best.shapes, best.wanted)
 
@@ -210,7 +206,7 @@ class Solver:
             # A zero may be a flag that is off.
             is_number = type(value) in (int, float) and value != 0
             is_unset = (value is None or type(value) is int) and _is_usual(name)
-            is_free = name not in self.pinned and name not in self.hidden and not ENVIRONMENT.search(name)
+            is_free = name not in self._pinned and name not in self.hidden and not ENVIRONMENT.search(name)
             if is_free and (is_number or is_unset or name in self._placeholders):
                 names.append(name)
         return sorted(names, key=lambda name: not _is_usual(name))
@@ -233,11 +229,7 @@ class Solver:
             name: trial.arguments[name] for name, trial in better.items() if trial.shapes == best.shapes
         }
         if len(rivals) > 1:
-            choices = " or ".join(f"{name}={value}" for name, value in rivals.items())
-            reason = (
-                f"The shapes fit {self.constructor.spec} with {choices}, which may compute different things."
-            )
-            raise Question(Unknown(f"--model-arg {name}", None, reason) for name in rivals)
+            self.rivals |= rivals
         return best
 
     def _proposals(self, current: Trial, name: str) -> Iterator[object]:

@@ -6,7 +6,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import ROLES, attributes, children, class_name, find_modules, renamed_keys
 from sbnconv._log import quiet
 from sbnconv._model.mismatch import FOLDED, Mismatch, UnloadableWeights, extra_prefix
+from sbnconv._model.model import Model
 from sbnconv._model.pickled import materialise, trust_option
 from sbnconv._model.recognition.keys import (
     Shape,
@@ -40,23 +41,6 @@ Versions = dict[str, dict[str, object]]
 _REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
 # What scripts change in torch's layers after building them, and no tensor shows.
 _LAYER_SETTINGS = ("eps", "stride", "padding", "dilation", "ceil_mode", "negative_slope", "padding_mode")
-
-
-@dataclass(frozen=True)
-class Loading:
-    """What came of giving the weights to one model.
-
-    Attributes:
-        mismatch: What did not fit. Unless that is nothing, the model must not be run.
-        notes: A remark for each difference that does not stop the load.
-        file_keys: The key in the file of each tensor, by the model's key.
-        wrapper: The path under which the file holds the model, beyond DDP's and its kin's. Usually "".
-    """
-
-    mismatch: Mismatch
-    notes: list[Note]
-    file_keys: dict[str, str]
-    wrapper: str
 
 
 class FileWeights:
@@ -89,7 +73,7 @@ class FileWeights:
         names, _ = self._names(own_keys)
         return {name: self._tensors[key].shape for name, key in names.items() if not is_batch_counter(name)}
 
-    def load_into(self, model: torch.nn.Module) -> Loading:
+    def load_into(self, model: torch.nn.Module) -> Model:
         """Load what fits through the model's own `load_state_dict`, so that it migrates old keys."""
         own = model.state_dict(keep_vars=True)
         own_keys = {bare: key for key, bare in renamed_keys(own, unwrapper(own)).items()}
@@ -123,7 +107,7 @@ class FileWeights:
             )
         elif self._set.kind == "model":
             notes += self._follow_saved_layers(model, prefix)
-        return Loading(mismatch, notes, file_keys, prefix[:-1])
+        return Model(model, notes=notes, mismatch=mismatch, file_keys=file_keys, wrapper=prefix[:-1])
 
     @cached_property
     def values(self) -> dict[str, torch.Tensor]:

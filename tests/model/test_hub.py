@@ -63,7 +63,7 @@ class TestTimm:
 
     def test_nor_of_a_wrapper_around_its_model(self, tmp_path):
         model = library_model(SMALL)
-        timm_folder(tmp_path, model)
+        timm_folder(tmp_path, model, pretrained_cfg={})
         safetensors.torch.save_file(prefixed("net.", model.state_dict()), tmp_path / "model.safetensors")
         assert [each.option for each in load_model(Source(tmp_path)).unknowns] == ["--model"]
 
@@ -136,6 +136,15 @@ class TestTransformers:
         if is_scaling:
             scaled = (np.asarray(PHOTO) / 255 - config.normalization.mean) / config.normalization.std
             np.testing.assert_allclose(config.processor(PHOTO, False), scaled.transpose(2, 0, 1), atol=1e-3)
+
+    def test_a_broken_processor_leaves_the_input_unknown(self, tmp_path, model):
+        model.save_pretrained(tmp_path)
+        (tmp_path / "preprocessor_config.json").write_text("{")
+        result = opened(tmp_path)
+        assert ([note.code for note in result.notes], result.config.is_saved) == (
+            ["unusable-processor"],
+            False,
+        )
 
     @pytest.mark.parametrize("name", ["TimmWrapperForImageClassification", "TimmWrapperModel"])
     def test_timm_wrapper(self, tmp_path, transformers, name):

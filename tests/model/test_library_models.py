@@ -99,9 +99,14 @@ class TestKnownOrAsked:
         others = ["timm:resnet18", "timm:resnetblur18"]
         assert (result.architecture, result.notes) == (Architecture("torchvision:resnet18", {}, others), [])
 
-    def test_auto_takes_a_whole_model_that_is_no_library_s_as_it_is(self, tmp_path):
-        model = load(SAMPLES / "shapes.pt")
+    def test_auto_takes_a_whole_model_as_it_is(self, tmp_path):
+        model = nn.Sequential(nn.Tanh(), library_model(SMALL))
         assert_computes_the_same(loaded(tmp_path, model, "auto").module, model)
+
+    def test_auto_takes_only_the_tensors_of_one_that_is_not_trusted(self, tmp_path):
+        model = library_model(SMALL)
+        model.log = print
+        assert not hasattr(loaded(tmp_path, model, "auto").module, "log")
 
     def test_an_averaged_and_pruned_model_is_recognised(self, tmp_path):
         averaged = torch.optim.swa_utils.AveragedModel(library_model(SMALL))

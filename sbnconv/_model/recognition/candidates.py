@@ -192,8 +192,9 @@ def _as_recorded(found: Recognition, record: Record) -> Recognition:
         return not spelling, is_timms and candidate.library != "timm"
 
     variants = [sorted(named[0], key=precedence), *(each for each in found.variants if each is not named[0])]
-    is_wrapped = found.wrapper not in ("", record.config.get("model_type") == "timm_wrapper" and "timm_model")
-    return Recognition(variants, True, found.wrapper, is_named=names is record.own_names and not is_wrapped)
+    return Recognition(
+        variants, True, found.wrapper, is_named=names is record.own_names and not found.wrapper
+    )
 
 
 def _variants(match: Match) -> list[list[Candidate]]:
