@@ -162,7 +162,7 @@ class Fitter:
         values = {**solver.defaults, **solver.given}
         unset = [name for name, value in values.items() if value is None and not ENVIRONMENT.search(name)]
         if unset and "NoneType" in str(solver.failure) and not solver.constructor.is_library:
-            return Question(self._lacking(solver, unset, "It fails without it."))
+            return Question(self._lacking(solver, unset, "Its default, None, fails."))
         flag = option("--model-arg NAME=VALUE", "model_args=")
         return SbnconvError(f"{solver.failure} Arguments go in as {flag}.")
 

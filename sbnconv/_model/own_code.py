@@ -60,9 +60,7 @@ class OwnCode:
             name = solver.constructor.name
             lacking = result.mismatch.suspects if isinstance(result, Model) else result.unknowns
             # A function that needs no arguments itself passes whatever the class lacks.
-            functions = {
-                k: v for k, v in self._functions(name).items() if len(v.args.args) == len(v.args.defaults)
-            }
+            functions = {k: node for k, node in self._functions(name).items() if _needs_nothing(node)}
             if not (lacking and functions):
                 if isinstance(result, Question):
                     raise result
@@ -104,7 +102,7 @@ class OwnCode:
         return [solver for depth, _, solver in ranked if depth == ranked[0][0]]
 
     def _one_of(self, results: dict[Solver, Model | Question], recorded: list[str]) -> Model:
-        """Choose among classes that fit. Unless one alone does, and plainly so, that is a proposal."""
+        """Choose among classes that fit. Unless one alone does, and plainly so, the choice stays open."""
         fits = {
             solver: each for solver, each in results.items() if isinstance(each, Model) and not each.mismatch
         }
@@ -117,38 +115,50 @@ class OwnCode:
         model.alternatives = [
             each.constructor.spec for each in named or (*fits, *lacking) if each is not solver
         ]
-        doubts = []
-        if model.alternatives:
-            doubts.append(f"The weights also fit {listing(model.alternatives, 8)}.")
+        spec = model.built_as.spec
+        doubts = [f"The weights fit {listing([spec, *model.alternatives], 8)}."] if model.alternatives else []
         if others := self._other_builds(solver, model):
-            doubts.append(f"{self._source} also builds it as {listing(others)}, which weights do not show.")
+            doubts.append(
+                f"{self._source} also builds {spec} as {listing(others)}, which weights do not show."
+            )
+        proposal = None if doubts else spec
         if model.wrapper:
             doubts.append(wrapper_reason(model.wrapper))
         if doubts:
             reason = " ".join(doubts) + self._offer(self._functions(model.built_as.name))
-            model.unknowns.insert(0, Unknown("--model", model.built_as.spec, reason))
+            model.unknowns.insert(0, Unknown("--model", proposal, reason))
         return model
 
     def _other_builds(self, solver: Solver, model: Model) -> list[str]:
-        """Quote the places where the file builds this class in a way that its weights would not show."""
+        """Quote what else `--model` could name that builds this class in a way that weights would not show.
+
+        An argument that the rest of the file passes is added to the model's unknowns instead.
+        """
         constructor, arguments = solver.constructor, model.built_as.arguments
         instances = {name: value for name, value in self._members.items() if type(value) is constructor.call}
         found = [
             name for name, each in instances.items() if not arguments and repr(each) != repr(model.module)
         ]
-        builders = self._functions(constructor.name).values()
+        builders = [node for node in self._functions(constructor.name).values() if _needs_nothing(node)]
         for scope in _tree_of(self._module).body:
             for call in () if isinstance(scope, ast.ClassDef) else ast.walk(scope):
-                if isinstance(call, ast.Call) and ast.unparse(call.func) == constructor.name:
-                    passed = dict(zip(constructor.defaults, call.args, strict=False))
-                    passed |= {each.arg: each.value for each in call.keywords if each.arg}
-                    differs = any(
-                        not (_is_literally(node, constructor.defaults.get(name)) or solver.shows(name))
-                        for name, node in passed.items()
-                        if name not in arguments and not ENVIRONMENT.search(name)
-                    )
-                    if differs or (scope in builders and _replaces_layers(scope)):
-                        found.append(f"{ast.unparse(call)[:80]} in line {call.lineno}")
+                if not (isinstance(call, ast.Call) and ast.unparse(call.func) == constructor.name):
+                    continue
+                passed = dict(zip(constructor.defaults, call.args, strict=False))
+                passed |= {each.arg: each.value for each in call.keywords if each.arg}
+                settled = {*arguments, *(each.option.partition(" ")[2] for each in model.unknowns)}
+                unseen = [
+                    name
+                    for name, node in passed.items()
+                    if not (name in settled or ENVIRONMENT.search(name))
+                    and not (_is_literally(node, constructor.defaults.get(name)) or solver.shows(name))
+                ]
+                quote = f"{ast.unparse(call)[:80]} in line {call.lineno}"
+                if scope not in builders:
+                    reason = f"{self._source} builds {quote}, which weights do not show."
+                    model.unknowns += (Unknown(f"--model-arg {name}", None, reason) for name in unseen)
+                elif unseen or _replaces_layers(scope):
+                    found.append(quote)
         return found
 
     def _functions(self, *built: str) -> dict[str, ast.FunctionDef]:
@@ -220,6 +230,10 @@ def _returned(function: ast.FunctionDef) -> set[str]:
     values += [n.value for n in nodes if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) in variables]
     calls = (node for value in values for node in ast.walk(value) if isinstance(node, ast.Call))
     return {word for call in calls for word in re.findall(r"\w+", ast.unparse(call.func))}
+
+
+def _needs_nothing(function: ast.FunctionDef) -> bool:
+    return len(function.args.args) == len(function.args.defaults)
 
 
 def _replaces_layers(function: ast.AST) -> bool:

@@ -169,14 +169,18 @@ class TestFindingTheConstructor:
             "def soft():\n    return Net(act='ELU')",
             "def soft(act=nn.ELU):\n    return Net(act=act)",
             "def soft():\n    net = Net()\n    net.body[0][2] = nn.ELU()\n    return net",
-            "if __name__ == '__main__':\n    net = Net(3, 10, 8, 2, 'ELU')",
             "net = Net()\nnet.body[0][2] = nn.ELU()",
             "class Scaled(Net):\n    def forward(self, x):\n        return super().forward(x / 255)",
             "class Strided(Net):\n    def __init__(self, stride):\n        super().__init__()",
         ],
     )
-    def test_another_way_to_build_it_makes_it_a_proposal(self, tmp_path, code, other):
-        assert asked(tmp_path, code(NET, other).Net().state_dict(), "net.py") == {"--model": "net.py:Net"}
+    def test_another_way_to_build_it_leaves_the_choice_open(self, tmp_path, code, other):
+        assert asked(tmp_path, code(NET, other).Net().state_dict(), "net.py") == {"--model": None}
+
+    def test_an_argument_that_the_script_passes_is_asked_for(self, tmp_path, code):
+        state = code(NET, "if __name__ == '__main__':\n    net = Net(3, 10, 8, 2, 'ELU')").Net().state_dict()
+        assert asked(tmp_path, state, "net.py") == {"--model-arg act": None}
+        assert asked(tmp_path, state, "net.py", model_args={"act": "ReLU"}) == {}
 
     def test_a_way_that_the_shapes_rule_out_does_not(self, tmp_path, code):
         own = code(NET, "def wide(kinds=10):\n    return Net(kinds=kinds, width=16, act='ReLU')")
