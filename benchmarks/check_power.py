@@ -22,12 +22,14 @@ import torch
 from benchmarks.export_common import silence
 from benchmarks.power_faults import FoldFault, fold_fault, nodes, plant_tracing_fault
 from benchmarks.power_models import SUBJECTS, Subject
-from sbnconv._data import Examples, placeholder
 from sbnconv._errors import CannotRun
 from sbnconv._fold import fold_model, folding
 from sbnconv._fold.affine import Affine
-from sbnconv._run import Arguments, TorchRunner
-from sbnconv._verify import OnnxRunner, OutputCheck, make_cases
+from sbnconv._inputs import open_inputs
+from sbnconv._runtime.onnx_runner import OnnxRunner
+from sbnconv._runtime.torch_runner import TorchRunner
+from sbnconv._source import InputSpec, Source
+from sbnconv._verify import OutputCheck, make_cases
 
 # The range of the faults' relative sizes.
 SIZES = {torch.float32: (1e-5, 1e-1), torch.float16: (1e-2, 0.5)}
@@ -43,24 +45,27 @@ class Bench:
         self.subject, self.folder = subject, folder
         model = copy.deepcopy(subject.model).to(dtype)
         real = [x.to(dtype) if x.is_floating_point() else x for x in subject.real]
-        self.samples = [[x[row : row + 1].numpy() for x in real] for row in range(len(real[0]))]
-        self.original = runner(model, self.samples[0])
-        self.names = self.original.arguments.names
-        # An open batch gives the check more samples, so the fixed one is the harder test.
-        examples = Examples([placeholder(x.shape, x.dtype) for x in self.samples[0]], names=self.names)
-        self.cases = make_cases(self.original, examples)
+        self.original = TorchRunner(model, is_owned=True)
+        # A dynamic batch gives the check more samples, so the fixed one is the harder test.
+        flags = [InputSpec((1, *x.shape[1:]), dtype=x.numpy().dtype.name) for x in real]
+        inputs = open_inputs(Source(model, inputs=tuple(flags)), self.original)
+        names = inputs.signature.names
+        rows = zip(*(x.split(1) for x in real), strict=True)
+        self.samples = [{name: x.numpy() for name, x in zip(names, row, strict=True)} for row in rows]
+        self.cases = make_cases(self.original, inputs)
         with silence():
-            arguments = tuple(map(torch.from_numpy, self.samples[0]))
-            options = {"input_names": self.names, "dynamo": False, "do_constant_folding": False}
+            arguments = tuple(x[:1] for x in real)
+            options = {"input_names": names, "dynamo": False, "do_constant_folding": False}
             torch.onnx.export(model, arguments, folder / "traced.onnx", opset_version=17, **options)
         self.traced = ir.load(folder / "traced.onnx")
         ir.passes.common.ShapeInferencePass()(self.traced)
 
         self.sound = self.real_outputs(self.traced)
-        doubles = [[x.astype(float) if x.dtype.kind == "f" else x for x in each] for each in self.samples]
-        exact = runner(model.double(), doubles[0]).run(doubles)
-        model.to(dtype)
-        errors = differences(self.sound, [subject.parts(outputs) for outputs in exact])
+        exact = TorchRunner(copy.deepcopy(model).double(), is_owned=True)
+        doubles = [
+            {n: x.astype(float) if x.dtype.kind == "f" else x for n, x in s.items()} for s in self.samples
+        ]
+        errors = differences(self.sound, self.parts(exact, doubles))
         # A row that appears or goes is an infinite error. Rounding does that to a few samples.
         self.limits = BEYOND_ROUNDING * np.where(np.isfinite(errors), errors, 0).max(0)
         self.limits = np.maximum(self.limits, [BEYOND_ROUNDING * last_place(part) for part in self.sound[0]])
@@ -68,10 +73,13 @@ class Bench:
 
     def saved(self, model: ir.Model, name: str) -> OnnxRunner:
         ir.save(model, self.folder / name)
-        return OnnxRunner(self.folder / name, self.names)
+        return OnnxRunner(self.folder / name)
 
     def real_outputs(self, model: ir.Model) -> list[list[np.ndarray]]:
-        return [self.subject.parts(outputs) for outputs in self.saved(model, "real.onnx").run(self.samples)]
+        return self.parts(self.saved(model, "real.onnx"), self.samples)
+
+    def parts(self, runner, samples) -> list[list[np.ndarray]]:
+        return [self.subject.parts(list(runner.run(sample).values())) for sample in samples]
 
     def samples_beyond_limits(self, errors: np.ndarray) -> int:
         return int((~(errors <= self.limits)).any(1).sum())
@@ -104,15 +112,11 @@ class Bench:
         if verdict.problem:
             return "caught"
         # One unchecked output does not excuse a fault that shows in another.
-        return "unchecked" if verdict.verification.unchecked == self.original.output_names else "missed"
-
-
-def runner(model: torch.nn.Module, arrays: list[np.ndarray]) -> TorchRunner:
-    return TorchRunner(model, Arguments.of(model, (tuple(map(torch.from_numpy, arrays)), {})))
+        return "unchecked" if verdict.verification.unchecked == list(self.cases[0].expected) else "missed"
 
 
 def differences(samples, others) -> np.ndarray:
-    """By sample and part: the largest difference, or for whole numbers how many differ."""
+    """By sample and part: the largest difference, or for integers how many differ."""
     return np.array([list(map(difference, *pair)) for pair in zip(samples, others, strict=True)])
 
 

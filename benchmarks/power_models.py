@@ -211,13 +211,13 @@ def on_sequences(kind):
     return build
 
 
-def resnet18(samples, steps):
+def pretrained_resnet50(samples, steps):
     import timm
 
     corners = np.random.randint(200, size=(min(samples, 4), 2))
     crops = [PHOTOGRAPHS[i % 2, :, y : y + 224, x : x + 224] for i, (y, x) in enumerate(corners)]
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    return Subject(model, ((torch.from_numpy(np.stack(crops)) - 0.45) / 0.225,), cost=4)
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    return Subject(model, ((torch.from_numpy(np.stack(crops)) - 0.45) / 0.225,), cost=2)
 
 
 SUBJECTS = {
@@ -228,5 +228,5 @@ SUBJECTS = {
     "segmenter with argmax": on_scenes(LabelSegmenter),
     "frames with lengths": on_sequences(Frames),
     "tokens with a mask": on_sequences(Tokens),
-    "pretrained ResNet-18": resnet18,
+    "pretrained ResNet-50": pretrained_resnet50,
 }

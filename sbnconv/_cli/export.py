@@ -72,28 +72,18 @@ def command(
     """
 
     def job(source: Source) -> Report:
-        from sbnconv._data import DataOptions
-        from sbnconv._export import (
-            ExportOptions,
-            VerificationFailed,
-            export_file,
-            parse_outputs,
-            parse_precision,
-        )
-        from sbnconv._source import parse_inputs
+        from sbnconv._export import ExportOptions, export_file, parse_outputs, parse_precision
+        from sbnconv._verify import VerificationFailed
 
         choices = ExportOptions(
-            inputs=parse_inputs(inputs),
-            data=DataOptions.of(data, normalize),
             static=static,
             opset=opset,
             precision=parse_precision(precision),
             outputs=parse_outputs(outputs),
             fold=not no_fold,
-            force=force,
         )
         try:
-            return export_file(source, output, options.load_options(model, model_args, key, trust), choices)
+            return export_file(source, output, choices, force=force)
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{path}: {failure}")
 

@@ -18,7 +18,7 @@ _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
 
 _VERBS = {"convert": "converted", "export": "folded", "recalibrate": "recalibrated"}
 # The codes of notes that tell of nothing assumed, lost or failed. A default run only names them.
-_MERELY_TRUE = frozenset({"layers-from-keys", "wrapper-converted"})
+_MERELY_TRUE = frozenset({"layers-from-keys", "other-exporter", "exact-sigmoid", "wrapper-converted"})
 _MAX_PROSE = 480
 
 Span = str | tuple[str, str]

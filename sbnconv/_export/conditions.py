@@ -14,7 +14,7 @@ from types import CodeType
 import torch
 from torch.export import ExportedProgram
 
-from sbnconv._data import BATCH, Examples, Sizes
+from sbnconv._inputs import BATCH, Signature, Sizes
 from sbnconv._torch_compat import recorded_conditions, size_symbol
 
 # Beyond these, a bound comes from the limits of torch's kernels rather than from the model's code.
@@ -29,7 +29,7 @@ _SYMBOL = re.compile(r"\b[su]\d+\b")
 
 @dataclass(frozen=True)
 class Condition:
-    """`source` is a Python expression in torch's symbols, and `axes` gives the open axis behind each."""
+    """`source` is a Python expression in torch's symbols, and `axes` gives the dynamic axis behind each."""
 
     source: str
     axes: Mapping[str, str]
@@ -50,25 +50,27 @@ class Condition:
 
 
 def program_inputs(program: ExportedProgram) -> list[torch.Tensor]:
-    """Stand-ins for its inputs, whose open sizes are symbols."""
+    """Give stand-ins for its inputs, whose dynamic sizes are symbols."""
     nodes = program.graph.find_nodes(op="placeholder")
     values = (node.meta.get("val") for node in nodes if node.name in program.graph_signature.user_inputs)
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def closed_axes(program: ExportedProgram, examples: Examples) -> list[str]:
-    """The axes that are open in `examples`, but of which the code made a constant."""
+def fixed_axes(program: ExportedProgram, signature: Signature) -> list[str]:
+    """List the axes that are dynamic in `signature`, but of which the code made a constant."""
     ranges = program.range_constraints.items()
     pinned = {str(symbol) for symbol, bounds in ranges if bounds.lower == bounds.upper}
-    closed = (
-        name for name, size in _open_sizes(program, examples) if set(_SYMBOL.findall(str(size))) <= pinned
+    fixed = (
+        name for name, size in _dynamic_sizes(program, signature) if set(_SYMBOL.findall(str(size))) <= pinned
     )
-    return list(dict.fromkeys(closed))
+    return list(dict.fromkeys(fixed))
 
 
-def conditions_of(program: ExportedProgram, examples: Examples) -> list[Condition]:
-    """What a program that was just captured from `examples` assumes of their open axes."""
-    sizes = [(name, size) for name, size in _open_sizes(program, examples) if isinstance(size, torch.SymInt)]
+def conditions_of(program: ExportedProgram, signature: Signature) -> list[Condition]:
+    """List what a program that was just captured assumes of the dynamic axes."""
+    sizes = [
+        (name, size) for name, size in _dynamic_sizes(program, signature) if isinstance(size, torch.SymInt)
+    ]
     if not sizes:
         return []
     axes = {size_symbol(size): name for name, size in sizes}
@@ -87,15 +89,15 @@ def conditions_of(program: ExportedProgram, examples: Examples) -> list[Conditio
 
 
 def sizes_that_fail(
-    conditions: Sequence[Condition], examples: Examples, start: Sizes
+    conditions: Sequence[Condition], signature: Signature, start: Sizes
 ) -> Iterator[tuple[Condition, list[Sizes]]]:
-    """For each condition that can fail, the sizes at which it does, the best to test first.
+    """Give each condition that can fail, with the sizes at which it does, the best to test first.
 
     Those fail few other conditions, as a model refuses most of what fails one, and are near `start`.
     """
     failing: list[list[Sizes]] = [[] for _ in conditions]
     fewest = [len(conditions)] * len(conditions)
-    for sizes in _candidates(conditions, examples, start):
+    for sizes in _candidates(conditions, signature, start):
         failed = [index for index, condition in enumerate(conditions) if not condition.holds(sizes)]
         for index in failed:
             if len(failed) < fewest[index]:
@@ -107,17 +109,19 @@ def sizes_that_fail(
             yield condition, sorted(found, key=lambda sizes: _distance(sizes, start))
 
 
-def element_count(examples: Examples, sizes: Sizes) -> int:
-    return sum(math.prod(shape) for shape in examples.shapes_at(sizes))
+def element_count(signature: Signature, sizes: Sizes) -> int:
+    return sum(math.prod(shape) for shape in signature.shapes_at(sizes).values())
 
 
-def _open_sizes(program: ExportedProgram, examples: Examples) -> Iterator[tuple[str, int | torch.SymInt]]:
-    for tensor, axes in zip(program_inputs(program), examples.axes, strict=True):
+def _dynamic_sizes(
+    program: ExportedProgram, signature: Signature
+) -> Iterator[tuple[str, int | torch.SymInt]]:
+    for tensor, axes in zip(program_inputs(program), signature.axes.values(), strict=True):
         for axis, name in axes.items():
             yield name, tensor.shape[axis]
 
 
-def _candidates(conditions: Sequence[Condition], examples: Examples, start: Sizes) -> Iterator[Sizes]:
+def _candidates(conditions: Sequence[Condition], signature: Signature, start: Sizes) -> Iterator[Sizes]:
     """Each axis on its own, then all but the batch together."""
     if not conditions:
         return
@@ -135,7 +139,7 @@ def _candidates(conditions: Sequence[Condition], examples: Examples, start: Size
     for names in groups:
         for value in sorted(value for value in values if value > 0):
             sizes = start | dict.fromkeys(names, value)
-            if sizes.get(BATCH, 1) >= AMPLE_BATCH or element_count(examples, sizes) > _AMPLE_ELEMENTS:
+            if sizes.get(BATCH, 1) >= AMPLE_BATCH or element_count(signature, sizes) > _AMPLE_ELEMENTS:
                 break
             yield sizes
 

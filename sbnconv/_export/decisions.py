@@ -19,14 +19,23 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sbnconv._data import Arrays
-from sbnconv._run import SourceLine, TorchRunner, users_line
+from sbnconv._export.original import Original
+from sbnconv._export.trace import tracing
+from sbnconv._runtime import Batch
+from sbnconv._runtime.user_traceback import SourceLine, users_line
 from sbnconv._torch_compat import base_of, run_under_tracer, traced_value
 
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__index__", "__float__")
 # As in torchvision's `if boxes.numel() > 4000 and not torchvision._is_tracing():`.
 _UNLESS_TRACING = re.compile(r"not [\w.]*(is_tracing|is_in_onnx_export)\(\)")
+_REPORTS = re.compile(r"print|(.*\.)?(warn|warning|warning_once|debug|info|error)")
+# torchvision writes its two-stage detectors for this tracer. The first of these functions reads a number that
+# it then does not use, and the second skips a reshape only where there is no box at all.
+_REVIEWED = {
+    ("torchvision.ops.poolers", "_multiscale_roi_align"),
+    ("torchvision.models.detection._utils", "decode"),
+}
 _IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|truediv|or|and)__|[a-z]\w*[a-z]_")
 _SIZE_OPERATORS = ("aten::size", "aten::numel", "aten::_shape_as_tensor")
 # The shape of their result, or of whatever is made with it, depends on the values that they are given.
@@ -64,15 +73,16 @@ class Decision:
         return f"{what} depends on {cause}, at {self.line}" if self.line else f"{what} depends on {cause}"
 
 
-def record_decisions(original: TorchRunner, inputs: Arrays) -> list[Decision]:
-    """Every read that depends on these inputs, in order. Checks that can only raise are left out."""
-    recorder = _Recorder(original)
-    run_under_tracer(recorder, tuple(map(torch.tensor, inputs)))
+def record_decisions(original: Original, batch: Batch) -> list[Decision]:
+    """List the reads that depend on `batch` and could change the result, in order. Raises `CannotTrace`."""
+    recorder = _Recorder(original, list(batch))
+    with tracing(original):
+        run_under_tracer(recorder, tuple(map(torch.tensor, batch.values())))
     return recorder.decisions
 
 
 def first_difference(first: Sequence[Decision], second: Sequence[Decision]) -> Decision | None:
-    """The first read of sizes that is not the same in both runs."""
+    """Find the first read of sizes that is not the same in both runs."""
     one, other = ([each for each in run if not each.depends_on_data] for run in (first, second))
     for mine, theirs in zip(one, other, strict=False):
         if mine != theirs:
@@ -82,14 +92,14 @@ def first_difference(first: Sequence[Decision], second: Sequence[Decision]) -> D
 
 
 class _Recorder(torch.nn.Module):
-    def __init__(self, original: TorchRunner) -> None:
+    def __init__(self, original: Original, names: list[str]) -> None:
         super().__init__()
         self.model = original.module  # The tracer must know its parameters.
-        self.arguments = original.arguments
+        self.call_with, self.names = original.call_with, names
         self.decisions: list[Decision] = []
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = self.arguments.call_with_tensors(iter(tensors))
+        args, kwargs = self.call_with(dict(zip(self.names, tensors, strict=True)))
         with _Reads(tensors, self.decisions):
             self.model(*args, **kwargs)
         return tensors
@@ -109,11 +119,8 @@ class _Reads(TorchFunctionMode):
     ) -> object:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        # The traced graph shows neither a write through a view nor what `.data` came from.
         if _IN_PLACE.fullmatch(name) and args and isinstance(args[0], torch.Tensor):
-            self._inherit([args[0], base_of(args[0])], args)
-        elif name == "__get__" and getattr(func, "__self__", None) is torch.Tensor.data:
-            self._inherit([result], args)
+            self._inherit([args[0], base_of(args[0])], args)  # The graph shows no write through a view.
         if name == "__len__" and isinstance(args[0], torch.Tensor):
             self._record(self._origin_of([args[0].size(0)]), str(result))
         elif name in _BRANCHES or name in _NUMBERS:
@@ -130,13 +137,13 @@ class _Reads(TorchFunctionMode):
         if origin == Origin():
             return
         frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_filename == __file__:
+        while frame is not None and frame.f_code.co_name in ("_record", "__torch_function__"):
             frame = frame.f_back
-        if frame is None or not _is_harmless(frame):
+        if frame is None or not _is_harmless(frame, answer):
             self._decisions.append(Decision(users_line(frame), origin, answer))
 
     def _origin_of(self, args: Sequence[object]) -> Origin:
-        """Walks up the traced graph, without recursion, as that may be thousands of nodes deep."""
+        """Walk up the traced graph, without recursion, as that may be thousands of nodes deep."""
         values = [traced_value(arg) for arg in args if isinstance(arg, torch.Tensor)]
         pending = values.copy()
         while pending:
@@ -188,15 +195,17 @@ def _merged(origins: Sequence[Origin]) -> Origin:
     )
 
 
-def _is_harmless(frame: FrameType) -> bool:
-    """Whether the read that `frame` is making only goes into a message, or cannot change the result."""
+def _is_harmless(frame: FrameType, answer: bool | str) -> bool:
+    """Tell whether the read that `frame` is making only goes into a message, or cannot change the result."""
+    if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _REVIEWED:
+        return answer is not False
     is_formatting = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("FORMAT_")
     return is_formatting or frame.f_lineno in _lines_without_choice(frame.f_code.co_filename)
 
 
 @cache
 def _lines_without_choice(file: str) -> frozenset[int]:
-    """The lines of each `assert`, and of each `if` that only raises or that tracing is meant to skip."""
+    """Find the lines of checks that only raise or warn, and of the variables that only such checks read."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # The file has changed since it was imported.
@@ -204,13 +213,36 @@ def _lines_without_choice(file: str) -> frozenset[int]:
     lines: set[int] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _offers_no_choice(node)):
-            lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+            lines.update(_lines_of(node if isinstance(node, ast.Assert) else node.test))
+        elif isinstance(node, ast.stmt) and (isinstance(node, ast.Raise) or _only_reports(node)):
+            lines.update(_lines_of(node))
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        inside = list(ast.walk(function))
+        names = (node for node in inside if isinstance(node, ast.Name) and node.lineno not in lines)
+        read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+        for node in inside:
+            match node:
+                case ast.Assign(targets=[ast.Name(id=name)]) if name not in read:
+                    lines.update(_lines_of(node))
     return frozenset(lines)
 
 
+def _lines_of(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
 def _offers_no_choice(branch: ast.If) -> bool:
-    if isinstance(branch.body[0], ast.Raise):
+    """Tell whether a side always raises, or neither does anything, or tracing is meant to skip it."""
+    if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
         return True
-    if isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And):
-        return any(_UNLESS_TRACING.fullmatch(ast.unparse(term)) for term in branch.test.values)
+    match branch.test:
+        case ast.BoolOp(ast.And(), terms) if any(_UNLESS_TRACING.fullmatch(ast.unparse(t)) for t in terms):
+            return True
+    return all(map(_only_reports, (*branch.body, *branch.orelse)))
+
+
+def _only_reports(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=function)):
+            return bool(_REPORTS.fullmatch(ast.unparse(function)))
     return False

@@ -1,81 +1,69 @@
 """Folds a file that is ONNX already. Never imports torch."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from sbnconv._data import BATCH, Arrays, Batch, Examples, Samples
+from sbnconv import _onnx
 from sbnconv._errors import CannotRun, SbnconvError, describe
-from sbnconv._export.onnx_inputs import GraphInputs, graph_inputs
-from sbnconv._export.options import ExportOptions, chosen_outputs
-from sbnconv._export.pipeline import UnfoldedGraph, fold_verify_write
+from sbnconv._export.metadata import describe_file
+from sbnconv._export.options import MAX_DATA_BYTES, MAX_SAMPLES, ExportOptions, check_outputs
+from sbnconv._export.pipeline import Job, UnfoldedGraph, fold_verify_write, saved
+from sbnconv._inputs import BATCH, Inputs, open_inputs
+from sbnconv._inputs.signature import match_flags
 from sbnconv._log import quiet
-from sbnconv._onnx import (
-    OLDEST_RUNNABLE_OPSET,
-    convert_opset,
-    declare_seen_sizes,
-    external_files,
-    forget_inner_shapes,
-    load_onnx,
-    mend_spatial,
-    node_name,
-    node_with_a_size_written_in,
-    open_inputs,
-    open_negative_sizes,
-    opset_of,
-    remove_leftovers,
-    save_onnx,
-    select_outputs,
-    set_input_shapes,
-)
+from sbnconv._onnx import OLDEST_RUNNABLE_OPSET
 from sbnconv._output import Destination
 from sbnconv._progress import task
-from sbnconv._report import FileReport, Report
-from sbnconv._scratch import temporary_folder
+from sbnconv._report import FileReport, Note, Report
+from sbnconv._runtime.onnx_runner import OnnxRunner
+from sbnconv._source import InputConfig, Source
 from sbnconv._text import count, listing
-from sbnconv._verify import Case, FixedAxis, OnnxRunner, OutputCheck, make_cases
+from sbnconv._verify import Case, FixedAxis, OutputCheck, make_cases
 
 _USUAL_OPSET = 17
-_ROWS_READ_AT_ONCE = 3
 
 
-def export_onnx_file(path: Path, destination: Destination, options: ExportOptions) -> Report:
-    """The `export` command on an ONNX file. A failed check raises `VerificationFailed`."""
+def export_onnx_file(source: Source, destination: Destination, options: ExportOptions) -> Report:
+    """Fold the graph in an ONNX file, and write it if it gives the same outputs as before."""
+    if source.model or source.model_args or source.key:
+        raise SbnconvError("it is an ONNX graph already, so --model, --model-arg and --key do not apply.")
+    path = source.target
     report = Report(command="export", input=FileReport(str(path), "onnx"))
     with ExitStack() as stack:
         with task("Reading the graph"), _reading():
-            model = load_onnx(path)
-            destination.protect(external_files(model))
-            open_negative_sizes(model)
-            was_mended = _make_runnable(model, options, report.notes)
-        inputs = graph_inputs(model, options)
-        with _reading():
-            _change_interface(model, inputs, options, report.notes)
-            # The file itself is the reference, unless it cannot run or takes or gives something else.
-            differs = was_mended or inputs.opened or options.outputs
-            reference = stack.enter_context(_saved(model)) if differs else path
-            forget_inner_shapes(model)
-        original = OnnxRunner(reference, inputs.examples.names, model)
-        stack.callback(original.close)
-
+            model = _onnx.load_onnx(path)
+            destination.protect(_onnx.external_files(model))
+            _onnx.open_negative_sizes(model)
+            report.notes += _make_runnable(model, options)
+            report.notes += _change_interface(model, source, options)
+            # The file itself is the reference, unless it cannot run, or takes or gives something else.
+            if report.notes or options.outputs:
+                needed = model.clone()
+                needed.ir_version = max(needed.ir_version, 4)  # Before 4, an initializer had to be an input.
+                _onnx.remove_leftovers(needed)
+                path = stack.enter_context(saved(needed))
+            _onnx.forget_inner_shapes(model)
+        original = stack.enter_context(closing(OnnxRunner(path, model)))
         with task("Running the original"):
-            examples, samples = inputs.examples, inputs.samples
-            if samples is not None:
-                samples = samples.with_best_normalization(partial(_misfit, original, examples))
-                examples = replace(examples, data=_Batches(samples))
-            cases, output_check = _run_original(original, examples, inputs, options, report.notes)
+            inputs = _open_inputs(source, original, options)
+            cases = _run_original(original, inputs, report)
+            check = OutputCheck(original, cases, becomes_half=options.precision == "float16")
             original.close()
         _correct_output_shapes(model, cases)
-        if samples is not None:
-            report.notes.extend(samples.notes())
-        return fold_verify_write(
-            _unfolded(model, examples, options), output_check, destination, options, report
-        )
+        report.notes += inputs.notes
+
+        def finish(model: ir.Model) -> None:
+            if options.static:
+                _onnx.set_input_shapes(model, {str(spec.name): spec.shape for spec in inputs.signature.specs})
+            if options.opset is not None:
+                _onnx.convert_opset(model, options.opset)
+
+        step = f"the conversion to opset {options.opset}" if options.opset else "the computing of constants"
+        job = Job(destination, options, report, describe_file(None, inputs, InputConfig()))
+        return fold_verify_write(UnfoldedGraph(model, finish, step, is_traced=False), check, job)
 
 
 @contextmanager
@@ -90,136 +78,97 @@ def _reading() -> Iterator[None]:
         raise SbnconvError(f"its graph is not valid ({describe(error)}). Copy or export it again.") from error
 
 
-def _make_runnable(model: ir.Model, options: ExportOptions, notes: list[str]) -> bool:
-    """Mends what onnxruntime refuses in older files. Returns whether there was anything."""
-    opset = opset_of(model) or OLDEST_RUNNABLE_OPSET
+def _make_runnable(model: ir.Model, options: ExportOptions) -> Iterator[Note]:
+    """Mend what onnxruntime refuses in older files, with a note for each change."""
+    needs = f"onnxruntime needs opset {OLDEST_RUNNABLE_OPSET} or later"
     if options.opset is not None and options.opset < OLDEST_RUNNABLE_OPSET:
-        raise SbnconvError(
-            f"onnxruntime needs opset {OLDEST_RUNNABLE_OPSET} or later, so opset {options.opset} could "
-            "not be verified. Pass a later one."
-        )
-    if mended := mend_spatial(model):
-        notes.append(
+        raise SbnconvError(f"{needs}, so opset {options.opset} could not be verified. Pass a later one.")
+    if mended := _onnx.mend_spatial(model):
+        text = (
             f"The file has spatial=0 on {count(mended, 'layer')} with one number for each channel, as MXNet "
-            "wrote them. onnxruntime cannot run that, so they were taken as ordinary BatchNorm."
         )
-    if opset >= OLDEST_RUNNABLE_OPSET:
-        return bool(mended)
-    if options.opset is None:
-        raise SbnconvError(
-            f"it uses opset {opset}, and onnxruntime needs {OLDEST_RUNNABLE_OPSET} or later. "
-            f"Pass --opset {_USUAL_OPSET} to upgrade it."
-        )
-    convert_opset(model, OLDEST_RUNNABLE_OPSET)
-    notes.append(
-        f"onnxruntime cannot run opset {opset}, so the result was compared with the file as upgraded to "
-        f"opset {OLDEST_RUNNABLE_OPSET}. That first step is not verified."
-    )
-    return True
-
-
-def _change_interface(model: ir.Model, inputs: GraphInputs, options: ExportOptions, notes: list[str]) -> None:
-    if options.outputs:
-        names = [str(value.name) for value in model.graph.outputs]
-        taken = [str(value.name) for value in model.graph.inputs]
-        select_outputs(model, chosen_outputs(options.outputs, names, taken))
-    if inputs.opened:
-        open_inputs(model, inputs.opened)
-        if (node := node_with_a_size_written_in(model)) is not None:
+        yield Note("spatial-mended", f"{text}wrote them. They were taken as ordinary BatchNorm.")
+    if (opset := _onnx.opset_of(model) or OLDEST_RUNNABLE_OPSET) < OLDEST_RUNNABLE_OPSET:
+        if options.opset is None:
             raise SbnconvError(
-                f"its sizes cannot be opened: the {node.op_type} {node_name(node)} has the old size written "
-                "into it. Export the model again with those axes open."
+                f"it uses opset {opset}, and {needs}. Pass --opset {_USUAL_OPSET} to upgrade it."
             )
-        notes.append(
-            f"The file fixed sizes of {listing(inputs.opened)} that are now open. At other sizes the result "
-            "was compared with the same graph, which cannot show what the model's own code would do there."
-        )
-    if inputs.guessed:
-        notes.append(
-            f"The graph leaves sizes open, so the input was guessed: {listing(map(str, inputs.guessed), 8)}. "
-            "Pass --input to choose."
-        )
+        _onnx.convert_opset(model, OLDEST_RUNNABLE_OPSET)
+        yield Note("opset-upgraded", f"{needs}, so the step from opset {opset} to that one is not verified.")
 
 
-@contextmanager
-def _saved(model: ir.Model) -> Iterator[Path]:
-    """A temporary file of `model`, with only what its outputs need."""
-    with temporary_folder() as folder:
-        path, needed = folder / "original.onnx", model.clone()
-        needed.ir_version = max(needed.ir_version, 4)  # Before 4, an initializer had to be an input.
-        remove_leftovers(needed)
-        save_onnx(needed, path)
-        yield path
-
-
-def _misfit(original: OnnxRunner, examples: Examples, batch: Batch) -> float:
-    """Sample by sample if the batch is fixed."""
-    arrays = list(batch.values())
-    calls = [arrays]
-    if BATCH not in examples.sizes:
-        starts = range(len(arrays[0]))
-        calls = [[a.take(range(i, i + examples.batch_size), 0, mode="wrap") for a in arrays] for i in starts]
-    misfits = [fit.misfit for fit in map(original.first_layer_fit, calls) if fit is not None]
-    return sum(misfits) / len(misfits) if misfits else math.nan
-
-
-@dataclass(frozen=True)
-class _Batches:
-    samples: Samples
-
-    def __iter__(self) -> Iterator[Arrays]:
-        return (list(batch.values()) for batch in self.samples.batches(_ROWS_READ_AT_ONCE))
-
-
-def _run_original(
-    original: OnnxRunner, examples: Examples, inputs: GraphInputs, options: ExportOptions, notes: list[str]
-) -> tuple[list[Case], OutputCheck]:
-    """An axis may be open only in name. It is then tested at one size, unless the user asked for it."""
-    while True:
-        try:
-            cases = make_cases(original, examples)
-            return cases, OutputCheck(original, cases, precision=options.rounded_to)
-        except FixedAxis as error:
-            size = examples.sizes[error.axis]
-            where = f"batch size {size}" if error.axis == BATCH else f"{error.axis}={size}"
-            if error.axis in inputs.asked:
-                raise SbnconvError(
-                    f"{error.axis} cannot stay open, as the graph runs only at {where}: {error}. "
-                    "Give a size in --input to fix it."
-                ) from error
-            notes.append(f"The file declares a dynamic {error.axis}, but runs only at {where}.")
-            examples = examples.fixed(error.axis)
-        except CannotRun as error:
-            advice = " If the input's size is the trouble, pass --input." if examples.sizes else ""
+def _change_interface(model: ir.Model, source: Source, options: ExportOptions) -> Iterator[Note]:
+    """Keep the chosen outputs, and make dynamic the fixed axes that `--input` names."""
+    values = {str(value.name): value for value in model.graph.inputs}
+    if options.outputs:
+        check_outputs(options.outputs, [str(value.name) for value in model.graph.outputs], list(values))
+        _onnx.select_outputs(model, options.outputs)
+    shapes = {}
+    for name, flag in match_flags(source.inputs, OnnxRunner(source.target, model)).items():
+        own = values[name].shape
+        if own is not None and len(own) == len(flag.shape) and any(map(own.is_static, flag.dynamic_axes)):
+            declared = [dim if isinstance(dim, int) else dim.value for dim in own]
+            shapes[name] = [flag.dynamic_axes.get(axis, dim) for axis, dim in enumerate(declared)]
+    if shapes:
+        _onnx.open_inputs(model, shapes)
+        if (node := _onnx.node_with_a_size_written_in(model)) is not None:
             raise SbnconvError(
-                f"onnxruntime cannot run it, so no fold could be verified: {error}.{advice}"
+                f"its sizes cannot be made dynamic: the {node.op_type} {_onnx.node_name(node)} has the old "
+                "size written into it. Export the model again with those axes dynamic."
+            )
+        text = f"Sizes of {listing(shapes)} are now dynamic. At new sizes the file was compared with the "
+        yield Note("sizes-made-dynamic", f"{text}same graph, as the model's own code is not at hand.")
+
+
+def _open_inputs(source: Source, original: OnnxRunner, options: ExportOptions) -> Inputs:
+    """With `--static`, fix the axes that `--input` does not name. A size that nobody gave is asked for."""
+    try:
+        original.load()
+    except CannotRun as error:
+        raise SbnconvError(f"onnxruntime cannot run it, so no fold could be verified: {error}.") from error
+    inputs = open_inputs(source, original, max_samples=MAX_SAMPLES, max_bytes=MAX_DATA_BYTES)
+    signature = inputs.signature
+    if not options.static:
+        return inputs
+    given = {
+        label for name in match_flags(source.inputs, original) for label in signature.axes[name].values()
+    }
+    is_assumed = not inputs.samples or any(unknown.option == "--input" for unknown in inputs.unknowns)
+    if is_assumed and signature.sizes.keys() - given - {BATCH}:
+        raise inputs.size_question("--static would fix it")
+    return replace(inputs, signature=signature.fixed(*(signature.sizes.keys() - signature.requested)))
+
+
+def _run_original(original: OnnxRunner, inputs: Inputs, report: Report) -> list[Case]:
+    """An axis may be dynamic only in name. It is then tested at one size, unless the user asked for it."""
+    signature = inputs.signature
+    try:
+        return make_cases(original, inputs)
+    except FixedAxis as error:
+        size = signature.sizes[error.axis]
+        where = f"batch size {size}" if error.axis == BATCH else f"{error.axis}={size}"
+        if error.axis in signature.requested:
+            raise SbnconvError(
+                f"{error.axis} cannot stay dynamic, as the graph runs only at {where}: {error}. "
+                "Give a size in --input to fix it."
             ) from error
+        report.notes.append(
+            Note("fixed-axis", f"The file declares a dynamic {error.axis}, but runs only at {where}.")
+        )
+        return _run_original(original, replace(inputs, signature=signature.fixed(error.axis)), report)
+    except CannotRun as error:
+        advice = " If the input's size is the trouble, pass --input." if signature.sizes else ""
+        raise SbnconvError(
+            f"onnxruntime cannot run it, so no fold could be verified: {error}.{advice}"
+        ) from error
 
 
 def _correct_output_shapes(model: ir.Model, cases: Sequence[Case]) -> None:
     """Runtimes take a declared size for a fact, so one that the runs have disproved must go."""
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     axes: dict[str, list[int]] = {}
-    for index, value in enumerate(inputs):
+    for value in model.graph.inputs:
         for axis, dim in enumerate(value.shape or ()):
-            if isinstance(dim, ir.SymbolicDim) and dim.value:
-                axes.setdefault(dim.value, [case.inputs[index].shape[axis] for case in cases])
-    for index, value in enumerate(model.graph.outputs):
-        declare_seen_sizes(value, [case.expected[index].shape for case in cases], axes)
-
-
-def _unfolded(model: ir.Model, examples: Examples, options: ExportOptions) -> UnfoldedGraph:
-    shapes: dict[str, list[int | str]] = {}
-    if options.static:
-        for name, array, axes in zip(examples.names, examples.arrays, examples.axes, strict=True):
-            shapes[name] = [axes.get(axis, size) for axis, size in enumerate(array.shape)]
-    step = f"the conversion to opset {options.opset}" if options.opset else "the computing of constants"
-    finish = partial(_finish, shapes=shapes, opset=options.opset)
-    return UnfoldedGraph(model, examples.names, finish, step, is_traced=False)
-
-
-def _finish(model: ir.Model, *, shapes: Mapping[str, Sequence[int | str]], opset: int | None) -> None:
-    if shapes:
-        set_input_shapes(model, shapes)
-    if opset is not None:
-        convert_opset(model, opset)
+            if isinstance(dim, ir.SymbolicDim) and dim.value and value.name in cases[0].inputs:
+                axes.setdefault(dim.value, [case.inputs[value.name].shape[axis] for case in cases])
+    for value in model.graph.outputs:
+        _onnx.declare_seen_sizes(value, [case.expected[str(value.name)].shape for case in cases], axes)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sbnconv._caller import option
 from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Step, Unused
 from sbnconv._layers import Layer
-from sbnconv._report import LayerReport
+from sbnconv._report import LayerReport, Note
 from sbnconv._text import count, listing
 
 _NOT_IN_GRAPH = "the outputs do not depend on it, so it is not in the graph"
@@ -15,7 +15,7 @@ _SIDES = {"backwards": "before it", "forwards": "after it"}
 
 
 def layer_reports(uses: Sequence[LayerUse], known: Sequence[Layer], traced: set[str]) -> list[LayerReport]:
-    """The known layers in their order, then any others. `traced` has the modules that left nodes."""
+    """Report the known layers in their order, then any others. `traced` has the modules that left nodes."""
     homes = {str(place): layer.name for layer in known for place in layer.places}
     layers = {layer.name: layer.report() for layer in known}
     outcomes: dict[str, list[Folded | Kept | Unused]] = {name: [] for name in layers}
@@ -27,18 +27,18 @@ def layer_reports(uses: Sequence[LayerUse], known: Sequence[Layer], traced: set[
     return [_verdict(layer, outcomes[name], name in ran) for name, layer in layers.items()]
 
 
-def fold_notes(result: FoldResult) -> list[str]:
-    """What else the pass changed that a user would want to know."""
+def fold_notes(result: FoldResult) -> list[Note]:
+    """Say what else the pass changed that a user would want to know."""
     notes = []
     if result.dropped_inputs:
-        notes.append(
-            f"The file listed all its {count(result.dropped_inputs, 'weight tensor')} as inputs, as older "
-            "exporters do. They were taken as constants and are no longer inputs."
+        weights = count(result.dropped_inputs, "weight tensor")
+        text = (
+            f"The file listed all its {weights} as inputs, as older exporters do. They are no longer inputs."
         )
+        notes.append(Note("weights-were-inputs", text))
     if result.merged_convolutions:
-        notes.append(
-            f"Parallel branches were merged into {count(result.merged_convolutions, 'convolution')}."
-        )
+        text = f"Parallel branches were merged into {count(result.merged_convolutions, 'convolution')}."
+        notes.append(Note("merged-branches", text))
     return notes
 
 

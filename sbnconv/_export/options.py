@@ -1,49 +1,33 @@
 """The choices that shape an export, and how they are read from what a user wrote."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
 from sbnconv._caller import option
-from sbnconv._data import DataOptions
 from sbnconv._errors import SbnconvError
-from sbnconv._source import InputSpec, dtype_named
+from sbnconv._source import dtype_named
 from sbnconv._text import listing
 
 Precision = Literal["float32", "float16"]
 
-
-@dataclass(frozen=True)
-class OutputSpec:
-    """An output to keep: what the model calls it, and what the file will."""
-
-    name: str
-    new_name: str
+# The check takes a few batches, so a loader need not be read to its end.
+MAX_SAMPLES, MAX_DATA_BYTES = 256, 2**28
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """The fields are the command's options of the same names."""
+    """The command's options of the same names. `outputs` has the new name of each to keep, by its old one."""
 
-    inputs: tuple[InputSpec, ...] = ()
-    data: DataOptions | None = None
     static: bool = False
     opset: int | None = None
     precision: Precision | None = None
-    outputs: tuple[OutputSpec, ...] = ()
+    outputs: Mapping[str, str] = field(default_factory=dict)
     fold: bool = True
-    force: bool = False
-
-    @property
-    def rounded_to(self) -> type[np.float16] | None:
-        """The type whose rounding the check must allow for, if the original may be more exact."""
-        return np.float16 if self.precision == "float16" else None
 
 
 def parse_precision(value: object) -> Precision | None:
-    """From a name such as `float16` or `fp16`, or from torch's dtype."""
+    """Read a name such as `float16` or `fp16`, or torch's dtype."""
     if value is None:
         return None
     match dtype_named(str(value)):
@@ -54,10 +38,10 @@ def parse_precision(value: object) -> Precision | None:
     raise SbnconvError(f"{option('--precision', 'precision')} is {value}, but must be float32 or float16.")
 
 
-def parse_outputs(value: str | Iterable[str] | Mapping[str, str] | None) -> tuple[OutputSpec, ...]:
-    """From `[NEW=]OLD,...`, from several such strings, or from `{NEW: OLD}`."""
+def parse_outputs(value: str | Iterable[str] | Mapping[str, str] | None) -> dict[str, str]:
+    """Read `[NEW=]OLD,...`, several such strings, or `{NEW: OLD}`, into `{OLD: NEW}`."""
     if value is None:
-        return ()
+        return {}
     if isinstance(value, Mapping):
         pairs = [(str(new), str(old)) for new, old in value.items()]
     else:
@@ -71,22 +55,17 @@ def parse_outputs(value: str | Iterable[str] | Mapping[str, str] | None) -> tupl
     for names in zip(*pairs, strict=True):
         if twice := [name for name in names if names.count(name) > 1]:
             raise SbnconvError(f"{what} names {twice[0]} twice. Give each output once.")
-    return tuple(OutputSpec(old, new) for new, old in pairs)
+    return {old: new for new, old in pairs}
 
 
-def chosen_outputs(
-    specs: Sequence[OutputSpec], outputs: Sequence[str], inputs: Sequence[str]
-) -> dict[str, str]:
-    """The new name of each output to keep, in the file's order, given the names that the model has."""
+def check_outputs(kept: Mapping[str, str], outputs: Sequence[str], inputs: Sequence[str]) -> None:
+    """Refuse a choice of outputs that a model with these names cannot follow."""
     what = option("--outputs", "outputs")
-    for spec in specs:
-        if spec.name not in outputs:
-            hint = " The new name comes first." if spec.new_name in outputs else ""
+    for old, new in kept.items():
+        if old not in outputs:
+            hint = " The new name comes first." if new in outputs else ""
             raise SbnconvError(
-                f"{what} names {spec.name!r}, but the model's outputs are {listing(outputs, 20)}.{hint}"
+                f"{what} names {old!r}, but the model's outputs are {listing(outputs, 20)}.{hint}"
             )
-        if spec.new_name in inputs and spec.new_name != spec.name:
-            raise SbnconvError(
-                f"{what} would name an output {spec.new_name}, as an input is. Choose another."
-            )
-    return {spec.name: spec.new_name for spec in specs} or {name: name for name in outputs}
+        if new in inputs and new != old:
+            raise SbnconvError(f"{what} would name an output {new}, as an input is. Choose another.")

@@ -1,34 +1,51 @@
 """Adds test cases on which the model's code takes another path than the traced one."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch.export import ExportedProgram
 
-from sbnconv._data import Arrays, Examples, Sizes
-from sbnconv._errors import CannotRun
-from sbnconv._export.conditions import Condition, closed_axes, conditions_of, element_count, sizes_that_fail
+from sbnconv._caller import option
+from sbnconv._errors import CannotRun, SbnconvError
+from sbnconv._export.conditions import Condition, conditions_of, element_count, fixed_axes, sizes_that_fail
 from sbnconv._export.decisions import Decision, first_difference, record_decisions
-from sbnconv._export.trace import CannotTrace, Traced, capture, tracing
-from sbnconv._run import TorchRunner
-from sbnconv._verify import Case, has_nan, with_sizes
+from sbnconv._export.original import Original
+from sbnconv._export.trace import CannotTrace, NeedsValues, capture
+from sbnconv._inputs import Signature, Sizes
+from sbnconv._inputs.synthetic import has_nan
+from sbnconv._report import Note
+from sbnconv._runtime import Batch
+from sbnconv._text import listing
+from sbnconv._verify import Case, OutputCheck, Verdict, case_at
 
 _logger = logging.getLogger(__name__)
 
 # A test on more input than both of these could exhaust the memory.
-_MOST_ELEMENTS = 2**23
-_MOST_TIMES_EXAMPLE = 16
+_MAX_ELEMENTS = 2**23
+_MAX_TIMES_EXAMPLE = 16
 _TRIES_PER_CONDITION = 3
-_MOST_PATHS = 16
+_MAX_PATHS = 16
 _TINY = 16
 # A gain and an offset for an input: other signs, ranges and levels, the mildest first.
 _PROBES = ((-1, 0), (0, 0), (1 / 255, 0), (1, 4), (1, -4), (255, 0), (-255, 0))
 
 
 class SizeIsFixed(CannotTrace):
-    """The code made a constant of an open axis at the traced size. It may not at another."""
+    """The code made a constant of a dynamic axis at the traced size. It may not at another."""
+
+
+class OnePathOnly(SbnconvError):
+    """The graph holds one side of a branch on values, and nothing shows that real inputs take it."""
+
+    REWRITE = "Write that step with torch.where or torch.cond"
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.problem)
+        self.verdict = verdict
 
 
 @dataclass
@@ -37,150 +54,158 @@ class OtherPaths:
 
     Attributes:
         cases: All the cases to compare on, the ordinary ones first.
-        branches: The conditions on sizes that the model was seen to run without.
-        fixed: The first path or number in the graph that in the model depends on the data.
+        conditions: The tests of sizes that the model was seen to run without.
+        reads_values: The first path or number in the graph that in the model depends on the data.
     """
 
+    original: Original
+    signature: Signature
     cases: list[Case]
-    branches: list[Condition] = field(default_factory=list)
-    fixed: Decision | None = None
+    conditions: list[str] = field(default_factory=list)
+    reads_values: Decision | None = None
+    # The reads that gave every input the same answer, and whether real data was among those.
+    _one_sided: list[tuple[Decision, bool]] = field(default_factory=list)
+    _refused: list[Sizes] = field(default_factory=list)
 
+    def explore(self, batch: Batch, program: ExportedProgram | None) -> None:
+        """Add cases for the graph that was traced on `batch`, by way of `program` if there is one.
 
-def find_other_paths(
-    original: TorchRunner, examples: Examples, inputs: Arrays, traced: Traced, cases: list[Case]
-) -> OtherPaths:
-    """Raises `CannotTrace` if no test could show that the graph is right at every size.
-
-    Args:
-        original: The model.
-        examples: Say which axes are open.
-        inputs: What it was traced on.
-        traced: The result of that.
-        cases: The ordinary cases.
-    """
-    paths = OtherPaths(cases.copy())
-    program = traced.program
-    if program is None and not original.is_script:  # A script's branches are all in its graph.
-        with tracing(original):
-            decisions = record_decisions(original, inputs)
-            paths.fixed = next((each for each in decisions if each.depends_on_data), None)
-            paths.cases += _cases_that_flip(original, examples, inputs, decisions)
-            reads_size = _read_of_open_size(original, examples, inputs, decisions, cases)
-        if reads_size is not None:
+        Raises:
+            CannotTrace: No test could show that the graph is right at every size.
+        """
+        if program is None and not self.original.is_script:  # A script's branches are all in its graph.
+            decisions = record_decisions(self.original, batch)
+            read = self._read_of_dynamic_size(batch, decisions)
+            self.reads_values = next((each for each in decisions if each.depends_on_data), None)
+            if self.reads_values:
+                self._flip_values(batch, decisions)
             try:
-                program = capture(original, examples, inputs)
+                program = capture(self.original, self.signature, batch) if read else None
             except CannotTrace as error:
-                raise CannotTrace(f"{reads_size}, and torch cannot tell which sizes that suits") from error
-    if program is not None:
-        if closed := closed_axes(program, examples):
-            raise SizeIsFixed(f"its code depends on the exact size of {' and '.join(closed)}")
-        _add_sizes(paths, original, examples, examples.sizes_of(inputs), conditions_of(program, examples))
-    return paths
+                raise CannotTrace(f"{read}, and torch cannot tell which sizes that suits") from error
+        if program is not None:
+            if fixed := fixed_axes(program, self.signature):
+                raise SizeIsFixed(f"its code depends on the exact size of {' and '.join(fixed)}")
+            self._flip_sizes(self.signature.sizes_of(batch), conditions_of(program, self.signature))
 
+    def require_proof(self, check: OutputCheck) -> list[Note]:
+        """Refuse a branch on values whose other side went untested, unless real data takes the traced one.
 
-def _add_sizes(
-    paths: OtherPaths, original: TorchRunner, examples: Examples, start: Sizes, conditions: list[Condition]
-) -> None:
-    """A case for each condition that can fail. The path behind it is captured too, for its own conditions."""
-    pending, known, refused = [(start, conditions)], [conditions], list[Sizes]()
-    while pending:
-        start, conditions = pending.pop(0)
-        for condition, choices in sizes_that_fail(conditions, examples, start):
-            choices = [sizes for sizes in choices if not any(_is_on(path, sizes) for path in known)]
-            # At tiny sizes torch's own operators test much, such as whether an axis broadcasts.
-            tiny = [sizes for sizes in choices if any(sizes[n] < min(_TINY, start[n]) for n in start)]
-            _case_among(tiny, paths, original, examples, condition, refused)
-            others = [sizes for sizes in choices if sizes not in tiny]
-            case = _case_among(others, paths, original, examples, condition, refused)
-            if case is None:
-                continue
-            if len(known) > _MOST_PATHS:
-                raise CannotTrace(f"its code takes more paths than can be tested, as on whether {condition}")
-            with suppress(CannotTrace):
-                program = capture(original, examples, case.inputs)
-                if not closed_axes(program, examples):  # A path for one size has no other to test.
-                    known.append(conditions_of(program, examples))
-                    pending.append((case.sizes, known[-1]))
-
-
-def _is_on(path: Sequence[Condition], sizes: Sizes) -> bool:
-    return all(condition.holds(sizes) for condition in path)
-
-
-def _case_among(
-    choices: Sequence[Sizes],
-    paths: OtherPaths,
-    original: TorchRunner,
-    examples: Examples,
-    condition: Condition,
-    refused: list[Sizes],
-) -> Case | None:
-    """A case at one of these sizes, at which `condition` fails. None if the model refuses those tried."""
-    case = next((case for case in paths.cases if case.sizes in choices), None)
-    limit = max(_MOST_ELEMENTS, _MOST_TIMES_EXAMPLE * element_count(examples, {}))
-    affordable = [sizes for sizes in choices if element_count(examples, sizes) <= limit]
-    if choices and not affordable:
-        raise CannotTrace(
-            f"its code tests whether {condition}, and the other answer takes too large an input"
+        That may be the path for "nothing found", so the data must also bring out every output.
+        """
+        if not self._one_sided or check.flaw:
+            return []
+        read, is_real = min(self._one_sided, key=lambda each: each[1])
+        if is_real and not check.unchecked():
+            text = f"The graph holds only the path that the data took, while {read}."
+            return [Note("one-path", text)]
+        data, blind = option("--data", "data="), listing(check.unchecked())
+        raise OnePathOnly(
+            check.failure(
+                f"a graph holds only one path, while {read}, and no test input took another. "
+                f"{OnePathOnly.REWRITE}, or pass {data} with real inputs that "
+                + (f"bring out {blind}" if blind else "take the path to keep")
+            )
         )
-    for sizes in affordable[:_TRIES_PER_CONDITION]:
-        if case is None and sizes not in refused:
-            if added := with_sizes(paths.cases, [sizes], original, examples)[len(paths.cases) :]:
-                paths.cases += added
-                case = added[0]
-            else:
-                refused.append(sizes)
-    if case is not None and str(condition) not in map(str, paths.branches):
-        _logger.info("The code tests whether %s, so %s is compared too", condition, case.sizes)
-        paths.branches.append(condition)
-    return case
+
+    def _flip_values(self, batch: Batch, traced: list[Decision]) -> None:
+        """Add each probe that gives a read of values another answer, and note the reads that stay."""
+        answers: dict[object, dict[bool | str, Decision]] = {}
+        in_data = set[object]()
+
+        def learn(decisions: Sequence[Decision]) -> dict[object, bool | str]:
+            calls, found = Counter[object](), dict[object, bool | str]()
+            for each in decisions:
+                if each.depends_on_data:
+                    calls[each.line] += 1
+                    found[each.line, calls[each.line]] = each.answer
+                    answers.setdefault((each.line, calls[each.line]), {})[each.answer] = each
+            return found
+
+        own = learn(traced)
+        for case in sorted(self.cases, key=lambda case: not case.real_samples):
+            if any(len(seen) == 1 and read not in in_data for read, seen in answers.items()):
+                with suppress(CannotTrace):
+                    reads = learn(record_decisions(self.original, case.inputs))
+                    in_data.update(reads if case.real_samples else ())
+        for probe in _probes(batch):
+            try:
+                expected = self.original.trial(probe)
+                if has_nan(expected) or learn(record_decisions(self.original, probe)) == own:
+                    continue
+            except (CannotRun, CannotTrace):
+                continue
+            if list(expected) != list(self.cases[0].expected):
+                raise NeedsValues(f"which outputs it has can change, as {self.reads_values}")
+            sizes = self.signature.sizes_of(probe)
+            self.cases.append(Case(probe, expected, sizes, "an input that takes another branch"))
+        self._one_sided = [
+            (each, read in in_data)
+            for read, seen in answers.items()
+            if len(seen) == 1
+            for each in seen.values()
+        ]
+
+    def _read_of_dynamic_size(self, batch: Batch, decisions: list[Decision]) -> Decision | None:
+        """Sizes that stay the same in the cases farthest from the traced one follow no dynamic axis."""
+        reads = [decision for decision in decisions if not decision.depends_on_data]
+        farthest = []
+        for name, size in self.signature.sizes_of(batch).items() if reads else ():
+            farthest.append(max(self.cases, key=lambda case: abs(case.sizes[name] - size)))
+            if farthest[-1].sizes[name] == size:
+                return reads[0]
+        others = (record_decisions(self.original, case.inputs) for case in dict.fromkeys(farthest))
+        return next(filter(None, (first_difference(decisions, other) for other in others)), None)
+
+    def _flip_sizes(self, start: Sizes, conditions: list[Condition]) -> None:
+        """Add a case for each condition that can fail. The path behind it is captured too, for its own."""
+        pending, known = [(start, conditions)], [conditions]
+        while pending:
+            start, conditions = pending.pop(0)
+            for condition, choices in sizes_that_fail(conditions, self.signature, start):
+                choices = [s for s in choices if not any(all(c.holds(s) for c in path) for path in known)]
+                # At tiny sizes torch's own operators test much, such as whether an axis broadcasts.
+                tiny = [sizes for sizes in choices if any(sizes[n] < min(_TINY, start[n]) for n in start)]
+                self._case_among(tiny, condition)
+                case = self._case_among([sizes for sizes in choices if sizes not in tiny], condition)
+                if case is None:
+                    continue
+                if len(known) > _MAX_PATHS:
+                    raise CannotTrace(
+                        f"its code takes more paths than can be tested, as on whether {condition}"
+                    )
+                with suppress(CannotTrace):
+                    program = capture(self.original, self.signature, case.inputs)
+                    if not fixed_axes(program, self.signature):  # A path for one size has no other to test.
+                        known.append(conditions_of(program, self.signature))
+                        pending.append((case.sizes, known[-1]))
+
+    def _case_among(self, choices: Sequence[Sizes], condition: Condition) -> Case | None:
+        """Find or add a case at one of these sizes. None if the model refuses those that are tried."""
+        case = next((case for case in self.cases if case.sizes in choices), None)
+        limit = max(_MAX_ELEMENTS, _MAX_TIMES_EXAMPLE * element_count(self.signature, {}))
+        affordable = [sizes for sizes in choices if element_count(self.signature, sizes) <= limit]
+        if choices and not affordable:
+            raise CannotTrace(
+                f"its code tests whether {condition}, and the other answer takes too large an input"
+            )
+        for sizes in affordable[:_TRIES_PER_CONDITION]:
+            if case is None and sizes not in self._refused:
+                try:
+                    self.cases.append(case := case_at(self.cases, sizes))
+                except CannotRun:
+                    self._refused.append(sizes)
+        if case is not None and str(condition) not in self.conditions:
+            _logger.info("The code tests whether %s, so %s is compared too", condition, case.sizes)
+            self.conditions.append(str(condition))
+        return case
 
 
-def _read_of_open_size(
-    original: TorchRunner, examples: Examples, inputs: Arrays, decisions: list[Decision], cases: list[Case]
-) -> Decision | None:
-    """Sizes that stay the same in the cases farthest from the traced one do not follow an open axis."""
-    if all(decision.depends_on_data for decision in decisions):
-        return None
-    start = examples.sizes_of(inputs)
-    farthest = {}
-    for name, size in start.items():
-        distances = [abs(case.sizes[name] - size) for case in cases]
-        if not any(distances):
-            return next(decision for decision in decisions if not decision.depends_on_data)
-        index = distances.index(max(distances))
-        farthest[index] = cases[index]
-    for case in farthest.values():
-        if decision := first_difference(decisions, record_decisions(original, case.inputs)):
-            return decision
-    return None
-
-
-def _cases_that_flip(
-    original: TorchRunner, examples: Examples, inputs: Arrays, decisions: list[Decision]
-) -> Iterator[Case]:
-    """Inputs on which a read of values gives another answer, as far as simple changes find them."""
-    traced = _answers(decisions)
-    unflipped = {line for line, _ in traced}
-    for probe in _probes(inputs):
-        if not unflipped:
-            return
-        try:
-            [expected] = original.run([probe])
-        except CannotRun:
-            continue
-        flipped = {line for line, _ in _answers(record_decisions(original, probe)) - traced} & unflipped
-        if flipped and not has_nan(expected):
-            unflipped -= flipped
-            yield Case(probe, expected, examples.sizes_of(probe), "an input that takes another branch")
-
-
-def _answers(decisions: Sequence[Decision]) -> set[tuple[object, bool | str]]:
-    return {(each.line, each.answer) for each in decisions if each.origin.values}
-
-
-def _probes(inputs: Arrays) -> Iterator[Arrays]:
-    if any(array.dtype.kind in "iu" for array in inputs):  # Half of a length or an index is one too.
-        yield [np.asarray(array - array // 2) if array.dtype.kind in "iu" else array for array in inputs]
-    for gain, offset in _PROBES:
-        yield [np.asarray(a * gain + offset, a.dtype) if a.dtype.kind == "f" else a for a in inputs]
+def _probes(batch: Batch) -> Iterator[Batch]:
+    if integers := {name: x for name, x in batch.items() if x.dtype.kind in "iu"}:
+        yield batch | {
+            name: np.asarray(x - x // 2) for name, x in integers.items()
+        }  # still a length or an index
+    floats = {name: x for name, x in batch.items() if x.dtype.kind == "f"}
+    for gain, offset in _PROBES if floats else ():
+        yield batch | {name: np.asarray(x * gain + offset, x.dtype) for name, x in floats.items()}

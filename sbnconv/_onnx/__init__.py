@@ -36,7 +36,7 @@ from sbnconv._onnx.interface import (
     open_inputs,
     select_outputs,
 )
-from sbnconv._onnx.names import UniqueNames, drop_debug_metadata, module_path, module_paths, node_name
+from sbnconv._onnx.names import UniqueNames, module_path, module_paths, node_name
 from sbnconv._onnx.opsets import OLDEST_RUNNABLE_OPSET, convert_opset, mend_spatial, opset_of
 from sbnconv._onnx.precision import Overflow, convert_precision, float_type, widen_overflows
 from sbnconv._onnx.shapes import (

@@ -44,20 +44,6 @@ def module_paths(model: ir.Model) -> set[str]:
     return {path for node in model.graph.all_nodes() if (path := module_path(node)) is not None}
 
 
-def drop_debug_metadata(model: ir.Model) -> None:
-    """The exporter records stack traces, which are large and show the author's folders and source code."""
-    for graph in model.graphs():
-        graph.metadata_props.clear()
-        for value in (*graph.inputs, *graph.initializers.values()):
-            value.metadata_props.clear()
-        for node in graph:
-            node.doc_string = None
-            for key in set(node.metadata_props) - {_SCOPES, _CLASSES}:
-                del node.metadata_props[key]
-            for value in node.outputs:
-                value.metadata_props.clear()
-
-
 def module_class(node: ir.Node) -> str | None:
     classes = _metadata_list(node, _CLASSES)
     return classes[-2] if len(classes) > 1 else None

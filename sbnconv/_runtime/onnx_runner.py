@@ -56,7 +56,7 @@ class OnnxRunner:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        return [_parameter(value) for value in self._contents().graph.inputs if not value.is_initializer()]
+        return [_parameter(value) for value in self.contents().graph.inputs if not value.is_initializer()]
 
     def run(self, batch: Batch) -> Outputs:
         return self._run(self._session, batch)
@@ -83,7 +83,7 @@ class OnnxRunner:
         """A graph declares its inputs."""
 
     def table_sizes(self) -> list[int]:
-        gathers = (node for node in self._contents().graph.all_nodes() if operator(node) == "Gather")
+        gathers = (node for node in self.contents().graph.all_nodes() if operator(node) == "Gather")
         tables = (_stored(node.inputs[0]) for node in gathers if attribute(node, "axis", 0) == 0)
         return [table.shape.numpy()[0] for table in tables if table is not None and len(table.shape) == 2]
 
@@ -94,7 +94,12 @@ class OnnxRunner:
         """
         vars(self).pop("_session", None)
 
-    def _contents(self) -> ir.Model:
+    def load(self) -> None:
+        """Open the file now, rather than at the first run. Raises `CannotRun`."""
+        _ = self._session
+
+    def contents(self) -> ir.Model:
+        """Give the graph that was passed in, or else read it anew."""
         return self._model or load_onnx(self._path)
 
     @cached_property
@@ -105,7 +110,7 @@ class OnnxRunner:
     def _front(self) -> tuple[onnxruntime.InferenceSession, Array, Array] | None:
         """The graph up to its first BatchNorm with stored statistics, and those."""
         try:
-            model = self._contents()
+            model = self.contents()
             following = nodes_that_follow_inputs(model)
             for node in model.graph:
                 if operator(node) == "BatchNormalization" and node in following:

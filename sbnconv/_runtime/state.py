@@ -4,9 +4,13 @@ Nothing here assigns `.data`: that drops a parameter's gradient accumulator, whe
 copy would fail on process groups and weight norm, and leave hooks bound to the old model.
 """
 
+import pickle
 import random
-from collections.abc import Callable, Iterator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,12 +18,17 @@ import torch
 from torch.nn import Module, Parameter
 
 from sbnconv._errors import SbnconvError
+from sbnconv._text import join_path
 
 # The methods of a module that sbnconv and torch's exporters call.
 _METHODS = (
     *("modules", "children", "parameters", "buffers", "train", "eval", "apply", "state_dict"),
     *("named_modules", "named_children", "named_parameters", "named_buffers"),
 )
+# How far below a module's attributes to look for state, as in `self.tracker.history[0]`.
+_MAX_DEPTH = 2
+# Objects of these packages, such as a logger or a trainer, hold none of a model's state.
+_NO_STATE = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_lightning"}
 
 
 @contextmanager
@@ -42,7 +51,7 @@ def isolated(
     if device is not None and any(tensor.is_meta for tensor in tensors):
         raise SbnconvError("the model has tensors without values. Load its weights first.")
     modes = [(child, child.training) for child in Module.modules(module) if hasattr(child, "training")]
-    containers = [(each, each.copy()) for each in _containers(module)]
+    containers = [(each, each.copy()) for _, each in _containers(module)]
     devices = {tensor.device for tensor in tensors} if device is None else {torch.device(device)}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -56,14 +65,15 @@ def isolated(
             yield
     finally:
         for container, contents in containers:
-            if isinstance(container, list):
-                container[:] = contents
+            if isinstance(container, list | deque):
+                container.clear()
+                container.extend(contents)
             elif isinstance(container, set) or not _has_same_items(container, contents):
                 container.clear()
                 container.update(contents)
         # TorchScript keeps these two outside `vars`.
         for container, key, tensor in slots:
-            if not isinstance(container, dict | list):
+            if not isinstance(container, dict | list | deque):
                 container[key] = tensor
         for child, training in modes:
             child.training = training
@@ -87,6 +97,29 @@ def replace_tensors(module: Module, change: Callable[[torch.Tensor], torch.Tenso
 def tensors_of(module: Module) -> list[torch.Tensor]:
     """List parameters, buffers and tensors held as plain attributes, each once."""
     return list({id(tensor): tensor for _, _, tensor in _slots(module)}.values())
+
+
+def attributes_of(module: Module) -> dict[str, object]:
+    """Collect, by dotted name, all that `isolated` puts back. Tensors are not copied."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()
+    found: dict[str, object] = {"the random state": pickle.dumps(states)}
+    for name, container in _containers(module):
+        found |= {join_path(name, str(key)): value for key, value in _items(container)}
+    return found | dict(Module.named_buffers(module))
+
+
+def changed_attributes(module: Module, before: dict[str, object]) -> list[str]:
+    """Name what differs from `attributes_of(module)` as it was ahead of the present `isolated` block."""
+
+    def is_same(old: object, new: object) -> bool:
+        if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and old is not new:
+            return old.layout != torch.strided or old.is_meta or torch.equal(old, new)
+        return old is new or (
+            isinstance(old, int | float | str | bytes) and type(old) is type(new) and old == new
+        )
+
+    now = attributes_of(module)
+    return [name for name in now | before if not is_same(before.get(name), now.get(name))]
 
 
 @contextmanager
@@ -118,20 +151,41 @@ def unshadowed(model: Module) -> Iterator[None]:
         show()
 
 
-def _containers(module: Module) -> Iterator[Any]:
-    """Each module's attributes, and the dicts, lists and sets among them, which include its registries."""
-    for child in Module.modules(module):
-        yield vars(child)
-        yield from (value for value in vars(child).values() if isinstance(value, dict | list | set))
+def _containers(module: Module) -> Iterator[tuple[str, Any]]:
+    """Each module's attributes, and the containers below them, which include its registries, by name."""
+    pending = [(name, vars(child), 0) for name, child in Module.named_modules(module)]
+    seen = set()
+    for name, container, depth in pending:
+        if id(container) not in seen:
+            seen.add(id(container))
+            yield name, container
+            for key, value in _items(container) if container and depth < _MAX_DEPTH else ():
+                if (inner := _as_container(value)) is not None:
+                    is_registry = key in ("_parameters", "_buffers", "_modules")
+                    pending.append((name if is_registry else join_path(name, str(key)), inner, depth + 1))
+
+
+def _as_container(value: object) -> Any:
+    """A container itself, or the attributes of a helper object. Data sets have a length, and are none."""
+    if isinstance(value, dict | list | set | deque):
+        return value
+    if type(value).__module__.partition(".")[0] in _NO_STATE and not isinstance(value, SimpleNamespace):
+        return None
+    is_helper = not isinstance(value, Module | type) and not hasattr(type(value), "__len__")
+    return getattr(value, "__dict__", None) if is_helper else None
+
+
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(container) if isinstance(container, list | set | deque) else container.items()
 
 
 def _slots(module: Module) -> Iterator[tuple[Any, Any, torch.Tensor]]:
     """Each place that holds a tensor: a container, a key in it, and the tensor."""
     scripted = (child for child in Module.modules(module) if isinstance(child, torch.jit.ScriptModule))
     registries = (registry for child in scripted for registry in (child._parameters, child._buffers))
-    for container in (*_containers(module), *registries):
+    for container in (*(each for _, each in _containers(module)), *registries):
         if not isinstance(container, set):
-            items = enumerate(container) if isinstance(container, list) else container.items()
+            items = _items(container)
             yield from ((container, key, value) for key, value in items if isinstance(value, torch.Tensor))
 
 

@@ -1,18 +1,16 @@
-"""Compares two runners on the same cases, up to measured rounding noise. Never imports torch."""
+"""Compares two runners on the same cases, up to measured rounding noise. Imports neither torch nor ONNX."""
 
-from sbnconv._verify.case import Case, has_nan
-from sbnconv._verify.cases import FixedAxis, make_cases, most_informative, with_sizes
-from sbnconv._verify.check import OutputCheck, Verdict
-from sbnconv._verify.onnx_runner import OnnxRunner
+from sbnconv._verify.cases import Case, FixedAxis, OutputsChanged, case_at, make_cases, most_informative
+from sbnconv._verify.check import OutputCheck, Verdict, VerificationFailed
 
 __all__ = [
     "Case",
     "FixedAxis",
-    "OnnxRunner",
     "OutputCheck",
+    "OutputsChanged",
     "Verdict",
-    "has_nan",
+    "VerificationFailed",
+    "case_at",
     "make_cases",
     "most_informative",
-    "with_sizes",
 ]

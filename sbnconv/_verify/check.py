@@ -1,4 +1,4 @@
-"""Decides whether a graph computes what the original does, up to the original's own rounding noise.
+"""Decides whether a runner computes what the original does, up to the original's own rounding noise.
 
 The noise is measured, not assumed: it is how far the outputs move when every weight and input moves by
 one unit in its last place. That is the size of the change that rounding a folded weight makes, and it
@@ -9,35 +9,106 @@ and only for the cases that have not passed yet.
 """
 
 import logging
+import zlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache
+from typing import Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from sbnconv._data import BATCH, Arrays
-from sbnconv._errors import CannotRun
-from sbnconv._report import Verification
-from sbnconv._text import count
-from sbnconv._verify.case import CALLERS_EXAMPLE, Case, count_infinite, has_nan
-from sbnconv._verify.cases import most_informative
-from sbnconv._verify.caveats import caveats
-from sbnconv._verify.reference import HALF, SINGLE, Comparison, Reference, distance
-from sbnconv._verify.runner import Perturbation, Runner
+from sbnconv._caller import option
+from sbnconv._errors import CannotRun, SbnconvError
+from sbnconv._inputs import BATCH
+from sbnconv._inputs.synthetic import has_nan
+from sbnconv._report import Note, Report, Verification
+from sbnconv._runtime import Batch, Runner
+from sbnconv._runtime.drift import Array
+from sbnconv._text import count, listing
+from sbnconv._verify.cases import CALLERS_EXAMPLE, Case, most_informative, variation
+from sbnconv._verify.compare import HALF, SINGLE, Comparison, ExpectedOutput, Reference, distance
 
 _logger = logging.getLogger(__name__)
 
 _SMALL_CHANGE = 2**-9
+_SIGN_PERIOD = 8191  # A prime, so that the pattern never lines up with a tensor's rows.
+_FLIPPED = 0.1  # as a share of the output's magnitude
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of one check.
+
+    Attributes:
+        problem: None if the runner passed.
+        notes: What the comparison could not see.
+        case: One on which it failed.
+    """
+
+    verification: Verification
+    problem: str | None = None
+    notes: list[Note] = field(default_factory=list)
+    case: Case | None = None
+
+
+class VerificationFailed(SbnconvError):
+    """The result does not match the original, and nothing was written. `report` has the details."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.report.error)
+
+    @classmethod
+    def of(cls, report: Report, verdict: Verdict, cause: str = "") -> Self:
+        """Complete `report` with a verdict, and with a sentence about its cause."""
+        sentences = ". ".join(filter(None, (verdict.problem, cause)))
+        error = f"verification failed, so nothing was written: {sentences}."
+        return cls(replace(report, ok=False, error=error, verification=verdict.verification))
+
+
+@dataclass(frozen=True)
+class _Perturbation:
+    """Moves each number by `steps` units in its last place, up or down at random."""
+
+    seed: int
+    steps: int = 1
+    min_unit: float = 0.0  # as a share of the number
+
+    def __call__(self, array: Array) -> Array:
+        # Rounding moves a number by less than a unit. In half precision that matters, so few numbers move.
+        choices = [-1, 1] + [0] * (14 if array.dtype == np.float16 else 0)
+        # Seeded by the contents too. Layers of one shape that all moved alike would overstate the noise.
+        random = np.random.default_rng([self.seed, array.size, zlib.crc32(array.flat[:16].tobytes())])
+        signs = random.choice(choices, min(array.size, _SIGN_PERIOD))
+        unit = max(float(np.finfo(array.dtype).eps), self.min_unit)
+        moved = np.resize((1 + signs * self.steps * unit).astype(array.dtype), array.shape)
+        with np.errstate(over="ignore"):
+            moved *= array
+        return moved
+
+    def inputs(self, batch: Batch) -> Batch:
+        """Perturb the floats. Those that are integers stay, since they may be masks or indices."""
+        floats = {name: x for name, x in batch.items() if x.dtype.kind == "f" and x.size}
+        is_blank = all((x == x.flat[0]).all() for x in floats.values())
+
+        def moved(x: Array) -> Array:
+            if is_blank and x.ndim > 1:  # Every position of a blank image ties with every other.
+                return np.where(x == 0, self(np.ones_like(x)) - 1, self(x))
+            return np.where(x == np.round(x), x, self(x))
+
+        return batch | {name: moved(x) for name, x in floats.items()}
 
 
 class _Kind(Enum):
     INPUTS = auto()  # perturbs the inputs alone, which needs no second copy of the model
     WEIGHTS = auto()  # the weights too
     FIRM = auto()  # both, firmly and in both directions, to find ties
-    RUNTIME = auto()  # measures onnxruntime's own noise
+    RUNTIME = auto()  # measures the other runtime's own noise
 
 
 @dataclass(frozen=True)
@@ -60,170 +131,195 @@ _SAMPLES = (
 )
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """`problem` is None when the graph passed. `notes` say what the comparison could not see."""
-
-    verification: Verification
-    problem: str | None = None
-    notes: list[str] = field(default_factory=list)
-
-
 class OutputCheck:
-    """Holds the original's answers, and compares any number of graphs with them.
+    """Holds the original's answers, and compares any number of runners with them.
 
     Args:
         original: The model that is right by definition.
         cases: What it answered.
-        precision: The type that the graphs compute in, if that is coarser than the original's.
+        becomes_half: The other runners compute in float16, though the original may be more exact.
+
+    Attributes:
+        cases: Those that are compared.
+        flaw: What makes the original useless as a reference, if anything does.
     """
 
-    def __init__(
-        self, original: Runner, cases: Sequence[Case], *, precision: DTypeLike | None = None
-    ) -> None:
+    def __init__(self, original: Runner, cases: Sequence[Case], *, becomes_half: bool = False) -> None:
         self._original = original
-        self._names = list(original.output_names)
-        self.cases = [case for case in cases if not _is_unusable_example(case, cases)]
-        self._notes = []
-        if len(self.cases) < len(cases):
-            self._notes.append("The example inputs were not compared: the model's answer is not finite.")
-        is_half = any(array.dtype == np.float16 for array in (*cases[0].inputs, *cases[0].expected))
-        becomes_half = precision is not None and np.dtype(precision) == np.float16
+        first = cases[0]
+        self._names = list(first.expected)
+        # People pass `torch.empty`, or noise to a model that takes its logarithm, just to show the shape.
+        self.cases = [case for case in cases if case.origin != CALLERS_EXAMPLE or case.is_as_finite_as(first)]
+        self._lacks_example = len(self.cases) < len(cases)
+        is_half = any(x.dtype == np.float16 for x in (*first.inputs.values(), *first.expected.values()))
         self._precision = HALF if is_half or becomes_half else SINGLE
         # Rounding to half moves a number by a quarter of its epsilon, on average.
-        self._least_unit = HALF.epsilon / 4 if becomes_half else 0.0
-        self._references = [Reference(case, self._precision) for case in self.cases]
-        self._taken: set[tuple[Reference, _Sample]] = set()
-        # Most graphs pass on what this measures, so the original can be unloaded from here on.
-        self._flaw = self._first_look()
+        self._min_unit = HALF.epsilon / 4 if becomes_half else 0.0
+        self._references = {case: self._reference(case) for case in self.cases}
+        self._taken: set[tuple[Case, _Sample]] = set()
+        # Most runners pass on what this measures, so the original can be unloaded from here on.
+        self.flaw = self._first_look()
 
-    def flaw_in_original(self) -> Verdict | None:
-        """What makes the original useless as a reference, if anything does."""
-        return None if self._flaw is None else self.failure(self._flaw)
-
-    def check(self, graph: Runner, unfolded: Callable[[], Runner] | None = None) -> Verdict:
-        """Compares `graph` on every case. Raises `CannotRun` if it does not run.
+    def check(self, other: Runner, unfolded: Callable[[], Runner] | None = None) -> Verdict:
+        """Compare `other` on every case. Raises `CannotRun` if it does not run.
 
         Args:
-            graph: The runner to judge.
-            unfolded: Gives the graph before folding, if that is not the original. Its noise counts too.
+            other: The runner to judge. Its outputs are taken in order, whatever their names.
+            unfolded: Gives the original as `other`'s runtime runs it, if that is another. Its noise counts.
         """
-        actual = dict(zip(self._references, graph.run([case.inputs for case in self.cases]), strict=True))
+        if self.flaw:
+            return self.failure(self.flaw)
+        actual = {case: _outputs(other, case.inputs) for case in self.cases}
         for arrays in actual.values():
             if len(arrays) != len(self._names):
-                return self.failure(
-                    f"the graph has {count(len(arrays), 'output')} instead of {len(self._names)}"
-                )
+                return self.failure(f"it has {count(len(arrays), 'output')} instead of {len(self._names)}")
         runtime = None if unfolded is None else cache(unfolded)
-        results = {reference: reference.compare(arrays) for reference, arrays in actual.items()}
+        results = {case: self._references[case].compare(arrays) for case, arrays in actual.items()}
 
-        def widen(sample: _Sample, references: Sequence[Reference]) -> None:
-            untried = [each for each in references if (each, sample) not in self._taken]
-            failing = [each for each in untried if _worst(results[each]).problem]
+        def widen(sample: _Sample, cases: Sequence[Case]) -> None:
+            failing = [c for c in cases if (c, sample) not in self._taken and _worst(results[c]).problem]
             self._take(sample, failing, runtime)
-            results.update({each: each.compare(actual[each]) for each in failing})
+            results.update({case: self._references[case].compare(actual[case]) for case in failing})
 
         while True:
             # One case that no sample explains settles it, so the worst goes ahead of the others.
-            worst = max(results, key=lambda each: _worst(results[each]).nearness_to_failing)
+            worst = max(results, key=lambda case: _worst(results[case]).nearness_to_failing)
             if not _worst(results[worst]).problem:
                 return self._passed(results)
             for sample in _SAMPLES:
                 if not sample.is_last_resort or all(each.may_be_rounding for each in results[worst]):
                     widen(sample, [worst])
-            if _worst(results[worst]).problem:
-                return self._failed(worst.case, results[worst])
+            if (found := _worst(results[worst])).problem:
+                problem = (
+                    f"{self._names[results[worst].index(found)]} {worst} {found.problem}, on {worst.origin}"
+                )
+                return Verdict(self._verification(found.error, found.tolerance), problem, case=worst)
             for sample in _SAMPLES:
                 if (worst, sample) in self._taken:
-                    widen(sample, self._references)
+                    widen(sample, self.cases)
 
-    def failure(self, problem: str, tolerance: float = 0.0) -> Verdict:
-        """A verdict for a graph that could not be compared at all."""
-        return Verdict(self._verification(float("nan"), tolerance), problem)
+    def failure(self, problem: str) -> Verdict:
+        """Make the verdict for a runner that could not be compared at all."""
+        return Verdict(self._verification(float("nan"), 0.0, list(self.unchecked())), problem)
+
+    def unchecked(self) -> dict[str, str]:
+        """Find the outputs that could not show a fault. Each was `empty`, `the same` or `weak` throughout."""
+        found = {}
+        for index, name in enumerate(self._names if not self.flaw else ()):
+            outputs = {case: reference.outputs[index] for case, reference in self._references.items()}
+            sound = [case for case, output in outputs.items() if not output.is_weak]
+            tolerances = [outputs[case].tolerances[0] for case in sound if outputs[case].values.size]
+            if not tolerances:
+                found[name] = "weak" if any(output.values.size for output in outputs.values()) else "empty"
+            elif variation(sound, name) <= min(tolerances):
+                found[name] = "the same"
+        return found
+
+    def _reference(self, case: Case) -> Reference:
+        return Reference(list(case.expected.values()), case.batch_size, self._precision)
 
     def _first_look(self) -> str | None:
-        """Takes one sample of the noise. Returns what is wrong with the original, if anything."""
+        """Take one sample of the noise, and tell what is wrong with the original, if anything."""
         for case in self.cases:
             if has_nan(case.expected):
                 return f"the original model itself gives NaN on {case.origin}"
-        first = self._references[0]
-        self._take(_SAMPLES[0], [first], None)
+        self._take(_SAMPLES[0], self.cases[:1], None)
+        first, *others = self._references.values()
         if all(output.is_quiet for output in first.outputs):
-            for reference in self._references[1:]:
+            for reference in others:
                 for output, measured in zip(reference.outputs, first.outputs, strict=True):
                     output.borrow_noise(measured)
             return None
-        # Randomness would pass for rounding noise, and then any graph would be within tolerance.
+        # Randomness would pass for rounding noise, and then any runner would be within tolerance.
         case = most_informative(self.cases)
-        [again] = self._original.run([case.inputs])
-        comparisons = Reference(case, self._precision).compare(again)
-        for name, comparison in zip(self._names, comparisons, strict=True):
+        again = self._reference(case).compare(_outputs(self._original, case.inputs))
+        for name, comparison in zip(self._names, again, strict=True):
             if comparison.problem:
                 return (
                     f"the original model gives a different {name} each time for the same input. "
-                    "Remove what is random or keeps state in eval mode, such as dropout with training=True"
+                    "Remove what is random or keeps state in eval mode"
                 )
         return None
 
-    def _take(
-        self, sample: _Sample, references: Sequence[Reference], runtime: Callable[[], Runner] | None
-    ) -> None:
-        if not references or (sample.kind is _Kind.RUNTIME and runtime is None):
+    def _take(self, sample: _Sample, cases: Sequence[Case], runtime: Callable[[], Runner] | None) -> None:
+        if not cases:
             return
-        _logger.debug("Measuring noise: %s, on %s", sample.kind.name.lower(), count(len(references), "case"))
-        self._taken.update((reference, sample) for reference in references)
-        if sample.kind is _Kind.RUNTIME:
-            assert runtime is not None
-            with suppress(CannotRun):  # A sample less can only make the tolerance tighter.
-                self._take_runtime_noise(sample.seed, references, runtime())
-        elif sample.kind is _Kind.FIRM:
-            for steps in (self._precision.firm_steps, -self._precision.firm_steps):
-                for reference, moved in self._perturbed(references, sample, steps):
-                    reference.add_ties(moved)
-        else:
-            share = self._precision.weight_share if sample.kind is _Kind.WEIGHTS else 1
-            for reference, moved in self._perturbed(references, sample, 1):
-                reference.add_noise(moved, share)
+        _logger.debug("Measuring noise: %s, on %s", sample.kind.name.lower(), count(len(cases), "case"))
+        self._taken.update((case, sample) for case in cases)
+        with suppress(CannotRun):  # A sample less can only make the tolerance tighter.
+            if sample.kind is _Kind.FIRM:
+                for steps in (self._precision.firm_steps, -self._precision.firm_steps):
+                    for reference, moved in self._perturbed(cases, sample, steps):
+                        reference.add_ties(moved)
+            elif sample.kind is not _Kind.RUNTIME:
+                share = self._precision.weight_share if sample.kind is _Kind.WEIGHTS else 1
+                for reference, moved in self._perturbed(cases, sample, 1):
+                    reference.add_noise(moved, share)
+            elif runtime is not None:
+                for case in cases:
+                    self._take_runtime_noise(sample.seed, case, runtime())
 
     def _perturbed(
-        self, references: Sequence[Reference], sample: _Sample, steps: int
-    ) -> list[tuple[Reference, Arrays]]:
-        perturbation = Perturbation(sample.seed, steps, self._least_unit)
-        batches = [perturbation.inputs(reference.case.inputs) for reference in references]
-        try:
-            results = self._original.run(batches, None if sample.kind is _Kind.INPUTS else perturbation)
-        except CannotRun:
-            return []
-        return [pair for pair in zip(references, results, strict=True) if len(pair[1]) == len(self._names)]
+        self, cases: Sequence[Case], sample: _Sample, steps: int
+    ) -> list[tuple[Reference, list[Array]]]:
+        perturbation, original = _Perturbation(sample.seed, steps, self._min_unit), self._original
+        weights = nullcontext(original) if sample.kind is _Kind.INPUTS else original.perturbed(perturbation)
+        with weights as runner:
+            runs = [(self._references[c], _outputs(runner, perturbation.inputs(c.inputs))) for c in cases]
+        return [(reference, moved) for reference, moved in runs if len(moved) == len(self._names)]
 
-    def _take_runtime_noise(self, seed: int, references: Sequence[Reference], graph: Runner) -> None:
-        """onnxruntime rounds more than torch in places: it approximates Sigmoid, and sums in order.
+    def _take_runtime_noise(self, seed: int, case: Case, other: Runner) -> None:
+        """Measure where another runtime rounds more than torch, as onnxruntime does in long sums.
 
         A small change of the input leaves a real fault as it was, but draws the rounding errors afresh.
-        So how much the graph's deviation from the original changes is noise.
+        So how much the deviation from the original changes is noise.
         """
-        for reference in references:
-            inputs = reference.case.inputs
-            changed = Perturbation(seed, least_unit=_SMALL_CHANGE).inputs(inputs)
-            runs = (*graph.run([inputs, changed]), *self._original.run([changed]))
-            for output, before, after, expected in zip(reference.outputs, *runs, strict=False):
-                if output.is_float and before.shape == after.shape == expected.shape == output.values.shape:
-                    with np.errstate(invalid="ignore"):
-                        corrected = before - (after.astype(float) - expected)
-                    output.add_runtime_noise(distance(output.values, corrected))
+        changed = _Perturbation(seed, min_unit=_SMALL_CHANGE).inputs(case.inputs)
+        runs = (_outputs(other, case.inputs), _outputs(other, changed), _outputs(self._original, changed))
+        for output, before, after, expected in zip(self._references[case].outputs, *runs, strict=False):
+            if output.is_float and before.shape == after.shape == expected.shape == output.values.shape:
+                with np.errstate(invalid="ignore"):
+                    corrected = before - (after.astype(float) - expected)
+                output.add_runtime_noise(distance(output.values, corrected))
 
-    def _passed(self, results: dict[Reference, list[Comparison]]) -> Verdict:
-        pairs = [pair for each, found in results.items() for pair in zip(each.outputs, found, strict=True)]
-        sound = [comparison for output, comparison in pairs if not output.is_weak]
-        worst = _worst(sound or [comparison for _, comparison in pairs])
-        unchecked, notes = caveats(self._names, self._references)
-        return Verdict(self._verification(worst.error, worst.tolerance, unchecked), None, self._notes + notes)
+    def _passed(self, results: dict[Case, list[Comparison]]) -> Verdict:
+        pairs = [
+            pair
+            for case, found in results.items()
+            for pair in zip(self._references[case].outputs, found, strict=True)
+        ]
+        worst = _worst(
+            [found for output, found in pairs if not output.is_weak] or [found for _, found in pairs]
+        )
+        unchecked = self.unchecked()
+        verification = self._verification(worst.error, worst.tolerance, list(unchecked))
+        return Verdict(verification, notes=self._notes(unchecked))
 
-    def _failed(self, case: Case, comparisons: list[Comparison]) -> Verdict:
-        worst = _worst(comparisons)
-        name = self._names[comparisons.index(worst)]
-        problem = f"{name} {case} {worst.problem}, on {case.origin}"
-        return Verdict(self._verification(worst.error, worst.tolerance), problem)
+    def _notes(self, unchecked: dict[str, str]) -> list[Note]:
+        notes = []
+        if self._lacks_example:
+            text = "The example inputs were not compared: the model's answer is not finite."
+            notes.append(Note("example-not-compared", text))
+        for index, name in enumerate(self._names):
+            outputs = [reference.outputs[index] for reference in self._references.values()]
+            if name not in unchecked and (ties := _count_ties(outputs)):
+                text = (
+                    f"Not compared: {count(ties, 'element')} of {name} so near a tie that rounding decides."
+                )
+                notes.append(Note("ties", text))
+        kind = "other" if any(case.real_samples for case in self.cases) else "real"
+        for state in dict.fromkeys(unchecked.values()):
+            names = listing((name for name in unchecked if unchecked[name] == state), 8)
+            if state == "weak":
+                text = (
+                    f"The check of {names} is weak: rounding alone changes much of it in the original model."
+                )
+                notes.append(Note("weak-check", text))
+            else:
+                advice = f"Pass {option('--data', 'data=')} with {kind} inputs that bring it out."
+                text = f"Not checked: {names}, {state} on every input that was tried. {advice}"
+                notes.append(Note("unchecked-output", text))
+        return notes
 
     def _verification(self, error: float, tolerance: float, unchecked: Sequence[str] = ()) -> Verification:
         axes = [name for name in self.cases[0].sizes if name != BATCH]
@@ -237,12 +333,21 @@ class OutputCheck:
         )
 
 
+def _outputs(runner: Runner, batch: Batch) -> list[Array]:
+    return list(runner.trial(batch).values())
+
+
 def _worst(comparisons: Sequence[Comparison]) -> Comparison:
     return max(comparisons, key=lambda each: each.nearness_to_failing)
 
 
-def _is_unusable_example(case: Case, cases: Sequence[Case]) -> bool:
-    """People pass `torch.empty`, or noise to a model that takes its logarithm, just to show the shape."""
-    if case.origin != CALLERS_EXAMPLE or case is cases[0]:
-        return False
-    return has_nan(case.expected) or count_infinite(case.expected) > count_infinite(cases[0].expected)
+def _count_ties(outputs: Sequence[ExpectedOutput]) -> int:
+    """Where rounding flipped a branch or changed the shape, every element of that case counts."""
+    magnitude = max(output.magnitude for output in outputs)
+    ties = 0
+    for output in outputs:
+        if not output.is_weak:
+            ties += int(np.count_nonzero(output.ties))
+        elif not output.is_compared or output.error > _FLIPPED * magnitude:
+            ties += output.values.size
+    return ties

@@ -1,47 +1,70 @@
 """Plain numpy functions as runners, so that the check is tested apart from any exporter."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import numpy as np
 
-from sbnconv._data import BATCH, Examples, placeholder
 from sbnconv._errors import CannotRun
+from sbnconv._inputs import open_inputs
+from sbnconv._runtime import Parameter
+from sbnconv._source import Source
 from sbnconv._verify import OutputCheck, make_cases
+
+IMAGE = "Nx3x16x16"
 
 
 class Function:
-    """`function` takes the inputs and returns an array or a tuple. `calls` records the inputs."""
+    """`function` takes the inputs and returns an array or a tuple. `calls` counts its runs."""
 
-    def __init__(self, function, tables=()):
-        self.function, self.tables, self.calls, self.output_names = function, tables, [], []
+    float_dtype = np.dtype("f4")
 
-    def run(self, batches, perturbation=None):
-        return [self._run(inputs) for inputs in batches]
+    def __init__(self, function, names=("x",), tables=()):
+        self.function, self.tables, self.calls = function, tables, 0
+        self.parameters = [Parameter(name) for name in names]
 
-    def _run(self, inputs):
+    def run(self, batch):
+        self.calls += 1
         try:
             with np.errstate(all="ignore"):
-                result = self.function(*inputs)
+                result = self.function(*batch.values())
         except (ValueError, IndexError, AssertionError) as error:
             raise CannotRun(str(error)) from error
-        self.calls.append(inputs)
-        outputs = [np.asarray(each) for each in (result if isinstance(result, tuple) else [result])]
-        self.output_names = [f"out{index}" for index in range(len(outputs))]
-        return outputs
+        outputs = result if isinstance(result, tuple) else [result]
+        return {f"out{index}": np.asarray(each) for index, each in enumerate(outputs)}
 
-    def first_layer_fit(self, inputs):
+    trial = run
+
+    def perturbed(self, perturbation):
+        return nullcontext(self)
+
+    def first_layer_fit(self, batch):
+        return None
+
+    def first_weights(self):
         return None
 
     def table_sizes(self):
         return list(self.tables)
 
 
-def image(dtype="f4", axes=None, shape=(1, 3, 16, 16), **fields):
-    return Examples([placeholder(shape, dtype)], [{0: BATCH} if axes is None else axes], **fields)
+def inputs_of(*shapes, names=("x",), data=None, example=None):
+    """Inputs as `--input` and `--data` give them, or with a caller's example."""
+    inputs = open_inputs(Source.of(None, inputs=shapes, data=data), Function(lambda *x: x, names))
+    if example is None:
+        return inputs
+    signature = replace(inputs.signature, origin="declared")
+    return replace(inputs, signature=signature, example={"x": example}, example_is_real=True)
 
 
-def verdict(original, other, examples=None, **options):
+def verdict(original, other, inputs=IMAGE, **options):
     runner = Function(original)
-    check = OutputCheck(runner, make_cases(runner, examples or image()), **options)
-    return check.flaw_in_original() or check.check(Function(other))
+    cases = make_cases(runner, inputs_of(inputs) if isinstance(inputs, str) else inputs)
+    return OutputCheck(runner, cases, **options).check(Function(other))
+
+
+def codes(result):
+    return [note.code for note in result.notes]
 
 
 def sigmoid(x):

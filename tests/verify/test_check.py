@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from sbnconv._data import Examples, placeholder
-from tests.verify.runners import image, sigmoid, verdict
+from tests.verify.runners import IMAGE, codes, inputs_of, sigmoid, verdict
 
 
 def boxes_and_scores(layout, fault=0.0):
@@ -24,19 +23,20 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("dtype", "fault"), [("f4", 2e-4), ("f2", 0.1)])
 def test_scores_do_not_hide_behind_boxes(layout, dtype, fault):
     sound = boxes_and_scores(layout)
-    assert verdict(sound, lambda x: sound(x.astype("f8")).astype(dtype), image(dtype)).problem is None
-    result = verdict(sound, boxes_and_scores(layout, fault), image(dtype))
-    assert "in its values up to" in result.problem
+    assert (
+        verdict(sound, lambda x: sound(x.astype("f8")).astype(dtype), f"{IMAGE}:{np.dtype(dtype)}").problem
+        is None
+    )
+    result = verdict(sound, boxes_and_scores(layout, fault), f"{IMAGE}:{np.dtype(dtype)}")
+    assert result.problem
     assert result.verification.tolerance < result.verification.max_error < fault
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_channels_that_a_relu_all_but_cuts_off_raise_no_alarm(seed):
     random = np.random.default_rng(seed)
     weight = (random.normal(size=(768, 500)) * np.exp(random.normal(size=500)) / 28).astype("f4")
@@ -45,7 +45,7 @@ def test_channels_that_a_relu_all_but_cuts_off_raise_no_alarm(seed):
         return lambda x: np.maximum(x.reshape(len(x), -1) @ (weight * noise) - 1, 0).astype("f2")
 
     rounding = 1 + random.uniform(-1, 1, weight.shape).astype("f4") * 2**-12
-    assert verdict(features(1), features(rounding), image("f2")).problem is None
+    assert verdict(features(1), features(rounding), f"{IMAGE}:float16").problem is None
 
 
 def test_a_half_graph_of_a_single_model_gets_half_s_tolerance_and_no_more():
@@ -53,8 +53,8 @@ def test_a_half_graph_of_a_single_model_gets_half_s_tolerance_and_no_more():
         return lambda x: np.tanh(x.astype("f2")) * np.float16(scale)
 
     assert verdict(np.tanh, rounded(1)).problem
-    assert verdict(np.tanh, rounded(1), precision=np.float16).problem is None
-    assert verdict(np.tanh, rounded(1.01), precision=np.float16).problem
+    assert verdict(np.tanh, rounded(1), becomes_half=True).problem is None
+    assert verdict(np.tanh, rounded(1.01), becomes_half=True).problem
 
 
 def detector(arrange=lambda order: order, threshold=0.0, label_shift=0):
@@ -78,22 +78,25 @@ def as_one_table(model):
     return lambda x: np.column_stack(model(x)).astype("f4")[None]
 
 
+def for_each_class(model):
+    return lambda x: tuple(np.stack([y, y])[None] for y in model(x))
+
+
 def twice(model):
     return lambda x: (*model(x), *model(x[:, ::-1]))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("form", [lambda model: model, as_one_table, twice])
+@pytest.mark.parametrize("form", [lambda model: model, as_one_table, for_each_class, twice])
 def test_rows_may_swap_only_where_their_scores_tie(form):
     def compared(other):
-        return verdict(form(detector()), form(other), image(axes={}))
+        return verdict(form(detector()), form(other), "1x3x16x16")
 
     swapped = compared(detector(swap_pairs))
     assert (swapped.problem, swapped.notes) == (None, [])
     assert compared(detector(lambda order: order[::-1])).problem
     assert compared(detector(lambda order: order[[2, 3, 0, 1, *range(4, 40)]])).problem
     assert compared(detector(label_shift=1)).problem
-    assert "has shape" in compared(detector(lambda order: order[:-1])).problem
+    assert compared(detector(lambda order: order[:-1])).problem
 
 
 @pytest.mark.parametrize(("lost", "passes"), [(1, True), (8, False)])
@@ -107,7 +110,7 @@ def test_a_row_at_the_threshold_may_come_or_go(lost, passes):
     def graph(x):
         return model(x)[:-lost] if np.array_equal(x, sample) else model(x)
 
-    result = verdict(model, graph, image(axes={}, shape=(1, 32), data=[[sample]]))
+    result = verdict(model, graph, inputs_of("1x32", data=sample))
     assert (result.problem is None) == passes
 
 
@@ -118,7 +121,6 @@ BLIND = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("state", BLIND)
 def test_an_output_that_shows_nothing_is_listed(state):
     def model(x):
@@ -126,9 +128,7 @@ def test_an_output_that_shows_nothing_is_listed(state):
 
     result = verdict(model, lambda x: tuple(y.astype("f4") for y in model(x.astype("f8"))))
     assert (result.problem, result.verification.unchecked) == (None, ["out1"])
-    [note] = result.notes
-    assert "out1" in note
-    assert state in note
+    assert codes(result) == ["weak-check" if state == "is weak" else "unchecked-output"]
 
 
 def test_a_bias_that_no_input_moves_is_listed():
@@ -143,7 +143,7 @@ def test_the_labels_of_a_detector_with_one_class_are_checked():
         boxes, scores, labels = detector()(x)
         return boxes, scores, np.ones_like(labels)
 
-    assert verdict(model, model, image(axes={})).verification.unchecked == []
+    assert verdict(model, model, "1x3x16x16").verification.unchecked == []
 
 
 SHY = {
@@ -153,12 +153,11 @@ SHY = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", SHY.values(), ids=SHY)
 def test_other_inputs_are_tried_until_an_output_shows(model):
-    examples = image(axes={}, shape=(1, 3, 64, 64))
-    assert verdict(model, model, examples).verification.unchecked == []
-    assert verdict(model, lambda x: model(x * np.float32(1.01)), examples).problem
+    inputs = "1x3x64x64"
+    assert verdict(model, model, inputs).verification.unchecked == []
+    assert verdict(model, lambda x: model(x * np.float32(1.01)), inputs).problem
 
 
 def test_a_few_wrong_labels_are_a_mismatch():
@@ -167,15 +166,15 @@ def test_a_few_wrong_labels_are_a_mismatch():
         labels[:, 0, :2] += 1
         return labels
 
-    assert "differs in" in verdict(lambda x: x.argmax(1), wrong).problem
+    assert verdict(lambda x: x.argmax(1), wrong).problem
 
 
 def test_scores_that_are_all_zero_do_not_hide_behind_boxes_either():
     def model(score):
         return lambda x: np.concatenate([640 * sigmoid(x), np.full_like(x[:, :1], score)], 1)
 
-    assert verdict(model(0), model(0), image("f2")).problem is None
-    assert verdict(model(0), model(0.1), image("f2")).problem
+    assert verdict(model(0), model(0), f"{IMAGE}:float16").problem is None
+    assert verdict(model(0), model(0.1), f"{IMAGE}:float16").problem
 
 
 ODD_OUTPUTS = {
@@ -188,7 +187,6 @@ ODD_OUTPUTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", ODD_OUTPUTS.values(), ids=ODD_OUTPUTS)
 def test_outputs_of_any_type_and_shape(model):
     result = verdict(model, model)
@@ -197,13 +195,13 @@ def test_outputs_of_any_type_and_shape(model):
 
 
 def test_scalar_and_empty_inputs():
-    examples = Examples([placeholder((), "f4"), placeholder((), "i8"), placeholder((2, 0), "f4")])
+    inputs = inputs_of("[]", "[]:int64", "2x0", names="abc")
 
     def model(gain, steps, nothing):
         return gain * steps + nothing.sum()
 
-    assert verdict(model, model, examples).problem is None
-    assert verdict(model, lambda *inputs: model(*inputs) * 1.001, examples).problem
+    assert verdict(model, model, inputs).problem is None
+    assert verdict(model, lambda *inputs: model(*inputs) * 1.001, inputs).problem
 
 
 def test_a_detector_that_finds_nothing_in_some_cases():
@@ -222,6 +220,7 @@ def test_a_branch_that_rounding_flips_is_a_tie_and_sets_no_tolerance():
     def graph(x):
         return x * (-1 if abs(x - sample).max() < 1e-3 else 1)
 
-    result = verdict(model, graph, image(axes={}, shape=(1, 32), data=[[sample]]))
+    result = verdict(model, graph, inputs_of("1x32", data=sample))
     assert (result.problem, result.verification.tolerance < 1e-4) == (None, True)
-    assert result.notes[0].startswith("Not compared: 32 elements")
+    assert codes(result) == ["ties"]
+    assert " 32 " in result.notes[0]

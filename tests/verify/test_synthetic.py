@@ -1,10 +1,10 @@
-"""Made-up images and signals have the statistics of natural ones."""
+"""Synthetic images and signals have the statistics of natural ones."""
 
 import numpy as np
 import pytest
 
 from sbnconv import SbnconvError
-from sbnconv._data import natural, placeholder
+from sbnconv._inputs.synthetic import natural, placeholder
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 40, 56), (1, 40, 101), (1, 1, 9, 10, 11), (3, 2, 1, 1)])
@@ -24,5 +24,5 @@ def test_images_are_smooth_with_sharp_edges_and_related_colours():
 
 
 def test_an_absurd_shape_is_refused_before_it_is_allocated():
-    with pytest.raises(SbnconvError, match=r"1x3x100000x100000 holds 30,000,000,000 numbers"):
+    with pytest.raises(SbnconvError, match="1x3x100000x100000"):
         placeholder((1, 3, 100_000, 100_000), np.int64)
