@@ -12,6 +12,7 @@ if _typing.TYPE_CHECKING:
     from sbnconv._convert import convert
     from sbnconv._errors import SbnconvError
     from sbnconv._export import export_onnx
+    from sbnconv._export.to_torch import fold
     from sbnconv._recalibrate import recalibrate
     from sbnconv._report import Finding, Report
 
@@ -19,7 +20,7 @@ if _typing.TYPE_CHECKING:
 _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
-__all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx", "recalibrate"]
+__all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx", "fold", "recalibrate"]
 
 _HOMES = {
     "Finding": "_report",
@@ -28,6 +29,7 @@ _HOMES = {
     "audit": "_audit",
     "convert": "_convert",
     "export_onnx": "_export",
+    "fold": "_export.to_torch",
     "recalibrate": "_recalibrate",
 }
 

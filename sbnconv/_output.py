@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -10,7 +11,8 @@ from typing import Any
 
 from sbnconv._caller import option
 from sbnconv._checkpoint import Checkpoint, Format, checkpoint_files, output_format, write_checkpoint
-from sbnconv._errors import SbnconvError
+from sbnconv._errors import SbnconvError, describe
+from sbnconv._progress import task
 from sbnconv._report import FileReport, Note, Report
 from sbnconv._scratch import NO_ROOM, Scratch
 from sbnconv._source import Source
@@ -158,6 +160,20 @@ class CheckpointDestination(Destination):
         if self._format.is_safetensors and self.path.suffix != ".safetensors":
             text = "The result is a safetensors file, whatever its name: torch.load may not open it."
             report.notes.append(Note("output-format", text))
+
+
+def save_whole(model: object, path: Path, remedy: str) -> None:
+    """Pickle a live model with `torch.save`. `remedy` ends the message if it cannot be pickled."""
+    import torch
+
+    try:
+        # Through a file object, so that a full disk is an OSError.
+        with task("Saving"), path.open("wb") as file:
+            torch.save(model, file)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+        if isinstance(error.__context__, OSError) or "PytorchStreamWriter" in str(error):
+            raise OSError(errno.EIO, getattr(error.__context__, "strerror", "the write failed")) from error
+        raise SbnconvError(f"the model cannot be pickled whole ({describe(error)}). {remedy}") from error
 
 
 def check_suffix(path: Path, written: Format) -> None:

@@ -67,6 +67,13 @@ def test_train_and_deploy(tmp_path):
     assert_exported(tmp_path / "tuned.onnx", two_ranks)
 
 
+def test_int8(tmp_path):
+    assert float(re.search(r"int8 accuracy: ([\d.]+)%", follow("int8.md", tmp_path))[1]) > 98
+    graph = str(torch.jit.load(tmp_path / "shapes.int8.pt").inlined_graph)
+    assert "quantized::conv2d" in graph
+    assert "batch_norm" not in graph
+
+
 def test_rescue(tmp_path):
     with pytest.raises(ModuleNotFoundError):
         load(SAMPLES / "shapes_old.pth", map_location="cpu")

@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from sbnconv._cli import options, running, supervisor
+from sbnconv._errors import SbnconvError
 from sbnconv._report import Report
 from sbnconv._source import Source
+from sbnconv._text import listing
 
 EXAMPLES = options.examples(
     "sbnconv export --onnx model.pt",
@@ -18,6 +20,7 @@ EXAMPLES = options.examples(
     "sbnconv export --onnx detector.pt --data photos/ --precision float32",
     "sbnconv export --onnx model.pt --input ids=1x128:int64 --input mask=1x128:int64",
     "sbnconv export --onnx model.onnx -o folded.onnx",
+    "sbnconv export --torch model.pt",
 )
 
 
@@ -28,7 +31,10 @@ def command(
             metavar="PATH", help="A checkpoint, a model's folder or an ONNX file.", readable=False
         ),
     ],
-    onnx: Annotated[bool, typer.Option("--onnx", help="Write ONNX, which is the only format.")] = False,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write an ONNX file. This is the default.")] = False,
+    as_torch: Annotated[
+        bool, typer.Option("--torch", help="Write a whole PyTorch model, as NAME.folded.pt.")
+    ] = False,
     output: options.Output = None,
     model: options.Model = None,
     model_args: options.ModelArgs = None,
@@ -66,9 +72,9 @@ def command(
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Export to ONNX with BatchNorm folded into the weights around it.
+    """Export to ONNX, or as a PyTorch model, with BatchNorm folded into the weights around it.
 
-    The file appears only if onnxruntime gives the original model's outputs with it.
+    The file appears only if it gives the original model's outputs.
     """
 
     def job(source: Source) -> Report:
@@ -82,7 +88,15 @@ def command(
             outputs=parse_outputs(outputs),
             fold=not no_fold,
         )
+        given = {"--onnx": onnx, "--static": static, "--opset": opset, "--precision": precision}
+        given |= {"--outputs": bool(outputs), "--no-fold": no_fold}
+        if as_torch and (for_onnx := [flag for flag, value in given.items() if value]):
+            raise SbnconvError(f"--torch writes no ONNX file, so leave out {listing(for_onnx)}.")
         try:
+            if as_torch:
+                from sbnconv._export.to_torch import export_torch
+
+                return export_torch(source, output, force=force)
             return export_file(source, output, choices, force=force)
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{path}: {failure}")

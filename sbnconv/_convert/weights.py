@@ -1,20 +1,16 @@
 """Converts a file of weights, which has no class to change: by building its model, or else with advice."""
 
-import errno
-import pickle
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sbnconv import _progress
 from sbnconv._checkpoint import TORCH_ZIP, candidates, move_tensors, read_checkpoint, write_checkpoint
 from sbnconv._convert.live import plan_live
 from sbnconv._convert.options import ConvertOptions, dry_run_note
-from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import Contents
 from sbnconv._model import load_model
 from sbnconv._model.recognition import Recognition, recognise
-from sbnconv._output import Destination, check_suffix, default_output
+from sbnconv._output import Destination, check_suffix, default_output, save_whole
 from sbnconv._question import Question, asking
 from sbnconv._report import FileReport, Note, Report
 from sbnconv._source import Source
@@ -111,19 +107,7 @@ def _flags(options: ConvertOptions) -> list[str]:
 
 
 def _save(model: "torch.nn.Module", path: Path, device: str) -> None:
-    import torch
-
-    try:
-        # Through a file object, so that a full disk is an OSError.
-        with _progress.task("Saving"), path.open("wb") as file:
-            torch.save(model, file)
-    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
-        if isinstance(error.__context__, OSError) or "PytorchStreamWriter" in str(error):
-            raise OSError(errno.EIO, getattr(error.__context__, "strerror", "the write failed")) from error
-        raise SbnconvError(
-            f"the model cannot be pickled whole ({describe(error)}). Keep the weights as they are, and call "
-            "sbnconv.convert(model) in your script."
-        ) from error
+    save_whole(model, path, "Keep the weights as they are, and call sbnconv.convert(model) in your script.")
     if device != "cpu":
         # Only the tags change, so this works on a machine without that device.
         on_cpu = path.rename(path.with_name(f"{path.name}.cpu"))

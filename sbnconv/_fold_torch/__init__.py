@@ -4,5 +4,4 @@ The model's runs are recorded as a graph, on which the rules of `_fold` decide.
 """
 
 from sbnconv._fold_torch.copy import ModelCopy
-from sbnconv._fold_torch.flow import Flow
-from sbnconv._fold_torch.plan import plan_folds
+from sbnconv._fold_torch.plan import Fold, plan_folds

@@ -1,7 +1,9 @@
 """A copy of a model that needs nothing of sbnconv's, and in which folds can be made and unmade."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import fx, nn
 from torch.nn import functional
 
 from sbnconv import nn as bundled
-from sbnconv._errors import SbnconvError, describe
+from sbnconv._errors import CannotRun, SbnconvError, describe
 from sbnconv._fold_torch.plan import Fold
 from sbnconv._layers import (
     Change,
@@ -46,25 +48,37 @@ class ModelCopy:
             raise SbnconvError(
                 f"the model cannot be copied ({describe(error)}). Remove what copy.deepcopy refuses from it."
             ) from error
-        self._copies = memo
+        self._model, self._copies = model, memo
         self._before: dict[nn.Module, tuple[type[nn.Module], dict[str, Any]]] = {}
         with unshadowed(self.module):
             self.module.eval()
         for child in nn.Module.modules(self.module):
-            child.training = False
             if type(child) is bundled.DataParallel:
                 apply_changes([Change(child, class_path(nn.DataParallel))])
 
-    def replace_bundled_layers(self, inputs: Mapping[nn.Module, Collection[tuple[int, int]]]) -> None:
-        """Give each its counterpart in torch. `inputs` records how the originals were called."""
-        seen = {
-            self._copies[id(module)]: calls for module, calls in inputs.items() if id(module) in self._copies
-        }
+    def require_independence(self, run: Callable[[], object]) -> None:
+        """Refuse a copy that calls the model's own modules when it is run, as it does through a closure."""
+
+        def refuse(name: str, *_: object) -> None:
+            raise SbnconvError(
+                f"a copy of the model still calls the original's {name}, probably through a lambda or a "
+                "closure. Make that function a method."
+            )
+
+        with ExitStack() as stack, suppress(CannotRun):
+            for name, module in nn.Module.named_modules(self._model):
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(partial(refuse, name)))
+            run()
+
+    def replace_bundled_layers(self, usages: Mapping[nn.Module, Usage]) -> None:
+        """Unmake any folds, and give each bundled layer its counterpart in torch."""
+        self.set_folds([])
+        seen = {self._copies.get(id(module)): usage for module, usage in usages.items()}
         for layer in find_layers({"": self.module}):
             if layer.family is None or layer.family.kind != "sync":
                 continue
-            calls = seen.get(layer.module, ())
-            usage = Usage(frozenset(ndim for ndim, _ in calls), any(count > 1 for _, count in calls))
+            usage = seen.get(layer.module, Usage())
             if isinstance(change := decide(layer, Goal("plain"), usage), Change):
                 apply_changes([change])
             elif not layer.has_own_forward:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sbnconv._fold_torch.paths import Paths
-from sbnconv._layers import has_forward_hooks
+from sbnconv._layers import Usage, has_forward_hooks
 from sbnconv._torch_compat import DispatchMode, pytree, version_of
 
 _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
@@ -93,7 +93,7 @@ class Flow(TorchFunctionMode):
         calls: Each layer's runs.
         owners: The module whose weights each Conv, ConvTranspose or Gemm uses.
         obstacles: Why a layer cannot be removed, or a module's weights cannot change.
-        inputs: The numbers of axes and of arguments that each module was called with.
+        usages: How each module was called.
     """
 
     def __init__(self, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> None:
@@ -101,7 +101,7 @@ class Flow(TorchFunctionMode):
         self.calls: dict[nn.Module, list[LayerCall]] = {layer: [] for layer in layers}
         self.owners: dict[ir.Node, nn.Module] = {}
         self.obstacles: dict[nn.Module, str] = {}
-        self.inputs: dict[nn.Module, set[tuple[int, int]]] = defaultdict(set)
+        self.usages: dict[nn.Module, Usage] = defaultdict(Usage)
         self.paths = Paths(self._expose, lambda: self._call is not None)
         self._modules = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
         self._hooked = set(filter(has_forward_hooks, self._modules))
@@ -115,6 +115,7 @@ class Flow(TorchFunctionMode):
     def recording(self) -> Iterator[None]:
         """Watch the model's runs. Its runner must be open, which undoes what this leaves behind."""
         with ExitStack() as stack:
+            stack.callback(self._holders.clear)
             for module in self._modules:
                 if isinstance(module, _WEIGHTED) and module._parameters.get("bias", False) is None:
                     # This shows whether the module would use the bias that a fold gives it.
@@ -166,7 +167,8 @@ class Flow(TorchFunctionMode):
         self._running.append(module)
         self.paths.ran.add(module)
         tensors = _tensors((args, kwargs))
-        self.inputs[module].update((tensor.dim(), len(args) + len(kwargs)) for tensor in tensors[:1])
+        usage, ndims = self.usages[module], {tensor.dim() for tensor in tensors[:1]}
+        self.usages[module] = Usage(usage.ndims | ndims, usage.residual or len(args) + len(kwargs) > 1)
         self._show_to_hooks(module, tensors)
         if module in self.calls:
             if len(args) != 1 or set(kwargs):

@@ -1,9 +1,9 @@
 """Finds what other inputs could make a model's code do, by reading the bytecode of the functions that ran.
 
 A run shows one path. A branch whose condition depends on an argument can take another, on which a layer runs
-without its neighbour, or the tensor between them is read. So can one on a switch such as `self.return_features`.
-Any other condition is configuration, and counts as fixed. Bytecode is read, not source, so that a model from a
-REPL works too.
+without its neighbour, or the tensor between them is read. So can a branch on a switch, such as
+`self.return_features`. Any other condition is configuration, and counts as fixed. Bytecode is read, not
+source, so that a model from a REPL works too.
 """
 
 import dis

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from torch import nn
 
 from sbnconv._fold import (
@@ -23,8 +25,10 @@ from sbnconv._fold import (
     require_affine,
 )
 from sbnconv._fold_torch.flow import Flow, LayerCall
-from sbnconv._layers import Layer
+from sbnconv._layers import Layer, Usage, find_modules, layers_among
 from sbnconv._onnx import WEIGHTED, Array, Site, data_index, is_used
+from sbnconv._runtime import Batch
+from sbnconv._runtime.torch_runner import TorchRunner
 
 _NOT_AFFINE = "it computes something other than a fixed scale and shift"
 
@@ -39,10 +43,22 @@ class Fold:
     weights: dict[nn.Module, tuple[Array, Array]]
 
 
-def plan_folds(
-    flow: Flow, layers: Sequence[Layer], names: Mapping[nn.Module, str]
-) -> tuple[list[Fold], list[LayerUse]]:
-    """Return the folds in order, and each layer's verdict. The flow's graph is folded on the way."""
+@dataclass(frozen=True)
+class Plan:
+    folds: list[Fold]  # in the order in which to make them
+    uses: list[LayerUse]  # a verdict for each layer
+    usages: Mapping[nn.Module, Usage]  # how each layer was called
+
+
+def plan_folds(runner: TorchRunner, batches: Iterable[Batch]) -> Plan:
+    """Run the model on the batches, and fold the graph of those runs. The runner must be open."""
+    found = find_modules({"": runner.module})
+    layers = layers_among(found)
+    names: dict[Any, str] = {each.module: each.name for each in found}
+    flow = Flow(list(names), [layer.module for layer in layers if _is_known(layer)])
+    for batch in batches:
+        with runner.opened(), flow.recording():
+            runner.run(batch)
     planner = _Planner(flow, names)
     folds: dict[Layer, Fold] = {}
     obstacles: dict[Layer, dict[Direction | None, str]] = {layer: {} for layer in layers}
@@ -69,7 +85,14 @@ def plan_folds(
         kept = Kept(tuple(Obstacle(*item) for item in obstacles[layer].items()))
         outcome = Folded(folds[layer].step.into) if layer in folds else kept
         uses.append(LayerUse(layer.name, layer.class_name, layer.channels, outcome))
-    return list(folds.values()), uses
+    return Plan(list(folds.values()), uses, flow.usages)
+
+
+def _is_known(layer: Layer) -> bool:
+    """Whether one run shows all that its code does. Every frozen class has a `forward` of its own."""
+    if layer.family is None or isinstance(layer.module, torch.jit.ScriptModule):
+        return False
+    return not layer.has_own_forward or (layer.family.frozen and "forward" not in layer.attributes)
 
 
 class _Planner:

@@ -28,7 +28,7 @@ from sbnconv._runtime import Batch, Runner
 from sbnconv._runtime.drift import Array
 from sbnconv._text import count, listing
 from sbnconv._verify.cases import CALLERS_EXAMPLE, Case, most_informative, variation
-from sbnconv._verify.compare import HALF, SINGLE, Comparison, ExpectedOutput, Reference, distance
+from sbnconv._verify.compare import BFLOAT, HALF, SINGLE, Comparison, ExpectedOutput, Reference, distance
 
 _logger = logging.getLogger(__name__)
 
@@ -138,13 +138,21 @@ class OutputCheck:
         original: The model that is right by definition.
         cases: What it answered.
         becomes_half: The other runners compute in float16, though the original may be more exact.
+        is_bfloat16: All runners compute in bfloat16, which their float32 arrays cannot show.
 
     Attributes:
         cases: Those that are compared.
         flaw: What makes the original useless as a reference, if anything does.
     """
 
-    def __init__(self, original: Runner, cases: Sequence[Case], *, becomes_half: bool = False) -> None:
+    def __init__(
+        self,
+        original: Runner,
+        cases: Sequence[Case],
+        *,
+        becomes_half: bool = False,
+        is_bfloat16: bool = False,
+    ) -> None:
         self._original = original
         first = cases[0]
         self._names = list(first.expected)
@@ -155,6 +163,8 @@ class OutputCheck:
         self._precision = HALF if is_half or becomes_half else SINGLE
         # Rounding to half moves a number by a quarter of its epsilon, on average.
         self._min_unit = HALF.epsilon / 4 if becomes_half else 0.0
+        if is_bfloat16:
+            self._precision, self._min_unit = BFLOAT, BFLOAT.epsilon
         self._references = {case: self._reference(case) for case in self.cases}
         self._taken: set[tuple[Case, _Sample]] = set()
         # Most runners pass on what this measures, so the original can be unloaded from here on.

@@ -55,6 +55,8 @@ class Precision:
 SINGLE = Precision(_FLOAT32_EPSILON, margin=8, weight_share=0.5, jump=0.01, firm_steps=32)
 # Here a real fault may be only ten times the noise, so the margins are narrower.
 HALF = Precision(float(np.finfo(np.float16).eps), margin=3, weight_share=1, jump=0.1, firm_steps=4)
+# Every number moves by a whole unit, since less would be rounded away. That overstates the noise.
+BFLOAT = Precision(2**-7, margin=1, weight_share=1, jump=0.5, firm_steps=2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ SIGNATURES = {
     "example_inputs=None, *, freeze=None, inputs=None",
     "export_onnx": "model, example_inputs, path, fold=True, *, opset=None, static=False, "
     "dynamic_axes=None, data=None, precision=None, outputs=None",
+    "fold": "model, example_inputs, *, data=None, normalize=None",
     "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False",
     **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, frozen=False, **kwargs" for rank in (1, 2, 3)},
     "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, frozen=False, **kwargs",
@@ -36,7 +37,7 @@ FLAGS = {
     "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare "
     "--data --normalize --input --trust",
     "convert": f"{WRITING} --to --include --exclude --freeze --eps-mode --strip-prefix --device --dry-run",
-    "export": f"{WRITING} --onnx --static --opset --no-fold --data --normalize --precision --outputs",
+    "export": f"{WRITING} --onnx --torch --static --opset --no-fold --data --normalize --precision --outputs",
     "recalibrate": f"{WRITING} --data --normalize --samples --include --exclude",
     "rules": "-v --verbose",
 }
@@ -58,6 +59,7 @@ def test_names():
         "audit",
         "convert",
         "export_onnx",
+        "fold",
         "recalibrate",
     ]
     layers = {f"SyncBatchNorm{suffix}" for suffix in ("", "1d", "2d", "3d", "Act2d")}

@@ -1,0 +1,605 @@
+"""`sbnconv.fold`: what it folds, and the traps in which a layer must stay."""
+
+import copy
+import io
+import pickletools
+import shutil
+import warnings
+import zipfile
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
+
+import sbnconv
+from sbnconv import nn as sync
+from tests.fold.graphs import Graph
+from tests.helpers import SAMPLES, cli_error, cli_json, load
+
+
+def seasoned(model):
+    """With statistics and parameters that a wrong fold cannot hide behind."""
+    generator = torch.Generator().manual_seed(0)
+    for layer in nn.Module.modules(model):
+        if getattr(layer, "running_var", None) is not None:
+            for role in ("weight", "bias", "running_mean", "running_var"):
+                if getattr(layer, role) is not None:
+                    getattr(layer, role).data.uniform_(0.5, 1.5, generator=generator)
+    return model
+
+
+def left(model):
+    return [name for name, layer in nn.Module.named_modules(model) if "running_var" in layer._buffers]
+
+
+def fold(model, x, *other_calls, kept=(), **options):
+    """Folds, and compares with the model on the example and on other arguments."""
+    before = copy.deepcopy(seasoned(model).state_dict()), [each.training for each in nn.Module.modules(model)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        folded = sbnconv.fold(model, x, **options)
+    torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
+    assert [each.training for each in nn.Module.modules(model)] == before[1]
+    assert not any(each.training for each in nn.Module.modules(folded))
+    said = " ".join(str(each.message) for each in caught)
+    assert left(folded) == list(kept), said
+    assert all(name in said for name in kept)
+    model.eval()
+    for call in ((x,), *other_calls):
+        with torch.no_grad():
+            tolerance = {torch.float32: 1e-4, torch.float64: 1e-10}.get(x.dtype, 0.05)
+            actual, expected = (each(*copy.deepcopy(call)) for each in (folded, model))
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    return folded
+
+
+def images(size=6):
+    return torch.randn(2, 4, size, size, generator=torch.Generator().manual_seed(size))
+
+
+def conv(**options):
+    return nn.Conv2d(4, 4, 1, **{"bias": False} | options)
+
+
+class Net(nn.Module):
+    """`forward` is any function of the model and its arguments."""
+
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        defaults = {"conv": conv(), "bn": nn.BatchNorm2d(4), "other": conv()}
+        for name, module in (defaults | modules).items():
+            self.add_module(name, module)
+
+    def forward(self, x, flag=False):
+        return self.function(self, x, flag)
+
+
+class Frozen(nn.Module):
+    """As detectors write it."""
+
+    def __init__(self, channels):
+        super().__init__()
+        for role in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(role, torch.ones(channels))
+
+    def forward(self, x):
+        scale = (self.weight * (self.running_var + 1e-3).rsqrt()).reshape(1, -1, 1, 1)
+        return x * scale + (self.bias.reshape(1, -1, 1, 1) - self.running_mean.reshape(1, -1, 1, 1) * scale)
+
+
+class Permute(nn.Module):
+    def __init__(self, *order):
+        super().__init__()
+        self.order = order
+
+    def forward(self, x):
+        return x.permute(self.order)
+
+
+class Padded(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(functional.pad(x, (0, 1, 0, 1)), self.weight, self.bias)
+
+
+FOLDS = {
+    "grouped": lambda: [nn.Conv2d(4, 4, 3, padding=1, groups=2, bias=False), nn.BatchNorm2d(4)],
+    "transposed": lambda: [nn.ConvTranspose2d(4, 6, 3, 2, groups=2), nn.BatchNorm2d(6, affine=False)],
+    "1-D": lambda: [nn.Flatten(2), nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)],
+    "3-D": lambda: [nn.Unflatten(2, (2, 3)), nn.Conv3d(4, 4, 2), nn.BatchNorm3d(4)],
+    "linear": lambda: [nn.Flatten(), nn.Linear(144, 5, bias=False), nn.BatchNorm1d(5)],
+    "tokens": lambda: [nn.Flatten(2), nn.Linear(36, 4), Permute(0, 2, 1), nn.BatchNorm1d(4)],
+    "frozen": lambda: [conv(), Frozen(4), nn.ReLU(inplace=True)],
+    "two in a row": lambda: [conv(), nn.BatchNorm2d(4), nn.BatchNorm2d(4)],
+    "both sides": lambda: [nn.BatchNorm2d(4), conv(), nn.SyncBatchNorm(4)],
+    "a convolution with its own forward": lambda: [Padded(4, 4, 2, bias=False), nn.BatchNorm2d(4)],
+    "forwards, grouped": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 6, 3, groups=2, padding="valid")],
+    "forwards, reflected": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect")],
+    "forwards, flattened": lambda: [nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(144, 3)],
+    "forwards, pooled": lambda: [nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)],
+    "bundled": lambda: [conv(), sync.SyncBatchNorm2d(4), conv(), sync.SyncBatchNorm(4, frozen=True)],
+    "channels last": lambda: [nn.Linear(6, 5), sync.SyncBatchNorm(5, channel_last=True)],
+}
+STAYS = {
+    "padding": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1)],
+    "same padding": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding="same")],
+    "padding in its own forward": lambda: [nn.BatchNorm2d(4), Padded(4, 4, 2)],
+    "transposed, forwards": lambda: [nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 4, 3)],
+    "another axis": lambda: [nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(4), nn.Linear(4, 4)],
+    "no statistics": lambda: [nn.BatchNorm2d(4, track_running_stats=False), conv()],
+    "an activation": lambda: [nn.BatchNorm2d(4), nn.ReLU(inplace=True), conv()],
+}
+
+
+@pytest.mark.parametrize("name", FOLDS)
+def test_folds(name):
+    model = nn.Sequential(*FOLDS[name]())
+    folded = fold(model, images())
+    assert [type(each) for each in folded] == [
+        nn.Identity if hasattr(each, "running_var") else type(each) for each in model
+    ]
+
+
+@pytest.mark.parametrize("name", STAYS)
+def test_stays(name):
+    fold(nn.Sequential(*STAYS[name]()), images(), kept=["0"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_types_memory_format_and_frozen_parameters_are_kept(dtype):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, bias=False), nn.BatchNorm2d(4)).requires_grad_(False)
+    folded = fold(model.to(dtype, memory_format=torch.channels_last), images().to(dtype))
+    assert {(each.dtype, each.requires_grad) for each in folded.parameters()} == {(dtype, False)}
+    assert folded[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_layer_becomes_the_activation_that_it_held():
+    from timm.layers import BatchNormAct2d, FrozenBatchNormAct2d
+
+    layers = {
+        nn.SiLU: BatchNormAct2d(4, act_layer=nn.SiLU, drop_layer=nn.Dropout2d),
+        nn.PReLU: sync.SyncBatchNormAct2d(4, act_layer=nn.PReLU),
+        nn.GELU: FrozenBatchNormAct2d(4, act_layer=nn.GELU),
+        nn.ReLU: sync.SyncBatchNorm(4, fuse_relu=True),
+        nn.Identity: BatchNormAct2d(4, apply_act=False),
+    }
+    folded = fold(nn.Sequential(*(each for layer in layers.values() for each in (conv(), layer))), images())
+    assert list(map(type, folded[1::2])) == list(layers)
+    fold(nn.Sequential(BatchNormAct2d(4), conv()), images(), kept=["0"])
+
+
+def also_raw(m, x, _):
+    y = m.conv(x)
+    return m.bn(y) + y
+
+
+def changed_in_place(m, x, _):
+    y = m.conv(x)
+    y[:, 0] = 0
+    return m.bn(y)
+
+
+def input_changed_in_place(m, x, _):
+    y = m.bn(x)
+    x.relu_()
+    return m.conv(y) + x
+
+
+def stored(m, x, _):
+    m.features = m.conv(x)
+    return m.bn(m.features)
+
+
+@torch.jit.script
+def scripted_sum(a, b):
+    return a + b
+
+
+def read_by_torchscript(m, x, _):
+    y = m.conv(x)
+    return scripted_sum(m.bn(y), y)
+
+
+def skipped(m, x, flag):
+    y = m.conv(x)
+    if not flag:
+        y = m.bn(y)
+    return y
+
+
+def raw_on_request(m, x, flag):
+    y = m.conv(x)
+    z = m.bn(y).relu()
+    if flag:
+        return z, y
+    return z
+
+
+def early_return(m, x, flag):
+    if flag:
+        return m.conv(x)
+    return m.bn(m.conv(x))
+
+
+def another_source(m, x, flag):
+    if flag:  # noqa: SIM108
+        x = m.other(x)
+    else:
+        x = m.conv(x)
+    return m.bn(x)
+
+
+def by_alias(m, x, flag):
+    first = m.other if flag else m.conv
+    return m.bn(first(x))
+
+
+def cut_short(m, x, flag):
+    for index, layer in enumerate([m.conv, m.bn]):
+        x = layer(x)
+        if flag and index == 0:
+            break
+    return x
+
+
+def from_a_list(m, x, flag):
+    steps = []
+    steps.append(m.conv(x))
+    steps.append(m.bn(steps[0]))
+    return steps[0] if flag else steps[1]
+
+
+def from_a_dict(m, x, flag):
+    y = m.conv(x)
+    results = {True: y, False: m.bn(y)}
+    return results[flag]
+
+
+def by_size(m, x, _):
+    y = m.conv(x)
+    return m.bn(y) if x.shape[-1] < 20 else y
+
+
+def by_value(m, x, _):
+    y = m.bn(m.conv(x))
+    if x.min() > 50:
+        y = y + m.bn(x)
+    return y
+
+
+TRAPS = {
+    "the convolution runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.conv(x),
+    "the layer runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.bn(x),
+    "one after the other": lambda m, x, _: m.bn(m.conv(m.conv(x))),
+    "its weight is read": lambda m, x, _: m.bn(m.conv(x)) * m.conv.weight.sum(),
+    "its weight is used": lambda m, x, _: m.bn(m.conv(x)) + functional.conv2d(x, m.conv.weight),
+    "its statistics are read": lambda m, x, _: m.bn(m.conv(x)) + m.bn.running_mean.sum(),
+    "an attribute is read": lambda m, x, _: m.bn(m.conv(x)) * m.bn.num_features,
+    "all parameters are read": lambda m, x, _: m.bn(m.conv(x)) + sum(p.sum() for p in m.parameters()),
+    "forward is called": lambda m, x, _: m.bn(m.conv(x)) + m.conv.forward(x),
+    "a keyword": lambda m, x, _: m.bn(input=m.conv(x)),
+    "one line": lambda m, x, flag: m.bn(x) + m.conv(x) if flag else m.bn(m.conv(x)),
+    "a name": lambda m, x, flag: m.bn(getattr(m, ["conv", "other"][flag])(x)),
+    **{
+        each.__name__: each
+        for each in (
+            *(also_raw, changed_in_place, input_changed_in_place, stored, read_by_torchscript, skipped),
+            *(raw_on_request, early_return, another_source, by_alias, cut_short, from_a_list, from_a_dict),
+            *(by_size, by_value),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_traps(name):
+    calls = (images(), True), (images(24),), (images() + 60,)
+    fold(Net(TRAPS[name]), images(), *calls, kept=["bn"])
+
+
+def branch_after(m, x, flag):
+    y = m.conv(x)
+    z = m.bn(y)
+    if z.mean() > 0 and not flag:
+        return m.other(z)
+    return -z
+
+
+def branch_before(m, x, flag):
+    assert x.dim() == 4
+    if flag:
+        return x
+    if x.shape[-1] > 20:
+        x = m.other(x)
+    x = m.conv(x)
+    if x.shape[1] != 4:
+        raise ValueError(x)
+    return m.bn(x).relu_()
+
+
+def inside_a_branch(m, x, flag):
+    if not flag:
+        x = m.bn(m.conv(x))
+    return x
+
+
+HARMLESS = {
+    "both run twice": lambda m, x, _: m.bn(m.conv(m.bn(m.conv(x)).relu())),
+    "one layer after two convolutions": lambda m, x, _: m.bn(m.conv(x)) * m.bn(m.other(x)),
+    "forwards into two": lambda m, x, _: m.conv(y := m.bn(x)) * m.other(y),
+    "each of a list": lambda m, x, _: [m.bn(m.conv(part)) for part in x.chunk(2, dim=2)],
+    "only types are read": lambda m, x, _: m.bn(m.conv(x.to(m.conv.weight.dtype))) * m.conv.out_channels,
+    **{each.__name__: each for each in (branch_after, branch_before, inside_a_branch)},
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_harmless_code(name):
+    fold(Net(HARMLESS[name]), images(), (images(), True), (images(24),))
+
+
+class Choosing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.first = conv(), nn.BatchNorm2d(4)
+        self.conv, self.domains = conv(), nn.ModuleList([nn.BatchNorm2d(4), nn.BatchNorm2d(4)])
+        self.body = nn.Sequential(conv(), nn.BatchNorm2d(4))
+        self.tail = nn.Sequential(conv(), nn.BatchNorm2d(4))
+        self.last, self.norm = conv(), nn.BatchNorm2d(4)
+
+    def forward(self, x, domain=0, depth=2):
+        x = self.conv(self.first(self.stem(x)).relu())
+        x = self.body[:depth](self.domains[domain](x).relu()).relu()
+        x = self.tail(x.flip(3)) if domain else self.tail(x)
+        return self.norm(self.last(x))
+
+    def embed(self, x):
+        return self.last(x)
+
+
+def test_layers_that_arguments_or_other_methods_can_part():
+    model = Choosing()
+    folded = fold(model, images(), (images(), 1, 1), kept=["domains.0", "domains.1", "body.1", "norm"])
+    torch.testing.assert_close(folded.embed(images()), model.embed(images()))
+
+
+def test_code_without_a_source_file():
+    scope = {}
+    exec(
+        "def safe(m, x, flag):\n y = m.bn(m.conv(x))\n return y if flag else -y\n"
+        "def unsafe(m, x, flag):\n y = m.conv(x)\n return y if flag else m.bn(y)",
+        scope,
+    )
+    fold(Net(scope["safe"]), images(), (images(), True))
+    fold(Net(scope["unsafe"]), images(), (images(), True), kept=["bn"])
+
+
+def test_tied_weights_are_untied():
+    model = nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU(), conv(), nn.ReLU(), conv(), nn.BatchNorm2d(4))
+    model[3].weight = model[5].weight = model[0].weight
+    folded = fold(model, images())
+    assert torch.equal(folded[3].weight, model[3].weight)
+    assert folded[3].bias is None
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return functional.conv2d(x, self.weight / self.weight.std(), self.bias)
+
+
+class WithoutBias(nn.Conv2d):
+    def forward(self, x):
+        return functional.conv2d(x, self.weight)
+
+
+class Clipped(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).clamp(max=1e3)
+
+
+def hooked(module):
+    module.register_forward_hook(lambda *_: None)
+    return module
+
+
+COMPUTED = {
+    "weight norm": lambda: parametrizations.weight_norm(conv()),
+    "old weight norm": lambda: nn.utils.weight_norm(conv()),
+    "spectral norm": lambda: parametrizations.spectral_norm(conv()),
+    "pruned": lambda: prune.l1_unstructured(conv(), "weight", 0.5),
+    "standardised": lambda: Standardised(4, 4, 1),
+    "ignores its bias": lambda: WithoutBias(4, 4, 1, bias=False),
+    "clipped": lambda: Clipped(4, 4, 1),
+    "hooked": lambda: hooked(conv()),
+    "in a hooked block": lambda: hooked(nn.Sequential(conv())),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", COMPUTED)
+def test_convolutions_that_cannot_change(name):
+    fold(nn.Sequential(COMPUTED[name](), nn.BatchNorm2d(4)), images(), kept=["1"])
+
+
+class ClippedNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).clamp(max=1e3)
+
+
+class FrozenWithSkip(Frozen):
+    def forward(self, x):
+        return super().forward(x) + x
+
+
+@pytest.mark.parametrize("layer", [ClippedNorm, FrozenWithSkip, lambda size: hooked(nn.BatchNorm2d(size))])
+def test_layers_that_do_more(layer):
+    fold(nn.Sequential(conv(), layer(4), conv()), images(), (images() * 1e4,), kept=["1"])
+
+
+def test_a_view_that_needs_the_layers_memory_layout():
+    def forward(m, x, _):
+        return m.bn(m.conv(x.flatten(2)).transpose(1, 2)).relu().view(len(x), -1)
+
+    fold(Net(forward, conv=nn.Linear(36, 5), bn=nn.BatchNorm1d(5)), images(), kept=["bn"])
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(conv(), nn.BatchNorm2d(4))
+        self.modules = list(self.body)
+
+    def forward(self, x):
+        for module in self.modules:
+            x = module(x)
+        return x
+
+
+def test_every_reference_to_a_layer_follows():
+    assert isinstance(fold(Listed(), images()).modules[1], nn.Identity)
+
+
+class Kept(nn.Module):
+    """Each kind of bundled layer, where none can fold."""
+
+    def __init__(self):
+        super().__init__()
+        self.plain, self.any = sync.SyncBatchNorm2d(4), sync.SyncBatchNorm(4)
+        self.act, self.fused = sync.SyncBatchNormAct2d(4), sync.SyncBatchNorm(4, fuse_relu=True)
+        self.last, self.unused = sync.SyncBatchNorm(6, channel_last=True), sync.SyncBatchNorm(4)
+        self.wrapped = sync.DataParallel(nn.Sequential(conv(), sync.SyncBatchNorm2d(4)))
+
+    def forward(self, x):
+        y = self.act(self.any(self.plain(x).tanh()).tanh())
+        return self.wrapped(self.last(self.fused(y, x)).tanh())
+
+
+def test_the_result_needs_nothing_of_sbnconv_and_scripts_and_exports():
+    model, x = sync.DataParallel(Kept()), images()
+    folded = fold(model, x, kept=["plain", "any", "act", "fused", "last", "unused"])
+    assert (type(folded), type(folded.plain), type(folded.any)) == (Kept, nn.BatchNorm2d, nn.BatchNorm2d)
+    torch.save(folded, file := io.BytesIO())
+    pickled = zipfile.ZipFile(file).read("archive/data.pkl")
+    assert not [word for _, word, _ in pickletools.genops(pickled) if "sbnconv" in str(word)]
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for other in (loaded, torch.jit.script(folded), torch.export.export(folded, (x,)).module()):
+        torch.testing.assert_close(other(x), model(x))
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.normalises, self.gives_features, self.is_bare = True, False, False
+        self.convs, self.norms = (
+            nn.ModuleList(conv() for _ in range(3)),
+            nn.ModuleList(nn.BatchNorm2d(4) for _ in range(3)),
+        )
+
+    def forward(self, x):
+        x = self.convs[0](x)
+        if self.normalises:
+            x = self.norms[0](x)
+        features = self.convs[1](x.relu())
+        x = self.norms[1](features).relu()
+        x = self.convs[2](x) if self.is_bare else self.norms[2](self.convs[2](x))
+        return (x, features) if self.gives_features else x
+
+
+def test_switches_that_are_set_after_folding():
+    model = Switched()
+    folded = fold(model, images(), kept=["norms.1", "norms.2"])
+    for each in (model, folded):
+        each.gives_features = each.is_bare = True
+    torch.testing.assert_close(folded(images()), model(images()))
+
+
+def test_a_detector_with_a_list_of_images():
+    from torchvision.models.detection import RetinaNet
+    from torchvision.models.detection.anchor_utils import AnchorGenerator
+    from torchvision.ops import FrozenBatchNorm2d
+
+    torch.manual_seed(0)
+    backbone = nn.Sequential(nn.Conv2d(3, 4, 8, 8), FrozenBatchNorm2d(4), nn.ReLU())
+    backbone.out_channels = 4
+    sizes = {"min_size": 32, "max_size": 32, "detections_per_img": 5, "score_thresh": 0}
+    model = RetinaNet(backbone, 2, anchor_generator=AnchorGenerator(((16,),), ((1,),)), **sizes)
+    for layer in model.head.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.normal_(layer.weight, std=0.2)
+    photos = [torch.rand(3, 32, 32), torch.rand(3, 24, 32)]
+    folded = sbnconv.fold(seasoned(model), (photos,))
+    assert left(folded) == []
+    torch.testing.assert_close(folded(photos[:1]), model.eval()(photos[:1]), rtol=1e-4, atol=1e-4)
+
+
+def test_data_can_reach_layers_that_the_example_does_not():
+    def forward(m, x, _):
+        if x.min() > 50:
+            return m.bn(m.conv(x))
+        return m.other(x)
+
+    fold(Net(forward), images(), (images() + 60,), kept=["bn"])
+    fold(Net(forward), images(), (images() + 60,), data=[images() + 60])
+
+
+def test_a_copy_that_differs_is_not_returned(tmp_path):
+    def forward(m, x, _):
+        return m.bn(m.conv(x)) * (1.001 if isinstance(m.bn, nn.BatchNorm2d) else 1)
+
+    model = nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU(), Net(forward), conv(), nn.BatchNorm2d(4))
+    with pytest.raises(sbnconv.SbnconvError, match=r"folding 3\.bn") as caught:
+        sbnconv.fold(seasoned(model), images())
+    assert not caught.value.report.ok
+    assert caught.value.report.verification.max_error > caught.value.report.verification.tolerance
+
+
+def test_a_copy_that_would_call_the_original_is_refused():
+    model = Net(lambda _, x, __: model.bn(model.conv(x)))
+    with pytest.raises(sbnconv.SbnconvError, match="closure"):
+        sbnconv.fold(model, images())
+    assert not model.bn.num_batches_tracked
+
+
+def test_what_the_model_caches_from_our_inputs_is_not_in_the_copy():
+    def forward(m, x, _):
+        vars(m).setdefault("first", x.mean())
+        return m.bn(m.conv(x)) - m.first
+
+    assert not hasattr(sbnconv.fold(Net(forward), images()), "first")
+
+
+def test_the_command(tmp_path):
+    path = shutil.copy(SAMPLES / "shapes.pt", tmp_path / "model.pt")
+    report = cli_json("export", "--torch", path)
+    assert [(layer["action"], layer["reason"]) for layer in report["layers"]][-1] == (
+        "folded",
+        "into head.fc",
+    )
+    assert report["verification"]["max_error"] <= report["verification"]["tolerance"]
+    folded, x = load(tmp_path / "model.folded.pt"), torch.randn(3, 3, 32, 32)
+    assert (left(folded), folded.training) == ([], False)
+    torch.testing.assert_close(folded(x), load(path).eval()(x), rtol=1e-4, atol=1e-4)
+    assert "--force" in cli_error("export", "--torch", path)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--onnx", "--static", "--opset 17", "--precision float16", "--outputs a", "--no-fold", "-o m.onnx"],
+)
+def test_options_of_onnx_are_refused(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    assert flags.split()[0] in cli_error(
+        "export", "--torch", shutil.copy(SAMPLES / "shapes.pt", "m.pt"), *flags.split()
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
+
+
+def test_what_has_no_modules_is_refused(tmp_path):
+    torch.jit.trace(conv(), images()).save(tmp_path / "traced.pt")
+    g = Graph(4)
+    onnx.save(g.model(g.relu(g.x)), tmp_path / "graph.onnx")
+    for name in ("traced.pt", "graph.onnx"):
+        assert "ONNX" in cli_error("export", "--torch", tmp_path / name, "--trust")
