@@ -41,7 +41,14 @@ if TYPE_CHECKING:
 Module = TypeVar("Module", bound="torch.nn.Module")
 
 
-def fold(model: Module, example_inputs: Any, *, data: Any = None, normalize: str | None = None) -> Module:
+def fold(
+    model: Module,
+    example_inputs: Any,
+    *,
+    inputs: str | Sequence[object] | None = None,
+    data: Any = None,
+    normalize: str | None = None,
+) -> Module:
     """Return a copy of `model` in eval mode, with BatchNorm folded into the layers beside it.
 
     A folded layer becomes `nn.Identity`, or the activation that it held. The copy has no wrappers, needs
@@ -50,7 +57,9 @@ def fold(model: Module, example_inputs: Any, *, data: Any = None, normalize: str
 
     Args:
         model: Any module, also inside DataParallel, DistributedDataParallel or `torch.compile`.
-        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. None leaves it to
+            `inputs` or `data`.
+        inputs: Shapes as `--input` takes them, such as "1x3x224x224".
         data: Real inputs to run and compare on too: a tensor, a tuple or dict of tensors, a DataLoader or
             other iterable of batches, or the path of a file of tensors or of a folder of images.
         normalize: How the pixels of images in `data` become numbers, as `--normalize` takes it.
@@ -64,7 +73,7 @@ def fold(model: Module, example_inputs: Any, *, data: Any = None, normalize: str
             f"fold takes a torch.nn.Module, not {type(model).__name__}. "
             "For a file, run `sbnconv export --torch`."
         )
-    source = Source.of(model, example=example_inputs, data=data, normalize=normalize)
+    source = Source.of(model, example=example_inputs, inputs=inputs, data=data, normalize=normalize)
     folded, report = _fold(load_model(source), source)
     kept = defaultdict(list)
     for layer in report.layers:
@@ -127,15 +136,14 @@ def _fold(model: Model, source: Source) -> tuple["torch.nn.Module", Report]:
             check = OutputCheck(original, _cases(original, inputs), is_bfloat16=is_bfloat16)
         recorded = [case for case in check.cases if case.is_real] or check.cases[:1]
         copy.require_independence(lambda: folded.trial(recorded[0].inputs))
-        while True:
-            with task("Folding BatchNorm"):
-                plan = plan_folds(original, [case.inputs for case in recorded])
-                copy.replace_bundled_layers(plan.usages)
-            with task("Verifying the copy"):
+        with task("Folding BatchNorm"):
+            plan = plan_folds(original, [case.inputs for case in recorded])
+            copy.replace_bundled_layers(plan.usages)
+        with task("Verifying the copy"):
+            verdict = verdict_after(plan.folds)
+            if verdict.problem:  # Another input may have taken a path that only a run can show.
+                plan = plan_folds(original, [case.inputs for case in check.cases])
                 verdict = verdict_after(plan.folds)
-            if verdict.case is None or verdict.case in recorded:
-                break
-            recorded.append(verdict.case)  # It may have taken another path.
         report = replace(model.report("export"), layers=layer_reports(plan.uses, model.layers, set()))
         if verdict.problem:
             counts = range(len(plan.folds) + 1)

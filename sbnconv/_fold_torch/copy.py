@@ -72,8 +72,7 @@ class ModelCopy:
             run()
 
     def replace_bundled_layers(self, usages: Mapping[nn.Module, Usage]) -> None:
-        """Unmake any folds, and give each bundled layer its counterpart in torch."""
-        self.set_folds([])
+        """Give each bundled layer its counterpart in torch. Call it before making any fold."""
         seen = {self._copies.get(id(module)): usage for module, usage in usages.items()}
         for layer in find_layers({"": self.module}):
             if layer.family is None or layer.family.kind != "sync":

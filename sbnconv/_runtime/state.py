@@ -29,6 +29,9 @@ _METHODS = (
 _MAX_DEPTH = 2
 # Objects of these packages, such as a logger or a trainer, hold none of a model's state.
 _NO_STATE = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_lightning"}
+_CONTAINERS, _LEAVES = (dict, list, set, deque), (int, float, str, tuple, Module)
+
+Slot = tuple[Any, Any, torch.Tensor]  # a container, a key in it, and the tensor there
 
 
 @contextmanager
@@ -44,14 +47,15 @@ def isolated(
         device: Where to put the copies. By default each stays where its tensor is.
         parameters: Whether to copy those too. Without that, a write into one is not undone.
     """
-    slots = list(_slots(module))
+    containers = [each for _, each in _containers(module)]
+    slots = list(_slots(module, containers))
     tensors = [tensor for _, _, tensor in slots]
     if any(map(torch.nn.parameter.is_lazy, tensors)):
         raise SbnconvError("the model has lazy modules, and so tensors without values. Run it once first.")
     if device is not None and any(tensor.is_meta for tensor in tensors):
         raise SbnconvError("the model has tensors without values. Load its weights first.")
     modes = [(child, child.training) for child in Module.modules(module) if hasattr(child, "training")]
-    containers = [(each, each.copy()) for _, each in _containers(module)]
+    before = [each.copy() if each else {} for each in containers]  # Most are a module's empty hooks.
     devices = {tensor.device for tensor in tensors} if device is None else {torch.device(device)}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -60,11 +64,13 @@ def isolated(
         return tensor.to(device or tensor.device, copy=True)
 
     try:
-        replace_tensors(module, copy)
+        _replace(slots, copy)
         with _forked_random_state(devices):
             yield
     finally:
-        for container, contents in containers:
+        for container, contents in zip(containers, before, strict=True):
+            if not (container or contents):
+                continue
             if isinstance(container, list | deque):
                 container.clear()
                 container.extend(contents)
@@ -81,9 +87,13 @@ def isolated(
 
 def replace_tensors(module: Module, change: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
     """Put `change(tensor)` wherever the module holds a tensor, unless it is None. Tied tensors stay tied."""
+    _replace(list(_slots(module)), change)
+
+
+def _replace(slots: list[Slot], change: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
     replacements: dict[int, torch.Tensor | None] = {}
     with torch.inference_mode(False), torch.no_grad():
-        for container, key, tensor in list(_slots(module)):
+        for container, key, tensor in slots:
             if id(tensor) not in replacements:
                 new = change(tensor)
                 if new is not None and isinstance(tensor, Parameter):
@@ -161,29 +171,31 @@ def _containers(module: Module) -> Iterator[tuple[str, Any]]:
             yield name, container
             for key, value in _items(container) if container and depth < _MAX_DEPTH else ():
                 if (inner := _as_container(value)) is not None:
-                    is_registry = key in ("_parameters", "_buffers", "_modules")
-                    pending.append((name if is_registry else join_path(name, str(key)), inner, depth + 1))
+                    is_unnamed = not inner or key in ("_parameters", "_buffers", "_modules")
+                    pending.append((name if is_unnamed else join_path(name, str(key)), inner, depth + 1))
 
 
 def _as_container(value: object) -> Any:
     """A container itself, or the attributes of a helper object. Data sets have a length, and are none."""
-    if isinstance(value, dict | list | set | deque):
+    if isinstance(value, _CONTAINERS):
         return value
+    if value is None or isinstance(value, _LEAVES):
+        return None
     if type(value).__module__.partition(".")[0] in _NO_STATE and not isinstance(value, SimpleNamespace):
         return None
-    is_helper = not isinstance(value, Module | type) and not hasattr(type(value), "__len__")
+    is_helper = not isinstance(value, type) and not hasattr(type(value), "__len__")
     return getattr(value, "__dict__", None) if is_helper else None
 
 
 def _items(container: Any) -> Iterable[tuple[Any, Any]]:
-    return enumerate(container) if isinstance(container, list | set | deque) else container.items()
+    return container.items() if hasattr(container, "items") else enumerate(container)
 
 
-def _slots(module: Module) -> Iterator[tuple[Any, Any, torch.Tensor]]:
-    """Each place that holds a tensor: a container, a key in it, and the tensor."""
+def _slots(module: Module, containers: Iterable[Any] = ()) -> Iterator[Slot]:
+    """Find each place that holds a tensor. `containers` are the module's, if they are at hand."""
     scripted = (child for child in Module.modules(module) if isinstance(child, torch.jit.ScriptModule))
     registries = (registry for child in scripted for registry in (child._parameters, child._buffers))
-    for container in (*(each for _, each in _containers(module)), *registries):
+    for container in (*filter(None, containers or (each for _, each in _containers(module))), *registries):
         if not isinstance(container, set):
             items = _items(container)
             yield from ((container, key, value) for key, value in items if isinstance(value, torch.Tensor))

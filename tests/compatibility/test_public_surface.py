@@ -22,7 +22,7 @@ SIGNATURES = {
     "example_inputs=None, *, freeze=None, inputs=None",
     "export_onnx": "model, example_inputs, path, fold=True, *, opset=None, static=False, "
     "dynamic_axes=None, data=None, precision=None, outputs=None",
-    "fold": "model, example_inputs, *, data=None, normalize=None",
+    "fold": "model, example_inputs, *, inputs=None, data=None, normalize=None",
     "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False",
     **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, frozen=False, **kwargs" for rank in (1, 2, 3)},
     "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, frozen=False, **kwargs",
