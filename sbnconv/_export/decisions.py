@@ -36,6 +36,8 @@ _REVIEWED = {
     ("torchvision.ops.poolers", "_multiscale_roi_align"),
     ("torchvision.models.detection._utils", "decode"),
 }
+# Their frames lie between the code that reads a tensor and the record of that.
+_PASSING_MODULES = (__name__, Original.__module__, "torch._tensor", "torch.overrides")
 _IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|truediv|or|and)__|[a-z]\w*[a-z]_")
 _SIZE_OPERATORS = ("aten::size", "aten::numel", "aten::_shape_as_tensor")
 # The shape of their result, or of whatever is made with it, depends on the values that they are given.
@@ -137,7 +139,7 @@ class _Reads(TorchFunctionMode):
         if origin == Origin():
             return
         frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name in ("_record", "__torch_function__"):
+        while frame is not None and frame.f_globals.get("__name__") in _PASSING_MODULES:
             frame = frame.f_back
         if frame is None or not _is_harmless(frame, answer):
             self._decisions.append(Decision(users_line(frame), origin, answer))
@@ -199,8 +201,11 @@ def _is_harmless(frame: FrameType, answer: bool | str) -> bool:
     """Tell whether the read that `frame` is making only goes into a message, or cannot change the result."""
     if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _REVIEWED:
         return answer is not False
-    is_formatting = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("FORMAT_")
-    return is_formatting or frame.f_lineno in _lines_without_choice(frame.f_code.co_filename)
+    if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("FORMAT_"):
+        return True
+    return frame.f_code.co_name != "<lambda>" and frame.f_lineno in _lines_without_choice(
+        frame.f_code.co_filename
+    )
 
 
 @cache
@@ -218,11 +223,11 @@ def _lines_without_choice(file: str) -> frozenset[int]:
             lines.update(_lines_of(node))
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         inside = list(ast.walk(function))
-        names = (node for node in inside if isinstance(node, ast.Name) and node.lineno not in lines)
-        read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+        reads = [node for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+        checked = {each.id for each in reads} - {each.id for each in reads if each.lineno not in lines}
         for node in inside:
             match node:
-                case ast.Assign(targets=[ast.Name(id=name)]) if name not in read:
+                case ast.Assign(targets=[ast.Name(id=name)]) if name in checked:
                     lines.update(_lines_of(node))
     return frozenset(lines)
 
@@ -233,8 +238,14 @@ def _lines_of(node: ast.stmt | ast.expr) -> range:
 
 def _offers_no_choice(branch: ast.If) -> bool:
     """Tell whether a side always raises, or neither does anything, or tracing is meant to skip it."""
-    if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
-        return True
+    for side in filter(None, (branch.body, branch.orelse)):
+        leaves = (
+            isinstance(node, ast.Return | ast.Break | ast.Continue)
+            for each in side
+            for node in ast.walk(each)
+        )
+        if isinstance(side[-1], ast.Raise) and not any(leaves):
+            return True
     match branch.test:
         case ast.BoolOp(ast.And(), terms) if any(_UNLESS_TRACING.fullmatch(ast.unparse(t)) for t in terms):
             return True

@@ -38,6 +38,7 @@ def export_onnx_file(source: Source, destination: Destination, options: ExportOp
             destination.protect(_onnx.external_files(model))
             _onnx.open_negative_sizes(model)
             report.notes += _make_runnable(model, options)
+            config = _declared_input(OnnxRunner(path, model))
             report.notes += _change_interface(model, source, options)
             # The file itself is the reference, unless it cannot run, or takes or gives something else.
             if report.notes or options.outputs:
@@ -48,7 +49,7 @@ def export_onnx_file(source: Source, destination: Destination, options: ExportOp
             _onnx.forget_inner_shapes(model)
         original = stack.enter_context(closing(OnnxRunner(path, model)))
         with task("Running the original"):
-            inputs = _open_inputs(source, original, options)
+            inputs = _open_inputs(source, original, config, options)
             cases = _run_original(original, inputs, report)
             check = OutputCheck(original, cases, becomes_half=options.precision == "float16")
             original.close()
@@ -97,6 +98,13 @@ def _make_runnable(model: ir.Model, options: ExportOptions) -> Iterator[Note]:
         yield Note("opset-upgraded", f"{needs}, so the step from opset {opset} to that one is not verified.")
 
 
+def _declared_input(graph: OnnxRunner) -> InputConfig:
+    """Propose the first input's fixed shape for its tests, even if `--input` then makes it dynamic."""
+    shape = next((each.shape for each in graph.parameters), None) or ()
+    sizes = tuple(size for size in shape[1:] if isinstance(size, int))
+    return InputConfig((1, *sizes) if len(sizes) == len(shape) - 1 else None)
+
+
 def _change_interface(model: ir.Model, source: Source, options: ExportOptions) -> Iterator[Note]:
     """Keep the chosen outputs, and make dynamic the fixed axes that `--input` names."""
     values = {str(value.name): value for value in model.graph.inputs}
@@ -120,13 +128,13 @@ def _change_interface(model: ir.Model, source: Source, options: ExportOptions) -
         yield Note("sizes-made-dynamic", f"{text}same graph, as the model's own code is not at hand.")
 
 
-def _open_inputs(source: Source, original: OnnxRunner, options: ExportOptions) -> Inputs:
+def _open_inputs(source: Source, original: OnnxRunner, config: InputConfig, options: ExportOptions) -> Inputs:
     """With `--static`, fix the axes that `--input` does not name. A size that nobody gave is asked for."""
     try:
         original.load()
     except CannotRun as error:
         raise SbnconvError(f"onnxruntime cannot run it, so no fold could be verified: {error}.") from error
-    inputs = open_inputs(source, original, max_samples=MAX_SAMPLES, max_bytes=MAX_DATA_BYTES)
+    inputs = open_inputs(source, original, config, max_samples=MAX_SAMPLES, max_bytes=MAX_DATA_BYTES)
     signature = inputs.signature
     if not options.static:
         return inputs

@@ -33,7 +33,7 @@ def describe_file(name: str | None, inputs: Inputs, config: InputConfig) -> dict
 def image_size(inputs: Inputs) -> list[int] | None:
     """Give the height and width of the first input, if it is an image of a fixed size."""
     match inputs.signature.specs[0].shape if inputs.signature.specs else ():
-        case (_, 1 | 3 | 4, int(height), int(width)) | (_, int(height), int(width), 1 | 3 | 4):
+        case (_, 1 | 3, int(height), int(width)) | (_, int(height), int(width), 1 | 3):
             return [height, width]
     return None
 

@@ -1,6 +1,7 @@
-"""Tiny models with realistic statistics, and a check of an exported file that owes nothing to the proof."""
+"""Tiny models with realistic statistics, and a check of an exported file that owes nothing to ours."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import onnx
@@ -8,6 +9,11 @@ import onnxruntime
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+
+from sbnconv import export_onnx
+
+# The older exporter is several times quicker, so it serves wherever tracing is not the subject.
+quick_export = partial(export_onnx, opset=17)
 
 
 def seasoned(model):
@@ -54,6 +60,14 @@ def interface(path):
     return [
         {each.name: each.shape for each in side} for side in (session.get_inputs(), session.get_outputs())
     ]
+
+
+def codes(report):
+    return [note.code for note in report.notes]
+
+
+def metadata(path):
+    return {entry.key: entry.value for entry in onnx.load(path).metadata_props}
 
 
 def verdicts(report):

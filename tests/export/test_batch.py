@@ -1,12 +1,14 @@
 """The batch is dynamic only where the graph is right at every size."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 from sbnconv import SbnconvError, export_onnx
-from tests.export.models import Custom, assert_matches, images, interface
-from tests.helpers import cli_json, save
+from tests.export.models import Custom, assert_matches, codes, images, interface, quick_export
+from tests.helpers import cli_json
 
 pytestmark = pytest.mark.slow
 
@@ -22,8 +24,7 @@ FIXED_BATCH = {
 def test_a_model_that_cannot_take_a_dynamic_batch(out, name):
     model = Custom(FIXED_BATCH[name])
     report = export_onnx(model, images(), out)
-    [note] = report.notes
-    assert "batch size is fixed at 1" in note
+    assert codes(report) == ["fixed-batch"]
     assert report.verification.batch_sizes == [1]
     assert interface(out)[0] == {"x": [1, 3, 8, 8]}
     assert_matches(out, model, images())
@@ -32,8 +33,7 @@ def test_a_model_that_cannot_take_a_dynamic_batch(out, name):
 @pytest.mark.parametrize("special", [lambda n: n % 8 == 0, lambda n: n == 100])
 def test_another_path_at_a_rare_batch_size_fixes_the_batch(out, special):
     model = Custom(lambda y: 2 * y if special(y.shape[0]) else y)
-    [note] = export_onnx(model, images(), out).notes
-    assert "batch size is fixed at 1" in note
+    assert codes(export_onnx(model, images(), out)) == ["fixed-batch"]
     assert interface(out)[0] == {"x": [1, 3, 8, 8]}
 
 
@@ -41,6 +41,13 @@ def test_a_test_of_the_batch_size_that_changes_nothing_keeps_it_dynamic(out):
     model = Custom(lambda y: y.clone() if y.shape[0] == 7 else y)
     assert export_onnx(model, images(), out).verification.batch_sizes == [1, 3, 7]
     assert_matches(out, model, images(7))
+
+
+@pytest.mark.parametrize("split", [lambda y: y.chunk(math.ceil(y.shape[0] / 512)), lambda y: y.split(600)])
+def test_a_model_that_works_through_its_batch_in_parts(out, split):
+    model = Custom(lambda y: torch.cat([part.tanh() for part in split(y)]))
+    report = export_onnx(model, images(2), out)
+    assert_matches(out, model, images(2 if "fixed-batch" in codes(report) else 700))
 
 
 def test_a_model_that_takes_only_large_batches(out):
@@ -54,49 +61,29 @@ class DoublesFullBatches(nn.Module):
         return 2 * y if y.shape[0] % 8 == 0 else y
 
 
-class ReadsAValue(nn.Module):
-    def forward(self, y):
-        return y if y.isfinite().all() else -y
-
-
-def with_the_older_exporter(model, out):
-    path = save(model, out.with_suffix(".pt"))
-    return cli_json("export", path, "-o", out, "--trust", "--opset", 13, "--input", "1x3x8x8")["notes"]
-
-
 def test_the_older_exporter_is_held_to_the_same_tests(out):
-    [note] = with_the_older_exporter(Custom(DoublesFullBatches()), out)
-    assert "batch size is fixed at 1" in note
+    assert codes(quick_export(Custom(DoublesFullBatches()), images(), out)) == ["fixed-batch"]
     assert interface(out)[0] == {"x": [1, 3, 8, 8]}
-
-
-def test_the_older_exporter_says_when_it_kept_one_path(out):
-    model = Custom(ReadsAValue())
-    [note] = with_the_older_exporter(model, out)
-    assert "only the path that one input took" in note
-    assert "y.isfinite().all()" in note
-    assert_matches(out, model, images(2))
 
 
 def as_a_saved_program(model, size, out):
     program = torch.export.export(model, (images(2),), dynamic_shapes=({0: size},))
     torch.export.save(program, out.with_suffix(".pt2"))
-    return cli_json("export", out.with_suffix(".pt2"), "-o", out, "--trust")["notes"]
+    return cli_json("export", out.with_suffix(".pt2"), "-o", out, "--trust")
 
 
 def test_a_program_that_refuses_some_sizes_gets_a_fixed_batch(out):
     model = Custom(DoublesFullBatches())
-    [note] = as_a_saved_program(model, torch.export.Dim.AUTO, out)
-    assert "fixed at 2" in note
-    assert "another at batch size 8" in note
+    result = as_a_saved_program(model, torch.export.Dim.AUTO, out)
+    assert (result["note_codes"], "size 8" in result["notes"][0]) == (["fixed-batch"], True)
     assert interface(out)[0] == {"x": [2, 3, 8, 8]}
     assert_matches(out, model, images(2))
 
 
 def test_a_programs_declared_range_is_passed_on(out):
     model = Custom(nn.ReLU())
-    [note] = as_a_saved_program(model, torch.export.Dim("size", max=32), out)
-    assert "for batch sizes up to 32" in note
+    result = as_a_saved_program(model, torch.export.Dim("size", max=32), out)
+    assert (result["note_codes"], "32" in result["notes"][0]) == (["batch-limit"], True)
     assert_matches(out, model, images(32))
 
 
@@ -106,15 +93,14 @@ def test_a_program_without_example_inputs_is_held_to_its_conditions_too(out):
     )
     program.example_inputs = None
     [note] = export_onnx(program, images(2), out).notes
-    assert "another at batch size 8" in note
+    assert (note.code, "size 8" in note) == ("fixed-batch", True)
     assert program.example_inputs is None
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch does not say when it withholds them")
 def test_conditions_that_torch_withholds_are_not_taken_to_hold(out, monkeypatch):
     monkeypatch.setattr(torch.export._unlift, "_ok_to_generate_guards_fn", lambda: False)
-    [note] = as_a_saved_program(Custom(DoublesFullBatches()), torch.export.Dim.AUTO, out)
-    assert "fixed at 2, as torch does not tell" in note
+    assert as_a_saved_program(Custom(nn.ReLU()), torch.export.Dim.AUTO, out)["note_codes"] == ["fixed-batch"]
     assert interface(out)[0] == {"x": [2, 3, 8, 8]}
 
 

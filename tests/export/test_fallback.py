@@ -8,7 +8,19 @@ import torch
 from torch import nn
 
 from sbnconv import SbnconvError, export_onnx
-from tests.export.models import Custom, assert_matches, convnet, images, interface, verdicts
+from sbnconv._export import attempts
+from sbnconv._export.trace import Exporter
+from tests.export.models import (
+    Custom,
+    assert_matches,
+    codes,
+    convnet,
+    images,
+    interface,
+    quick_export,
+    seasoned,
+    verdicts,
+)
 from tests.helpers import cli, cli_json, save
 
 pytestmark = pytest.mark.slow
@@ -25,12 +37,8 @@ def detections(y):
 
 def test_a_detector_gets_the_older_exporter_and_a_fixed_batch(out):
     model = Custom(detections)
-    report = export_onnx(model, images(), out)
-    exporter, batch, path = report.notes
-    assert "traced by torch's older TorchScript exporter" in exporter
-    assert "fixed at 1" in batch
-    assert "returns 1 tensor for one input" in batch
-    assert "found.numel()" in path
+    report = export_onnx(model, images(), out, data=images(4))
+    assert codes(report)[:2] == ["other-exporter", "fixed-batch"]
     assert verdicts(report) == {"bn": ("folded", "into conv")}
     [length] = interface(out)[1]["output_0_scores"]
     assert not isinstance(length, int)
@@ -38,7 +46,7 @@ def test_a_detector_gets_the_older_exporter_and_a_fixed_batch(out):
 
 
 class Picky(nn.Module):
-    """Finds only a bright bar, which no made-up input has."""
+    """Finds only a bright bar, which no synthetic input has."""
 
     def __init__(self, shortcut):
         super().__init__()
@@ -56,10 +64,12 @@ def test_a_path_that_no_input_took_asks_for_data(tmp_path, out):
     model, bars = Picky(shortcut=True).eval(), images(4)
     bars[:, :, 2] = 77
     call = ("export", save(model, tmp_path / "model.pt"), "-o", out, "--trust", "--input", "1x3x8x8")
-    result = cli_json(*call, status=1)
-    assert "Pass --data" in result["error"]
+    result = cli_json(*call, "--opset", 17, status=1)
+    assert "--data" in result["error"]
     assert "len(found) == 0" in result["error"]
     assert (result["verification"]["unchecked"], out.exists()) == (["output"], False)
+    np.save(tmp_path / "bars.npy", images(4).numpy())
+    cli_json(*call, "--data", tmp_path / "bars.npy", "--static", status=1)
     np.save(tmp_path / "bars.npy", bars.numpy())
     assert cli_json(*call, "--data", tmp_path / "bars.npy", "--static")["verification"]["unchecked"] == []
     assert_matches(out, model, bars[:1])
@@ -83,40 +93,98 @@ def test_a_branch_on_values_is_put_to_the_test(out):
         export_onnx(TakesBytesToo(nn.ReLU()), images(), out, static=True)
 
 
+NEVER_FLIPPED = {
+    "a branch": lambda y: y if y.max() < 1e9 else -y,
+    "a check of finiteness": lambda y: y if y.isfinite().all() else y.nan_to_num(),
+    "a number": lambda y: y * float(y.max().clamp(min=1e9)),
+    "the second of two": lambda y: y if y.max() > -1e9 and len(y[y > 1e9]) == 0 else -y,
+}
+
+
+@pytest.mark.parametrize("tail", NEVER_FLIPPED.values(), ids=NEVER_FLIPPED)
+def test_a_branch_that_no_input_flips_is_refused_unless_real_inputs_take_it(out, tail, monkeypatch):
+    monkeypatch.setattr(attempts, "exporters_for", lambda *_: [Exporter.TORCHSCRIPT])
+    model = Custom(tail)
+    with pytest.raises(SbnconvError, match=rf"test_fallback.py:{tail.__code__.co_firstlineno} .*data="):
+        export_onnx(model, images(), out)
+    assert not out.exists()
+    assert codes(export_onnx(model, images(), out, data=images(4))) == ["one-path"]
+    assert_matches(out, model, images(2))
+
+
+def test_a_branch_whose_sides_agree_needs_no_data(out):
+    model = Custom(lambda y: y.clamp(max=9) if y.max() > 9 else y.clamp(max=9).clone())
+    assert quick_export(model, images(), out).notes == []
+    assert_matches(out, model, 30 * images(2))
+
+
+def test_a_branch_that_is_written_into_the_graph_needs_no_data(out):
+    model = Custom(lambda y: torch.cond(y.max() > 90, torch.neg, torch.abs, (y,)))
+    export_onnx(model, images(), out, static=True)
+    for x in (images(), 500 * images()):
+        [actual] = onnxruntime.InferenceSession(out).run(None, {"x": x.numpy()})
+        y = model.bn(model.conv(x)).detach()
+        np.testing.assert_allclose(actual, -y if y.max() > 90 else y.abs(), atol=1e-3)
+
+
+def test_a_two_stage_detector_of_torchvision_needs_no_data(out):
+    from torchvision.models.detection import FasterRCNN, faster_rcnn, rpn
+    from torchvision.ops import MultiScaleRoIAlign
+
+    backbone = Custom(lambda y: {"0": y, "1": y[..., ::2, ::2]})
+    backbone.out_channels = 4
+    model = FasterRCNN(
+        backbone,
+        min_size=32,
+        max_size=32,
+        rpn_anchor_generator=rpn.AnchorGenerator(((8,), (16,)), ((1.0,), (1.0,))),
+        rpn_post_nms_top_n_test=10,
+        box_roi_pool=MultiScaleRoIAlign(["0", "1"], 2, 2),
+        box_head=faster_rcnn.TwoMLPHead(16, 8),
+        box_predictor=faster_rcnn.FastRCNNPredictor(8, 3),
+    ).eval()
+    x = torch.rand(1, 3, 32, 32)
+    assert quick_export(model, torch.rand(1, 3, 32, 32), out, static=True).verification.unchecked == []
+    _, _, scores = onnxruntime.InferenceSession(out).run(None, {"images": x.numpy()})
+    np.testing.assert_allclose(scores, model(x)[0]["scores"].detach(), atol=1e-5)
+
+
 class ChecksItsInput(Custom):
     def forward(self, x):
         torch._assert(x.shape[0] < 5000, f"too many: {x.shape}")
         if x.isnan().any():
             raise ValueError("NaN")
+        is_huge = bool(x.max() > 1e9)
+        if is_huge:
+            message = "too large"
+            raise ValueError(message)
+        if x.min() < -1e9:
+            print("very dark:", x.min().item())
         if x.abs().sum() == 0 and not torch.jit.is_tracing():
             x = torch.zeros_like(x)
         return super().forward(x)
 
 
 def test_checks_and_shortcuts_that_tracing_skips_are_no_other_path(out):
-    [note] = export_onnx(ChecksItsInput(nn.ReLU()), images(), out).notes
-    assert "older TorchScript exporter" in note
+    assert codes(export_onnx(ChecksItsInput(nn.ReLU()), images(), out)) == ["other-exporter"]
     assert interface(out)[0] == {"x": ["batch", 3, 8, 8]}
 
 
 def test_a_branch_on_the_batch_behind_a_branch_on_values_fixes_the_batch(out):
     model = Custom(lambda y: 2 * y if y.isfinite().all() and y.shape[0] > 50 else y)
-    notes = export_onnx(model, images(), out).notes
-    assert "batch size is fixed at 1" in notes[1]
+    assert codes(quick_export(model, images(), out, data=images(2))) == ["fixed-batch", "one-path"]
     assert interface(out)[0] == {"x": [1, 3, 8, 8]}
 
 
 def test_a_graph_that_one_exporter_gets_wrong_comes_from_the_other(out):
     model = Custom(lambda y: 2 * y if torch.compiler.is_exporting() else y)
-    [note] = export_onnx(model, images(), out, static=True).notes
-    assert "older TorchScript exporter, as the other failed: the graph did not match" in note
+    assert codes(export_onnx(model, images(), out, static=True)) == ["other-exporter"]
     assert_matches(out, model, images())
 
 
 def test_an_old_opset_comes_from_the_default_exporter_if_need_be(out):
     model = Custom(torch.asinh)
-    [note] = export_onnx(model, images(), out, opset=17, static=True).notes
-    assert "traced by torch's default exporter" in note
+    assert codes(export_onnx(model, images(), out, opset=17, static=True)) == ["other-exporter"]
     assert onnx.load(out).opset_import[0].version == 17
     assert_matches(out, model, images())
 
@@ -136,7 +204,7 @@ class KeepsAList(nn.Module):
 @pytest.mark.parametrize("opset", [None, 13])
 def test_attributes_that_hide_methods_of_module(out, opset):
     model, x = KeepsAList().eval(), images(2)
-    report = export_onnx(model, x, out, opset=opset)
+    report = export_onnx(model, x, out, opset=opset, dynamic_axes={"x": [2, 3]})
     assert (report.notes, [layer.action for layer in report.layers]) == ([], ["folded"] * 2)
     assert (len(model.modules), model._forward_hooks, model._forward_pre_hooks) == (7, {}, {})
     [actual] = onnxruntime.InferenceSession(out).run(None, {"x": x.numpy()})
@@ -153,6 +221,39 @@ def through_a_buffer(y):
 def test_a_branch_on_values_that_the_trace_loses_sight_of(out, tail):
     with pytest.raises(SbnconvError, match=r"values in a tensor.*max\(\) > 40"):
         export_onnx(Custom(tail), images(), out, static=True, opset=17)
+
+
+def clipped_in_place(y):
+    y = y.clone()
+    y.data.clamp_(max=0.5)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("tail", "opset"),
+    [(lambda y: y / y.data.max(), None), (lambda y: y * (y.data > 0.5), 17), (clipped_in_place, None)],
+)
+def test_data_is_read_as_detach(out, tail, opset):
+    model = Custom(tail)
+    assert export_onnx(model, images(), out, opset=opset).notes == []
+    assert_matches(out, model, images(2))
+
+
+class Tabular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = seasoned(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)))
+
+    def forward(self, categories, numbers):
+        return self.body(numbers)
+
+
+@pytest.mark.parametrize("opset", [None, 17])
+def test_an_input_without_columns(out, opset):
+    model = Tabular()
+    export_onnx(model, None, out, inputs=["1x0:int64", "1x4"], opset=opset)
+    assert interface(out)[0] == {"categories": ["batch", 0], "numbers": ["batch", 4]}
+    assert_matches(out, model, torch.zeros(5, 0, dtype=torch.int64), torch.randn(5, 4))
 
 
 class Scaled(Custom):
@@ -177,5 +278,5 @@ class Trimmed(nn.Module):
 def test_a_mismatch_on_values_is_not_cured_by_a_fixed_batch(out):
     x = torch.randn(2, 3, 12)
     report = export_onnx(Trimmed(), (x, torch.tensor([12, 5])), out, opset=17)
-    assert "traced by torch's default exporter" in report.notes[0]
+    assert codes(report) == ["other-exporter"]
     assert_matches(out, Trimmed(), x, torch.tensor([3, 4]))

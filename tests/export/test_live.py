@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import gc
 import threading
+from collections import deque
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +17,12 @@ from sbnconv import SbnconvError, export_onnx
 from tests.export.models import (
     Custom,
     assert_matches,
+    codes,
     convnet,
     images,
     interface,
     operators,
+    quick_export,
     seasoned,
     verdicts,
 )
@@ -38,16 +42,16 @@ def test_one_file_with_a_dynamic_batch_and_no_batchnorm(out, capfd):
     assert report.verification.max_error <= report.verification.tolerance < 1e-5
     assert interface(out) == [{"input": ["batch", 3, 8, 8]}, {"output": ["batch", 5]}]
     assert "BatchNormalization" not in operators(out)
-    assert b"site-packages" not in out.read_bytes()
+    assert b".py" not in out.read_bytes()
     assert_matches(out, model, images(7))
 
 
 def test_without_folding_nothing_else_folds_either(out):
     model = convnet()
-    report = export_onnx(model, images(), out, fold=False)
+    report = export_onnx(model, images(), out, fold=False, static=True)
     assert set(verdicts(report).values()) == {("kept", "folding is turned off")}
     assert operators(out).count("BatchNormalization") == 2
-    assert_matches(out, model, images(2))
+    assert_matches(out, model, images())
 
 
 class Restless(nn.Module):
@@ -77,7 +81,7 @@ def test_the_model_is_left_as_it_was(out, works):
     if works:
         export_onnx(model, x, out)
     else:
-        with pytest.raises(SbnconvError, match="does not run on x=1x2x8x8"):
+        with pytest.raises(SbnconvError, match="x=1x2x8x8"):
             export_onnx(model, x[:, :2], out)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert [tensor.data_ptr() for tensor in model.state_dict().values()] == pointers
@@ -87,12 +91,72 @@ def test_the_model_is_left_as_it_was(out, works):
     assert gc.isenabled()
 
 
+class Remembers(Custom):
+    """`step(state, y)` may keep anything in `state`, which is this module."""
+
+    def __init__(self, step):
+        super().__init__(nn.Identity())
+        self.step, self.first, self.memo, self.recent = step, None, {}, deque(maxlen=2)
+        self.helper = SimpleNamespace(levels=[])
+        self.register_buffer("average", torch.zeros(4, 1, 1))
+
+    def forward(self, x):
+        return self.step(self, super().forward(x))
+
+
+def first_frame(state, y):
+    state.first = y.mean((0, 2, 3))[:, None, None] if state.first is None else state.first
+    return y - state.first
+
+
+STATES = {
+    "first": first_frame,
+    "memo": lambda state, y: y / state.memo.setdefault("peak", float(y.max())),
+    "average": lambda state, y: y - state.average.lerp_(y.mean((0, 2, 3))[:, None, None], 0.1),
+    "recent": lambda state, y: state.recent.append(y.mean()) or y - state.recent[0],
+    "helper.levels": lambda state, y: state.helper.levels.append(y.mean()) or y - state.helper.levels[0],
+    "random": lambda state, y: nn.functional.dropout(y, training=True),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_model_that_remembers_earlier_inputs_is_refused_and_keeps_none_of_ours(out, name):
+    model = Remembers(STATES[name])
+    with pytest.raises(SbnconvError, match=f"changes .*{name}"):
+        export_onnx(model, images(), out)
+    assert (model.first, model.memo, len(model.recent), model.helper.levels) == (None, {}, 0, [])
+    assert not model.average.any()
+    assert not out.exists()
+
+
+def test_state_from_the_caller_s_own_input_is_a_constant_of_the_model(out):
+    model = Remembers(first_frame)
+    with torch.no_grad():
+        model(images())
+    quick_export(model, images(), out)
+    assert_matches(out, model, images(2))
+
+
+def test_a_cache_that_follows_only_sizes_does_not_fix_them(out):
+    model = Remembers(lambda state, y: y + state.memo.setdefault("ramp", torch.arange(y.shape[3])))
+    export_onnx(model, images(), out, inputs="Nx3x8xW")
+    assert_matches(out, model, torch.randn(2, 3, 8, 21))
+
+
+def test_a_model_that_needs_each_batch_s_statistics_is_said_to(out):
+    x = torch.randn(64, 3, 16, 16) * 3 * torch.rand(64, 1, 1, 1) + torch.randn(64, 3, 1, 1)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
+    for sample in x.split(1):
+        model(sample)
+    assert codes(quick_export(model, None, out, data=x)) == ["batch-dependent"]
+
+
 def test_what_the_caller_froze_stays_frozen_and_nothing_else_freezes(out):
     frozen = []
     gc.freeze()
     try:
         ordinary = []
-        export_onnx(convnet(), images(), out)
+        quick_export(convnet(), images(), out)
         searched = set(map(id, gc.get_objects()))
     finally:
         gc.unfreeze()
@@ -205,7 +269,7 @@ def test_a_layer_that_stays_in_training_mode_is_named_and_exported_so(out):
     model = convnet(AlwaysTraining)
     before = model[1].running_mean.clone()
     report = export_onnx(model, images(), out)
-    assert "keeps 1 in training mode" in report.notes[0]
+    assert codes(report) == ["stays-in-training"]
     assert [layer.action for layer in report.layers] == ["kept", "folded"]
     assert torch.equal(model[1].running_mean, before)
     assert_matches(out, model, images(2))
@@ -242,7 +306,7 @@ class Prediction:
 
 def test_a_dataclass_with_a_number_as_the_result(out):
     model = Custom(lambda y: Prediction(y, y))
-    assert export_onnx(model, images(), out).notes == ["Outputs that are not tensors were left out: int."]
+    assert codes(export_onnx(model, images(), out)) == ["non-tensor-outputs"]
     assert list(interface(out)[1]) == ["scores", "same"]
     model.tail = lambda y: (y, y)
     assert_matches(out, model, images(2))
@@ -279,8 +343,7 @@ def test_half_precision_stays_half(out, norms_in_float32):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_types_that_onnxruntime_lacks_become_float32(out, dtype):
     model = convnet().to(dtype)
-    [note] = export_onnx(model, images().to(dtype), out).notes
-    assert "exported in float32" in note
+    assert codes(quick_export(model, images().to(dtype), out)) == ["widened"]
     assert model[0].weight.dtype == model[1].running_mean.dtype == dtype
     assert_matches(out, model, images(2))
 
@@ -300,7 +363,7 @@ class HasNoOperator(nn.Module):
 )
 def test_a_tracing_failure_names_the_users_line(out, capfd, tail, cause):
     with pytest.raises(SbnconvError, match=cause) as caught:
-        export_onnx(Custom(tail()), images(), out)
+        export_onnx(Custom(tail()), images(), out, static=True)
     assert f"test_live.py:{tail.forward.__code__.co_firstlineno + 1} (`return " in str(caught.value)
     assert capfd.readouterr() == ("", "")
     assert list(out.parent.iterdir()) == []
@@ -313,7 +376,7 @@ def test_a_tracing_failure_names_the_users_line(out, capfd, tail, cause):
         (convnet(), (), "hold no tensor"),
         (convnet().to("meta"), images(), "tensors without values"),
         (nn.LazyBatchNorm2d(), images(), "without values"),
-        (Custom(lambda y: object()), images(), "no tensor was found"),
+        (Custom(lambda y: object()), images(), "returns no tensor"),
     ],
 )
 def test_unusable_calls(out, model, inputs, message):
@@ -352,7 +415,9 @@ def test_in_the_middle_of_training_in_bfloat16(out):
     loss = model(x).square().sum()
     loss.backward(retain_graph=True)
     gradients = [(each.grad, each.grad.clone()) for each in model.parameters()]
+    accumulator = model[0].weight.view(-1).grad_fn.next_functions[0][0]  # where DDP keeps its hook
     export_onnx(model, x, out)
+    assert model[0].weight.view(-1).grad_fn.next_functions[0][0] is accumulator
     assert_matches(out, model, images(2))
     loss.backward()
     for parameter, (gradient, before) in zip(model.parameters(), gradients, strict=True):

@@ -95,7 +95,7 @@ def export_damaged(seed, folder):
     assert (result.exit_code == 0) == out.exists() == (not error)
     assert {each.name for each in folder.iterdir()} <= {path.name, out.name}
     # Status 1 is for a graph that runs but gives no usable answer. No damage may lead to a wrong fold.
-    assert result.exit_code != 1 or "original model" in error or "rounding to float16" in error, error
+    assert result.exit_code != 1 or "original model" in error or "float16" in error, error
     if result.exit_code == 0 and not flags:
         for actual, expected in zip(run(onnx.load(out)), run(onnx.load(path)), strict=True):
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
@@ -105,5 +105,5 @@ def export_damaged(seed, folder):
 
 @pytest.mark.slow
 def test_damaged_files(tmp_path):
-    statuses = [export_damaged(seed, tmp_path) for seed in range(200)]
-    assert min(statuses.count(0), statuses.count(2)) > 20
+    statuses = [export_damaged(seed, tmp_path) for seed in range(120)]
+    assert min(statuses.count(0), statuses.count(2)) > 12

@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
+import sbnconv
 from sbnconv._onnx import files
-from tests.export.models import interface, operators
+from tests.export.models import interface, metadata, operators
 from tests.fold.graphs import Graph, run
 from tests.helpers import cli_error, cli_json, cli_process
 
@@ -26,8 +27,8 @@ def path(tmp_path):
 
 
 def save_external(model, path):
-    onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
-    return path.with_name("weights.bin")
+    onnx.save(model, path, save_as_external_data=True, location="weights.data", size_threshold=0)
+    return path.with_name("weights.data")
 
 
 def assert_same(path, model, tolerance=1e-5, batch_size=2):
@@ -52,7 +53,7 @@ def test_the_public_face_detector(public_checkpoints, out):
     result = cli_json("export", source, "-o", out)
     assert [layer["action"] for layer in result["layers"]] == ["folded"] * 35
     assert sum(layer["channels"] for layer in result["layers"]) == 2404
-    assert "no longer inputs" in result["notes"][0]
+    assert result["note_codes"] == ["weights-were-inputs"]
     assert "BatchNormalization" not in operators(out)
     onnx.checker.check_model(out, full_check=True)
     assert_same(out, onnx.load(source), tolerance=1e-4)
@@ -65,9 +66,21 @@ def test_opset_type_and_interface_are_kept(path, out, opset, dtype, tolerance):
     onnx.save(model, path)
     assert cli_json("export", path, "-o", out)["verification"]["batch_sizes"] == [1, 3]
     folded = onnx.load(out)
-    assert (folded.opset_import, folded.metadata_props) == (model.opset_import, model.metadata_props)
+    assert folded.opset_import == model.opset_import
+    assert metadata(out) == {"labels": "cat,dog", "sbnconv.version": sbnconv.__version__}
     assert interface(out) == interface(path)
     assert_same(out, model, tolerance)
+
+
+def test_stack_traces_are_dropped_and_other_remarks_are_kept(path, out):
+    model = small()
+    conv, _, relu = model.graph.node
+    trace = 'File "/home/someone/net.py", line 9, in forward'
+    onnx.helper.set_metadata_props(conv, {"pkg.torch.onnx.stack_trace": trace, "owner": "vision team"})
+    relu.doc_string, model.graph.doc_string = "/home/someone/net.py(9): forward", "Finds cats."
+    onnx.save(model, path)
+    cli_json("export", path, "-o", out, "--no-fold")
+    assert [text in out.read_bytes() for text in (b"someone", b"vision team", b"cats")] == [False, True, True]
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-fold"]])
@@ -103,14 +116,15 @@ def test_damaged_external_data(path):
 def test_external_data_outside_the_folder_is_not_read(path):
     save_external(small(), path)
     model = onnx.load(path, load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = "../weights.bin"
+    model.graph.initializer[0].external_data[0].value = "../weights.data"
     path.write_bytes(model.SerializeToString())
     assert "outside its own folder" in cli_error("export", path)
 
 
-def test_open_sizes_are_guessed_or_given(path, out):
+def test_dynamic_sizes_stay_so_unless_they_are_given(path, out):
     onnx.save(small(4, "H", "W"), path)
-    assert "guessed: x=1x4x224x224" in cli_json("export", path, "-o", out)["notes"][0]
+    assert cli_json("export", path, "-o", out, "--static", status=2)["question"]["options"] == ["--input"]
+    assert cli_json("export", path, "-o", out)["notes"] == []
     assert interface(out)[0] == {"x": ["N", 4, "H", "W"]}
     result = cli_json("export", path, "-o", out, "--force", "--static", "--input", "x=2x4x9x7")
     assert (result["notes"], result["verification"]["batch_sizes"]) == ([], [2])
@@ -134,7 +148,7 @@ def test_sizes_left_inside_a_file_that_was_made_dynamic_are_not_believed(path, o
 def test_a_batch_that_is_dynamic_only_in_name(path, out):
     g = Graph(4, 3, 3)
     onnx.save(g.model(g.op("Reshape", g.bn(g.conv(g.x, 4, 8), 8), g.ints([1, 8]))), path)
-    assert "runs only at batch size 1" in cli_json("export", path, "-o", out)["notes"][0]
+    assert cli_json("export", path, "-o", out)["note_codes"] == ["fixed-axis"]
 
 
 def test_integer_inputs_and_sequence_outputs(path, out):
@@ -161,8 +175,8 @@ def test_another_opset(path, out, old, new):
     [
         (["--input", "1x5x6x6"], "does not fit"),
         (["--input", "1x4x6x6:int64"], "does not fit"),
-        (["--input", "y=1x4x6x6"], "the graph has 1 input: x"),
-        (["--input", "1x4x6x6"] * 2, "given 2 times"),
+        (["--input", "y=1x4x6x6"], "1 input: x"),
+        (["--input", "1x4x6x6"] * 2, "2 inputs"),
         (["--model", "timm:resnet18"], "do not apply"),
         (["--opset", "999"], "opset 999"),
     ],
@@ -194,7 +208,7 @@ def declared(model, *shapes):
     return model
 
 
-def test_open_axes_are_compared_at_three_sizes_and_a_stale_output_size_is_corrected(path, out):
+def test_dynamic_axes_are_compared_at_three_sizes_and_a_stale_output_size_is_corrected(path, out):
     g = Graph(4, "H", "W")
     y = g.bn(g.same_conv(g.x, 4, 8), 8)
     low = g.op("MaxPool", y, kernel_shape=[2, 2], strides=[2, 2])
@@ -223,9 +237,9 @@ def fixed(tail=lambda g, y: y):
     return onnx.shape_inference.infer_shapes(g.model(tail(g, g.bn(g.same_conv(g.x, 4, 8), 8))))
 
 
-def test_fixed_sizes_are_opened_when_asked(path, out):
+def test_fixed_sizes_are_made_dynamic_when_asked(path, out):
     onnx.save(fixed(), path)
-    assert "now open" in cli_json("export", path, "-o", out, "--input", "Nx4xHxW")["notes"][0]
+    assert cli_json("export", path, "-o", out, "--input", "Nx4xHxW")["note_codes"] == ["sizes-made-dynamic"]
     graph = onnx.load(out).graph
     assert (dims(graph.input[0]), dims(graph.output[0])) == (["N", 4, "H", "W"], ["N", 8, "H", "W"])
     assert run(onnx.load(out), 5)[0].shape == (5, 8, 7, 7)
@@ -234,12 +248,12 @@ def test_fixed_sizes_are_opened_when_asked(path, out):
 @pytest.mark.parametrize(
     ("tail", "shape", "message"),
     [
-        (lambda g, y: g.op("Resize", y, "", "", g.ints([1, 8, 32, 32])), "1x4xHxW", "old size written"),
-        (lambda g, y: g.op("Reshape", y, g.ints([1, -1])), "Nx4x16x16", "old size written"),
-        (lambda g, y: g.linear(g.op("Flatten", y), 2048, 2), "1x4xHxW", "H cannot stay open"),
+        (lambda g, y: g.op("Resize", y, "", "", g.ints([1, 8, 32, 32])), "1x4xHxW", "Resize"),
+        (lambda g, y: g.op("Reshape", y, g.ints([1, -1])), "Nx4x16x16", "Reshape"),
+        (lambda g, y: g.linear(g.op("Flatten", y), 2048, 2), "1x4xHxW", "H cannot stay dynamic"),
     ],
 )
-def test_sizes_that_cannot_be_opened(path, tail, shape, message):
+def test_sizes_that_cannot_be_made_dynamic(path, tail, shape, message):
     onnx.save(fixed(tail), path)
     assert message in cli_error("export", path, "--input", shape)
 
@@ -250,7 +264,7 @@ def test_axes_of_two_inputs_that_must_be_equal_under_any_names(path, out):
     onnx.save(g.model(g.op("Mul", g.bn(g.same_conv(image, 4, 4), 4), mask)), path)
     result = cli_json("export", path, "-o", out)
     assert [len(sizes) >= 3 for sizes in result["verification"]["sizes"].values()] == [True, True]
-    assert not [note for note in result["notes"] if "runs only" in note]
+    assert result["notes"] == []
 
 
 @pytest.mark.parametrize("flags", [[], ["--static"], ["--opset", "17"], ["--precision", "float16"]])
@@ -283,7 +297,7 @@ def test_opset_6_is_upgraded_with_its_own_broadcasting(path, out):
     onnx.save(network(6), path)
     assert "Pass --opset" in cli_error("export", path)
     result = cli_json("export", path, "-o", out, "--opset", "13")
-    assert "not verified" in result["notes"][0]
+    assert result["note_codes"] == ["opset-upgraded"]
     assert (onnx.load(out).opset_import[0].version, result["layers"][0]["action"]) == (13, "folded")
     assert_same(out, network(13), 1e-3)
 
@@ -292,7 +306,7 @@ def test_spatial_0_on_an_ordinary_layer_is_mended(path, out):
     model = small(opset=8)
     model.graph.node[1].attribute.append(onnx.helper.make_attribute("spatial", 0))
     onnx.save(model, path)
-    assert "spatial=0" in cli_json("export", path, "-o", out)["notes"][0]
+    assert cli_json("export", path, "-o", out)["note_codes"] == ["spatial-mended"]
     assert operators(out) == ["Conv", "Relu"]
     assert_same(out, small())
 
@@ -326,7 +340,7 @@ def test_outputs_are_picked_and_the_rest_need_not_run(path, out):
 
 
 @pytest.mark.parametrize("batch", ["N", 2])
-def test_real_data_gives_the_open_sizes(path, out, batch):
+def test_real_data_gives_the_dynamic_sizes(path, out, batch):
     g = Graph()
     g.x = g.input("x", batch, 4, "T")
     onnx.save(g.model(g.bn(g.conv(g.x, 4, 8, [3]), 8)), path)
@@ -336,7 +350,7 @@ def test_real_data_gives_the_open_sizes(path, out, batch):
     assert (result["verification"]["real_samples"], result["notes"]) == (5, [])
     assert 50 in result["verification"]["sizes"]["T"]
     np.save(data, np.ones((5, 3, 50)))
-    assert "the graph takes" in cli_error("export", path, "--data", data)
+    assert "3x50" in cli_error("export", path, "--data", data)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -353,4 +367,4 @@ def test_images_are_scaled_as_the_first_layer_expects(path, out, channels_last):
     onnx.save(g.model(g.conv(g.bn(x, 3, mean=128, var=74**2), 3, 4)), path)
     result = cli_json("export", path, "-o", out, "--data", folder)
     assert result["verification"]["real_samples"] == 3
-    assert "normalised as 0..255" in result["notes"][0]
+    assert (result["note_codes"], "0..255" in result["notes"][0]) == (["assumed-normalization"], True)

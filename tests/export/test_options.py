@@ -7,16 +7,28 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from sbnconv import SbnconvError, export_onnx
-from tests.export.models import Custom, assert_matches, convnet, images, interface, operators, verdicts
+from tests.export.models import (
+    Custom,
+    assert_matches,
+    codes,
+    convnet,
+    images,
+    interface,
+    metadata,
+    operators,
+    quick_export,
+    verdicts,
+)
 from tests.helpers import cli_error, cli_json, save
 
 pytestmark = pytest.mark.slow
 
-SHAPE = ("--input", "1x3x8x8", "--static")
+SHAPE = ("--input", "1x3x8x8", "--static", "--opset", 17)
 
 
 def types(path):
@@ -29,8 +41,7 @@ def types(path):
 def test_a_half_checkpoint_says_so_and_can_be_widened(tmp_path, out):
     model = convnet().half()
     call = ("export", save(model, tmp_path / "model.pt"), "-o", out, "--force", *SHAPE)
-    [note] = cli_json(*call)["notes"]
-    assert "--precision float32" in note
+    assert cli_json(*call)["note_codes"] == ["float16-weights"]
     assert types(out) == {"float16"}
     result = cli_json(*call, "--precision", "FP32")
     assert (result["notes"], types(out)) == ([], {"float32"})
@@ -53,8 +64,17 @@ def test_weights_are_folded_before_they_are_rounded(out, opset):
 
 def test_a_model_that_overflows_in_half_is_told_so(out):
     model = Custom(lambda y: y * 3e4 * 3e4)
-    with pytest.raises(SbnconvError, match=r"The cause is rounding to float16.*precision="):
-        export_onnx(model, images(), out, precision="float16", static=True)
+    with pytest.raises(SbnconvError, match=r"overflow.*precision="):
+        quick_export(model, images(), out, precision="float16", static=True)
+
+
+def test_a_half_model_that_overflows_inside_is_exported_as_its_float32_form_computes(out):
+    model = Custom(lambda y: y / (y * y).mean((1, 2, 3), keepdim=True).sqrt()).half()
+    model.bn.weight.data.fill_(300)
+    assert codes(quick_export(model, images().half(), out)) == ["kept-in-float32"]
+    x = images(2).half()
+    [actual] = ReferenceEvaluator(str(out)).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(actual, model.float()(x.float()).detach(), atol=0.02)
 
 
 class HoldsAView(Custom):
@@ -116,7 +136,6 @@ def test_outputs_are_picked_ordered_and_renamed(out, form):
         (["--outputs", "x=aux"], "as an input is"),
         (["--outputs", "a="], "lacks a name"),
         (["--precision", "int8"], "float32 or float16"),
-        (["--normalize", "imagenet"], "Pass --data"),
     ],
 )
 def test_options_that_make_no_sense(tmp_path, flags, message):
@@ -144,14 +163,25 @@ def test_real_inputs_are_compared(out, where):
         "tensor": (torch.randn(2, 6), marked(9)),
         "loader": (torch.randn(2, 6), DataLoader(TensorDataset(marked(9), torch.arange(9)), 4)),
     }[where]
-    with pytest.raises(SbnconvError, match="is off by"):
-        export_onnx(WrongWhenMarked(), example, out, data=data, static=True)
+    with pytest.raises(SbnconvError) as caught:
+        export_onnx(WrongWhenMarked(), example, out, data=data, static=True, opset=21)
+    assert caught.value.report.verification.max_error == pytest.approx(1)
 
 
-def test_data_gives_the_shape_and_open_axes_their_size(tmp_path, out):
+def test_data_gives_the_shape_and_dynamic_axes_their_size(tmp_path, out):
     model = convnet()
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(5, 3, 10, 12)))
-    call = ("export", save(model, tmp_path / "model.pt"), "-o", out, "--force", "--data", tmp_path / "x.npy")
+    call = (
+        "export",
+        save(model, tmp_path / "model.pt"),
+        "-o",
+        out,
+        "--force",
+        "--data",
+        tmp_path / "x.npy",
+        "--opset",
+        17,
+    )
     assert cli_json(*call)["notes"] == []
     assert interface(out)[0] == {"input": ["batch", 3, 10, 12]}
     cli_json(*call, "--input", "image=2x3x10xW", "--static")
@@ -161,7 +191,7 @@ def test_data_gives_the_shape_and_open_axes_their_size(tmp_path, out):
 
 
 def test_data_of_another_size_than_the_example(out):
-    with pytest.raises(SbnconvError, match=r"the data has input=1x3x9x9.*dynamic_axes"):
+    with pytest.raises(SbnconvError, match="3x9x9"):
         export_onnx(convnet(), images(), out, data=torch.randn(4, 3, 9, 9))
 
 
@@ -171,5 +201,9 @@ def test_a_folder_of_photographs(tmp_path, out):
         pixels = np.random.default_rng(index).integers(256, size=(*size, 3), dtype=np.uint8)
         image.fromarray(pixels).save(tmp_path / f"{index}.png")
     path = save(convnet(), tmp_path / "model.pt")
-    notes = cli_json("export", path, "-o", out, *SHAPE, "--data", tmp_path, "--normalize", "0..1")["notes"]
-    assert "normalised as 0..1" in notes[0]
+    result = cli_json("export", path, "-o", out, *SHAPE, "--data", tmp_path)
+    assert (result["verification"]["real_samples"], "assumed-normalization" in result["note_codes"]) == (
+        2,
+        True,
+    )
+    assert "sbnconv.normalization" not in metadata(out)

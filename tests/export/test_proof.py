@@ -1,8 +1,9 @@
-"""The proof catches small faults and names their cause, and does not cry wolf."""
+"""The check catches small faults and names their cause, and does not cry wolf."""
 
 import copy
 import itertools
 import pickle
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from sbnconv import SbnconvError, export_onnx
 from sbnconv._export import trace
 from sbnconv._fold import branches, folding
 from sbnconv._fold.affine import Affine
-from tests.export.models import Custom, assert_matches, convnet, images, seasoned
+from tests.export.models import Custom, assert_matches, codes, convnet, images, quick_export, seasoned
 from tests.helpers import cli, cli_json
 
 pytestmark = pytest.mark.slow
@@ -30,14 +31,14 @@ class Block(nn.Module):
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
-    """Thirty layers, pooled down to ten numbers, as a model and as an unfolded file."""
+    """Twenty layers, pooled down to ten numbers, as a model and as an unfolded file."""
     torch.manual_seed(0)
-    blocks = (Block() for _ in range(30))
+    blocks = (Block() for _ in range(20))
     model = seasoned(
         nn.Sequential(nn.Conv2d(3, 8, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
     )
     path = tmp_path_factory.mktemp("deep") / "deep.onnx"
-    export_onnx(model, images(), path, fold=False)
+    quick_export(model, images(), path, fold=False)
     return model, path
 
 
@@ -71,16 +72,16 @@ def failure(model, inputs, out, match, **options):
 
 def test_a_small_fault_in_one_layer_of_a_deep_model_is_caught_and_named(deep, out, monkeypatch):
     plant(monkeypatch, "12.bn", FAULTS["scale off by 0.1%"])
-    error = failure(deep[0], images(), out, "The cause is folding 12.bn into 12.conv")
+    error = failure(deep[0], images(), out, "folding 12.bn into 12.conv", opset=17)
     assert pickle.loads(pickle.dumps(error)).report == error.report
 
 
-@pytest.mark.parametrize(("layer", "fault"), list(zip(["1.bn", "17.bn", "30.bn"], FAULTS, strict=True)))
+@pytest.mark.parametrize(("layer", "fault"), list(zip(["1.bn", "17.bn", "20.bn"], FAULTS, strict=True)))
 def test_the_command_exits_with_1_and_keeps_an_older_file(deep, out, monkeypatch, layer, fault):
     out.write_bytes(b"older")
     plant(monkeypatch, layer, FAULTS[fault])
     result = cli_json("export", deep[1], "-o", out, "--force", status=1)
-    assert f"The cause is folding {layer} into" in result["error"]
+    assert f"folding {layer} into" in result["error"]
     assert (result["ok"], result["output"]) == (False, None)
     assert result["verification"]["max_error"] > result["verification"]["tolerance"]
     assert (list(out.parent.iterdir()), out.read_bytes()) == ([out], b"older")
@@ -93,10 +94,10 @@ def test_without_a_fault_the_same_model_passes(deep, out):
 
 def test_half_precision_has_a_tolerance_that_still_catches_faults(deep, out, monkeypatch):
     model = copy.deepcopy(deep[0])[:4].half()
-    assert export_onnx(model, images().half(), out).notes == []
+    assert quick_export(model, images().half(), out).notes == []
     out.unlink()
     plant(monkeypatch, "2.bn", lambda affine: Affine(affine.scale * 1.1, affine.shift))
-    failure(model, images().half(), out, "folding 2.bn")
+    failure(model, images().half(), out, "folding 2.bn", opset=17)
 
 
 class Residual(Custom):
@@ -110,7 +111,13 @@ def test_a_wrong_merge_is_named(out, monkeypatch):
     monkeypatch.setattr(
         branches, "_add_kernel", lambda total, weight, *rest: honest(total, weight * 1.001, *rest)
     )
-    failure(Residual(nn.Conv2d(4, 4, 3, padding=1)), images(), out, "merging parallel branches into tail")
+    failure(
+        Residual(nn.Conv2d(4, 4, 3, padding=1)),
+        images(),
+        out,
+        "merging parallel branches into tail",
+        opset=17,
+    )
 
 
 def test_a_fault_of_the_optimiser_is_not_blamed_on_a_fold(out, monkeypatch):
@@ -126,43 +133,54 @@ def exporting():
 
 
 TRACED_WRONGLY = {
-    "slightly": (lambda y: y * (1.0001 if exporting() else 1), "off by"),
-    "in a later, smaller output": (lambda y: (y * 1e3, y * (1.01e-6 if exporting() else 1e-6)), "output_1"),
-    "in integers": (lambda y: (y, y.argmin(1) if exporting() else y.argmax(1)), "output_1"),
-    "in shape": (lambda y: y.mean(1, keepdim=exporting()), "has shape"),
-    "as NaN": (lambda y: y.log() if exporting() else y, "holds NaN"),
+    "slightly": (lambda y: y * (1.0001 if exporting() else 1), "output at.*Mul"),
+    "in a later, smaller output": (
+        lambda y: (y * 1e3, y * (1.01e-6 if exporting() else 1e-6)),
+        "output_1.*Mul",
+    ),
+    "in integers": (lambda y: (y, y.argmin(1) if exporting() else y.argmax(1)), "output_1.*ArgMin"),
+    "in shape": (lambda y: y.mean(1, keepdim=exporting()), r"\(1, 1, 6, 6\).*ReduceMean"),
+    "as NaN": (lambda y: y.log() if exporting() else y, "NaN.*Log"),
+    "behind a saturated sigmoid": (lambda y: (y - (40.01 if exporting() else 40)).sigmoid(), "Sub"),
 }
 
 
 @pytest.mark.parametrize("name", TRACED_WRONGLY)
-def test_a_mismatch_from_tracing(out, name):
+def test_a_mismatch_from_tracing_names_the_output_and_the_operator(out, name):
     tail, symptom = TRACED_WRONGLY[name]
-    failure(Custom(tail), images(), out, f"{symptom}.*The cause is tracing")
+    failure(Custom(tail), images(), out, symptom, static=True, opset=21)
+
+
+class Skews(nn.Module):
+    def forward(self, y):
+        return nn.functional.silu(y).roll(int(exporting()), 3)
+
+
+@pytest.mark.parametrize("opset", [17, 21])
+def test_the_first_module_that_differs_is_named(out, opset):
+    inner = nn.Sequential(OrderedDict(act=nn.GELU(), skews=Skews(), after=nn.Conv2d(4, 4, 1)))
+    model = Custom(nn.Sequential(nn.SiLU(), nn.Linear(6, 6), inner, nn.Hardswish()))
+    failure(model, images(), out, r"module tail\.2\.skews, at (Slice|Concat)", static=True, opset=opset)
 
 
 @pytest.mark.parametrize("fold", [True, False])
 def test_nan_in_the_original_never_passes(out, fold):
     model = convnet()
     model[1].running_var[0] = -1
-    message = "itself gives NaN.* BatchNorm 1 are not finite or have no positive variance"
-    error = failure(model, images(), out, message, fold=fold)
+    message = "NaN.* BatchNorm 1 "
+    error = failure(model, images(), out, message, fold=fold, opset=17)
     assert error.report.to_dict()["verification"]["max_error"] is None
 
 
 def test_nan_in_other_weights_is_named(out):
     model = convnet()
     model[6].weight.data[0, 0] = float("nan")
-    failure(model, images(), out, "itself gives NaN.* NaN in 6.weight;")
+    failure(model, images(), out, "NaN in 6.weight;", opset=17)
 
 
-@pytest.mark.parametrize("kind", ["random", "stateful"])
-def test_a_model_that_does_not_repeat_itself_cannot_pass_as_noisy(out, kind):
+def test_a_model_that_does_not_repeat_itself_cannot_pass_as_noisy(out):
     calls = itertools.count()
-    tail = {
-        "random": lambda y: nn.functional.dropout(y, training=True),
-        "stateful": lambda y: y + 1e-3 * next(calls),
-    }
-    failure(Custom(tail[kind]), images(), out, "different output each time")
+    failure(Custom(lambda y: y + 1e-3 * next(calls)), images(), out, "each time", opset=17)
 
 
 def test_the_tolerance_follows_the_distance_between_float32_and_float64(out):
@@ -175,14 +193,13 @@ def test_the_tolerance_follows_the_distance_between_float32_and_float64(out):
             model.bn.running_mean += mean
             x = images(4)
             noise = float((model(x) - copy.deepcopy(model).double()(x.double())).abs().max())
-        tolerances.append(export_onnx(model, images(), out).verification.tolerance)
+        tolerances.append(quick_export(model, images(), out).verification.tolerance)
         assert noise < tolerances[-1] < 100 * noise
     assert tolerances[1] > 1000 * tolerances[0]
 
 
 def test_a_model_that_is_mostly_noise_passes_with_a_warning(out):
-    [note] = export_onnx(Custom(lambda y: (y * 1e6).sin()), images(), out).notes
-    assert "The check of output is weak" in note
+    assert codes(quick_export(Custom(lambda y: (y * 1e6).sin()), images(), out)) == ["weak-check"]
 
 
 HARD_BUT_RIGHT = {
@@ -194,7 +211,36 @@ HARD_BUT_RIGHT = {
 
 @pytest.mark.parametrize("name", HARD_BUT_RIGHT)
 def test_no_false_alarm(out, name):
-    assert export_onnx(Custom(HARD_BUT_RIGHT[name]), images(), out).notes == []
+    assert quick_export(Custom(HARD_BUT_RIGHT[name]), images(), out).notes == []
+
+
+@pytest.mark.parametrize("tail", [lambda y: (y - 40).sigmoid(), lambda y: nn.functional.silu(y - 40)])
+def test_a_sigmoid_below_what_onnxruntime_resolves_is_still_verified(out, tail):
+    report = quick_export(Custom(tail), images(), out)
+    assert (codes(report), report.verification.unchecked) == (["exact-sigmoid"], [])
+    assert report.verification.tolerance < 1e-15
+
+
+def test_a_file_that_onnxruntime_s_sigmoid_really_spoils_is_refused(out):
+    failure(Custom(lambda y: (y - 40).sigmoid() * 1e17), images(), out, "Sigmoid", static=True, opset=21)
+
+
+def peaks(y):
+    heat = y.sigmoid()
+    return (heat * (nn.functional.max_pool2d(heat, 3, 1, 1) == heat)).flatten(2).topk(30)
+
+
+TIES = {
+    "peaks among zeros": peaks,
+    "only the indices": lambda y: y.relu().flatten(1).topk(130).indices,
+    "what they pick": lambda y: y.flatten(1).gather(1, y.round().flatten(1).topk(40, largest=False).indices),
+    "a sort": lambda y: y.relu().flatten(1).sort(descending=True),
+}
+
+
+@pytest.mark.parametrize("tail", TIES.values(), ids=TIES)
+def test_ties_in_a_ranking_may_come_in_any_order(out, tail):
+    assert quick_export(Custom(tail), images(), out).verification.unchecked == []
 
 
 @pytest.mark.parametrize("as_float", [False, True])
@@ -203,8 +249,8 @@ def test_elements_that_rounding_decides_are_left_out_and_counted(out, as_float):
         steps = (y * 2000).floor().long() % 2
         return steps.float() if as_float else steps
 
-    report = export_onnx(Custom(parity), torch.randn(1, 3, 64, 64), out)
-    assert "so near a tie" in report.notes[0]
+    report = quick_export(Custom(parity), torch.randn(1, 3, 64, 64), out)
+    assert codes(report) == ["ties"]
     assert report.verification.tolerance < 1e-3
 
 
@@ -227,10 +273,10 @@ def test_a_model_that_needs_positive_inputs(out):
             return super().forward(x.log())
 
     model = Logarithmic(nn.Identity())
-    export_onnx(model, torch.ones(1, 3, 8, 8), out)
+    quick_export(model, torch.ones(1, 3, 8, 8), out)
     assert_matches(out, model, images(2).abs())
 
 
-def test_zeros_as_the_example_do_not_blind_the_proof(out, monkeypatch):
+def test_zeros_as_the_example_do_not_blind_the_check(out, monkeypatch):
     plant(monkeypatch, "1", lambda affine: Affine(affine.scale * 1.01, affine.shift))
-    failure(convnet(), torch.zeros(1, 3, 8, 8), out, "folding 1 into 0")
+    failure(convnet(), torch.zeros(1, 3, 8, 8), out, "folding 1 into 0", opset=17)

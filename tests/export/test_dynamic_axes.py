@@ -1,4 +1,4 @@
-"""An axis that the user keeps open is right at every size, or the export fails and says why."""
+"""An axis that the user keeps dynamic is right at every size, or the export fails and says why."""
 
 import pytest
 import torch
@@ -6,7 +6,15 @@ from torch import nn
 from torch.nn import functional
 
 from sbnconv import SbnconvError, export_onnx
-from tests.export.models import Custom, assert_matches, convnet, images, interface, seasoned
+from sbnconv._export import other_paths
+from tests.export.models import (
+    Custom,
+    assert_matches,
+    convnet,
+    images,
+    interface,
+    seasoned,
+)
 from tests.helpers import cli_json, save
 
 pytestmark = pytest.mark.slow
@@ -22,7 +30,7 @@ def test_named_axes_reach_the_file(tmp_path, out):
 
 
 @pytest.mark.parametrize("opset", [None, 13])
-def test_an_open_size_with_a_fixed_batch(out, opset):
+def test_a_dynamic_size_with_a_fixed_batch(out, opset):
     model = Custom(nn.ReLU())
     axes = {"x": [-1], "output": {3: "ignored"}}
     export_onnx(model, images(2), out, dynamic_axes=axes, static=True, opset=opset)
@@ -44,18 +52,19 @@ SINGLED_OUT = {
     ("name", "opset"), [*((name, 17) for name in SINGLED_OUT), ("height as the width", None)]
 )
 def test_another_path_at_some_size_fails_the_export(out, name, opset):
-    with pytest.raises(SbnconvError, match=f"cannot stay open.*tests whether .*{name.split()[0]}"):
+    with pytest.raises(SbnconvError, match=f"tests whether .*{name.split()[0]}"):
         export_onnx(Custom(SINGLED_OUT[name]), images(), out, dynamic_axes=IMAGE, static=True, opset=opset)
     assert not out.exists()
 
 
-def test_a_size_that_becomes_a_python_number_is_not_left_open_by_the_other_exporter(out):
+def test_a_size_that_becomes_a_python_number_is_not_left_dynamic_by_the_other_exporter(out):
     model = Custom(lambda y: 2 * y if int(y.shape[3]) > 700 else y)
-    with pytest.raises(SbnconvError, match=r"with height, width open.*exact size of width"):
+    with pytest.raises(SbnconvError, match="exact size of width"):
         export_onnx(model, images(), out, dynamic_axes=IMAGE, static=True)
 
 
-def test_more_paths_than_can_be_tested(out):
+def test_more_paths_than_can_be_tested(out, monkeypatch):
+    monkeypatch.setattr(other_paths, "_MAX_PATHS", 3)
     model = Custom(lambda y: 2 * y if int(y.shape[3] // 8) > 60 else y)
     with pytest.raises(SbnconvError, match="more paths than can be tested"):
         export_onnx(model, images(), out, dynamic_axes={"x": {3: "width"}}, static=True, opset=21)
@@ -109,14 +118,14 @@ def test_equal_names_are_equal_sizes_whatever_the_order_of_the_inputs(tmp_path, 
 
 def test_a_batch_that_was_asked_for_is_never_fixed(out):
     model = Custom(lambda y: y.reshape(1, 144))
-    with pytest.raises(SbnconvError, match="with N open"):
+    with pytest.raises(SbnconvError, match="with N dynamic"):
         export_onnx(model, images(), out, dynamic_axes={"x": {0: "N"}})
 
 
-def test_an_open_axis_of_a_program_must_be_open_in_it(out):
+def test_a_dynamic_axis_of_a_program_must_be_dynamic_in_it(out):
     model = Custom(nn.ReLU())
     program = torch.export.export(model, (images(2),), dynamic_shapes=({3: torch.export.Dim.AUTO},))
-    with pytest.raises(SbnconvError, match="height cannot stay open"):
+    with pytest.raises(SbnconvError, match="height cannot stay dynamic"):
         export_onnx(program, images(2), out, dynamic_axes={"x": {2: "height"}})
     export_onnx(program, images(2), out, dynamic_axes={"x": {3: "width"}})
     assert interface(out)[0] == {"x": [2, 3, 8, "width"]}
@@ -130,6 +139,7 @@ def test_an_open_axis_of_a_program_must_be_open_in_it(out):
         ({"dynamic_axes": {"x": {4: "h"}}}, "axis 4 for x, which has 4 axes"),
         ({"dynamic_axes": {"x": {1: "n", 2: "n"}}}, "sizes in the example are 3 and 8"),
         ({"dynamic_axes": {"x": {2: "a b"}}}, "one word"),
+        ({"dynamic_axes": {"x": [2]}, "inputs": "1x3x8xW"}, "inputs="),
         ({"dynamic_axes": [2, 3]}, "must be a dict"),
         ({"dynamic_axes": {"x": [0]}, "static": True}, "static=True fixes the batch size"),
     ],
