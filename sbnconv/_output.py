@@ -5,7 +5,7 @@ import os
 import pickle
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,7 @@ class Destination:
                 mode &= ~stat.S_IRWXO
             if not each.st_mode & (stat.S_IRGRP if each.st_gid == status.st_gid else stat.S_IROTH):
                 mode &= ~stat.S_IRWXG
-        if mode != status.st_mode:
+        with suppress(PermissionError):  # FAT and some network drives have no permissions of each file's own.
             new.chmod(stat.S_IMODE(mode))
 
     @contextmanager

@@ -18,7 +18,8 @@ if sys.platform != "win32":
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _NAME = re.compile(r"\.sbnconv-(\d{1,9})-\w{8}")
-_LOCK = "lock"
+# The file is renamed once it is locked. Where it cannot be, nothing shows that the run has ended.
+_LOCK, _UNLOCKED = "lock", "unlocked"
 
 
 class Scratch:
@@ -35,10 +36,10 @@ class Scratch:
             self.path = folder / "files"
             self.path.mkdir()
             if sys.platform != "win32":
-                lock = stack.enter_context((folder / "unlocked").open("wb"))
+                lock = stack.enter_context((folder / _UNLOCKED).open("wb"))
                 with suppress(OSError):  # Some network drives have no locks.
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                    (folder / "unlocked").rename(folder / _LOCK)
+                    (folder / _UNLOCKED).rename(folder / _LOCK)
             self.close = stack.pop_all().close
 
 
@@ -54,6 +55,8 @@ def _is_abandoned(folder: Path, pid: int) -> bool:
     if sys.platform == "win32":
         return False
     try:
+        if (folder / _UNLOCKED).exists():
+            return False
         if not (folder / _LOCK).is_file():
             os.kill(pid, 0)  # This sends nothing, and raises if there is no such process.
             return False

@@ -266,6 +266,17 @@ def test_convert_keeps_a_file_that_appears_while_it_works(tmp_path, monkeypatch)
     assert_untouched(path)
 
 
+@posix_only
+def test_on_a_drive_without_locks_nothing_unfinished_is_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", refuse(errno.ENOLCK))
+    monkeypatch.setattr(os, "kill", refuse(errno.ESRCH))  # as for a run on another host
+    with Destination(tmp_path / "slow").writing() as slow:
+        slow.write_text("slow")
+        with Destination(tmp_path / "quick").writing() as quick:
+            quick.touch()
+    assert (tmp_path / "slow").read_text() == "slow"
+
+
 def test_advice_follows_the_cause(tmp_path):
     with pytest.raises(SbnconvError, match=r"Nothing was changed\.$"), Destination(tmp_path / "x").writing():
         refuse(errno.EIO)()
