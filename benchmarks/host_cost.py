@@ -23,7 +23,7 @@ from torch import nn
 
 from benchmarks import stub_gpu
 from benchmarks.layer_common import RESNET50_LAYERS, backend, interleaved_medians, print_table
-from sbnconv._sync import plan, selection
+from sbnconv._sync import selection, training
 from sbnconv.nn import SyncBatchNorm2d, SyncBatchNormAct2d
 
 CHANNELS = 64
@@ -48,7 +48,7 @@ def torchs_with_relu(channels: int) -> nn.Module:
 @contextlib.contextmanager
 def without_triton() -> Iterator[None]:
     with backend("auto"), mock.patch.object(selection, "_launcher", return_value="left out"):
-        plan._plans.clear()
+        training._plans.clear()
         yield
 
 

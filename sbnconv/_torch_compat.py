@@ -143,6 +143,11 @@ def disable_dispatch_modes() -> AbstractContextManager[object]:
     return context
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for the meta and fake tensors with which tools trace a model or estimate its memory."""
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs any hook, of its own or of all modules."""
     everywhere = torch.nn.modules.module
@@ -169,6 +174,42 @@ def process_group_ranks() -> Mapping[object, Iterable[int]]:
         torch, "distributed.distributed_c10d._world.pg_group_ranks"
     )
     return ranks
+
+
+def copy_default_group(name: str, store: "torch.distributed.Store") -> "torch.distributed.ProcessGroup":
+    """Make a group with the ranks, backends and timeout of the default one.
+
+    `new_group` would name it by a count of the groups so far, on which the ranks need not agree.
+    """
+    c10d: Any = private(torch, "distributed.distributed_c10d")
+    world = c10d.GroupMember.WORLD
+    backend = private(world, "_get_backend")(private(world, "_device_types")[0])
+    timeout = private(getattr(backend, "wrapped_pg", backend), "options._timeout")
+    private(torch, "_C._distributed_c10d._unregister_process_group")(name)
+    ranks = list(range(world.size()))
+    arguments = (world.size(), world.rank(), ranks, c10d.get_backend(world), store, name)
+    group: torch.distributed.ProcessGroup = private(c10d, "_new_process_group_helper")(
+        *arguments, timeout=timeout, device_id=world.bound_device_id, group_desc=name
+    )[0]
+    private(c10d, "_world.pg_group_ranks")[group] = dict(zip(ranks, ranks, strict=True))
+    return group
+
+
+def name_group(name: str, group: "torch.distributed.ProcessGroup") -> None:
+    """Make `name` stand for `group` in the collectives of a compiled graph."""
+    private(torch, "_C._distributed_c10d._unregister_process_group")(name)
+    private(torch, "_C._distributed_c10d._register_process_group")(name, group)
+
+
+def outputs_of_running_node() -> int:
+    """How many outputs the forward pass had, of the autograd node whose backward pass is running."""
+    node = private(torch, "_C._current_autograd_node")()
+    return 0 if node is None else len(private(node, "_input_metadata"))
+
+
+def copies(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Copy several tensors in one launch."""
+    return torch._foreach_mul(tensors, 1)
 
 
 def traceable_all_gather(tensor: torch.Tensor, size: int, group_name: str) -> torch.Tensor:
@@ -221,8 +262,16 @@ def silent_join_settings(ddp: torch.nn.parallel.DistributedDataParallel) -> obje
     return settings if settings.enable and not settings.throw_on_early_termination else None
 
 
-def has_live_join(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """Whether a `join()` over `ddp` still exists. `ddp` does not point to it, so this is a slow search."""
+def make_join_throw(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Set `throw_on_early_termination` on the `join()` over `ddp`, and say whether there still is one.
+
+    `ddp` does not point to it, so this is a slow search.
+    """
     join_class = private(torch, "distributed.algorithms.join.Join")
-    joins = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), join_class)]
-    return any(joinable is ddp for join in joins for joinable in private(join, "_joinables"))
+    for join in gc.get_objects():
+        if issubclass(type(join), join_class) and any(each is ddp for each in private(join, "_joinables")):
+            private(join, "_throw_on_early_termination")
+            join._throw_on_early_termination = True
+            private(join, "_set_joinable_configs")()
+            return True
+    return False

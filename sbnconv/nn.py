@@ -6,7 +6,7 @@ Pickles record this module's path and these class names, so neither may ever cha
 # No `from __future__ import annotations`: TorchScript reads the annotations in this file.
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -27,6 +27,8 @@ __all__ = [
     "make_process_group",
 ]
 
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
 # These branch on shapes, so torch.fx has to record them as single calls.
 torch.fx.wrap("check_input")
 torch.fx.wrap("check_ndim")
@@ -42,6 +44,8 @@ class _SyncBatchNormBase(_BatchNorm):
         *("_ndim_bounds", "_sbnconv_any_ndim", "_sbnconv_fuse_2d_only"),
     ]
 
+    __jit_ignored_attributes__ = ("_sbnconv_tag",)
+
     # Conversion changes a layer's class without running __init__, so every attribute has a default.
     # TorchScript reads these annotations, and knows no type for a group or an absent path but Any.
     process_group: Any = None
@@ -50,6 +54,8 @@ class _SyncBatchNormBase(_BatchNorm):
     fuse_relu = False
     frozen = False
     _sbnconv_path: Any = None
+    _sbnconv_place = ""  # where it was built, which tells it from other layers if it has no path
+    _sbnconv_tag: Any = None  # see `_sync.attach_tag`; never pickled
     _sbnconv_any_ndim = False  # the original took any number of dimensions, whatever its name said
     _sbnconv_fuse_2d_only = False  # the original ignored `z` and `fuse_relu` on other input, as apex's does
     track_running_stats = True  # the oldest pickles predate it
@@ -83,6 +89,8 @@ class _SyncBatchNormBase(_BatchNorm):
         self.process_group = group
         self.eps_mode = eps_mode
         self.frozen = bool(frozen)
+        self._sbnconv_place = _sync.place_of_construction(self)
+        self._attach_tag()
 
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input, None, self.fuse_relu)
@@ -122,6 +130,30 @@ class _SyncBatchNormBase(_BatchNorm):
         super().reset_parameters()
         _BatchNorm.reset_running_stats(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _STATISTICS or not self.frozen or not _sync.is_lightning_averaging():
+            super().__setattr__(name, value)
+        elif name == "running_mean" and self.num_batches_tracked is not None:
+            # Lightning goes on to zero the counter in place, and then assigns it.
+            vars(self)["_sbnconv_count"] = self.num_batches_tracked.clone()
+        elif name == "num_batches_tracked":
+            value.copy_(vars(self).pop("_sbnconv_count", value))
+
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        # Opacus calls this just before it looks the class up, whichever of us was imported first.
+        if not torch.compiler.is_compiling():
+            _sync.register_with_opacus(self)
+        return super().parameters(recurse)
+
+    def _attach_tag(self) -> None:
+        """Conversion calls this too, as it does not run `__init__`."""
+        _sync.attach_tag(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._attach_tag()
+        return self
+
     def _describe(self) -> str:
         if torch.jit.is_scripting():
             return "SyncBatchNorm"
@@ -144,15 +176,18 @@ class _SyncBatchNormBase(_BatchNorm):
         return ", ".join([super().extra_repr(), *options])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "process_group": _sync.group_to_ranks(self.process_group)}
+        state = {**super().__getstate__(), "process_group": _sync.group_to_ranks(self.process_group)}
+        state.pop("_sbnconv_tag", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         group = _sync.group_from_ranks(state.get("process_group"))
         super().__setstate__({**state, "process_group": group})
+        self._attach_tag()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # A process group cannot be copied, so the copy shares it.
-        memo[id(self.process_group)] = self.process_group
+        # A process group cannot be copied, so the copy shares it, and the tag too.
+        memo.update({id(shared): shared for shared in (self.process_group, self._sbnconv_tag)})
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
         return clone
@@ -236,8 +271,8 @@ class SyncBatchNorm(_SyncBatchNormBase):
 
     Args:
         num_features, eps, momentum, affine, track_running_stats, device, dtype: As in torch's BatchNorm.
-        process_group: The ranks that share statistics, as a ProcessGroup or a 1-D DeviceMesh. By default,
-            all.
+        process_group: The ranks that share statistics, as a ProcessGroup or a 1-D DeviceMesh. By default
+            all, through a group that only these layers use.
         eps_mode: In training, "plus" divides by `sqrt(var + eps)` and "clamp" by `sqrt(max(var, eps))`.
         channel_last: Channels are the last axis of the shape. `torch.channels_last` memory needs no flag.
         fuse_relu: Apply ReLU to the result.

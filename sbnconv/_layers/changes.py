@@ -65,6 +65,8 @@ def apply_changes(changes: list[Change]) -> None:
         else:
             change.module.__class__ = live[change]
             _edit(vars(change.module), change)
+            if attach_tag := getattr(change.module, "_attach_tag", None):  # a bundled layer
+                attach_tag()
 
 
 def reversal(change: Change) -> Change:

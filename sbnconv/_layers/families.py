@@ -57,7 +57,7 @@ class Family:
 
 _OURS = (
     *("process_group", "eps_mode", "channel_last", "fuse_relu", "frozen"),
-    *(PATH, SPATIAL_DIMS, ANY_NDIM, FROM_TORCH, FUSE_2D_ONLY),
+    *(PATH, SPATIAL_DIMS, ANY_NDIM, FROM_TORCH, FUSE_2D_ONLY, "_sbnconv_place", "_sbnconv_tag"),
 )
 _TORCH_SYNC = ("process_group", "ddp_gpu_size", SPATIAL_DIMS, ANY_NDIM)
 _NAIVE = (

@@ -1,10 +1,11 @@
 """What a backend implements, and the bytes that all backends put on the wire.
 
 Activations have channels on axis 1 and are dense (see `layout`). Each rank sends one packet each way, a
-single row of float64. Forward packets are gathered, and backward packets are summed:
+single row of float64 that ends in the layer's tag (see `identity`). Forward packets are gathered, and
+backward packets are summed:
 
-    forward     [count, mean of each channel..., M2 of each channel...]     M2 = sum((x - mean)^2)
-    backward    [sum(dy) of each channel..., sum(dy * (x - mean)) of each channel...]
+    forward     [count, mean of each channel..., M2 of each channel..., tag]     M2 = sum((x - mean)^2)
+    backward    [sum(dy) of each channel..., sum(dy * (x - mean)) of each channel..., tag]
 """
 
 from typing import NamedTuple, Protocol
@@ -24,6 +25,19 @@ class Epsilon(NamedTuple):
     clamp: bool
 
 
+class State(NamedTuple):
+    """The layer's part in a call."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    running: Running
+    eps: Epsilon
+
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self.weight, self.bias, self.running.mean, self.running.var, self.running.batches
+
+
 class Signature(NamedTuple):
     """A kind of call, whatever its input's shape. An absent tensor has the type None."""
 
@@ -36,6 +50,11 @@ class Signature(NamedTuple):
     residual: bool
     relu: bool
     world_size: int
+
+    @classmethod
+    def of(cls, x: Tensor, z: Tensor | None, state: State, relu: bool, world_size: int) -> "Signature":
+        weight, bias, mean, var, batches = (None if each is None else each.dtype for each in state.vectors)
+        return cls(x.dtype, weight, bias, mean, var, batches, z is not None, relu, world_size)
 
 
 class Table(NamedTuple):
@@ -55,6 +74,7 @@ class Table(NamedTuple):
     shift: Tensor
     per_sum: Tensor  # -scale / count
     through_var: Tensor  # invstd^2, or 0 where the variance is clamped
+    tag: Tensor  # only the first entry counts
 
 
 class Reduction(NamedTuple):
@@ -67,34 +87,18 @@ class Reduction(NamedTuple):
 
 
 class Backend(Protocol):
-    """Made for one `Signature`, so it knows whether ReLU follows."""
+    """The four primitives, made for one `Signature`. From packets whose tags differ they compute NaN."""
 
-    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Saved]:
-        """Counts the batch. Returns this rank's forward packet, and work that `normalize` can reuse."""
+    def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
+        """Return this rank's forward packet, and work that `normalize` can reuse."""
 
     def normalize(
-        self,
-        x: Tensor,
-        reusable: Saved,
-        packets: Tensor,
-        z: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Running,
-        eps: Epsilon,
+        self, x: Tensor, z: Tensor | None, packets: Tensor, state: State, reusable: Saved
     ) -> tuple[Tensor, Saved]:
-        """Merges all ranks' packets, updates `running`, and computes the output. `reusable` may be empty."""
+        """Merge all ranks' packets, update the running statistics, and compute the output."""
 
-    def backward_reduce(
-        self,
-        dy: Tensor,
-        x: Tensor,
-        y: Tensor | None,
-        saved: Saved,
-        weight: Tensor | None,
-        bias: Tensor | None,
-    ) -> Reduction:
-        """Sums over this rank's values. `y` is given for a ReLU after a residual; else `x` tells the mask."""
+    def backward_reduce(self, dy: Tensor, x: Tensor, y: Tensor | None, saved: Saved) -> Reduction:
+        """Sum over this rank's values. `y` is given for a ReLU after a residual; else `x` tells the mask."""
 
     def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
-        """The input's gradient, from the sum of all backward packets. `masked` says `dy` is a `masked_dy`."""
+        """Compute `dx` from the sum of all backward packets. `masked` says that `dy` is a `masked_dy`."""

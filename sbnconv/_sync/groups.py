@@ -1,20 +1,26 @@
-"""Process groups: making them, finding a layer's, and carrying them through a pickle as a tuple of ranks."""
+"""Process groups: the layers' own, a user's, and carrying one through a pickle as a tuple of ranks."""
 
 import warnings
+import weakref
 from typing import TypeAlias
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from sbnconv._torch_compat import process_group_ranks
+from sbnconv import _torch_compat
 
+Group: TypeAlias = "dist.ProcessGroup"
 # What a layer holds: a group, the ranks of one that a pickle could not restore, or None for all ranks.
-SavedGroup: TypeAlias = "dist.ProcessGroup | DeviceMesh | tuple[int, ...] | None"
+SavedGroup: TypeAlias = "Group | DeviceMesh | tuple[int, ...] | None"
+
+OWN_NAME = "sbnconv"
 
 _AVAILABLE = dist.is_available()
+# By the default group of each job. torch holds both until `destroy_process_group`, and nothing here does.
+_own: "weakref.WeakKeyDictionary[Group, weakref.ref[Group]]" = weakref.WeakKeyDictionary()
 
 
-def world() -> "dist.ProcessGroup | None":
+def world() -> "Group | None":
     """The group of all ranks, or None outside a distributed job."""
     return dist.GroupMember.WORLD if _AVAILABLE else None
 
@@ -23,18 +29,52 @@ def is_distributed() -> bool:
     return world() is not None
 
 
-def consecutive_group(group_size: int) -> "dist.ProcessGroup":
+def own_group(everyone: Group) -> Group:
+    """Return the layers' copy of the default group, where their collectives never meet DDP's buckets.
+
+    The first call makes it, and must come just before an exchange between all ranks. That is the one place
+    where they are sure to meet: a layer may be built, copied or loaded on only some of them, at any time.
+    """
+    known = _own.get(everyone)
+    group = known() if known else None
+    if group is None:
+        group = _copy_of(everyone)
+        _torch_compat.name_group(OWN_NAME, group)
+        _own[everyone] = weakref.ref(group)
+    return group
+
+
+def reserve_own_name() -> None:
+    """Let a compiler look the own group up by name before it exists. This does not communicate."""
+    everyone = world()
+    if everyone is not None and everyone not in _own:
+        _torch_compat.name_group(OWN_NAME, everyone)
+
+
+def _copy_of(everyone: Group) -> Group:
+    backends = {pair.partition(":")[2] for pair in dist.get_backend_config(everyone).split(",")}
+    if not backends <= {"gloo", "nccl"}:  # Others have their own ways of making a group, or none.
+        return everyone
+    # A job that starts again on the same store must not find the addresses that the last one left.
+    store, size = everyone.get_group_store(), everyone.size()
+    generation = (store.add(f"{OWN_NAME}/arrivals/{size}", 1) - 1) // size
+    return _torch_compat.copy_default_group(
+        OWN_NAME, dist.PrefixStore(f"{OWN_NAME}/{size}/{generation}", store)
+    )
+
+
+def consecutive_group(group_size: int) -> Group:
     if not is_distributed():
         raise RuntimeError("make_process_group needs torch.distributed.init_process_group() first")
     world_size = dist.get_world_size()
     if not isinstance(group_size, int) or group_size < 1 or world_size % group_size:
         raise ValueError(f"group_size must divide the world size, {world_size}, but is {group_size!r}")
-    group: dist.ProcessGroup = dist.new_subgroups(group_size)[0]
+    group: Group = dist.new_subgroups(group_size)[0]
     return group
 
 
-def check_group(group: object) -> "dist.ProcessGroup | None":
-    """What a layer should hold, given a user's `process_group` argument. Raises if that is no group."""
+def check_group(group: object) -> "Group | None":
+    """Turn a user's `process_group` argument into what a layer holds. Raise if it is no group."""
     if group is None or (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         return group
     if isinstance(group, DeviceMesh):
@@ -44,7 +84,7 @@ def check_group(group: object) -> "dist.ProcessGroup | None":
     raise TypeError(f"process_group must be a ProcessGroup, a 1-D DeviceMesh or None, not {group!r}")
 
 
-def _group_of_mesh(mesh: DeviceMesh) -> "dist.ProcessGroup":
+def _group_of_mesh(mesh: DeviceMesh) -> Group:
     if mesh.ndim != 1:
         names = mesh.mesh_dim_names
         example = f"mesh[{names[0]!r}]" if names else "mesh.get_group(0)"
@@ -57,8 +97,8 @@ def _group_of_mesh(mesh: DeviceMesh) -> "dist.ProcessGroup":
     return mesh.get_group()
 
 
-def resolve(group: SavedGroup, name: str) -> "dist.ProcessGroup | None":
-    """For the layer `name`, whose `group` is not simply a live one. None means that it trains alone."""
+def resolve(group: SavedGroup, name: str) -> "Group | None":
+    """Find the group of the layer `name`, which holds no live one. None means that it trains alone."""
     if isinstance(group, tuple):
         lost = f"{name} was saved with a process group of ranks {list(group)}, which could not be restored"
         if is_distributed() and dist.get_world_size() > 1:
@@ -100,5 +140,5 @@ def _live_groups() -> "dict[SavedGroup, tuple[int, ...]]":
     """This rank's groups, oldest first, so that ranks which search them agree."""
     if not is_distributed():
         return {}
-    known = process_group_ranks()
+    known = _torch_compat.process_group_ranks()
     return {group: tuple(ranks) for group, ranks in known.items() if isinstance(group, dist.ProcessGroup)}

@@ -1,4 +1,4 @@
-"""The two dense layouts of an activation whose channels are on axis 1.
+"""The types that sums are taken in, and the two dense layouts of an activation with channels on axis 1.
 
 Planar memory is (batch, channel, positions), as in NCHW. Interleaved memory is (positions, channel), as in
 channels-last and in a 2-D input.
@@ -8,6 +8,20 @@ import math
 
 import torch
 from torch import Tensor
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def wire_dtype(device: torch.device) -> torch.dtype:
+    """float64 keeps counts exact, and is the same on ranks whose inputs differ in type. MPS lacks it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, in a tenth of the time when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
 
 
 def is_interleaved(x: Tensor) -> bool:
@@ -24,33 +38,24 @@ def values_per_channel(x: Tensor) -> int:
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x`, copied to the nearer layout if it is in neither."""
-    if x.is_contiguous():
-        return x
-    return _interleave(x) if x.stride(1) == 1 else x.contiguous()
-
-
-def laid_out_like(other: Tensor, x: Tensor) -> Tensor:
-    """`other`, copied if its layout is not that of the dense `x`."""
-    return laid_out(other, x.is_contiguous())
+    """Copy `x` to the nearer layout, if it is in neither."""
+    return x if x.is_contiguous() else laid_out(x, x.stride(1) != 1)
 
 
 def laid_out(x: Tensor, contiguous: bool) -> Tensor:
-    """`x`, copied unless it is contiguous, or else interleaved, as asked."""
-    return x.contiguous() if contiguous else _interleave(x)
+    """Copy `x` unless it is contiguous, or else interleaved, as asked."""
+    if contiguous:
+        return x.contiguous()
+    if x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    moved = x.movedim(1, -1)
+    return x if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
 
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    """`vector`, shaped to broadcast over the channels of `x`."""
+    """Shape `vector` to broadcast over the channels of `x`."""
     return vector.view(-1, *[1] * (x.dim() - 2))
 
 
 def other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
-
-
-def _interleave(x: Tensor) -> Tensor:
-    if x.dim() == 4:
-        return x.contiguous(memory_format=torch.channels_last)
-    moved = x.movedim(1, -1)
-    return x if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)

@@ -1,15 +1,22 @@
 """The per-channel algebra in torch operators, all differentiable and none reading a value on the host."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sbnconv._sync import running as running_statistics
-from sbnconv._sync.backend import Epsilon
-from sbnconv._sync.dtypes import accumulator_dtype, cast, wire_dtype
-from sbnconv._sync.layout import other_axes
-from sbnconv._sync.running import Running
+from sbnconv._sync import running
+from sbnconv._sync.backend import Epsilon, State
+from sbnconv._sync.layout import (
+    accumulator_dtype,
+    cast,
+    other_axes,
+    per_channel,
+    values_per_channel,
+    wire_dtype,
+)
 
 
 class Moments(NamedTuple):
@@ -19,6 +26,10 @@ class Moments(NamedTuple):
     mean: Tensor
     m2: Tensor
 
+    def enter(self, buffers: running.Running) -> None:
+        """Update the running statistics. Fewer than two values have no finite variance, and so leave them."""
+        running.update(buffers, self.mean, self.m2 / (self.size - 1))
+
 
 def rough_mean(x: Tensor) -> Tensor:
     """A point to measure from: the mean of an eighth of the batch is within 3 deviations of the true one."""
@@ -27,22 +38,22 @@ def rough_mean(x: Tensor) -> Tensor:
     return x[: (x.shape[0] + 7) // 8].mean(other_axes(x), dtype=accumulator_dtype(x.dtype))
 
 
-def pack(count: int, origin: Tensor, total: Tensor, squares: Tensor) -> Tensor:
-    """The forward packet, from the sums of `x - origin` and of its square. `origin` is near the mean."""
-    total, share = cast(total, wire_dtype(total)), 1 / max(count, 1)
-    mean = torch.add(origin, total, alpha=share)
-    m2 = torch.addcmul(squares, total, total, value=-share)
-    return torch.cat([total.new_full((1,), count), mean, m2]).unsqueeze(0)
+def pack(count: int, origin: Tensor, total: Tensor, squares: Tensor, *tag: Tensor) -> Tensor:
+    """Make the forward packet from the sums of `x - origin` and of its square. `origin` is near the mean."""
+    total = cast(total, wire_dtype(total.device))
+    rest = total / max(count, 1)
+    m2 = torch.addcmul(squares, total, rest, value=-1)
+    return torch.cat([total.new_full((1,), count), origin + rest, m2, *tag]).unsqueeze(0)
 
 
 def unpack(packets: Tensor) -> tuple[Tensor, ...]:
-    """The counts, means and M2s of forward packets, with a row for each rank."""
+    """Split forward packets without their tags into counts, means and M2s, with a row for each rank."""
     channels = packets.shape[1] // 2
     return packets.split_with_sizes([1, channels, channels], 1)
 
 
 def merge(packets: Tensor) -> Moments:
-    """Pools one packet per rank. Differences of means are squared, never the means, so nothing cancels."""
+    """Pool one packet per rank. Differences of means are squared, never the means, so nothing cancels."""
     counts, means, m2s = unpack(packets)
     size = counts.sum().clamp_min(1)
     mean = (counts * means).sum(0) / size
@@ -51,20 +62,30 @@ def merge(packets: Tensor) -> Moments:
 
 
 def inverse_std(var: Tensor, eps: Epsilon) -> Tensor:
+    if eps.value == 0:  # A constant channel gives the bias, as it does for any other eps.
+        return var.masked_fill(var <= 0, math.inf).rsqrt()
     return (var.clamp_min(eps.value) if eps.clamp else var + eps.value).rsqrt()
 
 
-def affine_map(
-    rest: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The output is `(x - origin) * scale + shift`, where `rest` is `mean - origin`."""
-    scale = invstd if weight is None else invstd * cast(weight, invstd.dtype)
-    if bias is None:
+def affine_map(rest: Tensor, invstd: Tensor, state: State) -> tuple[Tensor, Tensor]:
+    """Return the `scale` and `shift` of `y = (x - origin) * scale + shift`. `rest` is `mean - origin`."""
+    scale = invstd if state.weight is None else invstd * cast(state.weight, invstd.dtype)
+    if state.bias is None:
         return scale, -rest * scale
-    return scale, torch.addcmul(cast(bias, invstd.dtype), rest, scale, value=-1)
+    return scale, torch.addcmul(cast(state.bias, invstd.dtype), rest, scale, value=-1)
 
 
-def update_running(running: Running, batch: Moments) -> None:
-    """Fewer than two values have no finite unbiased variance, so they too leave the buffers as they were."""
-    if running.mean is not None and running.var is not None:
-        running_statistics.update(running, batch.mean, batch.m2 / (batch.size - 1))
+def differentiable_batch_norm(
+    x: Tensor, state: State, gather: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Moments]:
+    """Normalise in autograd's own operators: slower than a backend, but differentiable to any order.
+
+    `gather` joins everyone's packets, which have no tags, and must itself be differentiable.
+    """
+    origin, axes, count = rough_mean(x.detach()), other_axes(x), values_per_channel(x)
+    centered = x - per_channel(origin, x)
+    batch = merge(gather(pack(count, origin, centered.sum(axes), (centered * centered).sum(axes))))
+    rest, invstd = batch.mean - origin, inverse_std(batch.m2 / batch.size, state.eps)
+    scale, shift = affine_map(rest.to(origin.dtype), invstd.to(origin.dtype), state)
+    y = centered * per_channel(scale, x) + per_channel(shift, x)
+    return y.to(x.dtype), batch

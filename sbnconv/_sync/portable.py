@@ -9,79 +9,71 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sbnconv._sync import moments
-from sbnconv._sync.backend import Epsilon, Reduction, Saved, Table
-from sbnconv._sync.dtypes import accumulator_dtype, cast, wire_dtype
-from sbnconv._sync.layout import is_interleaved, other_axes, per_channel, plane_size, values_per_channel
-from sbnconv._sync.running import Running, count_batch
+from sbnconv._sync import identity, moments
+from sbnconv._sync.backend import Reduction, Saved, Signature, State, Table
+from sbnconv._sync.layout import (
+    accumulator_dtype,
+    cast,
+    is_interleaved,
+    other_axes,
+    per_channel,
+    plane_size,
+    values_per_channel,
+    wire_dtype,
+)
 
 # torch's CPU kernel adds float32 values one after another, which is 4% off after 20 million of them.
-_LONGEST_SUM = 2**15
-_LARGEST_PLANE = 8 * _LONGEST_SUM  # a plane is summed in at least eight lanes
+_MAX_SUM = 2**15
+_MAX_PLANE = 8 * _MAX_SUM  # a plane is summed in at least eight lanes
 # Saving a pass is worth a few more calls once an activation outgrows the cache, unless its planes are tiny.
 _CACHED_VALUES = 2**19
-_SMALLEST_PLANE = 32
+_MIN_PLANE = 32
 
 
 class Portable(NamedTuple):
-    relu: bool
+    signature: Signature
 
-    def statistics(self, x: Tensor, running: Running) -> tuple[Tensor, Saved]:
-        count_batch(running)
+    def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
         origin = moments.rough_mean(x)
         centered = x - per_channel(origin, x)
         total, squares = _sums(centered, centered, torch.zeros_like(origin))
-        return moments.pack(values_per_channel(x), origin, total, squares), (origin, centered)
+        return moments.pack(values_per_channel(x), origin, total, squares, tag), (origin, centered)
 
     def normalize(
-        self,
-        x: Tensor,
-        reusable: Saved,
-        packets: Tensor,
-        z: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Running,
-        eps: Epsilon,
+        self, x: Tensor, z: Tensor | None, packets: Tensor, state: State, reusable: Saved
     ) -> tuple[Tensor, Saved]:
+        packets, tag = identity.open_packets(packets)
         batch = moments.merge(packets)
-        moments.update_running(running, batch)
+        batch.enter(state.running)
         if reusable:
             origin, centered = reusable
         else:
             origin = cast(batch.mean, accumulator_dtype(x.dtype))
             centered = x - per_channel(origin, x)
-        table = _tabulate(batch, origin, weight, bias, eps)
+        table = _tabulate(batch, origin, state, tag)
         y = _multiply_add(centered, table.scale, table.shift, in_place=True)
         if z is not None:
             y.add_(z)
-        if self.relu:
+        if self.signature.relu:
             y.relu_()
         return cast(y, x.dtype), table
 
-    def backward_reduce(
-        self,
-        dy: Tensor,
-        x: Tensor,
-        y: Tensor | None,
-        saved: Saved,
-        weight: Tensor | None,
-        bias: Tensor | None,
-    ) -> Reduction:
-        table = _as_table(saved)
-        if self.relu:
+    def backward_reduce(self, dy: Tensor, x: Tensor, y: Tensor | None, saved: Saved) -> Reduction:
+        table, signature = _as_table(saved), self.signature
+        if signature.relu:
             dy = relu_gradient(dy, _before_relu(x, table) if y is None else y)
         total, products = _sums(dy, x, table.origin)
         products.addcmul_(table.rest, total, value=-1)
-        packet = cast(torch.cat([total, products]), wire_dtype(x))
-        dweight = None if weight is None else cast(products.mul_(table.invstd), weight.dtype)
-        dbias = None if bias is None else cast(total, bias.dtype)
-        return Reduction(packet, dweight, dbias, dy if self.relu else None)
+        packet = cast(torch.cat([total, products, table.tag]), wire_dtype(x.device))
+        dweight = cast(products.mul_(table.invstd), signature.weight) if signature.weight else None
+        dbias = cast(total, signature.bias) if signature.bias else None
+        return Reduction(packet, dweight, dbias, dy if signature.relu else None)
 
     def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
         table = _as_table(saved)
-        if self.relu and not masked:
+        if self.signature.relu and not masked:
             dy = relu_gradient(dy, _before_relu(x, table))
+        sums = identity.open_sums(sums, table.tag, self.signature.world_size)
         total, products = cast(sums, table.scale.dtype).chunk(2)
         slope = (products * table.through_var).mul_(table.per_sum)
         # Not centring x saves a pass. The error is no larger than that of rounding x itself.
@@ -91,26 +83,26 @@ class Portable(NamedTuple):
 
 
 def relu_gradient(dy: Tensor, y: Tensor) -> Tensor:
-    """`dy`, with 0 wherever `y` is not positive. `y` is the ReLU's input or its output."""
+    """Return `dy`, with 0 wherever `y` is not positive. `y` is the ReLU's input or its output."""
     masked: Tensor = torch.ops.aten.threshold_backward.default(dy, y, 0)
     return masked
 
 
 def _as_table(saved: Saved) -> Table:
     """A compiled graph carries the table as one tensor."""
-    return Table._make(saved[0].unbind() if len(saved) == 1 else saved)
+    return Table._make([*saved[0][:-1], saved[0][-1, :1]] if len(saved) == 1 else saved)
 
 
-def _tabulate(
-    batch: moments.Moments, origin: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Epsilon
-) -> Table:
+def _tabulate(batch: moments.Moments, origin: Tensor, state: State, tag: Tensor) -> Table:
     rest, var = cast(batch.mean - origin, origin.dtype), batch.m2 / batch.size
-    invstd = cast(moments.inverse_std(var, eps), origin.dtype)
-    scale, shift = moments.affine_map(rest, invstd, weight, bias)
+    invstd = cast(moments.inverse_std(var, state.eps), origin.dtype)
+    scale, shift = moments.affine_map(rest, invstd, state)
     through_var = invstd * invstd
-    if eps.clamp:
-        through_var *= var >= eps.value
-    return Table(origin, rest, invstd, scale, shift, scale / -batch.size, through_var)
+    if state.eps.clamp:
+        through_var *= var >= state.eps.value
+    return Table(
+        origin, rest, invstd, scale, shift, scale / -batch.size, through_var, cast(tag, origin.dtype)
+    )
 
 
 def _before_relu(x: Tensor, table: Table) -> Tensor:
@@ -120,7 +112,7 @@ def _before_relu(x: Tensor, table: Table) -> Tensor:
 
 
 def _has_uncached_planes(x: Tensor) -> bool:
-    return x.numel() >= _CACHED_VALUES and x.is_cpu and x.is_contiguous() and plane_size(x) >= _SMALLEST_PLANE
+    return x.numel() >= _CACHED_VALUES and x.is_cpu and x.is_contiguous() and plane_size(x) >= _MIN_PLANE
 
 
 def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tensor:
@@ -139,22 +131,24 @@ def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Te
 
 def _sums(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     """Per channel, `sum(a)` and `sum(a * (b - origin))`."""
-    if _LONGEST_SUM >= a.numel() > 0 and a.dim() != 3:  # the common case at small batches, decided quickly
+    # torch's CUDA kernel would round every product and partial sum to the type of its operands.
+    a, b = cast(a, origin.dtype), cast(b, origin.dtype)
+    if _MAX_SUM >= a.numel() > 0 and a.dim() != 3:  # the common case at small batches, decided quickly
         return _sums_in_one_pass(a, b, origin)
-    if a.numel() == 0 or (b.is_contiguous() and plane_size(b) > _LARGEST_PLANE):
+    if a.numel() == 0 or (b.is_contiguous() and plane_size(b) > _MAX_PLANE):
         axes = other_axes(a)
         return a.sum(axes, dtype=origin.dtype), (a * (b - per_channel(origin, b))).sum(axes)
     if _has_uncached_planes(b):
         return _sums_by_plane(a, b, origin)
     # torch knows no 3-D channels-last.
-    if b.is_cpu and is_interleaved(b) and (values_per_channel(b) > _LONGEST_SUM or b.dim() == 3):
+    if b.is_cpu and is_interleaved(b) and (values_per_channel(b) > _MAX_SUM or b.dim() == 3):
         return _sums_by_stretch(a, b, origin)
     return _sums_in_one_pass(a, b, origin)
 
 
 def _sums_by_stretch(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     a, b = (tensor.movedim(1, -1).view(-1, tensor.shape[1]) for tensor in (a, b))
-    pieces = zip(a.split(_LONGEST_SUM), b.split(_LONGEST_SUM), strict=True)
+    pieces = zip(a.split(_MAX_SUM), b.split(_MAX_SUM), strict=True)
     totals, products = zip(*(_sums_in_one_pass(*piece, origin) for piece in pieces), strict=True)
     return torch.stack(totals).sum(0), torch.stack(products).sum(0)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from sbnconv._sync import settings
-from sbnconv._sync.rank_check import whereabouts
+from sbnconv._sync.exchange import whereabouts
 
 _DEFAULT_PATIENCE = 600.0  # seconds
 _END = "the end of the model"

@@ -12,11 +12,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sbnconv._sync.backend import Epsilon
+from sbnconv._sync.backend import Epsilon, Signature, State
 from sbnconv._sync.cuda.launcher import Triton
 from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.running import UNTRACKED
-from sbnconv._sync.selection import signature_of
 from tests.sync.operators import intercepted_launches
 
 
@@ -69,12 +68,11 @@ def launch_step(
     layout = torch.channels_last if channels_last else torch.contiguous_format
     x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout) if x is None else x
     z, relu = x if "add" in fused else None, "relu" in fused
-    signature = signature_of(x, z, (weight, bias, *running[:3]), relu, ranks)
-    backend = Triton(signature, Schedule.of(x, ranks), x)
-    packet, _ = backend.statistics(x, running)
-    packets = packet.new_empty(ranks, packet.numel())
-    y, saved = backend.normalize(x, (), packets, z, weight, bias, running, Epsilon(1e-5, False))
-    local = backend.backward_reduce(x, x, y if relu and z is not None else None, saved, weight, bias)
+    state = State(weight, bias, running, Epsilon(1e-5, False))
+    backend = Triton(Signature.of(x, z, state, relu, ranks), Schedule.of(x, ranks), x)
+    packet, _ = backend.statistics(x, x.new_ones(1, dtype=torch.float64))
+    y, saved = backend.normalize(x, z, packet.new_ones(ranks, packet.numel()), state, ())
+    local = backend.backward_reduce(x, x, y if relu and z is not None else None, saved)
     backend.backward_elementwise(x, local.masked_dy is not None, x, local.packet, saved)
 
 

@@ -1,13 +1,16 @@
 """CPU stand-ins for the BatchNorm primitives that torch has only on CUDA.
 
-They keep the type rules of torch's kernels, and the arithmetic of its merge, which is where an empty rank
-goes wrong. They are registered under torch's own schemas, so the calls are parsed as they would be on a GPU.
+They keep the type rules of torch's kernels, the rounding in their backward sums, and the arithmetic of their
+merge, which is where an empty rank goes wrong. They are registered under torch's own schemas, so the calls
+are parsed as they would be on a GPU.
 """
 
 import contextlib
 from unittest import mock
 
 import torch
+
+from sbnconv._sync import portable
 
 
 def _accumulator(x):
@@ -53,11 +56,23 @@ def _elemt(x, weight, bias, mean, invstd, eps):
     return torch.empty_like(x).copy_(weight * (x - mean) * invstd + bias)
 
 
+def _sum(terms, x):
+    """In NCHW, each term and each sum that one thread passes to another is rounded to the input's type."""
+    if not x.is_contiguous() or x.stride(1) == 1:
+        return terms.sum(_axes(x))
+    lanes = terms.to(x.dtype).to(terms.dtype).transpose(0, 1).flatten(1)
+    lanes = torch.nn.functional.pad(lanes, (0, -lanes.shape[1] % 512)).unflatten(1, (-1, 512)).sum(1)
+    while lanes.shape[1] > 1:
+        kept, passed = lanes.chunk(2, 1)
+        lanes = kept + passed.to(x.dtype)
+    return lanes[:, 0]
+
+
 def _backward_reduce(dy, x, mean, invstd, weight, *wanted):
     assert dy.dtype == x.dtype
     assert all(wanted)
     centered = x - _require(x, mean, invstd, weight)[0]
-    total, products = dy.sum(_axes(x), dtype=mean.dtype), (dy * centered).sum(_axes(x))
+    total, products = _sum(dy.to(mean.dtype), x), _sum(dy * centered, x)
     return total, products, products * invstd, total.clone()
 
 
@@ -84,3 +99,15 @@ def primitives_on_the_cpu():
         library.impl("batch_norm_backward_reduce", _backward_reduce, "CPU")
         library.impl("batch_norm_backward_elemt", _backward_elemt, "CPU")
         yield
+
+
+def sums_rounded_as_on_cuda():
+    """The portable backend's sums come from an operator that is exact on the CPU, but not on a GPU."""
+    real = portable._sums_in_one_pass
+
+    def sums(a, b, origin):
+        if b.is_cuda or b.element_size() > 2:
+            return real(a, b, origin)
+        return _backward_reduce(a, b, origin, origin, origin)[:2]
+
+    return mock.patch.object(portable, "_sums_in_one_pass", sums)

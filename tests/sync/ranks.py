@@ -15,8 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sbnconv._sync import plan, selection
-from tests.sync.primitives import primitives_on_the_cpu
+from sbnconv._sync import selection, training
+from tests.sync.primitives import primitives_on_the_cpu, sums_rounded_as_on_cuda
 
 _PATIENCE = 300  # seconds; only a hang should reach it, however loaded the machine
 
@@ -83,8 +83,17 @@ def rank():
 
 def forget_choices():
     """For tests that change what the choice of a backend reads."""
-    plan._plans.clear()
+    training._plans.clear()
     selection._in_graphs.clear()
+
+
+@contextlib.contextmanager
+def fresh_auto(device):
+    """`auto` takes this device for a GPU, and has checked nothing yet."""
+    with mock.patch.multiple(selection, _GPU=device, _verdicts={}), mock.patch.dict(os.environ):
+        forget_choices()
+        os.environ["SBNCONV_BACKEND"] = "auto"
+        yield
 
 
 @contextlib.contextmanager
@@ -125,7 +134,10 @@ def _run_job(rank, world_size, store, target, function, args, kwargs):
         dist.barrier()
     torch.manual_seed(0)
     forget_choices()
-    with _without_triton(target.device) if target.without_triton else contextlib.nullcontext():
+    with (
+        _without_triton(target.device) if target.without_triton else contextlib.nullcontext(),
+        sums_rounded_as_on_cuda(),
+    ):
         result = function(*args, **kwargs)
     if dist.is_initialized():
         dist.barrier()  # a rank that leaves early would break the others' connections

@@ -6,6 +6,8 @@ import math
 
 import torch
 
+from sbnconv._sync.cuda.native import Native
+from sbnconv._sync.training import _plans
 from sbnconv.nn import SyncBatchNorm
 from tests.sync.guards import guarded_allocations, guarded_copy
 from tests.sync.ranks import rank
@@ -23,7 +25,7 @@ class WholeBatchNorm(torch.nn.BatchNorm1d):
             return super().forward(rows)
         if len(rows) > 1:
             super().forward(rows.detach())
-        elif self.track_running_stats:
+        elif self.track_running_stats and self.momentum is not None:
             self.num_batches_tracked += 1
         centered = rows - rows.sum(0) / max(len(rows), 1)
         var = centered.square().sum(0) / max(len(rows), 1)
@@ -134,13 +136,16 @@ def _check_step(case, layer, call, reference, me, device):
     else:
         assert y.is_contiguous() or case.layout == "strided"
     assert_close(rows_of(y), all_y[mine], "output")
-    assert_close(rows_of(x.grad), all_dx[mine], "input gradient", case.gradient_tolerance)
+    # torch's own CUDA kernels round the terms of the backward sums to the input's type.
+    rounds = x.element_size() == 2 and any(isinstance(plan.backend, Native) for plan in _plans.values())
+    rounded = 2 * _TOLERANCE[x.dtype] if rounds else None
+    assert_close(rows_of(x.grad), all_dx[mine], "input gradient", case.gradient_tolerance or rounded)
     if case.residual:
         assert_close(rows_of(z.grad), all_dz[mine], "residual gradient")
     for name, parameter in reference.named_parameters():
         # Each rank holds its own share of a parameter's gradient, and DDP averages them.
         (share,) = torch.autograd.grad(all_y[mine], parameter, all_dy[mine], retain_graph=True)
-        assert_close(getattr(layer, name).grad, share, f"{name} gradient")
+        assert_close(getattr(layer, name).grad, share, f"{name} gradient", rounded)
     assert layer.state_dict().keys() == reference.state_dict().keys()
     if layer.track_running_stats:
         assert_close(layer.running_mean, reference.running_mean, "running mean")

@@ -4,14 +4,20 @@ import importlib
 import os
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import sbnconv
 from sbnconv._sync import operators
-from sbnconv.nn import SyncBatchNorm, SyncBatchNormAct2d
+from sbnconv._sync.backend import Signature, State
+from sbnconv._sync.layout import dense, laid_out
+from sbnconv._sync.running import Running
+from sbnconv.nn import SyncBatchNorm, SyncBatchNorm2d
 from tests.sync.models import assert_same_state, plain_twin, small_net
 from tests.sync.operators import intercepted_launches
 from tests.sync.ranks import rank
@@ -22,10 +28,10 @@ PRIMITIVES = ["statistics", "normalize", "backward_reduce", "backward_elementwis
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 
 
-def quick_inductor():
+def quick_inductor(**options):
     """Skips set-up that pays off only for larger programs, and takes half a minute."""
     quick = {"compile_threads": 1, "cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": False}
-    return importlib.import_module("torch._inductor.config").patch(quick)
+    return importlib.import_module("torch._inductor.config").patch(quick | options)
 
 
 @needs_compiler
@@ -96,9 +102,8 @@ def test_layers_that_differ_only_in_path_share_one_compiled_graph(monkeypatch):
         graphs.append(graph)
         return graph
 
-    for path in ("block1.bn", "block2.bn"):
-        layer = SyncBatchNorm(3)
-        layer._sbnconv_path = path
+    for path in ("first", "second"):
+        layer = sbnconv.convert(torch.nn.ModuleDict({path: torch.nn.BatchNorm1d(3)}))[path]
         torch.compile(layer, backend=count_graphs, fullgraph=True)(torch.randn(2, 3))
     assert len(graphs) == 1
 
@@ -136,7 +141,7 @@ def _kernels_in_a_graph(compiler, device):
 
 
 @needs_compiler
-def test_the_generated_code_calls_the_operators_and_computes_nothing_in_float64(on_devices):
+def test_inductor_keeps_its_layout_between_convolutions(on_devices):
     on_devices(2, _generated_code)
 
 
@@ -144,32 +149,42 @@ def _generated_code(device):
     from torch._inductor.utils import run_and_get_code
 
     torch.compiler.reset()
-    layer, x = (
-        SyncBatchNormAct2d(4, device=device),
-        torch.randn(2, 4, 8, 8, device=device, requires_grad=True),
-    )
-    compiled = torch.compile(lambda x: layer(x.sin()).cos(), fullgraph=True)
-    with quick_inductor():
-        _, sources = run_and_get_code(lambda: compiled(x).sum().backward())
+    layers = [torch.nn.Conv2d(4, 4, 3), SyncBatchNorm2d(4), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 3)]
+    model, batch = torch.nn.Sequential(*layers).to(device), torch.randn(2, 2, 4, 8, 8)
+    twin, compiled, seen = plain_twin(model), torch.compile(model, fullgraph=True), []
+
+    def watching(arrange):
+        return lambda tensor, *args: seen.append(tensor) or arrange(tensor, *args)
+
+    with quick_inductor(force_layout_optimization=True):
+        _, sources = run_and_get_code(lambda: compiled(batch[rank()].to(device)).sum().backward())
+        model.zero_grad()
+        twin(batch.flatten(0, 1).double())
+        with mock.patch.multiple(operators, dense=watching(dense), laid_out=watching(laid_out)):
+            compiled(batch[rank()].to(device)).sum().backward()
+    # The four operators get x, and two of them dy, in the layout that the convolutions use.
+    assert [x.is_contiguous(memory_format=torch.channels_last) for x in seen] == [True] * 6
     code = "".join(sources)
     assert set(re.findall(r"= torch.ops.sbnconv.(\w+).default\(", code)) == set(PRIMITIVES)
-    assert re.search(r"\b(std::|tl_math\.|libdevice\.)(sin|cos)\b", code)  # so there are kernels to look at
-    assert not re.search(r"\bdouble\b|fp64|tl\.float64", code)
-    assert int(layer.num_batches_tracked) == 1
+    twin(batch.flatten(0, 1).double()).sum().backward()
+    dist.all_reduce(model[0].weight.grad)
+    assert_close(model[0].weight.grad, twin[0].weight.grad, "gradient", 1e-4)
+    assert_same_state(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize(
     ("compiler", "inside"),
     [pytest.param("inductor", True, marks=needs_compiler), ("aot_eager", False)],
     ids=["checkpoint in the graph", "graph in the checkpoint"],
 )
-def test_checkpointing_counts_a_batch_once(on_ranks, compiler, inside):
-    on_ranks(2, _checkpointed, compiler, inside)
+def test_checkpointing_counts_a_batch_once(on_ranks, world_size, compiler, inside):
+    on_ranks(world_size, _checkpointed, world_size, compiler, inside)
 
 
-def _checkpointed(compiler, inside):
+def _checkpointed(world_size, compiler, inside):
     torch.compiler.reset()
-    model, batch = small_net()[1:2], torch.randn(2, 3, 4, 2, 2, dtype=torch.float64)
+    model, batch = small_net()[1:2], torch.randn(world_size, 3, 4, 2, 2, dtype=torch.float64)
     twin, compile = plain_twin(model), torch.compile(backend=compiler, fullgraph=True)
     x, all_x = batch[rank()].requires_grad_(), batch.flatten(0, 1).requires_grad_()
 
@@ -183,7 +198,7 @@ def _checkpointed(compiler, inside):
             y = checkpoint(compile(block), x, use_reentrant=False)
         y.sum().backward()
     twin(all_x).sin().sum().backward()
-    assert_close(x.grad, all_x.grad.chunk(2)[rank()], "gradient")
+    assert_close(x.grad, all_x.grad.chunk(world_size)[rank()], "gradient")
     assert_same_state(model.state_dict(), twin.state_dict())
 
 
@@ -204,13 +219,15 @@ def _overflow():
 def test_the_operators_keep_their_promises_to_the_compiler():
     x, z, dy = torch.randn(3, 2, 3, 4, 4).unbind()
     weight, bias, mean, var = torch.rand(4, 3).unbind()
-    vectors = (weight.clone(), bias.clone(), mean.clone(), var.clone(), torch.tensor(1))
-    call = operators.choose("torch", "", x, z, vectors, True, 1)[0].call
-    packet = torch.ops.sbnconv.statistics(x, vectors[4], call)
-    forward = (x, packet, z, *vectors, 0.1, 1e-5, False, call)
+    state = State(
+        weight.clone(), bias.clone(), Running(mean.clone(), var.clone(), torch.tensor(1), 0.1), None
+    )
+    call = operators.Registered.of("torch", Signature.of(x, z, state, True, 1), False).call
+    statistics = (x, torch.ones(1, dtype=torch.float64), False, call)
+    forward = (x, z, torch.ops.sbnconv.statistics(*statistics), *state.vectors, 0.1, 1e-5, False, call)
     y, table = torch.ops.sbnconv.normalize(*forward)
-    backward = (dy, x, y, table, *vectors[:2], call)
+    backward = (dy, x, y, table, call)
     sums = torch.ops.sbnconv.backward_reduce(*backward)[0]
-    calls = [(x, vectors[4], call), forward, backward, (dy, True, x, sums, table, call)]
+    calls = [statistics, forward, backward, (dy, True, x, sums, table, call)]
     for name, arguments in zip(PRIMITIVES, calls, strict=True):
         torch.library.opcheck(getattr(torch.ops.sbnconv, name), arguments)

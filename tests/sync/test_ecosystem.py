@@ -1,10 +1,13 @@
 """Training under DDP, FSDP2, torch.func and the profiler."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from sbnconv._sync import exchange
 from sbnconv.nn import SyncBatchNorm, make_process_group
 from tests.sync.models import assert_same_state, plain_twin, small_net
 from tests.sync.ranks import rank
@@ -70,6 +73,22 @@ def _fsdp2():
     assert_same_state(state, twin.state_dict())
 
 
+def test_fsdp2_in_bfloat16_trains_and_evaluates(on_ranks):
+    on_ranks(2, _fsdp2_in_bfloat16)
+
+
+def _fsdp2_in_bfloat16():
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    model, x = small_net(dtype=torch.float32), torch.randn(2, 8, 2, 6, 6)
+    twin = plain_twin(model)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    model(x[rank()]).sum().backward()
+    twin(x.flatten(0, 1).double())
+    assert_close(model.eval()(x[0]), twin.eval()(x[0].double()), "output")
+
+
 def test_the_profiler_shows_each_phase(on_ranks):
     forward = ["statistics", "exchange", "normalize"]
     backward = ["backward_reduce", "backward_exchange", "backward_elementwise"]
@@ -82,37 +101,42 @@ def _profiled():
     return [event.name for event in profile.events() if event.name.startswith("sbnconv")]
 
 
-def test_a_silent_join_is_refused_on_every_rank_at_the_first_batch(on_ranks):
-    on_ranks(2, _joined, False)
-
-
-def test_so_it_is_in_a_compiled_model(on_ranks):
-    on_ranks(2, _joined, True)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_join_trains_on_even_inputs_and_raises_on_every_rank_on_uneven_ones(on_ranks, compiled):
+    on_ranks(2, _joined, compiled)
 
 
 def _joined(compiled):
     torch.compiler.reset()
-    net = torch.compile(small_net(), backend="aot_eager", fullgraph=True) if compiled else small_net()
-    model = DistributedDataParallel(net)
-    with pytest.raises(RuntimeError, match=r"inside DDP's join\(\).*throw_on_early_termination=True"):
+    net = small_net()
+    twin = plain_twin(net)
+    model = DistributedDataParallel(
+        torch.compile(net, backend="aot_eager", fullgraph=True) if compiled else net
+    )
+    with model.join():
+        train_beside_twin(model, twin, "cpu")
+    assert_same_state(net.state_dict(), twin.state_dict())
+    with pytest.raises(RuntimeError, match="exhausted"):
         _train_in_join(model, 1 + rank())
+
+
+def test_a_rank_with_no_batch_at_all_in_a_join_is_an_error_too(on_ranks):
+    on_ranks(2, _joined_at_once)
+
+
+def _joined_at_once():
+    model = DistributedDataParallel(small_net())
+    with mock.patch.object(exchange, "_JOIN_SECONDS", 0.2), model.join():
+        if rank() == 1:
+            with pytest.raises(RuntimeError, match="rank 0 did not arrive"):
+                model(torch.randn(2, 2, 6, 6, dtype=torch.float64))
+            model._match_all_reduce_for_bwd_pass()  # A real rank would exit here, and so release the other.
 
 
 def _train_in_join(model, batches, **options):
     with model.join(**options):
         for _ in range(batches):
             model(torch.randn(2, 2, 6, 6, dtype=torch.float64)).sum().backward()
-
-
-def test_the_flag_that_it_names_works(on_ranks):
-    assert on_ranks(2, _joined_with_the_flag) == [2, 2]
-
-
-def _joined_with_the_flag():
-    model = DistributedDataParallel(small_net())
-    with pytest.raises(RuntimeError, match="exhausted"):
-        _train_in_join(model, 2 + rank(), throw_on_early_termination=True)
-    return int(model.module[1].num_batches_tracked)
 
 
 def test_a_join_that_has_ended_or_that_synchronises_nothing_is_no_obstacle(on_ranks):

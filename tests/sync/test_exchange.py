@@ -30,8 +30,8 @@ def _count_collectives(momentum, device):
         y = layer(x, x)
     with Operators() as backward:
         y.backward(y)
-    assert forward.sent() == [(torch.float64, 7)]
-    assert backward.sent() == [(torch.float64, 6)]
+    assert forward.sent() == [(torch.float64, 8)]
+    assert backward.sent() == [(torch.float64, 7)]
     assert forward.host_reads() == backward.host_reads() == []
 
 
@@ -155,7 +155,7 @@ def _bad_times():
 
 
 def test_the_backward_exchange_does_not_grow_with_the_world(on_ranks):
-    assert on_ranks(2, _backward_bytes)[0] == on_ranks(4, _backward_bytes)[0] == 2 * 3 * 8
+    assert on_ranks(2, _backward_bytes)[0] == on_ranks(4, _backward_bytes)[0] == (2 * 3 + 1) * 8
 
 
 def _backward_bytes():

@@ -1,18 +1,23 @@
 """Process groups, and models that hold one."""
 
 import copy
+import datetime
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 import sbnconv
+from sbnconv._sync import groups
 from sbnconv.nn import SyncBatchNorm1d, make_process_group
+from tests.sync.models import plain_twin
 from tests.sync.ranks import rank
-from tests.sync.reference import Case, check
+from tests.sync.reference import Case, assert_close, check
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +27,69 @@ def synchronised_mean(layer):
     layer.momentum = 1.0
     layer(torch.full((2, 1), float(rank())))
     return float(layer.running_mean)
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.bn = torch.nn.Linear(4, 4), SyncBatchNorm1d(4)
+        self.head, self.branch = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x, takes_branch):
+        x = self.stem(x)
+        return self.head(self.bn(x + self.branch(x) if takes_branch else x))
+
+
+def test_the_layers_never_meet_ddps_buckets(on_ranks):
+    on_ranks(2, _branch_on_one_rank)
+
+
+def _branch_on_one_rank():
+    """A rank marks unused parameters ready at once, so its buckets leave before the layer's backward sums."""
+    model, batches = Branching().double(), torch.randn(2, 3, 4, dtype=torch.float64)
+    twin = plain_twin(model)
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True, bucket_cap_mb=1e-5)
+    wrapped(batches[rank()], rank() == 0).exp().sum().backward()
+    x = twin.stem(batches)
+    twin.head(twin.bn(torch.cat([x[0] + twin.branch(x[0]), x[1]]))).exp().sum().div(2).backward()
+    assert_close(model.stem.weight.grad, twin.stem.weight.grad, "gradient")
+
+
+def test_the_own_group_asks_nothing_of_ranks_but_that_they_train_together(on_ranks):
+    on_ranks(3, _unlike_histories)
+
+
+def _unlike_histories():
+    layer = SyncBatchNorm1d(1, process_group=dist.group.WORLD)
+    if rank() == 0:
+        dist.new_group([0], use_local_synchronization=True)
+        layer = pickle.loads(pickle.dumps(layer))  # which now holds None
+        copy.deepcopy(layer).eval()(torch.ones(2, 1))
+        SyncBatchNorm1d(1).to("meta")
+    assert synchronised_mean(layer) == 1
+
+
+def test_a_layer_outlives_jobs_and_its_group_keeps_their_timeout(on_ranks, tmp_path):
+    on_ranks(2, _several_jobs, str(tmp_path / "store"))
+
+
+def _several_jobs(path):
+    me, store = rank(), dist.FileStore(path, -1)
+    dist.barrier()
+    dist.destroy_process_group()
+    layer = SyncBatchNorm1d(1)
+    for job, backend in enumerate(["gloo", "cpu:gloo", "gloo"]):
+        timeout = datetime.timedelta(seconds=100 + job)
+        dist.init_process_group(
+            backend, timeout=timeout, store=dist.PrefixStore(str(job), store), rank=me, world_size=2
+        )
+        assert synchronised_mean(layer) == 0.5
+        own = weakref.ref(groups.own_group(dist.group.WORLD))
+        assert own() is not dist.group.WORLD
+        assert own()._get_backend(torch.device("cpu")).options._timeout == timeout
+        dist.all_reduce(torch.ones(1), group=dist.new_group())
+        dist.destroy_process_group()
+        assert own() is None
 
 
 def test_a_group_leaves_the_other_ranks_out(on_ranks):

@@ -5,10 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from sbnconv._sync.backend import Epsilon, Table
+from sbnconv._sync.backend import Epsilon, Signature, State, Table
 from sbnconv._sync.cuda.tiling import Schedule, Tiling, Walk
 from sbnconv._sync.running import Running
-from sbnconv._sync.selection import signature_of
 from sbnconv.nn import SyncBatchNorm, SyncBatchNormAct2d
 from tests.sync.guards import guarded_allocations
 from tests.sync.operators import counted_launches
@@ -26,7 +25,7 @@ def test_a_step_of_the_layer_is_its_launches_and_nothing_else(on_kernels, plane,
 
 
 def _count_launches(plane, forward, backward, device):
-    layer = SyncBatchNorm(2, momentum=None, fuse_relu=True, device=device)
+    layer = SyncBatchNorm(2, fuse_relu=True, device=device)
     x, z, dy = (torch.randn(2, 2, plane, device=device).half().requires_grad_() for _ in range(3))
     with counted_launches() as (names, operators):
         y = layer(x, z)
@@ -65,15 +64,14 @@ def _twenty_ranks(shape, device):
     layer = torch.nn.BatchNorm1d(shape[1], dtype=torch.float64)
     running = Running(*(torch.full(shape[1:2], value, device=device) for value in (0.0, 1.0)), None, 0.1)
     expected = layer(torch.cat(batches).double())[-shape[0] :]
+    state, tag = State(None, None, running, Epsilon(1e-5, False)), torch.ones(1, device=device).double()
     backends, packets = [], []
     with guarded_allocations():
         for x in (batch.to(device) for batch in batches):
-            signature = signature_of(x, None, (None, None, *running[:3]), False, len(batches))
+            signature = Signature.of(x, None, state, False, len(batches))
             backends.append(Triton(signature, Schedule.of(x, len(batches)), x))
-            packets.append(backends[-1].statistics(x, running)[0])
-        y, _ = backends[-1].normalize(
-            x, (), torch.cat(packets), None, None, None, running, Epsilon(1e-5, False)
-        )
+            packets.append(backends[-1].statistics(x, tag)[0])
+        y, _ = backends[-1].normalize(x, None, torch.cat(packets), state, ())
     assert_close(y, expected, "output")
     assert_close(running.var, layer.running_var, "running variance")
 
@@ -142,14 +140,16 @@ def _far_offsets(shape, device):
     values = tiles(x).copy_(torch.randn(tiles(x).shape) + torch.arange(4).view(4, 1, 1)).double()
     table = torch.ones(len(Table._fields), channels, device=device)
     moments, sums, no_sums = (
-        table.new_zeros(2 * channels + extra, dtype=torch.float64) for extra in (1, 0, 0)
+        table.new_zeros(2 * channels + extra, dtype=torch.float64) for extra in (2, 1, 1)
     )
     table[Table._fields.index("rest")] = 0
+    tag, alarm = moments.new_ones(1), moments.new_zeros(2)
+    no_sums[-1] = 1
     grid, sizes = (walk.blocks,), (*walk, *tiling[:4])
-    kernels.welford[grid](x, moments, None, None, 0, *sizes)
+    kernels.welford[grid](x, moments, None, tag, *sizes)
     kernels.normalize[grid](x, x, y, table, *sizes, False)
     kernels.reduce_gradient[grid](x, x, None, None, table, sums, None, None, None, *sizes, False)
-    kernels.input_gradient[grid](y, x, dx, table, no_sums, *sizes, False)
+    kernels.input_gradient[grid](y, x, dx, table, no_sums, alarm, 1, *sizes, False)
 
     assert_close(moments[1 : 1 + channels], values.mean((0, 2)), "mean", 1e-5)
     assert_close(sums[:channels], values.sum((0, 2)), "sum", 1e-5)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import pickle
 import pickletools
 
@@ -214,7 +215,28 @@ def test_one_value_in_one_process_raises_torchs_error(options):
         SyncBatchNorm2d(3, **options)(torch.randn(1, 3, 1, 1))
 
 
+def test_the_environment_may_be_a_copy(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    layer, x = SyncBatchNorm(3), torch.randn(4, 3)
+    assert torch.equal(layer(x), nn.BatchNorm1d(3)(x))
+    os.environ["SBNCONV_BACKEND"] = "cudnn"
+    with pytest.raises(ValueError, match="SBNCONV_BACKEND"):
+        layer(x)
+
+
+@pytest.mark.parametrize("narrow", [("weight", "bias"), ("running_mean", "running_var")])
+def test_parameters_and_buffers_may_differ_in_type(in_mode, narrow):
+    layer, x = in_mode(SyncBatchNorm(3)), torch.randn(8, 3).bfloat16()
+    for name in narrow:
+        getattr(layer, name).data = getattr(layer, name).data.bfloat16()
+    twin = in_mode(nn.BatchNorm1d(3))
+    assert_close(layer(x), twin(x.float()), "output")
+    assert_close(layer.running_var, twin.running_var, "running variance")
+
+
 def test_bad_settings(monkeypatch):
+    with pytest.raises(ValueError, match="eps must not be negative"):
+        SyncBatchNorm(3, eps=-1)(torch.randn(2, 3))
     with pytest.raises(ValueError, match="eps_mode must be 'plus' or 'clamp', not 'max'"):
         SyncBatchNorm(3, eps_mode="max")
     with pytest.raises(TypeError, match="process_group must be"):

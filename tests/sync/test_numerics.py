@@ -167,6 +167,23 @@ def _nan_on_one_rank(device):
     assert y[:, 1].isfinite().all()
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_an_eps_of_zero_trains_and_a_constant_channel_gives_the_bias(on_backends, world_size):
+    on_backends(world_size, _no_eps, world_size)
+
+
+def _no_eps(world_size, device):
+    whole = torch.randn(world_size, 7, 2)
+    whole[:, :, 1] = 0.3
+    x = whole[rank()].to(device).requires_grad_()
+    y = SyncBatchNorm(2, eps=0, device=device)(x)
+    y.exp().sum().backward()
+    varied = whole[:, :, 0].double()
+    assert_close(y[:, 0], (varied[rank()] - varied.mean()) / varied.std(correction=0), "output")
+    assert not y[:, 1].any()
+    assert x.grad.isfinite().all()
+
+
 def test_a_wider_residual_widens_the_output_as_addition_does(on_backends):
     on_backends(1, _wider_residual)
 

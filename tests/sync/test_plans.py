@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from sbnconv._sync import plan
+from sbnconv._sync import training
 from sbnconv.nn import SyncBatchNorm, SyncBatchNormAct2d
 from tests.sync.operators import Operators
 from tests.sync.reference import assert_close
@@ -71,10 +71,10 @@ def test_a_weight_that_is_computed_is_the_one_used(layer, how):
 
 
 def test_ever_new_shapes_do_not_fill_the_memory(layer, monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_PLANS", 4)
+    monkeypatch.setattr(training, "_MAX_PLANS", 4)
     for size in range(2, 12):
         layer(torch.randn(size, 3))
-    assert len(plan._plans) <= 4
+    assert len(training._plans) <= 4
 
 
 def _watch_everything(layer, seen):

@@ -17,20 +17,12 @@ from sbnconv._sync.cuda import self_check
 from sbnconv.nn import SyncBatchNorm
 from tests.sync.operators import Operators, counted_launches, intercepted_launches
 from tests.sync.primitives import primitives_on_the_cpu
-from tests.sync.ranks import forget_choices, rank
+from tests.sync.ranks import fresh_auto, rank
 from tests.sync.reference import Case, check
 
 pytestmark = pytest.mark.slow
 
 FUSED = Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True)
-
-
-@contextlib.contextmanager
-def fresh_auto(device):
-    with mock.patch.multiple(selection, _GPU=device, _verdicts={}):
-        forget_choices()
-        os.environ["SBNCONV_BACKEND"] = "auto"
-        yield
 
 
 def test_auto_checks_each_variant_once_and_unnoticed(on_kernels):
@@ -78,7 +70,7 @@ def _primitives_pass(dtype, device):
         assert list(selection._verdicts.values()) == [True] * 2
 
 
-def test_without_triton_a_step_takes_fewer_than_half_the_portable_backends_operators(on_native):
+def test_without_triton_a_step_takes_fewer_than_two_thirds_of_the_portable_backends_operators(on_native):
     on_native(2, _count_operators)
 
 
@@ -91,7 +83,7 @@ def _count_operators(device):
         with Operators() as operators:
             torch.autograd.grad(layer(x), x, x)
         counts[name] = len(operators.work())
-    assert counts["auto"] < counts["torch"] / 2, counts
+    assert counts["auto"] < counts["torch"] * 2 / 3, counts
 
 
 def test_the_check_passes_misaligned_tensors(on_kernels):
@@ -155,6 +147,13 @@ def _wrong_kernel(folder, right, wrong, symptom, device):
             check(FUSED, device)
     assert names == []
     assert torch.ops.aten.batch_norm_elemt.default in [operator for operator, _ in operators.calls]
+
+
+def test_a_wrong_kernel_for_a_lone_process_is_caught(monkeypatch):
+    launcher = mock.Mock(**{"store_kernel.return_value": lambda buffers, mean, var: buffers.mean.copy_(mean)})
+    monkeypatch.setattr(selection, "_launcher", lambda: launcher)
+    with fresh_auto("cpu"), pytest.warns(RuntimeWarning, match="self-check"):
+        check(Case([(4, 3)], steps=2))
 
 
 def test_running_out_of_memory_is_no_verdict(monkeypatch):

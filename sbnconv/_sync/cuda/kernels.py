@@ -21,11 +21,14 @@ from sbnconv._sync.cuda.channel_kernels import (
     REST,
     SCALE,
     SHIFT,
+    TAG,
     THROUGH_VAR,
     kernel,
     load_row,
     merge,
+    screen,
     store_gradient,
+    store_moments,
 )
 
 
@@ -87,11 +90,11 @@ def _write_output(
 
 @kernel
 def welford(
-    x, packet, partials, batches, increment: tl.int32,
+    x, packet, partials, tag,
     rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """The forward `packet`, or else one row of `partials` per split. It also counts the batch.
+    """The forward `packet`, or else one row of `partials` per split.
 
     Each lane runs Welford's update, and the lanes are pooled at the end.
     """
@@ -123,18 +126,13 @@ def welford(
     m2 = _fold(m2s + counts * (means - mean) * (means - mean), PLANAR)
 
     if packet is not None:
-        tl.store(packet + channel, (rows * (VECTOR if PLANAR else 1)).to(tl.float64), channel == 0)
-        tl.store(packet + 1 + channel, first.to(tl.float64) + mean.to(tl.float64), known)
-        tl.store(packet + 1 + channels + channel, m2, known)
+        store_moments(packet, rows * (VECTOR if PLANAR else 1), first, mean, m2, tag, channel, channels)
     else:
-        row = partials + split * (2 * channels + 1)
+        row = partials + split * (2 * channels + 2)
         tl.store(row + channel, count, channel == 0)
         tl.store(row + 1 + channel, mean, known)
         tl.store(row + 1 + channels + channel, m2, known)
-        tl.store(partials + splits * (2 * channels + 1) + channel, first, known & (split == 0))
-    if batches is not None:  # noqa: SIM102 (the outer test is made at compile time)
-        if tl.program_id(0) == 0:  # not in a later kernel, where other programs read the counter
-            tl.store(batches, tl.load(batches) + increment)
+        tl.store(partials + splits * (2 * channels + 2) + channel, first, known & (split == 0))
 
 
 @kernel
@@ -155,8 +153,8 @@ def normalize(
 
 @kernel
 def merge_and_normalize(
-    x, z, y, packets, table, weight, bias, running_mean, running_var, batches,
-    momentum: tl.float64, cumulative: tl.int32, eps: tl.float64, clamp: tl.int32,
+    x, z, y, packets, table, alarm, weight, bias, running_mean, running_var, batches,
+    momentum: tl.float64, increment: tl.int32, eps: tl.float64, clamp: tl.int32,
     rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
     world_size: tl.int32, PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     RELU: tl.constexpr, RANKS: tl.constexpr,
@@ -164,8 +162,8 @@ def merge_and_normalize(
     """Every program pools the ranks for its own channels. The first split of each also stores the results."""
     split, channel, channels = _place(blocks, vectors, channels, PLANAR, VECTOR, COLS)
     origin, scale, shift = merge(
-        packets, table, weight, bias, running_mean, running_var, batches, momentum, cumulative, eps, clamp,
-        world_size, channel, channels, split == 0, RANKS,
+        packets, table, alarm, weight, bias, running_mean, running_var, batches, momentum, increment, eps,
+        clamp, world_size, channel, channels, split == 0, RANKS,
     )  # fmt: skip
     _write_output(
         x, z, y, origin, scale, shift, split, channel, rows, vectors, splits, channels,
@@ -216,7 +214,7 @@ def reduce_gradient(
 
 @kernel
 def input_gradient(
-    dy, x, dx, table, sums,
+    dy, x, dx, table, sums, alarm, world_size: tl.int32,
     rows: tl.int64, vectors: tl.int64, blocks: tl.int32, splits: tl.int64, channels: tl.int64,
     PLANAR: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     RECOMPUTE: tl.constexpr,
@@ -230,6 +228,8 @@ def input_gradient(
     product = load_row(sums, 1, channel, channels).to(origin.dtype)
     slope = product * load_row(table, THROUGH_VAR, channel, channels) * per_sum
     offset = total * per_sum - slope * load_row(table, REST, channel, channels)
+    tag = tl.load(table + TAG * channels).to(tl.int64)
+    offset = screen(offset, tl.load(sums + 2 * channels).to(tl.int64) - world_size * tag, tag, alarm)
     if RECOMPUTE:
         shift = load_row(table, SHIFT, channel, channels)
     start = split * ROWS

@@ -1,7 +1,8 @@
 """Launching a kernel without Triton's look-up of its compiled form, which takes five times as long.
 
 This is the only use of what Triton keeps private. Versions that it has not been tried on, a profiler's hooks,
-and any surprise get the public `kernel[grid](...)` instead.
+and any surprise get the public `kernel[grid](...)` instead. So does ROCm, where Triton also picks a compiled
+form by whether each tensor is under 2 GiB.
 """
 
 import logging
@@ -13,7 +14,7 @@ import triton
 
 logger = logging.getLogger(__name__)
 
-_TRIED_VERSIONS = ("3.5.", "3.6.", "3.7.", "3.8.")
+_TRIED_VERSIONS = ("3.5.", "3.6.", "3.7.", "3.8.", "3.9.")
 
 
 class Launch:
@@ -31,7 +32,7 @@ class Launch:
         self._device = device.index if device.type == "cuda" else -1  # for which torch.cuda.device is idle
         self._options = {"num_warps": warps, "enable_fp_fusion": False}
         is_tried = isinstance(kernel, triton.JITFunction) and triton.__version__.startswith(_TRIED_VERSIONS)
-        self.run = self._run_first if is_tried else self._run_publicly
+        self.run = self._run_first if is_tried and not torch.version.hip else self._run_publicly
 
     def _run_publicly(self, programs: int, *args: object) -> None:
         with torch.cuda.device(self._device):
@@ -71,12 +72,8 @@ def _launch_function(compiled: Any) -> tuple[Callable[..., None], tuple[object, 
     """A function of the grid, the stream, some fixed values and a tuple of arguments; and those values."""
     launcher = compiled.run  # first, as it loads the code and so sets `function`
     metadata, no_profiler = compiled.metadata, (None, None, None)
-    if (
-        metadata.target.backend == "cuda"
-        and hasattr(launcher, "kernel_signature")  # from Triton 3.7 on
-        and not (
-            metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode
-        )
+    if hasattr(launcher, "kernel_signature") and not (  # from Triton 3.7 on
+        metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode
     ):
         # With no scratch memory to allocate, the launcher would only pass these on to its C function.
         code = (compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
