@@ -82,7 +82,8 @@ class Fitter:
         if self.may_be_incomplete:
             if model is None:
                 raise Question(self._lacking(solver, solver.required, MISSING_RANK))
-            model.mismatch.cause = MISSING_RANK
+            flag = option("--model-arg", "model_args=")
+            model.mismatch.cause = f"{MISSING_RANK} If they are all there, give the model's sizes with {flag}."
         elif model is None or (model.mismatch and solver.first.overlap >= MIN_OVERLAP):
             model = self._solved(solver, model)
         if not model.mismatch:

@@ -235,7 +235,7 @@ class TestShardsThatMayLackARank:
     def test_are_checked_against_the_config(self, tmp_path):
         model = library_model(SMALL, num_classes=6)
         assert not self.load(timm_folder(tmp_path, model)).mismatch
-        assert self.load(timm_folder(tmp_path, self.halved(model, "fc"))).mismatch.remedy == MISSING_RANK
+        assert MISSING_RANK in self.load(timm_folder(tmp_path, self.halved(model, "fc"))).mismatch.remedy
 
     @pytest.mark.parametrize("spec", ["auto", SMALL, f"{SAMPLES / 'shapes.py'}:build"])
     def test_give_no_argument(self, tmp_path, spec):
@@ -243,4 +243,5 @@ class TestShardsThatMayLackARank:
         model = load(SAMPLES / "shapes.pt") if is_own else library_model(SMALL)
         torch.save(self.halved(model, "head.out" if is_own else "fc").state_dict(), tmp_path / "in.pt")
         result = self.load(tmp_path / "in.pt", model=spec)
-        assert (result.architecture.arguments, result.mismatch.remedy) == ({}, MISSING_RANK)
+        assert result.architecture.arguments == {}
+        assert MISSING_RANK in result.mismatch.remedy
