@@ -158,7 +158,8 @@ def cases(network: str, seed: int) -> Iterator[Case]:
     yield case("Healthy", model)
     for number in (16, 48):
         yield Case("Healthy, few samples", model, given.rows(slice(number)), held_out)
-    yield Case("Healthy, half of the classes", model, given.rows(given.y <= given.y.max() // 2), held_out)
+    for last in {0, int(given.y.max()) // 2}:
+        yield Case("Healthy, some classes only", model, given.rows(given.y <= last), held_out)
     for share in (0.2, 0.35, 0.5, 0.8):
         yield case("Pruned", pruned(model, share))
     for levels in (2, 3, 7):

@@ -110,6 +110,8 @@ class Effect:
     accuracy_after: float | None = None
     metric_before: float | None = None
     metric_after: float | None = None
+    # The same in words, with any other figure that tells of it. JSON has the numbers alone.
+    text: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. It holds only what strict JSON can."""
+        effect = self.effect and _without_nonfinite(asdict(self.effect))
         return {
             "schema": SCHEMA,
             "command": self.command,
@@ -167,7 +170,7 @@ class Report:
             "notes": [str(note) for note in self.notes],
             "note_codes": [getattr(note, "code", None) for note in self.notes],
             "architecture": self.architecture and asdict(self.architecture),
-            "effect": self.effect and _without_nonfinite(asdict(self.effect)),
+            "effect": effect and {name: value for name, value in effect.items() if name != "text"},
             "question": self.question
             and {"options": self.question.options, "command": self.question.command},
         }

@@ -1,6 +1,6 @@
 """What is known about the thing being audited. A file, a live model and an ONNX graph all come to this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,19 +12,23 @@ from sbnconv._checkpoint import Format, Storage, Tensor, belongs_on_cpu
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Family, Layer, prefix_remover
 from sbnconv._model.recognition import Part, Recognition
-from sbnconv._report import Architecture
+from sbnconv._question import Unknown
+from sbnconv._report import Architecture, Finding
+from sbnconv._source import Source
 
 if TYPE_CHECKING:  # An audit of plain weights starts sooner for not importing these.
     from sbnconv._audit.activations import LostActivation
-    from sbnconv._audit.drift import LayerDrift
     from sbnconv._audit.scaling import Rescaling
-    from sbnconv._data import Normalization
+    from sbnconv._model import Model
+    from sbnconv._runtime.drift import LayerDrift
+    from sbnconv._statistics import Comparison
 
 STATISTICS = ("running_mean", "running_var")
 VECTORS = ("weight", "bias", *STATISTICS)
 COUNTER = "num_batches_tracked"
 # The default of torch and of ONNX.
 USUAL_EPS = 1e-5
+_INITIAL = [Spread(low=value, median=value, high=value, all_finite=True) for value in (0, 1)]
 
 
 @dataclass(slots=True, eq=False)
@@ -99,6 +103,11 @@ class LayerFacts:
         return all(role in self.entries for role in STATISTICS)
 
     @property
+    def is_initial(self) -> bool:
+        """Its statistics are still mean 0 and variance 1."""
+        return [self.spreads.get(role) for role in STATISTICS] == _INITIAL
+
+    @property
     def is_frozen(self) -> bool:
         return self.layer.is_frozen
 
@@ -108,14 +117,6 @@ class LayerFacts:
         return self.is_frozen or self.held_in_eval
 
 
-class OutputGap(NamedTuple):
-    """How a model's output in eval differs from that in train mode."""
-
-    largest: float
-    # The root mean square, as a share of the output's standard deviation in train mode.
-    relative: float
-
-
 @dataclass(frozen=True, kw_only=True)
 class DataRun:
     """What a set of weights did on real inputs."""
@@ -123,14 +124,20 @@ class DataRun:
     samples: int
     # The layers that could be compared with the data, in the order in which they ran.
     drifts: "dict[LayerFacts, LayerDrift]"
-    # Those in which a fault begins that no scaling of the data explains.
+    idle: list[LayerFacts]
+    # What recalibrating on this data would do.
+    effect: "Comparison"
+    # The first layer, if it shows the data to be scaled wrongly, the scaling that fits, and what that does.
+    mismatch: "tuple[LayerFacts, Rescaling, Comparison] | None"
+    # The layers in which a fault begins, and what recalibrating would do, once the data is scaled to fit.
     stale: list[LayerFacts]
-    # The first layer, if it shows the data to be scaled wrongly, and the scaling that fits.
-    mismatch: "tuple[LayerFacts, Rescaling] | None"
-    # What made the inputs from pixels. None if they were numbers already.
-    normalization: "Normalization | None"
-    # Measured only where there is a fault.
-    gap: OutputGap | None
+    stale_effect: "Comparison"
+    # Those whose drift is explained by dropout.
+    behind_dropout: list[LayerFacts]
+    # Why no running statistics can serve the model.
+    dependence: Finding | None
+    # What was only proposed about the model and the images.
+    unknowns: Sequence[Unknown] = ()
 
     @cached_property
     def at_fault(self) -> set[LayerFacts]:
@@ -236,9 +243,13 @@ class Facts:
     contents: Contents | None = None
     # Another rank's file, to compare with.
     reference: "Facts | None" = None
-    # The model that was built for the data, or else the one that the keys and shapes show.
+    # What the user said about the model and the data.
+    source: Source = field(default_factory=lambda: Source(None))
+    # What was loaded for `--model` or `--data`. Of several sets, the first that fits.
+    model: "Model | None" = None
+    # The model that the keys and shapes show.
     architecture: Architecture | None = None
-    # Why the model could not be run on the data.
+    # Why the model could not be loaded, or run on the data.
     run_failure: SbnconvError | None = None
     scan: Scan = field(default_factory=Scan)
     notes: list[str] = field(default_factory=list)

@@ -1,192 +1,218 @@
-"""Facts from running the model on real inputs. Importing this imports torch."""
+"""Gathers facts by running the model on real inputs, as training would. Importing this imports torch."""
 
-import logging
-import math
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from sbnconv._audit.drift import ENOUGH_SAMPLES, FEWEST_SAMPLES
 from sbnconv._audit.facts import DataRun, Facts, LayerFacts, WeightFacts
-from sbnconv._audit.measure import measure
-from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.scaling import fitting_rescaling
 from sbnconv._caller import option
-from sbnconv._data import Samples
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import Contents, Layer, unwrap
-from sbnconv._log import quiet
-from sbnconv._model import Model, load_model
-from sbnconv._run import held_in_eval, layers_with_statistics, open_model_data, preserved_state
+from sbnconv._inputs import Inputs, Samples, open_inputs
+from sbnconv._layers import Layer
+from sbnconv._model import Model
+from sbnconv._report import Note
+from sbnconv._runtime.drift import ENOUGH_SAMPLES, MIN_SAMPLES, LayerDrift, Moments, assess, drift, pooled
+from sbnconv._runtime.watch import eps_of, moments_of, set_statistics, statistics_of, watching
+from sbnconv._statistics import Comparison, Metric, Trials, Workload, estimate, load_metric, run_metric
 from sbnconv._text import count, listing
 
-_logger = logging.getLogger(__name__)
-
 # A loader may be endless, or sorted by class. So much is read before samples are drawn from it.
-_MOST_READ = 65_536
-_MOST_BYTES_READ = 512 << 20
+_MAX_READ, _MAX_BYTES_READ = 65_536, 512 << 20
 # Work is counted in input values, since a sample may be a row of a table or a scan of a body.
-_PHOTOGRAPH = 3 * 224 * 224
-_VALUES_IN_ALL, _VALUES_IN_A_BATCH = 256 * _PHOTOGRAPH, 48 * _PHOTOGRAPH
-_MOST_SAMPLES = 4096
+_MAX_VALUES, _MAX_SAMPLES = 256 * 3 * 224 * 224, 4096
+# The samples are dealt into this many shares, whose scatter shows the sampling noise.
+_SHARES = 16
+# Where small drifts add up, the layers with this share of the largest are named.
+_CONTRIBUTING = 0.5
 
 
-def run_live_model(facts: Facts, model: torch.nn.Module, options: AuditOptions) -> None:
-    """Add to the facts about `model` what it does on `options.data`."""
-    (weights,) = facts.weights
-    inner = unwrap(model)  # DDP's forward would wait for the other ranks.
-    layers = layers_with_statistics(inner)
-    _require_layers(inner, layers, weights)
-    by_module = {id(each.layer.module): each for each in weights.layers}
-    known = {layer: by_module[id(layer.module)] for layer in layers}
-    weights.run = _run(inner, known, _open_samples(inner, options), facts.notes)
-    watched = set(known.values())
-    if compiled := [each.name for each in weights.layers if each.has_statistics and each not in watched]:
-        number = count(len(compiled), "compiled layer")
-        facts.notes.append(f"{number} could not be watched on the data: {', '.join(compiled)}")
+def run_on_data(facts: Facts, weights: WeightFacts, model: Model, inputs: Inputs | None) -> Inputs:
+    """Set `weights.run`, and add notes on what could not be judged.
 
-
-def run_saved_models(facts: Facts, contents: Contents, options: AuditOptions) -> None:
-    """Load each set of weights that has layers, and add what it does on `options.data`.
-
-    A set that cannot be loaded or run gets a note, unless that is so for all.
+    Args:
+        inputs: The result for an earlier set of the same file, as a loader may be good for one reading only.
     """
-    sets = [weights for weights in facts.weights if any(layer.has_statistics for layer in weights.layers)]
-    samples = None
-    failures = {}
-    for weights in sets:
-        part = contents.part(weights.name) if len(facts.weights) > 1 and weights.name else contents
-        try:
-            loaded = load_model(options.load.source(part.path), part)
-            known = _match_layers(loaded, weights)
-            # A loader may be good for one reading only, and the sets of a file are mostly one architecture.
-            samples = samples or _open_samples(loaded.module, options, loaded)
-            facts.notes += loaded.notes
-            if not any(each.run for each in sets):
-                facts.architecture = loaded.architecture or facts.architecture
-            weights.run = _run(loaded.module, known, samples, facts.notes)
-        except SbnconvError as error:
-            failures[weights.name] = error
-    if sets and len(failures) == len(sets):
-        raise failures[sets[0].name]
-    for name, failure in failures.items():
-        reason = str(failure).removeprefix(f"{contents.path}: ")
-        facts.notes.append(f"The weights in {name} were not run on the data: {reason}")
+    with model.runner.opened() as runner:
+        known = _match_layers(model, weights)
+        metric = load_metric(facts.source)
+        inputs = inputs or open_inputs(
+            facts.source, runner, model.config, max_samples=_MAX_READ, max_bytes=_MAX_BYTES_READ
+        )
+        values = max(sum(array.size for array in inputs.samples.first().values()), 1)
+        samples = inputs.samples.subset(min(max(_MAX_VALUES // values, 2 * ENOUGH_SAMPLES), _MAX_SAMPLES))
+        frozen = _frozen_layers(model, known)
+        run = _judge(Workload(runner, samples), known, frozen, metric)
+    # The key of a set is no guess here, since each set gets a verdict of its own.
+    unknowns = [each for each in (*model.unknowns, *inputs.unknowns) if each.option != "--key"]
+    weights.run = replace(run, unknowns=unknowns)
+    facts.notes += [*inputs.notes, *_limits(run, weights, [known[layer] for layer in frozen], inputs.samples)]
+    return inputs
 
 
-def _match_layers(loaded: Model, weights: WeightFacts) -> dict[Layer, LayerFacts]:
-    """The facts from the file about each of the model's layers. One that it renamed gets its own."""
-    is_module = isinstance(loaded.module, torch.nn.Module)
-    layers = layers_with_statistics(loaded.module) if is_module else []
-    _require_layers(loaded.module, layers, weights)
+def _match_layers(model: Model, weights: WeightFacts) -> dict[Layer, LayerFacts]:
+    """Pair each layer that can be watched with the facts about it. A renamed one gets its own."""
+    if isinstance(model.runner.module, torch.jit.ScriptModule) or not isinstance(
+        model.module, torch.nn.Module
+    ):
+        advice = option("Name its architecture with --model.", "Pass the model that it was made from.")
+        raise SbnconvError(f"the layers of a compiled program cannot be watched as it runs. {advice}")
+    by_module = {id(each.layer.module): each for each in weights.layers}
     by_name = {each.name: each for each in weights.layers}
     known = {}
-    in_file = {layer.module: saved for layer, saved in loaded.saved.items()}
-    for layer in layers:
-        saved = in_file[layer.module]
-        own = by_name.get(saved[0].name) if saved else None
-        known[layer] = own or LayerFacts(layer, layer.channels, {})
+    for layer, saved in model.saved.items():
+        if layer.has_statistics and not isinstance(layer.module, torch.jit.ScriptModule):
+            own = by_name.get(saved[0].name) if saved else by_module.get(id(layer.module))
+            known[layer] = own or LayerFacts(layer, layer.channels, {})
+    if not known:
+        raise SbnconvError("the model has no BatchNorm that can be watched as it runs. Leave the data out.")
     return known
 
 
-def _require_layers(model: object, layers: list[Layer], weights: WeightFacts) -> None:
-    if layers or not any(layer.has_statistics for layer in weights.layers):
-        return
-    if isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule):
-        raise SbnconvError("the model has no BatchNorm that can be watched as it runs. Leave the data out.")
-    advice = option("Name its architecture with --model.", "Pass the model that it was made from.")
-    raise SbnconvError(f"the layers of a compiled program cannot be watched as it runs. {advice}")
-
-
-def _open_samples(model: torch.nn.Module, options: AuditOptions, loaded: Model | None = None) -> Samples:
-    assert options.data is not None
-    with preserved_state(model), quiet():  # A loader draws from the random state.
-        return open_model_data(
-            model,
-            options.data,
-            specs=options.inputs,
-            input_shape=loaded.config.shape if loaded else None,
-            configured=loaded.config.normalization if loaded else None,
-            limit=_MOST_READ,
-            limit_bytes=_MOST_BYTES_READ,
-        )
-
-
-def _run(model: torch.nn.Module, known: dict[Layer, LayerFacts], data: Samples, notes: list[str]) -> DataRun:
-    values = max(sum(array.size for array in data.first().values()), 1)
-    samples = _draw(data, min(max(_VALUES_IN_ALL // values, 2 * ENOUGH_SAMPLES), _MOST_SAMPLES))
-    batch_size = max(_VALUES_IN_A_BATCH // values, 2)
-    _logger.info("Running %d of %d samples, in batches of up to %d", len(samples), len(data), batch_size)
-    frozen = _frozen_layers(model, known)
-    with quiet():
-        found = measure(model, list(known), frozen, samples, batch_size)
-    drifts = {known[layer]: drift for layer, drift in found.drifts.items() if drift}
-    first = next(iter(found.drifts), None)
-    run = DataRun(
-        samples=samples.used,
-        drifts=drifts,
-        stale=[known[layer] for layer in found.stale],
-        mismatch=(known[first], found.rescaling) if first and found.rescaling else None,
-        normalization=samples.normalization,
-        gap=found.gap,
-    )
-    limits = _limits(run, data)
-    if idle := [each.name for layer, each in known.items() if layer not in found.drifts]:
-        limits.append(f"{count(len(idle), 'layer')} did not run on the data in eval mode: {', '.join(idle)}")
-    if blind := [known[layer].name for layer, drift in found.drifts.items() if drift is None]:
-        limits.append(
-            f"{count(len(blind), 'layer')} could not be compared with the data, for want of finite "
-            f"statistics or of enough finite inputs: {', '.join(blind)}"
-        )
-    excused = [
-        known[layer].name for layer in frozen if (drift := found.drifts.get(layer)) and drift.is_excessive
-    ]
-    if excused and not run.mismatch:
-        limits.append(
-            f"The data does not fit the statistics of {count(len(excused), 'frozen layer')}, which is normal "
-            f"if the model was trained so: {listing(excused, 8)}"
-        )
-    notes += [*samples.notes(), *limits]
-    return run
-
-
-def _draw(samples: Samples, most: int) -> Samples:
-    """At most about `most`, in proportion from each group. The largest group comes first."""
-    share = min(most / len(samples), 1)
-    groups = sorted(samples.groups, key=len, reverse=True)
-    drawn = [group[: math.ceil(share * len(group))] for group in groups[:most]]
-    return replace(samples, groups=drawn)
-
-
-def _frozen_layers(model: torch.nn.Module, known: dict[Layer, LayerFacts]) -> list[Layer]:
-    """Those that train on their running statistics. The facts learn which of them recalibrate would skip."""
-    held = held_in_eval(model, [layer.module for layer in known])
+def _frozen_layers(model: Model, known: dict[Layer, LayerFacts]) -> list[Layer]:
+    """Find those that train on their running statistics. The facts learn which recalibrate would skip."""
+    training = model.runner.in_training
+    held = model.runner.held_in_eval([layer.module for layer in known])
     # A new container around a model in eval mode is in training mode, and freezes nothing.
-    owners = (
-        module for module in model.modules() if next(module.parameters(recurse=False), None) is not None
-    )
-    is_meant = not model.training or any(module.training for module in owners)
+    is_meant = model.module not in training or any(list(each.parameters(recurse=False)) for each in training)
     for layer, facts in known.items():
         facts.held_in_eval = layer.is_frozen or layer.module in held
     return [layer for layer in known if layer.is_frozen or (is_meant and layer.module in held)]
 
 
-def _limits(run: DataRun, data: Samples) -> list[str]:
-    samples = count(run.samples, "sample")
-    if run.samples < FEWEST_SAMPLES:
-        notes = [
-            f"With {samples} there is too little data to judge the statistics: so few show only a grossly "
-            f"wrong scaling. Give at least {ENOUGH_SAMPLES}."
-        ]
-    elif run.samples < ENOUGH_SAMPLES:
-        notes = [
-            f"With {samples} there is too little data to see any but large faults in the statistics. Give "
-            f"at least {ENOUGH_SAMPLES}."
-        ]
-    else:
-        notes = []
+def _judge(
+    work: Workload, known: dict[Layer, LayerFacts], frozen: list[Layer], metric: Metric | None
+) -> DataRun:
+    """Measure the drift and the effect, and look for their cause."""
+    trials, drifts, effect = _measure(work, list(known), frozen, metric)
+    stale = _stale(drifts, effect, frozen, work.samples.used)
+    dependence, dropout, mismatch, remaining = trials.batch_dependence(), [], None, effect
+    first, its_drift = next(iter(drifts.items()), (None, None))
+    if dependence:
+        stale = []
+    elif stale or (its_drift and its_drift.is_excessive):
+        dropout = _behind_dropout(trials)
+        if (
+            its_drift
+            and its_drift.is_excessive
+            and first not in dropout
+            and (found := fitting_rescaling(work))
+        ):
+            rescaling, scaled = found
+            other, left, its_effect = _measure(scaled, list(known), frozen, None)
+            others = [
+                layer for layer in _stale(left, its_effect, frozen, work.samples.used) if layer != first
+            ]
+            gain = trials.compare(trials.as_stored, other.as_stored)
+            # A small change of scale is also what averaging or pruning leaves, but in other layers too.
+            is_cause = rescaling.is_telling or not (others or first in frozen)
+            matters = gain.matters or (gain.output_change or 0) > 1
+            if first and is_cause and matters and gain.hint != "worse" and not left[first].is_excessive:
+                mismatch, stale, remaining = (known[first], rescaling, gain), others, its_effect
+    names = {layer.name: each.name for layer, each in known.items()}
+    return DataRun(
+        samples=work.samples.used,
+        drifts={known[layer]: each for layer, each in drifts.items()},
+        idle=[each for layer, each in known.items() if layer not in trials.found.moments],
+        effect=effect,
+        stale=[known[layer] for layer in stale],
+        stale_effect=remaining,
+        behind_dropout=[known[layer] for layer in dropout],
+        mismatch=mismatch,
+        dependence=dependence and replace(dependence, where=[names[name] for name in dependence.where]),
+    )
+
+
+def _measure(
+    work: Workload, layers: list[Layer], frozen: list[Layer], metric: Metric | None
+) -> tuple[Trials, dict[Layer, LayerDrift], Comparison]:
+    trials = Trials(work, estimate(work, layers, frozen, _SHARES), frozen)
+    drifts = {
+        layer: found
+        for depth, (layer, parts) in enumerate(trials.found.shares.items())
+        if (found := assess(parts, *statistics_of(layer), eps_of(layer), work.samples.used, depth))
+    }
+    effect = trials.compare(trials.as_stored, trials.recalibrated)
+    if metric is not None:
+        effect = replace(effect, metric=run_metric(metric, work.runner, trials.statistics))
+    return trials, drifts, effect
+
+
+def _stale(
+    drifts: dict[Layer, LayerDrift], effect: Comparison, frozen: Collection[Layer], samples: int
+) -> list[Layer]:
+    """Find the layers whose drift costs the model something, as far as the evidence shows."""
+    drifts = {layer: each for layer, each in drifts.items() if layer not in frozen}
+    if samples < MIN_SAMPLES or not effect.matters or (effect.is_judged and not effect.shows_gain):
+        return []
+    if excessive := [layer for layer, each in drifts.items() if each.is_excessive]:
+        return excessive
+    if samples < ENOUGH_SAMPLES or effect.hint != "better":
+        return []
+    largest = max((sum(each.drift) for each in drifts.values()), default=0)
+    return [layer for layer, each in drifts.items() if sum(each.drift) >= _CONTRIBUTING * largest]
+
+
+class _WithDropout(TorchFunctionMode):
+    """Turns dropout on and nothing else, where training mode might run other heads or need targets."""
+
+    has_dropped = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "dropout" in getattr(func, "__name__", "") and "training" in (kwargs or {}):
+            self.has_dropped |= bool(kwargs.get("p"))
+            kwargs = kwargs | {"training": True}
+        return func(*args, **(kwargs or {}))
+
+
+def _behind_dropout(trials: Trials) -> list[Layer]:
+    """Find the layers whose statistics fit far better when the dropout before them is on."""
+    work, mode = trials.work, _WithDropout()
+    seen: dict[Layer, list[Moments]] = {}
+
+    def normalise(layer: Layer, x: torch.Tensor) -> None:
+        moments = moments_of(x)
+        set_statistics(layer, moments.mean, moments.variance)
+        if mode.has_dropped:
+            seen.setdefault(layer, []).append(moments)
+
+    with work.runner.opened(), watching(work.runner.module, list(trials.statistics), normalise), mode:
+        work.runner.run(work.samples.first(work.batch_size()))
+
+    def distance(layer: Layer, moments: Moments) -> float:
+        return drift(moments, *statistics_of(layer)).variance
+
+    return [
+        layer
+        for layer, parts in seen.items()
+        if layer in trials.statistics
+        and distance(layer, pooled(parts)) < distance(layer, trials.found.moments[layer]) / 2
+    ]
+
+
+def _limits(run: DataRun, weights: WeightFacts, frozen: list[LayerFacts], data: Samples) -> list[Note]:
+    notes = []
+    if run.samples < ENOUGH_SAMPLES:
+        shown = "a grossly wrong scaling" if run.samples < MIN_SAMPLES else "large faults"
+        text = f"With {count(run.samples, 'sample')} only {shown} can show. Give at least {ENOUGH_SAMPLES}."
+        notes.append(Note("few-samples", text))
     if data.is_cut_short:
-        notes.append(
-            f"Only the loader's first {count(len(data), 'sample')} were read. If it is sorted, they are not "
-            "typical: shuffle it."
+        text = f"Only the loader's first {count(len(data), 'sample')} were read, so it should shuffle."
+        notes.append(Note("first-samples", text))
+    if idle := [each.name for each in run.idle]:
+        text = f"{count(len(idle), 'layer')} did not run on the data in eval mode: {', '.join(idle)}"
+        notes.append(Note("idle-layers", text))
+    seen = {*run.drifts, *run.idle}
+    if blind := [each.name for each in weights.layers if each.has_statistics and each not in seen]:
+        text = f"{count(len(blind), 'layer')} could not be compared with the data: {', '.join(blind)}"
+        notes.append(Note("layers-not-compared", text))
+    excused = [each.name for each in frozen if each in run.drifts and run.drifts[each].is_excessive]
+    if excused and not run.mismatch:
+        text = (
+            f"The data does not fit the statistics of {count(len(excused), 'frozen layer')}, which is normal"
         )
+        notes.append(Note("frozen-drift", f"{text} if the model was trained so: {listing(excused, 8)}"))
     return notes

@@ -1,67 +1,102 @@
 """Gathers the facts about a file or a live model, so that no rule has to open it again."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from sbnconv._audit.facts import VECTORS, Facts
+from sbnconv._audit.facts import VECTORS, Facts, WeightFacts
 from sbnconv._audit.from_file import gather_file
-from sbnconv._audit.options import AuditOptions
+from sbnconv._audit.options import DATA_RULES, AuditOptions
 from sbnconv._caller import option
 from sbnconv._checkpoint import is_onnx_file
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
+from sbnconv._model import Model, load_model
 from sbnconv._report import Note
+from sbnconv._source import Source
 from sbnconv._text import count
 
-if TYPE_CHECKING:
-    import torch
 
-
-def gather_facts(source: "Path | torch.nn.Module", options: AuditOptions) -> Facts:
-    """What there is to know about a checkpoint, an ONNX file or a live model, its values included."""
-    facts = _gather_structure(source, options.load.key)
+def gather_facts(source: Source, options: AuditOptions) -> Facts:
+    """Find out all there is to know about a checkpoint, an ONNX file or a live model."""
+    check_source(source)
+    facts = _gather_structure(source)
+    facts.source = source
     _scan_values(facts)
     facts.notes += _limits_of_knowledge(facts)
-    if options.runs_model:
-        _run_on_data(facts, source, options)
+    if facts.is_graph and (source.data is not None or source.model):
+        unused = option("--model", "model") if source.model else option("--data", "data")
+        raise SbnconvError(
+            f"an ONNX graph cannot be built anew or run as in training. Leave {unused} out, or audit the "
+            "checkpoint that it was exported from."
+        )
+    if source.data is not None and any(map(options.applies, DATA_RULES)):
+        _run_on_data(facts)
+    if source.model and options.applies("model-mismatch") and not (facts.model or facts.run_failure):
+        try:
+            facts.model = load_model(source, facts.contents, strict=False)
+        except SbnconvError as error:  # A rule may yet find the cause.
+            facts.run_failure = error
     return facts
 
 
-def _run_on_data(facts: Facts, source: "Path | torch.nn.Module", options: AuditOptions) -> None:
-    if facts.is_graph:
-        raise SbnconvError(
-            f"an ONNX graph cannot be run as in training, which {option('--data', 'data')} needs. Leave that "
-            "out, or audit the checkpoint that it was exported from."
-        )
-    if not any(layer.has_statistics for layer in facts.layers):
-        facts.notes.append(
-            "The data was not used, since no running statistics were found to compare it with."
-        )
-        return
-    from sbnconv._audit.from_data import run_live_model, run_saved_models
-
-    try:
-        if isinstance(source, Path):
-            assert facts.contents is not None
-            run_saved_models(facts, facts.contents, options)
-        else:
-            run_live_model(facts, source, options)
-    except SbnconvError as error:  # A rule may yet find the cause.
-        facts.run_failure = error
+def check_source(source: Source) -> None:
+    """Refuse what an audit would have no use for."""
+    for name, flag in (("inputs", "--input"), ("normalize", "--normalize"), ("metric", "--metric")):
+        if getattr(source, name) and source.data is None:
+            raise SbnconvError(
+                f"{option(flag, name)} is used only with data. Pass {option('--data', 'data')} too."
+            )
+    if source.model_args and source.data is None and source.model is None:
+        given, needed = option("--model-arg", "model_args"), option("--model", "model")
+        raise SbnconvError(f"{given} has no model to go to. Pass {needed} too.")
 
 
-def _gather_structure(source: "Path | torch.nn.Module", key: str | None) -> Facts:
-    if not isinstance(source, Path):
+def _gather_structure(source: Source) -> Facts:
+    if source.path is None:
         from sbnconv._audit.from_live import gather_live
 
-        return gather_live(source)
-    if not is_onnx_file(source):
-        return gather_file(Contents(source, key))
-    if key is not None:
+        return gather_live(source.target)
+    if not is_onnx_file(source.path):
+        return gather_file(Contents(source.path, source.key))
+    if source.key is not None:
         raise SbnconvError(f"an ONNX file has one set of weights. Leave {option('--key', 'key')} out.")
     from sbnconv._audit.from_onnx import gather_onnx
 
-    return gather_onnx(source)
+    return gather_onnx(source.path)
+
+
+def _run_on_data(facts: Facts) -> None:
+    """Load and run each set of weights that has statistics. One that fails gets a note, unless all do."""
+    sets = [weights for weights in facts.weights if any(layer.has_statistics for layer in weights.layers)]
+    if not sets:
+        facts.notes.append(Note("data-unused", "The data was not used, as no running statistics were found."))
+        return
+    from sbnconv._audit.from_data import run_on_data
+
+    inputs, failures = None, {}
+    for weights in sets:
+        try:
+            inputs = run_on_data(facts, weights, _load(facts, weights), inputs)
+        except SbnconvError as error:  # A rule may yet find the cause.
+            failures[weights.name] = error
+    if len(failures) == len(sets):
+        facts.run_failure = failures[sets[0].name]
+        return
+    for name, failure in failures.items():
+        reason = str(failure).removeprefix(f"{facts.path}: ")
+        facts.notes.append(Note("not-run", f"The weights in {name} were not run on the data: {reason}"))
+
+
+def _load(facts: Facts, weights: WeightFacts) -> Model:
+    contents = facts.contents
+    if contents is not None and len(facts.weights) > 1 and weights.name:
+        contents = contents.part(weights.name)
+    model = load_model(facts.source, contents, strict=False)
+    if facts.model is None or (facts.model.mismatch and not model.mismatch):
+        facts.model = model
+    if model.mismatch:
+        raise SbnconvError(
+            f"the weights do not fit the model: {model.mismatch.summary}. {model.mismatch.remedy}"
+        )
+    facts.notes += model.notes
+    return model
 
 
 def _scan_values(facts: Facts) -> None:

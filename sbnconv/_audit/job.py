@@ -9,7 +9,7 @@ from sbnconv._audit.facts import Facts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import RULES, SEVERITIES, Violation
 from sbnconv._audit.rules.remedies import Remedy
-from sbnconv._report import FileReport, Finding, LayerReport, Report
+from sbnconv._report import FileReport, Finding, LayerReport, Note, Report
 
 _logger = logging.getLogger(__name__)
 
@@ -54,7 +54,6 @@ def run_rules(facts: Facts, options: AuditOptions) -> AuditResult:
                     findings.append((finding, result.remedy))
                 else:
                     report.notes.append(result)
-    report.architecture = facts.architecture  # With `--model`, a rule has just built it.
     report.notes = list(dict.fromkeys(report.notes))
     findings.sort(key=lambda pair: SEVERITIES.index(pair[0].severity))
     report.findings = [finding for finding, _ in findings]
@@ -63,7 +62,9 @@ def run_rules(facts: Facts, options: AuditOptions) -> AuditResult:
         if not causes:
             raise facts.run_failure
         reason = str(facts.run_failure).removeprefix(f"{facts.path}: ")
-        report.notes.append(f"The model was not run on the data. Repair {causes[0]} first: {reason}")
+        if facts.source.data is not None:
+            text = f"The model was not run on the data. Repair {causes[0]} first: {reason}"
+            report.notes.append(Note("not-run", text))
     failing = ("error", "warning") if options.strict else ("error",)
     report.ok = not any(finding.severity in failing for finding in report.findings)
     return AuditResult(report, facts, findings)
@@ -77,6 +78,10 @@ def _describe(facts: Facts) -> Report:
         layers=[LayerReport(layer.name, layer.class_name, layer.channels) for layer in facts.layers],
         notes=list(facts.notes),
     )
+    built = facts.model and not facts.model.mismatch and facts.model.architecture
+    report.architecture = built or facts.architecture
+    if runs := [weights.run for weights in facts.weights if weights.run]:
+        report.effect = max(runs, key=lambda run: bool(run.stale or run.mismatch)).effect.effect
     if not facts.is_graph:
         report.devices = dict(Counter(entry.tensor.device for entry in facts.tensors))
     return report

@@ -1,200 +1,119 @@
 """Finds the scaling of the data that would fit a model's first BatchNorm."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from sbnconv._audit.drift import DEAD_VARIANCE, LayerDrift, Statistics
-from sbnconv._data import USUAL_NORMALIZATIONS, Array, Moments, Normalization
+from sbnconv._caller import option
+from sbnconv._inputs import ImageFormat
+from sbnconv._runtime.drift import Array, LayerFit
+from sbnconv._source import USUAL_NORMALIZATIONS, Normalization
+from sbnconv._statistics import Workload
 
-_MOST_STEPS = 6
-_NUDGE = 0.05
-_WIDEST_START = 40
-# A fit that is not within the limits still names the cause, if it leaves no more than this of the drift.
-_MOST_LEFT = 0.25
+_MAX_SAMPLES = 256
+_TIE = 0.15
 # Resampling overshoots, and half precision rounds.
 _PIXEL_SLACK = 0.05
-_LEAST_PIXEL_RANGE = 0.25
+_MIN_PIXEL_RANGE = 0.25
 
 
-class Response(NamedTuple):
-    """What the first layer receives for some input."""
+class Rescaling(NamedTuple):
+    """Another scaling of the data.
 
-    moments: Moments
-    drift: LayerDrift
-
-
-# Runs the model on a first input, as far as the first layer. None if what arrives is not finite.
-Probe = Callable[[Array], Response | None]
-
-
-@dataclass(frozen=True)
-class Rescaling:
-    """`x * scale + shift`, with one number for all of axis 1 or one for each entry."""
-
-    scale: tuple[float, ...]
-    shift: tuple[float, ...]
-    # For pixels: how they are normalised now, and how they would be.
-    current: Normalization | None = None
-    wanted: Normalization | None = None
-    # It gives each feature or channel mean 0 and variance 1.
-    standardises: bool = False
-
-    @property
-    def is_usual(self) -> bool:
-        return self.standardises or self.wanted in USUAL_NORMALIZATIONS
-
-    @property
-    def is_large(self) -> bool:
-        """Pruning and averaging also scale a layer's input a little, but not like this."""
-        return any(not 1 / 3 < scale < 3 for scale in self.scale)
-
-    @property
-    def formula(self) -> str:
-        """`x * 2 - 1`, or for each channel `x * [4.37, 4.46] + [-2.12, -2.04]`."""
-        formula = "x"
-        if len(set(self.scale)) > 1 or len(set(self.shift)) > 1:
-            scale, shift = (
-                ", ".join(f"{number:.3g}" for number in side) for side in (self.scale, self.shift)
-            )
-            return f"x * [{scale}] + [{shift}], by channel"
-        scale_text = f"* {self.scale[0]:.3g}" if self.scale[0] > 0.5 else f"/ {1 / self.scale[0]:.3g}"
-        if scale_text != "* 1":
-            formula += f" {scale_text}"
-        if abs(self.shift[0]) > 1e-6:
-            formula += f" {'-' if self.shift[0] < 0 else '+'} {abs(self.shift[0]):.3g}"
-        return formula
-
-    def apply(self, x: Array) -> Array:
-        scale, shift = (np.reshape(side, (-1, *[1] * (x.ndim - 2))) for side in (self.scale, self.shift))
-        with np.errstate(over="ignore"):
-            return np.asarray(x * scale + shift, x.dtype)
-
-
-def fitting_rescaling(
-    x: Array, probe: Probe, running: Statistics, normalization: Normalization | None
-) -> Rescaling | None:
-    """A usual scaling that fits, or else any scale and shift that does. None if scaling is not the cause.
-
-    Args:
-        x: A batch of the model's first input, which does not fit as it is.
-        probe: Shows what the first layer would receive.
-        running: That layer's statistics.
-        normalization: What made `x` from pixels, if that is known.
+    Attributes:
+        cause, fix: Sentences for a finding.
+        is_telling: It is usual, or too large to be what pruning or averaging leaves.
+        normalization: The `--normalize` that makes it, if the data is pixels.
     """
-    before = probe(x)
-    if x.dtype.kind != "f" or x.ndim < 2 or before is None:
+
+    cause: str
+    fix: str
+    is_telling: bool = True
+    normalization: Normalization | None = None
+
+
+def fitting_rescaling(work: Workload) -> tuple[Rescaling, Workload] | None:
+    """Find a usual scaling that fits far better, or else any factor, and the data scaled so."""
+    size = min(work.batch_size(), _MAX_SAMPLES)
+
+    def fit(scaled: Workload) -> LayerFit | None:
+        return work.runner.first_layer_fit(next(scaled.batches(size)).batch)
+
+    x = next(iter(work.samples.first(size).values()))
+    if x.dtype.kind != "f" or x.ndim < 2 or (before := fit(work)) is None or not before.is_trained:
         return None
-    fitting = {}
-    for usual in _usual_rescalings(x, normalization):
-        response = probe(usual.apply(x))
-        if response and not response.drift.is_excessive and _misfit(response) < _misfit(before) / 2:
-            fitting[usual] = _misfit(response)
-    # Photographs that are standardised by their own statistics fit much as ImageNet's scaling does.
-    if named := [each for each in fitting if not each.standardises] or list(fitting):
-        return min(named, key=lambda each: fitting[each])
-    fitted = _fit(x, probe, running)
-    after = probe(fitted.apply(x)) if fitted else None
-    if fitted is None or after is None:
-        return None
-    most_left = _MOST_LEFT if after.drift.is_excessive else 2 * _MOST_LEFT
-    if _misfit(after) > most_left * _misfit(before):
-        return None
-    return _as_normalization(fitted, normalization) if normalization else fitted
+    image = work.samples.image
+    pixels = image.normalization if image and not image.processor else None
+    # The first layer's input is usually linear in the model's, so a wrong unit shows in its variance.
+    factor = float(f"{np.exp(-np.median(before.log_variance_ratios) / 2):.3g}")
+    fitting = [
+        (after.misfit, rescaling, scaled)
+        for rescaling, scaled in _rescalings(work, x, pixels, factor)
+        if (after := fit(scaled)) and after.misfit < before.misfit / 3
+    ]
+    # The usual scalings of pixels come first, and one that is nearly the best is likelier than the best.
+    best = min((misfit for misfit, _, _ in fitting), default=0)
+    return next(((rescaling, scaled) for misfit, rescaling, scaled in fitting if misfit < best + _TIE), None)
 
 
-def _misfit(response: Response) -> float:
-    return sum(response.drift.drift)
-
-
-def _usual_rescalings(x: Array, normalization: Normalization | None) -> Iterator[Rescaling]:
-    if current := normalization or _apparent_normalization(x):
-        for wanted in USUAL_NORMALIZATIONS:
-            if wanted != current:
-                yield _between(current, wanted, x.shape[1])
-    if normalization is None:
-        axes = (0, *range(2, x.ndim))
-        mean, std = x.mean(axes, np.float64), x.std(axes, np.float64)
+def _rescalings(
+    work: Workload, x: Array, pixels: Normalization | None, factor: float
+) -> Iterator[tuple[Rescaling, Workload]]:
+    current = pixels or _apparent_normalization(x)
+    for wanted in (each for each in USUAL_NORMALIZATIONS if current not in (None, each)):
+        cause = f"It {'is' if pixels else 'looks'} normalised as {current}, and {wanted} would fit."
+        if pixels:
+            flag = option(f" (--normalize={wanted})", "")
+            fix = f"Normalise the images as {wanted}{flag}, here and wherever the model is used."
+            scaled = replace(work, samples=work.samples.with_normalization(wanted))
+            yield Rescaling(cause, fix, normalization=wanted), scaled
+        elif current:
+            (black, white), (new_black, new_white) = _extremes(current, x), _extremes(wanted, x)
+            scale = (new_white - new_black) / (white - black)
+            shift = new_black - black * scale
+            fix = f"Normalise the inputs as {wanted}: {_formula(scale, shift)}."
+            yield Rescaling(cause, fix), _affine(work, scale, shift)
+    if not pixels:
+        mean, std = (each((0, *range(2, x.ndim)), np.float64, keepdims=True) for each in (x.mean, x.std))
         std[std == 0] = 1
-        yield Rescaling(tuple((1 / std).tolist()), tuple((-mean / std).tolist()), standardises=True)
+        cause = "It would fit if each feature or channel were standardised to mean 0 and variance 1."
+        yield Rescaling(cause, "Standardise the inputs."), _affine(work, 1 / std, -mean / std)
+    formula, is_large = _formula(factor, 0), not 1 / 3 < factor < 3
+    rescaling = Rescaling(f"As {formula} it would fit.", f"Scale the inputs as {formula}.", is_large)
+    yield rescaling, _affine(work, factor, 0)
 
 
 def _apparent_normalization(x: Array) -> Normalization | None:
-    """Of the usual ones that could have given these images, the one whose range they fill best."""
-    if x.ndim != 4 or x.shape[1] not in (1, 3):
-        return None
+    """Of the usual ones that could have given these images, find the one whose range they fill best."""
     ranges = {}
-    for usual in USUAL_NORMALIZATIONS:
-        mean, std = _per_channel(usual, x.shape[1])
-        low, high = (x.min((0, 2, 3)) * std + mean).min(), (x.max((0, 2, 3)) * std + mean).max()
-        if low >= -_PIXEL_SLACK and high <= 1 + _PIXEL_SLACK and high - low >= _LEAST_PIXEL_RANGE:
-            ranges[usual] = high - low
-    return max(ranges, key=lambda usual: ranges[usual], default=None)
+    for usual in USUAL_NORMALIZATIONS if x.ndim == 4 and x.shape[1] in (1, 3) else ():
+        black, white = _extremes(usual, x)
+        low, high = (((each((0, 2, 3), keepdims=True) - black) / (white - black)) for each in (x.min, x.max))
+        if low.min() >= -_PIXEL_SLACK and high.max() <= 1 + _PIXEL_SLACK:
+            ranges[usual] = high.max() - low.min()
+    best = max(ranges, key=ranges.__getitem__, default=None)
+    return best if best and ranges[best] >= _MIN_PIXEL_RANGE else None
 
 
-def _per_channel(normalization: Normalization, channels: int) -> tuple[Array, Array]:
-    """Its mean and standard deviation, read from what it makes of black and of white."""
-    black, white = (
-        normalization.apply(np.full((1, channels, 1, 1), level)).ravel().astype(np.float64)
-        for level in (0, 255)
-    )
-    return -black / (white - black), 1 / (white - black)
+def _extremes(normalization: Normalization, images: Array) -> tuple[Array, Array]:
+    """Give what black and white become, in each channel."""
+    image = ImageFormat(images.shape[1], None, normalization)
+    black, white = (image.normalize(np.full((1, image.channels, 1, 1), level)) for level in (0, 255))
+    return black, white
 
 
-def _between(current: Normalization, wanted: Normalization, channels: int) -> Rescaling:
-    (mean, std), (new_mean, new_std) = _per_channel(current, channels), _per_channel(wanted, channels)
-    scale, shift = std / new_std, (mean - new_mean) / new_std
-    return Rescaling(tuple(scale.tolist()), tuple(shift.tolist()), current, wanted)
+def _affine(work: Workload, scale: Array | float, shift: Array | float) -> Workload:
+    return replace(work, rescale=np.errstate(over="ignore")(lambda x: np.asarray(x * scale + shift, x.dtype)))
 
 
-def _fit(x: Array, probe: Probe, running: Statistics) -> Rescaling | None:
-    """Gauss-Newton on the data's spread and centre. Padding keeps the two from being found one by one.
-
-    `_data.fit_scale` does that, in fewer runs. It suits made-up inputs, but not a figure to print.
-    """
-    center, spread = float(x.mean(dtype=np.float64)), float(x.std(dtype=np.float64))
-    if not spread:
-        return None
-    alive = running.variance > DEAD_VARIANCE * running.eps
-
-    def rescaling(point: Array) -> Rescaling:
-        """`point` is the logarithm of the new spread, and the new centre in units of that spread."""
-        new_spread = math.exp(point[0])
-        return Rescaling((new_spread / spread,), (new_spread * (point[1] - center / spread),))
-
-    def errors(point: Array) -> Array | None:
-        if (response := probe(rescaling(point).apply(x))) is None:
-            return None
-        seen = response.moments
-        with np.errstate(all="ignore"):
-            means = (seen.mean - running.mean) / np.sqrt(running.variance)
-            spreads = np.log((seen.variance + running.eps) / (running.variance + running.eps)) / 2
-        both = np.concatenate([means[alive], spreads[alive]])
-        return np.where(np.isfinite(both), both, 0)
-
-    point = np.zeros(2)
-    if (standardised := probe(rescaling(point).apply(x))) is None or not alive.any():
-        return None
-    point[0] = np.clip(-math.log(standardised.drift.variance_ratio) / 2, -_WIDEST_START, _WIDEST_START)
-    for _ in range(_MOST_STEPS):
-        here, wider, higher = (errors(point + nudge) for nudge in (0, (_NUDGE, 0), (0, _NUDGE)))
-        if here is None or wider is None or higher is None:
-            return None
-        slopes = np.stack([wider - here, higher - here], axis=1) / _NUDGE
-        step = np.clip(np.linalg.lstsq(slopes, -here, rcond=1e-3)[0], -1, 1)
-        point += step
-        if np.abs(step).max() < _NUDGE / 2:
-            break
-    (scale,), (shift,) = rescaling(point).scale, rescaling(point).shift
-    shift = shift if abs(shift) > _NUDGE * scale * spread else 0
-    return Rescaling((float(f"{scale:.3g}"),), (float(f"{shift:.3g}"),))
-
-
-def _as_normalization(fitted: Rescaling, current: Normalization) -> Rescaling:
-    std = np.array(current.std) / fitted.scale[0]
-    mean = np.array(current.mean) - fitted.shift[0] * std
-    rounded_mean, rounded_std = (tuple(float(f"{number:.3g}") for number in side) for side in (mean, std))
-    return Rescaling(fitted.scale, fitted.shift, current, Normalization(rounded_mean, rounded_std))
+def _formula(scale: Array | float, shift: Array | float) -> str:
+    """`x * 2 - 1`, or for each channel `x * [4.37, 4.46] + [-2.12, -2.04]`."""
+    if np.ptp(scale) or np.ptp(shift):
+        scales, shifts = (", ".join(f"{number:.3g}" for number in np.ravel(side)) for side in (scale, shift))
+        return f"x * [{scales}] + [{shifts}], by channel"
+    scale, shift = float(np.ravel(scale)[0]), float(np.ravel(shift)[0])
+    times = f" * {scale:.3g}" if scale > 0.5 else f" / {1 / scale:.3g}"
+    plus = f" {'-' if shift < 0 else '+'} {abs(shift):.3g}" if abs(shift) > 1e-6 else ""
+    return f"x{'' if times == ' * 1' else times}{plus}"

@@ -86,6 +86,15 @@ Data = Annotated[
         rich_help_panel=_DATA,
     ),
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        metavar="FILE.py:NAME",
+        help="Your own function, which takes the model and returns a number. Higher is better.",
+        rich_help_panel=_DATA,
+    ),
+]
 Normalize = Annotated[
     str | None,
     typer.Option(

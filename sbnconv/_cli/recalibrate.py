@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 
 from sbnconv._cli import options, running
-from sbnconv._errors import SbnconvError
 from sbnconv._report import Report
 from sbnconv._source import Source
 
 EXAMPLES = options.examples(
-    "sbnconv recalibrate model.pt --data train_images/",
-    "sbnconv recalibrate checkpoint.pt --key ema --data inputs.npy",
+    "sbnconv recalibrate model.pt --data train_images/ --input 1x3x224x224 --normalize imagenet",
+    "sbnconv recalibrate checkpoint.pt --key ema --data inputs.npy --metric evaluate.py:mean_iou",
     "sbnconv recalibrate weights.pth --model net.py:Net --data train.py:loader --samples 2000",
 )
 
@@ -24,6 +23,7 @@ def command(
     output: options.Output = None,
     data: options.Data = None,
     normalize: options.Normalize = None,
+    metric: options.Metric = None,
     samples: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Use at most this many samples. Default: all.")
     ] = None,
@@ -45,29 +45,15 @@ def command(
 ) -> None:
     """Estimate the running statistics again from real data.
 
-    Everything else in the file is kept. Use it when a model trains well and is bad in eval.
+    Use it when a model trains well and is bad in eval. It says what that does to the predictions, and writes
+    nothing if the labels or --metric show a loss.
     """
 
     def job(source: Source) -> Report:
-        from sbnconv._data import DataOptions
         from sbnconv._layers import LayerPatterns
-        from sbnconv._recalibrate import RecalibrateOptions, recalibrate_file
-        from sbnconv._source import parse_inputs
+        from sbnconv._recalibrate import recalibrate_file
 
-        given = DataOptions.of(data, normalize)
-        if given is None:
-            raise SbnconvError("recalibrate needs --data: inputs like those that the model will be given.")
-        choices = RecalibrateOptions(
-            path,
-            given,
-            output=output,
-            samples=samples,
-            patterns=LayerPatterns.of(include, exclude),
-            load=options.load_options(model, model_args, key, trust),
-            inputs=parse_inputs(inputs or ()),
-            force=force,
-        )
-        return recalibrate_file(source, choices)
+        return recalibrate_file(source, output, LayerPatterns.of(include, exclude), samples, force=force)
 
-    flags = options.SourceFlags(path, model, model_args, key, trust, inputs, data, normalize)
+    flags = options.SourceFlags(path, model, model_args, key, trust, inputs, data, normalize, metric)
     raise typer.Exit(running.run("recalibrate", flags, job, running.show_result, as_json=as_json))

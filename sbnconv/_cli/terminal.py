@@ -18,7 +18,16 @@ _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
 
 _VERBS = {"convert": "converted", "export": "folded", "recalibrate": "recalibrated"}
 # The codes of notes that tell of nothing assumed, lost or failed. A default run only names them.
-_MERELY_TRUE = frozenset({"layers-from-keys", "other-exporter", "exact-sigmoid", "wrapper-converted"})
+_MERELY_TRUE = frozenset(
+    {
+        "layers-from-keys",
+        "harmless-drift",
+        "idle-layers",
+        "other-exporter",
+        "exact-sigmoid",
+        "wrapper-converted",
+    }
+)
 _MAX_PROSE = 480
 
 Span = str | tuple[str, str]
@@ -93,6 +102,8 @@ def shortened(text: str) -> str:
 def show_result(report: Report) -> None:
     """The summary that `convert`, `export` and `recalibrate` end with."""
     terminal = Terminal()
+    if report.effect:
+        terminal.paragraph(report.effect.text)
     assumed = f"  {report.architecture}" if report.architecture else ""
     terminal.line((report.input.path or "", "bold"), f"  {report.input.format}", (assumed, "cyan"))
     verb = _VERBS[report.command]
@@ -107,7 +118,7 @@ def show_result(report: Report) -> None:
     if verb == "converted":
         for change, number in Counter(f"{layer.class_name} {layer.reason}" for layer in done).items():
             terminal.paragraph(short_class(change), f"{number:>6,}  ")
-    if verb == "recalibrated":
+    if verb == "recalibrated" and is_verbose():
         rows = [(layer.name or "the model itself", layer.reason or "") for layer in done]
         terminal.table([Column(), Column()], rows, indent=2)
     kept = [layer for layer in report.layers if layer.action == "kept"]
@@ -115,6 +126,10 @@ def show_result(report: Report) -> None:
         terminal.line((f"Kept {count(len(kept), 'layer')}", "yellow"))
     for reason, names in _by_reason(kept).items():
         terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
+    for finding in report.findings:
+        terminal.paragraph(
+            f"{finding.message} {finding.remedy}", f"{finding.severity}[{finding.rule}] ", "yellow"
+        )
     terminal.notes(report.notes)
     if report.verification:
         _show_verification(terminal, report.verification)

@@ -1,50 +1,26 @@
 """Recalibrates a checkpoint: a live copy is measured, and only the statistics go back into the tree."""
 
-from functools import partial
-
-import torch
-
 from sbnconv._checkpoint import replace_values
 from sbnconv._errors import SbnconvError, naming
-from sbnconv._layers import Contents, Layer
+from sbnconv._layers import Contents, Layer, LayerPatterns
 from sbnconv._model import load_model
-from sbnconv._question import Question
-from sbnconv._recalibrate.job import Statistics, check_range, new_statistics
-from sbnconv._recalibrate.options import RecalibrateOptions
-from sbnconv._recalibrate.ranks import Ranks
-from sbnconv._report import Report
-from sbnconv._run import open_model_data
+from sbnconv._recalibrate.job import check_range, new_statistics
+from sbnconv._report import Note, Report
+from sbnconv._source import Source
+from sbnconv._statistics import Ranks, Statistics
 from sbnconv._text import join_path, listing
 
 
-def recalibrate_contents(contents: Contents, options: RecalibrateOptions, report: Report) -> None:
-    """Put new statistics into `contents`."""
-    loaded = load_model(options.load.source(contents.path), contents)
-    if loaded.unknowns:
-        raise Question(loaded.unknowns)
-    report.notes += loaded.notes
-    report.architecture = loaded.architecture
-    model = loaded.module
-    layers, saved = loaded.layers, loaded.saved
+def recalibrate_contents(
+    source: Source, contents: Contents, patterns: LayerPatterns, max_samples: int | None
+) -> Report:
+    """Put new statistics into `contents`, unless the report has an error."""
+    model = load_model(source, contents)
+    report, saved = model.report("recalibrate"), model.saved
     _check_apart(saved)
     for layer, own in saved.items():  # Reports and patterns go by the names in the file, as audit's do.
-        if own:
-            layer.places = [*(place for each in own for place in each.places), *layer.places]
-    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
-        model.to(accelerator)
-        for layer in layers:  # Moving a model replaces its buffers.
-            layer.tensors = {role: getattr(layer.module, role) for role in layer.tensors}
-        report.notes.append(f"The model ran on {accelerator}.")
-    open_samples = partial(
-        open_model_data,
-        model,
-        options.data,
-        specs=options.inputs,
-        input_shape=loaded.config.shape,
-        configured=loaded.config.normalization,
-        limit=options.samples,
-    )
-    found = new_statistics(model, layers, options.patterns, open_samples, Ranks(1), report)
+        layer.places = [*(place for each in own for place in each.places), *layer.places]
+    found = new_statistics(source, model, model.layers, patterns, max_samples, Ranks(), report)
     for layer, statistics in found.items():
         if not saved[layer]:
             raise SbnconvError(
@@ -58,10 +34,11 @@ def recalibrate_contents(contents: Contents, options: RecalibrateOptions, report
                 with naming(join_path(each.name, role)):
                     replace_values(tensor, values.reshape(tensor.shape))
     if others := _others_that_share([each for layer in found for each in saved[layer]], contents):
+        text = f"The file holds the same tensors as the statistics of {listing(others)}, which changed too."
         report.notes.append(
-            f"The file holds the same tensors as the statistics of {listing(others)}, which changed too. "
-            "To keep them apart, clone them before saving."
+            Note("shared-statistics", f"{text} To keep them apart, clone them before saving.")
         )
+    return report
 
 
 def _others_that_share(changed: list[Layer], contents: Contents) -> list[str]:

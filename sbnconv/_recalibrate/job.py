@@ -1,79 +1,90 @@
-"""Chooses the layers, estimates their statistics, and says how far each has moved. It changes nothing."""
+"""Chooses the layers, estimates their statistics, and measures what those would do. It changes nothing."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from sbnconv._caller import option
-from sbnconv._data import Array, Moments, Samples, drift
-from sbnconv._errors import SbnconvError
+from sbnconv._errors import CannotRun, SbnconvError, describe
+from sbnconv._inputs import Samples, open_inputs
 from sbnconv._layers import Layer, LayerPatterns
-from sbnconv._recalibrate.estimate import estimate
-from sbnconv._recalibrate.ranks import Ranks
-from sbnconv._report import Report
-from sbnconv._run import held_in_eval, layers_with_statistics, preserved_state, statistics_of
+from sbnconv._model import Model
+from sbnconv._question import asking
+from sbnconv._report import Note, Report
+from sbnconv._runtime.drift import ENOUGH_SAMPLES, Moments, drift
+from sbnconv._runtime.torch_runner import TorchRunner, leading_weight
+from sbnconv._runtime.watch import statistics_of
+from sbnconv._source import Source
+from sbnconv._statistics import (
+    Comparison,
+    Pair,
+    Ranks,
+    Statistics,
+    Trials,
+    Workload,
+    estimate,
+    load_metric,
+    run_metric,
+)
 from sbnconv._text import count
-
-_FEW_SAMPLES = 32
-
-
-class Statistics(NamedTuple):
-    running_mean: Array
-    running_var: Array
 
 
 def new_statistics(
-    model: torch.nn.Module,
+    source: Source,
+    model: Model,
     layers: list[Layer],
     patterns: LayerPatterns,
-    open_samples: Callable[[], Samples],
+    max_samples: int | None,
     ranks: Ranks,
     report: Report,
 ) -> dict[Layer, Statistics]:
-    """The new values for each layer that is to change.
+    """Give the new values of each layer that is to change, and describe them in `report`.
+
+    If they would make the model worse there are none, and the report has an error.
 
     Args:
-        layers: All of the model's layers.
-        open_samples: Called while the random state is preserved, since a loader may draw from it.
-        report: Gets each layer's verdict, and the notes.
+        layers: All of the model's layers, under the names that the user knows.
     """
-    with ranks.failing_together():
-        kept = _layers_to_keep(model, layers, patterns)
-        chosen = [layer for layer in layers if layer not in kept]
-        if not chosen:
-            raise _nothing_to_do(kept)
-        if len({tuple(names) for names in ranks.gather([layer.name for layer in chosen])}) > 1:
-            raise SbnconvError(
-                "the ranks have chosen different layers. Give all one model and the same patterns."
-            )
-        with preserved_state(model):
-            samples = open_samples()
-            found, method = estimate(model, chosen, samples, ranks)
-        used = sum(ranks.gather(samples.used))
-    if not used:
-        raise SbnconvError(" ".join(["the data has no sample that can be used.", *samples.notes()]))
-    if not found:
-        raise _nothing_to_do({layer: _why_unseen(layer) for layer in chosen} | kept)
-    for layer, moments in found.items():
-        _check(layer, moments)
+    with model.runner.opened() as runner:
+        with ranks.failing_together():
+            kept = _layers_to_keep(runner, layers, patterns)
+            if not (chosen := [layer for layer in layers if layer not in kept]):
+                raise _nothing_to_do(kept)
+            if len({tuple(names) for names in ranks.gather([layer.name for layer in chosen])}) > 1:
+                raise SbnconvError("the ranks have chosen different layers. Give all one model and patterns.")
+            with asking(model.unknowns) as unknowns:
+                metric = load_metric(source)
+                inputs = open_inputs(
+                    source, runner, model.config, max_samples=max_samples, may_be_empty=ranks.size > 1
+                )
+                unknowns += inputs.unknowns
+        trials, comparison = _measure_on_best_device(source, runner, inputs.samples, ranks, chosen, report)
+        with ranks.failing_together():
+            own = metric and run_metric(metric, runner, trials.statistics)
+            if values := [each for each in ranks.gather(own) if each]:
+                comparison = replace(comparison, metric=Pair(*np.mean(values, 0).tolist()))
+    report.effect = comparison.effect
+    report.notes += [*inputs.notes, *_notes(trials, comparison)]
+    if comparison.verdict == "worse":
+        report.ok = False
+        report.error = " ".join(
+            [
+                f"recalibrating would make the model worse, so nothing was changed: {comparison}.",
+                *(finding.message for finding in report.findings),
+                ""
+                if report.findings
+                else "It may have been trained with frozen statistics, or on other data.",
+            ]
+        ).strip()
+        kept |= dict.fromkeys(chosen, "new statistics would make the model worse")
     for layer in layers:
-        if layer in found:
-            report.layers.append(layer.report("recalibrated", _movement(layer, found[layer])))
+        if layer in trials.statistics and report.ok:
+            report.layers.append(layer.report("recalibrated", _movement(layer, trials.found.moments[layer])))
         else:
             report.layers.append(layer.report("kept", kept.get(layer) or _why_unseen(layer)))
-    on_ranks = f" on {ranks.size} ranks" if ranks.size > 1 else ""
-    report.notes += [
-        *samples.notes(),
-        f"The statistics are from {count(used, 'sample')}{on_ranks}, run {method}.",
-    ]
-    if samples.is_cut_short:
-        report.notes.append("They are the loader's first, so it should be one that shuffles.")
-    if used < _FEW_SAMPLES:
-        report.notes.append("So few samples give rough statistics. A few hundred are usual.")
-    return {layer: Statistics(each.mean, each.unbiased_variance) for layer, each in found.items()}
+    return trials.statistics if report.ok else {}
 
 
 def check_range(layer: Layer, statistics: Statistics, dtype: str) -> None:
@@ -86,16 +97,65 @@ def check_range(layer: Layer, statistics: Statistics, dtype: str) -> None:
         )
 
 
-def _layers_to_keep(model: torch.nn.Module, layers: list[Layer], patterns: LayerPatterns) -> dict[Layer, str]:
-    """Each with the reason."""
+def _measure_on_best_device(
+    source: Source, runner: TorchRunner, samples: Samples, ranks: Ranks, layers: list[Layer], report: Report
+) -> tuple[Trials, Comparison]:
+    """Run a file's model on any accelerator, and a live one where it is. If that fails, use the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True) if source.path else None
+    device = accelerator or leading_weight(runner.module).device
+    try:
+        with runner.opened(accelerator):
+            return _measure(Workload(runner, samples, ranks), layers, report)
+    except Exception as error:  # Each backend has errors of its own, also for moving the model.
+        is_refusal = isinstance(error, SbnconvError) and not isinstance(error, CannotRun)
+        if is_refusal or device.type == "cpu" or ranks.size > 1:
+            raise
+        cause = error if isinstance(error, CannotRun) else f"it failed ({describe(error)})."
+        report.notes.append(Note("ran-on-cpu", f"The model ran on the CPU, since on {device} {cause}"))
+    with runner.opened("cpu"):
+        return _measure(Workload(runner, samples, ranks), layers, report)
+
+
+def _measure(work: Workload, layers: list[Layer], report: Report) -> tuple[Trials, Comparison]:
+    trials = Trials(work, estimate(work, layers))
+    if not any(work.ranks.gather(work.samples.used)):
+        raise SbnconvError(" ".join(["the data has no sample that can be used.", *work.samples.notes]))
+    if not trials.statistics:
+        raise _nothing_to_do({layer: _why_unseen(layer) for layer in layers})
+    for layer, moments in trials.found.moments.items():
+        _check(layer, moments)
+        dtype = str(layer.tensors["running_var"].dtype).removeprefix("torch.")
+        check_range(layer, trials.statistics[layer], dtype)
+    comparison = trials.compare(trials.as_stored, trials.recalibrated)
+    if finding := trials.batch_dependence():
+        report.findings.append(finding)
+    return trials, comparison
+
+
+def _notes(trials: Trials, comparison: Comparison) -> list[Note]:
+    samples, ranks = trials.work.samples, trials.work.ranks
+    used, notes = sum(ranks.gather(samples.used)), []
+    if not comparison.is_judged:
+        notes.append(Note("effect-unknown", f"It is not known to be better. {comparison.how_to_judge}"))
+    if used != comparison.samples or ranks.size > 1:
+        on_ranks = f" on {ranks.size} ranks" if ranks.size > 1 else ""
+        notes.append(Note("samples-used", f"The statistics are from {count(used, 'sample')}{on_ranks}."))
+    if samples.is_cut_short:
+        notes.append(Note("first-samples", "The samples are the loader's first, so it should shuffle."))
+    if used < ENOUGH_SAMPLES:
+        notes.append(Note("few-samples", "So few samples give rough statistics. A few hundred are usual."))
+    return notes
+
+
+def _layers_to_keep(runner: TorchRunner, layers: list[Layer], patterns: LayerPatterns) -> dict[Layer, str]:
+    """Find the layers that are not to change, each with the reason."""
     kept = patterns.left_out(layers)
-    measurable = {layer.module for layer in layers_with_statistics(model)}
-    in_eval = held_in_eval(model, measurable)
+    in_eval = runner.held_in_eval([layer.module for layer in layers])
     naming_it = option("--include", "include=")
     for layer in (layer for layer in layers if layer not in kept):
         if isinstance(layer.module, torch.jit.ScriptModule):
             kept[layer] = "it is compiled TorchScript"
-        elif layer.module not in measurable:
+        elif not layer.has_statistics:
             kept[layer] = "it has no running statistics"
         elif layer.is_frozen and not patterns.include:
             kept[layer] = f"it is frozen, and {naming_it} does not name it"

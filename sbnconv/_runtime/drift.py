@@ -1,6 +1,7 @@
 """Per-channel moments, how far they drift from a layer's statistics, and the input scale that fits those."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ Array = NDArray[Any]
 _MIN_VARIANCE = 1e-4
 # With fewer samples the noise of sampling cannot be estimated.
 MIN_SAMPLES = 8
+# With fewer, statistics are rough, and the allowance for noise hides all but large faults.
+ENOUGH_SAMPLES = 32
 _ROUNDS = 3
 _CLOSE_ENOUGH = 0.25
 _MAX_GAIN = 1000.0
@@ -68,6 +71,94 @@ def channel_drift(seen: Moments, running_mean: Array, running_var: Array, eps: f
     with np.errstate(all="ignore"):
         means = np.abs(seen.mean - running_mean) / np.sqrt(running_var + eps)
         return means, np.abs(np.log((seen.unbiased_variance + eps) / (running_var + eps)))
+
+
+# These limits keep pretrained ResNets quiet on a few dozen photographs. docs/benchmarks.md has the margins.
+_STANDARD_ERRORS = 3
+# The standard errors to assume of too few samples: one photograph can be this unlike the rest.
+_NOISE_OF_A_FEW = Drift(mean=0.5, variance=0.7)
+# How far beyond the noise the median channel may be, and how far the worst tenth of the channels.
+_LIMITS = {0.5: Drift(mean=0.2, variance=0.3), 0.9: Drift(mean=0.5, variance=2.5)}
+# Deep layers respond to what is pictured, and a few scenes are never typical. So the limits grow with depth,
+# and are doubled from this layer on.
+_DEEP = 50
+# A channel whose variance is within this multiple of eps is dead, and its ratios are noise.
+_DEAD_VARIANCE = 10
+_MAX_EXPONENT = 700
+
+
+@dataclass(frozen=True)
+class LayerDrift:
+    """A layer's input beside its running statistics."""
+
+    # Of the median channel.
+    drift: Drift
+    # The drift beyond sampling noise, as a share of what is allowed. Above 1 the statistics do not fit.
+    score: float
+    # The median channel is within its limits, so a minority gives the score.
+    is_partial: bool
+
+    @property
+    def is_excessive(self) -> bool:
+        return self.score > 1
+
+    @property
+    def variance_factor(self) -> float:
+        """By how much the median channel's variance is too large or too small."""
+        return math.exp(min(self.drift.variance, _MAX_EXPONENT))
+
+
+def assess(
+    parts: Sequence[Moments], running_mean: Array, running_var: Array, eps: float, samples: int, depth: int
+) -> LayerDrift | None:
+    """Decide whether a layer's input is further from its running statistics than chance explains.
+
+    The result is None if no channel can be compared: there are too few values, or none that is finite.
+
+    Args:
+        parts: The moments of disjoint random shares of the samples. Their scatter gives the noise.
+        samples: How many there were in all.
+        depth: How many layers ran before this one.
+    """
+    seen = pooled(parts)
+    with np.errstate(all="ignore"):
+        means, variances = channel_drift(seen, running_mean, running_var, eps)
+        usable = np.isfinite(means) & np.isfinite(variances) & (running_var >= 0)
+        if seen.count < MIN_SAMPLES or not usable.any():
+            return None
+        alive = usable & (np.maximum(seen.variance, running_var) > _DEAD_VARIANCE * eps)
+        channels = alive if alive.any() else usable
+        mean_noise, variance_noise = _standard_errors(parts, seen, running_var, eps, samples)
+        excess_means = (means - _STANDARD_ERRORS * mean_noise)[channels]
+        excess_variances = (variances - _STANDARD_ERRORS * variance_noise)[channels]
+    typical, worst = (
+        max(
+            np.quantile(excess_means, share) / limit.mean,
+            np.quantile(excess_variances, share) / limit.variance,
+        )
+        for share, limit in _LIMITS.items()
+    )
+    leeway = 1 + min(depth / _DEEP, 1)
+    return LayerDrift(
+        Drift(float(np.median(means[channels])), float(np.median(variances[channels]))),
+        score=float(max(typical, worst, 0) / leeway),
+        is_partial=bool(typical <= leeway < worst),
+    )
+
+
+def _standard_errors(
+    parts: Sequence[Moments], seen: Moments, running_var: Array, eps: float, samples: int
+) -> tuple[Array | float, Array | float]:
+    """Of each channel's drift. The pixels of one image are far from independent, so counts cannot give it."""
+    if min(samples, len(parts)) < MIN_SAMPLES:
+        return _NOISE_OF_A_FEW
+    means = np.array([part.mean for part in parts])
+    squares = np.array([part.variance + (part.mean - seen.mean) ** 2 for part in parts])
+    root = np.sqrt(len(parts))
+    return (
+        means.std(0, ddof=1) / root / np.sqrt(running_var + eps),
+        squares.std(0, ddof=1) / root / (seen.variance + eps),
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Estimates running statistics from real samples, and measures what they do to the model. Imports torch."""
 
-from sbnconv._statistics.effect import Comparison
+from sbnconv._statistics.effect import Comparison, Pair
 from sbnconv._statistics.estimate import Estimate, Workload, estimate
 from sbnconv._statistics.ranks import Ranks, all_ranks
 from sbnconv._statistics.trials import Metric, Statistics, Trials, batch_dependence, load_metric, run_metric
@@ -9,6 +9,7 @@ __all__ = [
     "Comparison",
     "Estimate",
     "Metric",
+    "Pair",
     "Ranks",
     "Statistics",
     "Trials",

@@ -28,7 +28,8 @@ T = TypeVar("T")
 STACK_BYTES = 1 << 20
 # A smaller tensor is not worth a file.
 MIN_SPILLED_BYTES = 16 << 10
-_WITHOUT_COMPUTATION = frozenset({"__get__", "__len__", "dim", "numel", "size"})
+# These compute nothing, and the last concerns the thread that calls it.
+_NOT_HANDED_OVER = frozenset({"__get__", "__len__", "dim", "numel", "size", "_set_grad_enabled"})
 
 
 class _Suspended(NamedTuple):
@@ -111,7 +112,7 @@ class Coroutine(TorchFunctionMode, Generic[T]):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(func, *args, **(kwargs or {}))
-        if self._is_closed or getattr(func, "__name__", "") in _WITHOUT_COMPUTATION:
+        if self._is_closed or getattr(func, "__name__", "") in _NOT_HANDED_OVER:
             result = call()
         else:
             autocast = _Autocast.current(self._device.type)

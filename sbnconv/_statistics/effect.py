@@ -7,20 +7,24 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sbnconv._caller import option
 from sbnconv._report import Effect
 from sbnconv._runtime import Outputs
 from sbnconv._runtime.drift import Array
+from sbnconv._text import count
 
 # Of a dense output, such as a segmentation, so many positions are compared in each sample.
-_MAX_POSITIONS = 4096
+_MAX_POSITIONS = 1024
 _STANDARD_ERRORS = 2
 # A metric is one number, whose noise nothing shows. So this share of it is put down to chance.
 _METRIC_NOISE = 0.01
 # Less than these does not matter: a share of the predictions, and for other outputs of their spread.
-_MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.01, 0.1
-# What the predicted class explains of the scores' variance, above what it would for noise.
+_MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.1
+# Trained classifiers exceed these two figures of `_clarity`, and random scores seldom do.
 _MIN_SEPARATION = 0.66
-_MIN_MARGIN_GAIN = 1.05
+_CLEAR_MARGIN = 1.3
+# Changes within these, a difference and a factor, are put down to chance.
+_SEPARATION_NOISE, _MARGIN_NOISE = 0.01, 1.04
 _MIN_DEGREES_OF_FREEDOM = 16
 # What segmentation masks put where no class counts.
 _IGNORED = 255
@@ -71,6 +75,7 @@ class Comparison:
     """
 
     samples: int
+    has_labels: bool = False
     changed: float | None = None
     output_change: float | None = None
     accuracy: Pair | None = None
@@ -82,9 +87,19 @@ class Comparison:
 
     @property
     def effect(self) -> Effect:
-        return Effect(
-            self.samples, self.changed, *self.accuracy or (None, None), *self.metric or (None, None)
-        )
+        accuracy, metric = self.accuracy or (None, None), self.metric or (None, None)
+        text = f"On {count(self.samples, 'sample')}, {self}"
+        return Effect(self.samples, self.changed, *accuracy, *metric, text)
+
+    @property
+    def how_to_judge(self) -> str:
+        """Say how to find out which is better, where neither labels nor a metric tell."""
+        metric = option("--metric FILE.py:NAME", "metric=")
+        if self.accuracy is not None:
+            return f"It does no better than chance on the labels. To find out, check them or pass {metric}."
+        if self.has_labels:
+            return f"The labels do not fit the model's output. To find out, pass {metric}."
+        return f"To find out, give data with labels or pass {metric}."
 
     @property
     def is_judged(self) -> bool:
@@ -103,6 +118,13 @@ class Comparison:
         return "worse" if min(gains) <= -1 else "better" if max(gains) >= 1 else "unknown"
 
     @property
+    def shows_gain(self) -> bool:
+        """Whether the labels or the metric favour the second, if only by what chance could give."""
+        if self.verdict != "unknown":
+            return self.verdict == "better"
+        return (self.gain or 0) > 0
+
+    @property
     def matters(self) -> bool:
         """Whether the answers differ by enough for a user to care."""
         if self.verdict != "unknown" and (self.metric or self.error):
@@ -116,14 +138,17 @@ class Comparison:
         """The verdict, or failing that the likelier one by the labels and by how clear the classes are."""
         if self.verdict != "unknown" or not self.matters:
             return self.verdict
-        if self.is_judged and (self.gain or 0) <= 0:
-            return "worse" if self.gain else "unknown"
-        if self.separation is None or self.margin is None:
+        if self.separation is None or self.margin is None or (self.is_judged and not self.shows_gain):
             return "unknown"
-        if self.separation.after < self.separation.before:
-            return "worse" if self.separation.before > _MIN_SEPARATION else "unknown"
-        is_clearer = self.margin.after > _MIN_MARGIN_GAIN * self.margin.before
-        return "better" if is_clearer and self.separation.after > _MIN_SEPARATION else "unknown"
+        separation, margin = self.separation, self.margin
+        is_blurred = separation.after < separation.before - _SEPARATION_NOISE
+        if is_blurred and separation.before > _MIN_SEPARATION:
+            return "worse"
+        # Samples of one class have no separation, but a clear margin.
+        if margin.before > max(_CLEAR_MARGIN, margin.after * _MARGIN_NOISE):
+            return "worse"
+        is_clearer = margin.after > margin.before * _MARGIN_NOISE and separation.after > _MIN_SEPARATION
+        return "better" if is_clearer and not is_blurred else "unknown"
 
     def __str__(self) -> str:
         """`21% of predictions change; accuracy goes from 61.0% to 98.0%`."""

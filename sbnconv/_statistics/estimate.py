@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -35,7 +35,7 @@ from sbnconv._runtime.torch_runner import TorchRunner, leading_weight
 from sbnconv._runtime.watch import StopForward, moments_of, set_statistics, watching
 from sbnconv._scratch import temporary_folder
 from sbnconv._statistics.coroutine import MIN_SPILLED_BYTES, STACK_BYTES, Coroutine, mapped
-from sbnconv._statistics.memory import free_memory, is_shortage
+from sbnconv._statistics.memory import free_memory, is_shortage, unfragmented
 from sbnconv._statistics.ranks import Ranks
 from sbnconv._text import byte_size, count
 
@@ -110,10 +110,19 @@ class Workload:
     def memory(self) -> int:
         return free_memory(self.device, self.ranks.size)
 
+    @property
+    def bytes_as_one_batch(self) -> int:
+        return len(self.samples) * self.bytes_per_sample * _LIVE_ACTIVATIONS
+
+    def sparing_memory(self) -> AbstractContextManager[None]:
+        """Trade speed for memory within the block, if the set does not fit."""
+        fits = self.device.type != "cpu" or self.bytes_as_one_batch <= self.memory // 2
+        return nullcontext() if fits else unfragmented()
+
     def batch_size(self, memory: int | None = None) -> int:
         """Choose how many samples to run at once, within a quarter of `memory`."""
         most = _MAX_BATCH_BYTES.get(self.device.type, _MAX_ACCELERATOR_BATCH_BYTES)
-        most = max(most, len(self.samples) * self.bytes_per_sample * _LIVE_ACTIVATIONS // (_MAX_THREADS // 4))
+        most = max(most, self.bytes_as_one_batch // (_MAX_THREADS // 4))
         room = min(most, (self.memory if memory is None else memory) // 4)
         return max(room // (self.bytes_per_sample * _LIVE_ACTIVATIONS), 1)
 
@@ -122,7 +131,7 @@ class Workload:
             name, first = next(iter(batch.items()))
             yield Labelled(batch | {name: self.rescale(first)} if self.rescale else batch, labels)
 
-    def cannot_run(self, error: CannotRun) -> CannotRun:
+    def cannot_run(self, error: Exception) -> CannotRun:
         """Word the model's failure for the user."""
         if is_shortage(error):
             return CannotRun(
@@ -188,7 +197,7 @@ def estimate(
         except CannotRun as error:
             _logger.debug("An attempt within %s failed: %s", byte_size(memory), error)
             if not (attempts := attempts[1:]):
-                raise work.cannot_run(error) from error
+                raise
         else:
             if not attempt.had_latecomers or paths == attempt.paths or passes >= _MAX_PASSES:
                 break
@@ -217,7 +226,7 @@ class _Lane:
 
 @dataclass
 class _Pass:
-    """Takes all the batches through the model. Half of `memory` is for those that wait."""
+    """Takes all the batches through the model. A third of `memory` is for those that wait."""
 
     work: Workload
     layers: Sequence[Layer]
@@ -236,14 +245,14 @@ class _Pass:
         # This rank's lanes that wait at each call, and the moments that they have brought.
         self._waiting: dict[Call, list[_Lane]] = {}
         self._brought: dict[Call, list[Moments]] = {}
-        self._room = self.memory // 2
+        self._room = self.memory // 3
         self._stack = ExitStack()
 
     def run(self) -> set[tuple[Call, ...]]:
         """Fill in `calls`, and return the paths that the batches took."""
         runner = self.work.runner
         try:
-            with quiet(), runner.opened(), self._stack as stack:
+            with quiet(), self.work.sparing_memory(), runner.opened(), self._stack as stack:
                 if "torch._dynamo" in sys.modules:  # Each forward sets this too, but they end in any order.
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 self._watch = stack.enter_context(
@@ -253,9 +262,9 @@ class _Pass:
                 if self.in_lockstep and len(lanes) > 1:
                     self._check(lanes[0])
                     self._check(lanes[-1])
-        except (MemoryError, RuntimeError) as error:
-            if is_shortage(error):
-                raise CannotRun("out of memory") from error
+        except (CannotRun, MemoryError, RuntimeError) as error:
+            if isinstance(error, CannotRun) or is_shortage(error):
+                raise self.work.cannot_run(error) from error
             raise
         return {tuple(lane.path) for lane in lanes}
 

@@ -1,9 +1,11 @@
 """Finds how much memory this process may still use."""
 
+import ctypes
 import itertools
+import platform
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ _SHORTAGE = re.compile(
     r"allocate memory|out of memory|bad_alloc|not (create|execute) a primitive|start new thread",
     re.IGNORECASE,
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def free_memory(device: torch.device, ranks: int = 1) -> int:
@@ -30,10 +33,29 @@ def free_memory(device: torch.device, ranks: int = 1) -> int:
     process = _sizes(_PROC / "self/status")
     free = [machine["MemAvailable"] // ranks]
     free += (limit // ranks - process.get("RssAnon", 0) for limit in _container_limits())
-    for name, limit in re.findall(r"^(Max \D+?) +(\d+) ", _text(_PROC / "self/limits"), re.MULTILINE):
+    for name, limit in re.findall(r"^(Max [a-z ]+?) +(\d+) ", _text(_PROC / "self/limits"), re.MULTILINE):
         if name in _LIMITS:
             free.append(int(limit) - process.get(_LIMITS[name], 0))
     return max(min(free), 0)
+
+
+@contextmanager
+def unfragmented() -> Iterator[None]:
+    """Make glibc give freed tensors back to the system, which is slower.
+
+    It otherwise keeps those of up to 32 MiB in its heap, where small objects between them prevent reuse,
+    and the process grows with each batch. Afterwards it has the thresholds that it would itself arrive at.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def is_shortage(error: BaseException | None) -> bool:

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -32,11 +32,14 @@ from sbnconv._runtime.watch import (
 from sbnconv._source import Source
 from sbnconv._statistics.effect import Answers, Comparison, Pair, compare
 from sbnconv._statistics.estimate import Call, Estimate, Workload, estimate
+from sbnconv._statistics.memory import free_memory
 from sbnconv._text import listing
 from sbnconv._user_code import import_user_code
 
 # The samples are shuffled, so the first of them stand for all. These bound each trial.
-_MAX_SAMPLES, _MAX_VALUES = 10_000, 1 << 24
+_MAX_SAMPLES, _MAX_VALUES = 10_000, 1 << 23
+# Of memory, for each value that is kept: there are four trials, and comparing makes copies.
+_BYTES_PER_VALUE = 128
 _SAMPLES_FOR_DEPENDENCE = 512
 # Statistics of each batch's own must change this share of the predictions to be what a model needs.
 _MIN_DEPENDENT = 0.03
@@ -82,7 +85,9 @@ class Trials:
         shared = min(len(before), len(after))
         gathered = self.work.ranks.gather((before[:shared], after[:shared]))
         before, after = (list(itertools.chain(*side)) for side in zip(*gathered, strict=True))
-        return compare(before, after, max(self.work.ranks.gather(len(self.work.samples.class_names))))
+        classes = max(self.work.ranks.gather(len(self.work.samples.class_names)))
+        has_labels = any(each.labels is not None for each in self.work.samples.store.batches)
+        return replace(compare(before, after, classes), has_labels=has_labels)
 
     def batch_dependence(self) -> Finding | None:
         """Find out whether the model needs each batch's own statistics, so that no stored ones can serve."""
@@ -123,6 +128,14 @@ class Trials:
             if not (is_large and is_better and each.output_change is not None):
                 return None
         return comparisons[0]
+
+    @cached_property
+    def _bounds(self) -> tuple[int, int]:
+        """The size of a batch and the most values to keep, for what the estimate has left of the memory."""
+        work = self.work
+        free, host = (free_memory(device, work.ranks.size) for device in (work.device, torch.device("cpu")))
+        size = min(work.batch_size(free // 2), _SAMPLES_FOR_DEPENDENCE)
+        return size, min(_MAX_VALUES, max(host // _BYTES_PER_VALUE, _MAX_VALUES // 32))
 
     def _is_kept(self, call: Call) -> bool:
         return self.found.layers[call.layer] in self.kept
@@ -173,13 +186,15 @@ class Trials:
         most = min(len(work.samples), _SAMPLES_FOR_DEPENDENCE if watcher else _MAX_SAMPLES)
         answers: list[Answers] = []
         samples = values = 0
+        size, most_values = self._bounds
         with (
             work.ranks.failing_together(),
             _progress.task(task, most) as advance,
+            work.sparing_memory(),
             runner.opened(),
             watching(runner.module, list(self.statistics) if watcher else [], watcher or (lambda *_: None)),
         ):
-            for batch, labels in work.batches(min(work.batch_size(), _SAMPLES_FOR_DEPENDENCE)):
+            for batch, labels in work.batches(size):
                 on_batch(rows := 1 if work.samples.is_unbatched else _rows(batch))
                 try:
                     outputs = runner.run(batch)
@@ -190,7 +205,7 @@ class Trials:
                 answers.append(Answers.of(outputs, labels, rows))
                 samples, values = samples + rows, values + answers[-1].values.size
                 advance(rows)
-                if samples >= most or values >= _MAX_VALUES:
+                if samples >= most or values >= most_values:
                     break
         return answers
 

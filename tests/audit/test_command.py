@@ -256,18 +256,9 @@ class TestPage:
 
 
 class TestRules:
-    def test_the_names_and_severities_are_fixed(self):
+    def test_all_are_listed(self):
         listed = re.findall(r"^([a-z-]+) +(error|warning|info) ", cli("rules").stdout, re.MULTILINE)
-        fixed = {
-            "error": "checksum-mismatch lost-activation meta-tensor missing-statistics mixed-devices "
-            "model-mismatch negative-variance nonfinite-values shape-mismatch unexpected-device",
-            "warning": "default-statistics foreign-syncbn half-overflow input-mismatch mixed-dtypes "
-            "mixed-sync odd-momentum optimizer-placement rank-drift stale-statistics unregistered-module "
-            "unregistered-tensor",
-            "info": "missing-counter needs-trust saved-on-accelerator tiny-variance train-mode "
-            "untracked-statistics wrapper-prefix",
-        }
-        assert listed == [(name, severity) for severity, names in fixed.items() for name in names.split()]
+        assert dict(listed) == {name: rule.severity for name, rule in RULES.items()}
 
     def test_each_explains_itself(self):
         for name, rule in RULES.items():

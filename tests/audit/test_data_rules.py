@@ -1,25 +1,31 @@
 """The rules that run the model, on small networks trained on real digits."""
 
 import copy
+import functools
 import re
 import shlex
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn.utils import prune
 
 import sbnconv
 from sample_models.shapes import build
+from sbnconv._audit import AuditOptions, gather_facts, run_rules
+from sbnconv._audit.options import DATA_RULES
+from sbnconv._source import Source
 from tests.audit.support import images, rules, trained
 from tests.audit.test_command import Page
+from tests.equality import assert_same
 from tests.helpers import cli, cli_error, cli_json, load, save
+from tests.recalibrate.support import as_one_batch
 
 datasets = pytest.importorskip("sklearn.datasets")
 pytestmark = pytest.mark.slow
 
-DATA_RULES = ["stale-statistics", "input-mismatch"]
 SHAPES = ("--model", "sample_models.shapes:build")
 
 
@@ -31,9 +37,9 @@ def digit_net():
     return nn.Sequential(*block(1, 8, 1), *block(8, 16, 2), *block(16, 16, 2), *head)
 
 
-def train(x, y, seed):
+def train(x, y, seed=0, build=digit_net, *, in_eval=False):
     torch.manual_seed(seed)
-    model = digit_net()
+    model = build().train(not in_eval)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(4):
         for chosen in torch.randperm(len(x)).split(64):
@@ -81,6 +87,18 @@ def only(rule, model, data):
     return found[rule]
 
 
+def codes(report):
+    return [note.code for note in report.notes]
+
+
+def advises(report):
+    return any(re.search(r"sbnconv.recalibrate", finding.remedy) for finding in report.findings)
+
+
+def accuracy(model, x, y):
+    return (model(x).argmax(1) == y).float().mean().item()
+
+
 def array_file(path, values):
     np.save(path, np.asarray(values))
     return path
@@ -110,28 +128,36 @@ class TestStaleStatistics:
         exec(finding.remedy.split("\n")[1], {"sbnconv": sbnconv, "model": pruned, "loader": [x]})
         assert findings(pruned, x) == {}
 
-    def test_the_gap_is_torchs_own(self, pruned, x):
-        message = only("stale-statistics", pruned, x).message
-        with torch.no_grad():
-            evaluated = pruned(x)
-            pruned.train()[9].eval()
-            trained_on = pruned(x)
-        largest, relative = re.search(r"up to ([\d.]+), and typically by (\d+)%", message).groups()
-        errors = trained_on - evaluated
-        assert float(largest) == pytest.approx(errors.abs().max().item(), rel=0.01)
-        share = errors.square().mean().sqrt() / trained_on.std()
-        assert int(relative) == pytest.approx(100 * share.item(), abs=1)
+    def test_small_drifts_that_add_up(self, net, x):
+        for layer in net[1:8:3]:
+            layer.running_mean += 0.17 * layer.running_var.sqrt()
+        options = AuditOptions()
+        result = run_rules(gather_facts(Source.of(net, data=x), options), options)
+        assert not any(drift.is_excessive for drift in result.facts.weights[0].run.drifts.values())
+        assert rules(result.report) == ["stale-statistics"]
+        assert advises(result.report)
 
-    def test_dropout_just_before_a_layer(self):
-        torch.manual_seed(0)
-        model, rows = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(), nn.BatchNorm1d(8)), torch.randn(2000, 8)
+    def test_drift_that_changes_no_prediction_is_only_noted(self, net, x):
+        net[7].running_var *= 4
+        net[7].bias.data /= 2
+        net[11].bias.data /= 2
+        report = sbnconv.audit(net, data=x)
+        assert (report.findings, report.effect.changed_predictions) == ([], 0)
+        assert codes(report) == ["harmless-drift"]
+
+    def test_dropout_just_before_a_layer_is_no_scaling_of_the_data(self):
+        model, rows = (
+            nn.Sequential(nn.Dropout(0.75), nn.BatchNorm1d(8), nn.Linear(8, 1)),
+            torch.randn(2000, 8),
+        )
         torch.optim.swa_utils.update_bn([rows], model)
-        assert only("stale-statistics", model, rows).where == ["2"]
+        finding = only("stale-statistics", model, rows)
+        assert (finding.where, "dropout" in finding.message) == (["1"], True)
         sbnconv.recalibrate(model, rows)
         assert findings(model, rows) == {}
 
     def test_a_minority_of_channels(self, net, x):
-        net[6].weight.data[:4] = 0
+        net[6].weight.data[:4] *= 30
         assert only("stale-statistics", net, x).where == ["7"]
 
     def test_averaged_weights_are_not_taken_for_a_scaling_of_the_input(self, net, digits, x):
@@ -152,7 +178,7 @@ class TestStaleStatistics:
             pruned.train()[4:8:3].eval()
         report = sbnconv.audit(pruned, data=x, select=DATA_RULES)
         assert report.findings == []
-        assert any("frozen layer" in note for note in report.notes)
+        assert "frozen-drift" in codes(report)
 
     def test_a_new_container_freezes_nothing(self, pruned, x):
         assert only("stale-statistics", nn.Sequential(pruned), x).where == ["0.4"]
@@ -165,6 +191,113 @@ class TestStaleStatistics:
         assert findings(model, crops) == {}
         model[3].weight.data *= 3
         assert only("stale-statistics", model, crops).where == ["4"]
+
+
+class TestAdvice:
+    @pytest.fixture(scope="class")
+    def trained_in_eval(self, digits):
+        def deep():
+            blocks = (each for _ in range(4) for each in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()))
+            return nn.Sequential(nn.Flatten(), *blocks, nn.Linear(64, 10))
+
+        return train(*digits, build=deep, in_eval=True)
+
+    def test_the_effect_is_torchs_own(self, pruned, digits):
+        x, y = (each[::4] for each in digits)
+        effect, repaired = sbnconv.audit(pruned, data=[(x, y)]).effect, as_one_batch(pruned, x).float()
+        assert effect.accuracy_before == pytest.approx(accuracy(pruned, x, y))
+        assert effect.accuracy_after == pytest.approx(accuracy(repaired, x, y))
+        assert effect.changed_predictions == pytest.approx(1 - accuracy(pruned, x, repaired(x).argmax(1)))
+
+    def test_a_model_that_relies_on_untouched_statistics_is_left_alone(self, trained_in_eval, digits):
+        model = copy.deepcopy(trained_in_eval)
+        assert accuracy(as_one_batch(model, digits[0]).float(), *digits) < accuracy(model, *digits) - 0.03
+        for data in (None, digits[0]):
+            assert "default-statistics" in rules(report := sbnconv.audit(model, data=data))
+            assert not advises(report)
+        assert sbnconv.audit(model, data=[digits], strict=True).ok
+        assert sbnconv.audit(
+            model, data=digits[0], metric=lambda each: accuracy(each, *digits), strict=True
+        ).ok
+        with pytest.raises(sbnconv.SbnconvError, match="worse"):
+            sbnconv.recalibrate(model, [digits])
+        assert_same(trained_in_eval, model)
+
+    def test_a_model_that_has_lost_its_statistics_is_repaired(self, net, digits):
+        for layer in net[1:8:3]:
+            layer.reset_running_stats()
+        assert not advises(sbnconv.audit(net))
+        assert advises(sbnconv.audit(net, data=[digits]))
+
+    def test_samples_of_a_few_classes_condemn_no_model(self, net, digits):
+        for last in (0, 2):
+            assert not advises(sbnconv.audit(net, data=digits[0][digits[1] <= last]))
+
+    def test_a_guessed_size_gets_a_question_and_no_repair(self, x, file, tmp_path):
+        model = digit_net()[:9].eval()
+        (folder := tmp_path / "photos").mkdir()
+        for number, pixels in enumerate(x[:40, 0]):
+            Image.fromarray((pixels * 255).byte().numpy()).resize((40, 40)).save(folder / f"{number}.png")
+        sbnconv.recalibrate(model, folder, inputs="1x1x8x8", normalize="0..1")
+        call = (
+            "audit",
+            save(model, file),
+            "--data",
+            folder,
+            "--normalize",
+            "0..1",
+            "--select",
+            "stale-statistics",
+        )
+        (finding,) = cli_json(*call)["findings"]
+        assert re.search("^sbnconv audit .* --input 1x1x40x40", finding["remedy"], re.MULTILINE)
+        assert cli_json(*call, "--input", "1x1x8x8")["findings"] == []
+
+
+class TestBatchDependent:
+    def check(self, model, x, y):
+        for data in (x, [(x, y)]):
+            report = sbnconv.audit(model, data=data)
+            assert (rules(report, "warning"), advises(report)) == (["batch-dependent"], False)
+        assert rules(sbnconv.recalibrate(model, x)) == ["batch-dependent"]
+        assert rules(sbnconv.audit(model, data=x), "warning") == ["batch-dependent"]
+
+    def test_one_layer_at_two_depths(self, digits):
+        def build():
+            layer = nn.BatchNorm1d(32)
+            body = nn.Linear(64, 32), layer, nn.ReLU(), nn.Linear(32, 32), layer, nn.ReLU()
+            return nn.Sequential(nn.Flatten(), *body, nn.Linear(32, 10))
+
+        x, y = digits[0] * 60 + 80, digits[1]
+        self.check(train(x, y, build=build), x[:400], y[:400])
+
+    def test_batches_of_one(self, digits):
+        def build(norm):
+            body = (
+                nn.Conv2d(1, 16, 3, 1, 1),
+                norm(16),
+                nn.ReLU(),
+                nn.Conv2d(16, 32, 3, 1, 1),
+                norm(32),
+                nn.ReLU(),
+            )
+            return nn.Sequential(*body, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+
+        # This computes what BatchNorm does on one sample at a time, and trains far sooner.
+        instance_norm = functools.partial(nn.InstanceNorm2d, affine=True, track_running_stats=True)
+        x, y = digits[0] * torch.empty(1797, 1, 1, 1).uniform_(-1.5, 1.5).exp(), digits[1]
+        model = build(nn.BatchNorm2d).eval()
+        model.load_state_dict(train(x, y, build=lambda: build(instance_norm)).state_dict())
+        self.check(model, x[:400], y[:400])
+
+    def test_a_layer_that_is_shared_by_like_inputs_is_fine(self, x):
+        model = as_one_batch(Siamese(digit_net()), x).float()
+        assert findings(model, x) == {}
+
+
+class Siamese(nn.Sequential):
+    def forward(self, x):
+        return self[0](x) + self[0](x.flip(0)).flip(0)
 
 
 class TestInputMismatch:
@@ -180,15 +313,15 @@ class TestInputMismatch:
         assert finding.where == ["1"]
         assert said in finding.message
 
-    @pytest.mark.parametrize(("scale", "shift"), [(16, 0), (1, 0.5), (0.2, 3), (1e-3, 0)])
-    def test_any_other_is_fitted(self, net, x, scale, shift):
-        wrong = x * scale + shift
+    @pytest.mark.parametrize("scale", [16, 1e-3])
+    def test_any_other_factor_is_fitted(self, net, x, scale):
+        wrong = x * scale
         formula = re.search(r"As (x.*) it would fit", only("input-mismatch", net, wrong).message)[1]
         torch.testing.assert_close(eval(formula, {"x": wrong}), x, atol=0.1, rtol=0)
 
-    def test_a_frozen_model_has_no_gap_to_give(self, net, x):
+    def test_a_frozen_model_is_only_told_to_scale(self, net, x):
         finding = only("input-mismatch", sbnconv.convert(net, freeze=True), x * 16)
-        assert "train mode" not in finding.message
+        assert "recalibrate" not in finding.remedy
         assert finding.remedy.startswith("Scale the inputs as x / 1")
 
     def test_a_table_that_was_standardised(self):
@@ -211,17 +344,16 @@ class TestInputMismatch:
         assert findings(load(run_remedy(stale, DATA=right)), x) == {}
 
     def test_image_files_get_the_flag_that_fits(self, net, x, file, tmp_path):
-        image = pytest.importorskip("PIL.Image")
         (folder := tmp_path / "photos").mkdir()
         for number, pixels in enumerate(x[:40, 0]):
-            image.fromarray((pixels * 255).byte().numpy()).save(folder / f"{number}.png")
+            Image.fromarray((pixels * 255).byte().numpy()).save(folder / f"{number}.png")
         call = ("audit", save(net, file), "--data", folder, "--input", "1x1x8x8", "--strict")
-        assert any("normalised as 0..1" in note for note in cli_json(*call)["notes"])
+        assert "assumed-normalization" in cli_json(*call)["note_codes"]
         finding = cli_json(*call, "--normalize", "imagenet", status=1)["findings"][0]
         assert finding["rule"] == "input-mismatch"
         assert "--normalize=0..1" in finding["remedy"]
 
-    def test_statistics_that_never_saw_data_are_no_witness(self, x):
+    def test_statistics_that_never_saw_data_show_no_scaling(self, x):
         assert "input-mismatch" not in findings(digit_net(), x * 255)
 
 
@@ -230,7 +362,7 @@ class TestLittleData:
     def test_too_little_gives_a_note_and_no_verdict(self, pruned, x, samples):
         report = sbnconv.audit(pruned, data=x[:samples], select=DATA_RULES)
         assert report.findings == []
-        assert any("too little data" in note for note in report.notes)
+        assert "few-samples" in codes(report)
 
     def test_a_gross_scaling_shows_even_so(self, net, x):
         only("input-mismatch", net, x[:2] * 255)
@@ -239,9 +371,9 @@ class TestLittleData:
         assert sbnconv.audit(net, data=x).notes == []
 
     def test_an_endless_loader_ends(self, net, x, monkeypatch):
-        monkeypatch.setattr("sbnconv._audit.from_data._MOST_BYTES_READ", 100_000)
+        monkeypatch.setattr("sbnconv._audit.from_data._MAX_BYTES_READ", 100_000)
         report = sbnconv.audit(net, data=(x[:64] for _ in iter(int, 1)))
-        assert any("Only the loader's first" in note for note in report.notes)
+        assert "first-samples" in codes(report)
 
 
 class TestRunning:
@@ -259,12 +391,13 @@ class TestRunning:
 
     def test_a_layer_that_never_runs_is_noted(self, net, x):
         net[0].spare = nn.BatchNorm1d(2)
-        assert "1 layer did not run on the data in eval mode: 0.spare" in sbnconv.audit(net, data=x).notes
+        assert codes(report := sbnconv.audit(net, data=x)) == ["idle-layers"]
+        assert rules(report, "warning") == []
 
     @pytest.mark.filterwarnings("ignore::FutureWarning")
     def test_a_scripted_layer_is_noted(self, net, x):
         net[7] = torch.jit.script(net[7])
-        assert "1 compiled layer could not be watched on the data: 7" in sbnconv.audit(net, data=x).notes
+        assert codes(sbnconv.audit(net, data=x)) == ["layers-not-compared"]
 
     def test_data_that_the_model_refuses(self, net):
         with pytest.raises(sbnconv.SbnconvError, match="does not run on the data"):
@@ -274,7 +407,7 @@ class TestRunning:
         net[4].running_mean = net[4].running_mean[:-1]
         report = sbnconv.audit(net, data=x)
         assert rules(report, "error") == ["shape-mismatch"]
-        assert "was not run on the data" in report.notes[-1]
+        assert codes(report)[-1] == "not-run"
 
     def test_a_wrong_call(self, net, file):
         with pytest.raises(sbnconv.SbnconvError, match="checks nothing without data"):
@@ -309,6 +442,16 @@ class TestFiles:
         assert (finding["rule"], finding["where"]) == ("stale-statistics", ["ema.module.block1.bn"])
         cli_json("audit", run_remedy(finding), *flags)
 
+    def test_the_remedy_names_the_copy_in_a_flat_state_dict(self, model, file, data):
+        ema = copy.deepcopy(model)
+        for layer in (ema.stem.bn, ema.block1.bn, ema.block2.bn, ema.head.bn):
+            layer.reset_running_stats()
+        save(nn.ModuleDict({"online": model, "ema": ema}).state_dict(), file)
+        (finding,) = cli_json("audit", file)["findings"]
+        assert "--key ema" in finding["remedy"]
+        repaired = load(run_remedy(finding, DATA=data, MODEL=SHAPES[1]))
+        assert repaired["ema.stem.bn.running_mean"].any()
+
     def test_without_data_the_remedy_has_blanks(self, model, file, data):
         model.head.bn.running_var[0] = -1
         (finding,) = cli_json("audit", save(model.state_dict(), file), status=1)["findings"]
@@ -338,6 +481,8 @@ class TestFiles:
         text = cli("audit", save(pruned, file), "--data", data, "--layers", "--html", page).stdout
         rows = re.findall(r"^  (\d) +[\d.]+ +[\d.]+x +[█·]+ *(\w*)$", text, re.MULTILINE)
         assert rows == [("1", ""), ("4", "stale"), ("7", "")]
-        assert "450 samples, compared with 3 layers" in text
+        changed = f"{sbnconv.audit(pruned, data=x).effect.changed_predictions:.0%} of predictions"
+        assert changed in " ".join(text.split())
+        assert changed in Page(page).text
         assert "Drift by depth" in Page(page).text
         assert len(Page(page).all("line", class_="limit")) == 1

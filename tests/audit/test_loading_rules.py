@@ -10,7 +10,7 @@ from torch import nn
 
 from sample_models.shapes import build
 from tests.audit.support import absent, found, images, paste
-from tests.helpers import SAMPLES, cli_error, cli_json, load, save
+from tests.helpers import SAMPLES, cli_json, load, save
 
 pytestmark = pytest.mark.slow
 
@@ -27,22 +27,17 @@ class TestModelMismatch:
     def test_missing_unexpected_and_misshapen_keys(self, file):
         state = build(num_classes=7).state_dict()
         state["extra.weight"] = state.pop("stem.conv.weight")
-        finding = mismatch(save({"net": state}, file))
+        finding = mismatch(save({"net": state}, file), "--model-arg", "num_classes=4")
         keys = ["stem.conv.weight", "extra.weight", "head.out.weight", "head.out.bias"]
         assert finding["where"] == [f"net.{key}" for key in keys]
         with pytest.raises(RuntimeError) as error:
             build().load_state_dict(state)
         assert all(key in str(error.value) for key in keys)
 
-    def test_the_prefix_that_would_fix_it(self, model, file):
-        save(nn.ModuleDict({"backbone": model}).state_dict(), file)
-        assert "--key backbone" in mismatch(file)["remedy"]
-        assert cli_json("audit", file, "--model", SPEC, "--key", "backbone")["findings"] == []
-
-    def test_arguments_reach_the_model(self, file):
-        save(build(num_classes=7).state_dict(), file)
-        assert "--model-arg num_classes=7" in mismatch(file)["remedy"]
-        cli_json("audit", file, "--model", SPEC, "--model-arg", "num_classes=7")
+    def test_the_model_is_loaded_as_the_other_commands_load_it(self, file):
+        save(nn.ModuleDict({"backbone": build(num_classes=7)}).state_dict(), file)
+        report = cli_json("audit", file, "--model", SPEC)
+        assert report["architecture"]["arguments"] == {"num_classes": 7}
 
     def test_parameters_without_buffers(self, model, file):
         assert "stem.bn.running_mean" in mismatch(save(dict(model.named_parameters()), file))["where"]
@@ -58,9 +53,10 @@ class TestModelMismatch:
         report = cli_json("audit", save(model.state_dict(), file), "--model", SPEC, status=1)
         assert "meta-tensor" in [finding["rule"] for finding in report["findings"]]
 
-    def test_several_sets_need_a_key(self, model, file):
-        save({"model": model.state_dict(), "ema": model.state_dict()}, file)
-        assert "--key: model, ema" in cli_error("audit", file, "--model", SPEC)
+    def test_of_several_sets_the_key_picks_one(self, model, file):
+        save({"model": model.state_dict(), "ema": model.stem.state_dict()}, file)
+        assert cli_json("audit", file, "--model", SPEC, "--key", "model")["ok"]
+        assert mismatch(file, "--key", "ema")["rule"] == "model-mismatch"
 
 
 class TestWrapperPrefix:

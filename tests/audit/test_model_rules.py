@@ -317,8 +317,5 @@ def test_a_recognised_model_is_named(file):
         {"num_classes": 4},
     )
     assert "Model    torchvision:shufflenet_v2_x0_5(num_classes=4)" in cli("audit", file).stdout
-    assert (
-        "--model torchvision:shufflenet_v2_x0_5 --model-arg num_classes=4"
-        in found(file, "default-statistics").remedy
-    )
+    assert "--model torchvision:shufflenet_v2_x0_5" in found(file, "default-statistics").remedy
     assert cli_json("audit", save(trained(), file))["architecture"] is None

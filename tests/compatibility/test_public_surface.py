@@ -17,13 +17,15 @@ LAYER = (
     "device=None, dtype=None, *, eps_mode='plus'"
 )
 SIGNATURES = {
-    "audit": "model_or_path, *, data=None, key=None, select=None, ignore=None, strict=False",
+    "audit": "model_or_path, *, data=None, key=None, select=None, ignore=None, strict=False, "
+    "inputs=None, normalize=None, metric=None, model=None, model_args=None, trust=False",
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
     "example_inputs=None, *, freeze=None, inputs=None",
     "export_onnx": "model, example_inputs, path, fold=True, *, opset=None, static=False, "
     "dynamic_axes=None, data=None, precision=None, outputs=None",
     "fold": "model, example_inputs, *, inputs=None, data=None, normalize=None",
-    "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False",
+    "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False, "
+    "inputs=None, normalize=None, metric=None",
     **{f"nn.SyncBatchNorm{rank}d": f"{LAYER}, frozen=False, **kwargs" for rank in (1, 2, 3)},
     "nn.SyncBatchNorm": f"{LAYER}, channel_last=False, fuse_relu=False, frozen=False, **kwargs",
     "nn.SyncBatchNorm.forward": "self, input, z=None",
@@ -35,17 +37,18 @@ MODEL = "--model --model-arg --key --json -v --verbose"
 WRITING = f"{MODEL} -o --output --input --trust --force"
 FLAGS = {
     "audit": f"{MODEL} --strict --select --ignore --layers --html --expect-device --compare "
-    "--data --normalize --input --trust",
+    "--data --normalize --input --trust --metric",
     "convert": f"{WRITING} --to --include --exclude --freeze --eps-mode --strip-prefix --device --dry-run",
     "export": f"{WRITING} --onnx --torch --static --opset --no-fold --data --normalize --precision --outputs",
-    "recalibrate": f"{WRITING} --data --normalize --samples --include --exclude",
+    "recalibrate": f"{WRITING} --data --normalize --samples --include --exclude --metric",
     "rules": "-v --verbose",
 }
 SEVERITIES = {
     "error": "mixed-devices unexpected-device meta-tensor nonfinite-values negative-variance shape-mismatch "
     "missing-statistics checksum-mismatch model-mismatch lost-activation",
     "warning": "optimizer-placement unregistered-tensor unregistered-module mixed-dtypes half-overflow "
-    "default-statistics mixed-sync foreign-syncbn rank-drift stale-statistics input-mismatch odd-momentum",
+    "default-statistics mixed-sync foreign-syncbn rank-drift stale-statistics input-mismatch odd-momentum "
+    "batch-dependent",
     "info": "saved-on-accelerator tiny-variance untracked-statistics missing-counter train-mode "
     "wrapper-prefix needs-trust",
 }

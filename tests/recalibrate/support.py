@@ -1,9 +1,13 @@
 """A small model, data that is sorted by class, and torch's own answer in float64."""
 
 import copy
+import sys
+from unittest import mock
 
 import torch
 from torch import nn
+
+import sbnconv._statistics  # noqa: F401 (patched below)
 
 
 def network():
@@ -28,6 +32,11 @@ def as_one_batch(model, images, frozen=()):
     with torch.no_grad():
         reference(images.double())
     return reference.eval()
+
+
+def little_memory(size=20_000):
+    """Batches are then small, and all that waits goes to disk."""
+    return mock.patch.object(sys.modules["sbnconv._statistics.estimate"], "free_memory", return_value=size)
 
 
 def statistics(model):

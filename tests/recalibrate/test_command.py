@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 
 from tests.equality import assert_same
@@ -57,7 +58,7 @@ def test_a_whole_model_keeps_its_wrapper_modes_and_frozen_layer(tmp_path, data):
     model = nn.DataParallel(network())
     model.module[5].eval()
     path = save(model, tmp_path / "model.pt")
-    text = cli("recalibrate", path, *data, "-o", tmp_path / "out.pt").stdout
+    text = cli("recalibrate", path, *data, "-o", tmp_path / "out.pt", "-v").stdout
     assert "Recalibrated 2 of 3 BatchNorm layers" in text
     assert "mean moved by" in text
     assert "--include does not name it" in text
@@ -105,13 +106,15 @@ def test_refusals_write_nothing(tmp_path, data):
 
 
 @pytest.mark.slow
-def test_a_lightning_checkpoint_needs_no_model(tmp_path):
+def test_a_lightning_checkpoint_asks_for_its_model(tmp_path):
     model = pytest.importorskip("torchvision").models.resnet18(num_classes=3)
     state = {f"net.{key}": value for key, value in model.state_dict().items()}
     path = save({"state_dict": state, "epoch": 1}, tmp_path / "last.ckpt")
     images = torch.randn(40, 3, 32, 32)
     torch.save(images, tmp_path / "images.pt")
-    report = cli_json("recalibrate", path, "--data", tmp_path / "images.pt")
+    question = cli_json("recalibrate", path, "--data", tmp_path / "images.pt", status=2)["question"]
+    assert question["options"] == ["--model"]
+    report = cli_json(*question["command"][1:])
     assert report["architecture"]["arguments"] == {"num_classes": 3}
     result = load(tmp_path / "last.recalibrated.ckpt")["state_dict"]
     assert_statistics(result, nn.ModuleDict({"net": as_one_batch(model, images)}), 1e-3)
@@ -122,6 +125,38 @@ def test_statistics_that_another_set_shares_are_named(tmp_path, data, key):
     state = network().state_dict()
     both = nn.ModuleDict({"first": network(), "second": network()}).state_dict()
     path = save({"model": state, "ema": dict(state), "both": both}, tmp_path / "last.pt")
-    notes = cli_json("recalibrate", path, *data, *BUILD, "--key", key)["notes"]
-    shared = [note for note in notes if "changed too" in note]
-    assert ["model.1, model.5" in note for note in shared] == ([True] if key == "ema" else [])
+    report = cli_json("recalibrate", path, *data, *BUILD, "--key", key)
+    notes = dict(zip(report["note_codes"], report["notes"], strict=True))
+    assert ("model.1, model.5" in notes.get("shared-statistics", "")) == (key == "ema")
+
+
+def test_the_size_and_scaling_of_images_are_asked_for(tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    pixels = torch.randint(256, (12, 8, 8, 3), dtype=torch.uint8)
+    for number, image in enumerate(pixels):
+        Image.fromarray(image.numpy()).save(folder / f"{number}.png")
+    call = "recalibrate", save(network(), tmp_path / "m.pt"), "--data", folder
+    assert cli_json(*call, status=2)["question"]["options"] == ["--input", "--normalize"]
+    cli_json(*call, "--input", "1x3x8x8", "--normalize", "0..1")
+    expected = as_one_batch(network(), pixels.permute(0, 3, 1, 2) / 255)
+    assert_statistics(load(tmp_path / "m.recalibrated.pt"), expected)
+
+
+def steadiness(model):
+    assert not model.training
+    return -model[1].running_mean.abs().sum() - 1
+
+
+def test_a_loss_by_the_metric_writes_nothing(tmp_path, data):
+    path = save(network(), tmp_path / "m.pt")
+    report = cli_json("recalibrate", path, *data, "--metric", f"{__file__}:steadiness", status=1)
+    after = steadiness(as_one_batch(network(), X)).item()
+    assert (report["effect"]["metric_before"], report["effect"]["metric_after"]) == (-1, pytest.approx(after))
+    assert {layer["action"] for layer in report["layers"]} == {"kept"}
+    assert not (tmp_path / "m.recalibrated.pt").exists()
+
+
+def test_an_accelerator_that_fails_leaves_the_cpu(tmp_path, data, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("xpu"))
+    assert "ran-on-cpu" in cli_json("recalibrate", save(network(), tmp_path / "m.pt"), *data)["note_codes"]
+    assert_statistics(load(tmp_path / "m.recalibrated.pt"), as_one_batch(network(), X))

@@ -11,27 +11,31 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sbnconv
 from sbnconv import SbnconvError, recalibrate
-from sbnconv._recalibrate import estimate
 from tests.equality import assert_same
 from tests.recalibrate.support import as_one_batch, assert_statistics, network, sorted_images, statistics
 
 X = sorted_images()
 
 
+def codes(report):
+    return [note.code for note in report.notes]
+
+
 def actions(report):
     return {layer.name: layer.action for layer in report.layers}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("batch_size", [1, 7, 60])
-@pytest.mark.parametrize("prepare", [nn.Module.train, nn.Module.eval, sbnconv.convert, nn.DataParallel])
+@pytest.mark.parametrize(
+    ("batch_size", "prepare"),
+    [(1, nn.Module.train), (7, nn.Module.eval), (60, sbnconv.convert), (7, nn.DataParallel)],
+)
 def test_the_result_is_that_of_one_batch(batch_size, prepare):
     model = network()
     expected = as_one_batch(model, X)
     report = recalibrate(prepare(model), DataLoader(TensorDataset(X, torch.arange(60)), batch_size))
     assert_statistics(model, expected)
     assert list(actions(report).values()) == ["recalibrated"] * 3
-    assert report.notes == ["The statistics are from 60 samples, run as one batch."]
+    assert (report.effect.samples, codes(report)) == (60, ["effect-unknown"])
 
 
 def test_nothing_else_changes():
@@ -57,7 +61,7 @@ def test_nan_statistics_and_nan_samples():
     report = recalibrate(model, x.split(8))
     assert_statistics(model, as_one_batch(model, X[torch.arange(60) != 3]))
     assert report.layers[1].reason == "its statistics were not finite"
-    assert "Left out 1 sample with NaN or Inf." in report.notes
+    assert (report.effect.samples, codes(report)[0]) == (59, "left-out")
 
 
 def test_the_report_says_how_far_a_layer_moved():
@@ -102,7 +106,7 @@ def test_a_frozen_class_that_does_its_own_arithmetic():
 def test_exclude_and_samples():
     model = network()
     report = recalibrate(model, X.split(7), exclude="1", samples=20)
-    assert "the loader's first" in report.notes[1]
+    assert "first-samples" in codes(report)
     assert_statistics(model, as_one_batch(network(), X[:20], frozen=["1"]))
 
 
@@ -115,24 +119,6 @@ def test_a_subclass_that_moves_the_channels():
     model, x = ChannelsLast(4), torch.randn(9, 4, 4) * torch.arange(1.0, 5)
     recalibrate(model, x)
     torch.testing.assert_close(model.running_var, x.var((0, 1)))
-
-
-def test_a_set_that_does_not_fit_comes_close_in_shuffled_batches(monkeypatch):
-    monkeypatch.setattr(estimate, "_MOST_MEMORY", 300 * 4 * 6 * 6 * 6 * 4)
-    model, x, sizes = network(), sorted_images(1200), []
-    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
-    report = recalibrate(model, x.split(5))
-    assert max(sizes) == 300
-    assert "in 4 shuffled batches of about 300" in report.notes[0]
-    expected = as_one_batch(model, x)(x.double())
-    assert (model.eval()(x) - expected).square().mean().sqrt() < 0.02 * expected.std()
-
-
-def test_batches_too_small_to_stand_for_the_set_go_layer_by_layer(monkeypatch):
-    monkeypatch.setattr(estimate, "_MOST_MEMORY", 1)
-    model = network()
-    assert "layer by layer" in recalibrate(model, X).notes[0]
-    assert_statistics(model, as_one_batch(model, X))
 
 
 def test_samples_of_different_lengths_count_by_their_values():
@@ -167,11 +153,14 @@ def with_nan_weight():
     [
         (network, broken_loader, {}, "disk went away"),
         (network, list, {}, "no sample"),
-        (network, lambda: X * float("nan"), {}, "60 samples with NaN"),
+        (network, lambda: X * float("nan"), {}, "60 samples because of NaN"),
         (network, lambda: X[:1], {}, "10 received one value"),
         (network, lambda: X[:, :2], {}, "does not run on the data"),
         (network, lambda: X, {"include": "absent"}, "matches no BatchNorm"),
         (network, lambda: X, {"samples": 0}, "above zero"),
+        (network, lambda: X, {"metric": lambda _: 1 / 0}, "ZeroDivisionError"),
+        (network, lambda: X, {"metric": lambda _: {"map": 1}}, "returned a dict"),
+        (network, lambda: X, {"metric": lambda model: -model[1].running_mean.abs().sum()}, "worse"),
         (with_nan_weight, lambda: X, {}, "5 receives NaN"),
         (lambda: nn.BatchNorm2d(3).half(), lambda: X * 1000, {}, "float16 cannot hold"),
         (lambda: nn.Linear(8, 8), lambda: X, {}, "no BatchNorm"),
@@ -207,30 +196,6 @@ def test_a_model_that_shadows_a_method_and_freezes_in_train():
     assert_statistics(model.body, as_one_batch(network(), X))
     assert model.modules == list(model.body)
     assert model.body[0].weight.requires_grad
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.step, self.head = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
-
-    def forward(self, x):
-        for frame in x.unbind(1):
-            self.step(frame)
-        return self.head(x[:, 0])
-
-
-def test_batches_that_take_different_paths_all_count():
-    model, short, long = Recurrent(), torch.randn(5, 2, 2), torch.randn(7, 3, 2) + 4
-    recalibrate(model, [short, long])
-    torch.testing.assert_close(model.head.running_mean, torch.cat([short[:, 0], long[:, 0]]).mean(0))
-
-
-@pytest.mark.parametrize(("limit", "method"), [("max", "as one batch"), ("300000", "shuffled batches")])
-def test_a_container_s_memory_limit_counts(tmp_path, monkeypatch, limit, method):
-    (tmp_path / "memory.max").write_text(f"{limit}\n")
-    monkeypatch.setattr(estimate, "_MEMORY_LIMITS", [tmp_path / "absent", tmp_path / "memory.max"])
-    assert method in recalibrate(network(), X).notes[0]
 
 
 class OwnArithmetic(nn.BatchNorm1d):

@@ -1,13 +1,14 @@
 """The rules, a file per theme. A new rule is one decorated function, whose docstring is its manual."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from sbnconv._audit.options import DATA_RULES
 from sbnconv._audit.rules import data, devices, loading, statistics, structure, synchronisation, values
 from sbnconv._audit.rules.registry import RULES, SEVERITIES, AuditRule, Violation
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
+from sbnconv._source import Source
 
 __all__ = [
     "RULES",
@@ -44,20 +45,17 @@ def rule_named(name: str) -> AuditRule:
     return RULES[name]
 
 
-def choose_rules(select: Names, ignore: Names, given: Collection[str]) -> frozenset[str]:
-    """The rules in `select`, or all if it is empty, less those in `ignore`. Commas may separate names.
-
-    Args:
-        given: Which of "data", "model" and "compare" the caller has passed. Some rules need one.
-    """
+def choose_rules(select: Names, ignore: Names, source: Source, *, compares: bool = False) -> frozenset[str]:
+    """The rules in `select`, or all if it is empty, less those in `ignore`. Commas may separate names."""
+    given = {"data": source.data is not None, "model": source.model is not None, "compare": compares}
     selected = _rule_names(select)
     chosen = (selected or frozenset(RULES)) - _rule_names(ignore)
     if not chosen:
         flag = option("--ignore", "ignore")
         raise SbnconvError(f"{flag} leaves no rule to apply. Ignore fewer, or select more.")
     for name, need in _NEEDS.items():
-        if name in selected & chosen and need not in given:
-            in_python = "data. Pass that too." if need == "data" else f"the command's --{need}."
+        if name in selected & chosen and not given[need]:
+            in_python = "the command's --compare." if need == "compare" else f"{need}. Pass that too."
             advice = option(f"--{need}. Pass that too.", in_python)
             raise SbnconvError(f"the rule {name} checks nothing without {advice}")
     return chosen

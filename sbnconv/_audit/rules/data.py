@@ -7,92 +7,111 @@ from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, recalibration
 from sbnconv._audit.rules.wording import first_few, names, within
-from sbnconv._caller import option
-from sbnconv._text import count
+from sbnconv._report import Note
+from sbnconv._text import count, listing
 
 # Less than this is not worth a mention beside the other figure.
 _NOTABLE_DRIFT = 0.1
 
 
 @rule("warning")
-def input_mismatch(facts: Facts, options: AuditOptions) -> Results:
+def input_mismatch(facts: Facts, _: AuditOptions) -> Results:
     """With `--data`: inputs that are scaled differently from the training data.
 
-    The first BatchNorm's statistics record how the training data was scaled. If this data does not fit them,
-    the usual scalings are tried (ImageNet's, 0..1, -1..1, 0..255, standardised), and then any scale and
-    shift. The finding names the one that fits. If none does, `stale-statistics` reports the layer.
-
-    The order of the colour channels does not show.
+    The first BatchNorm's statistics record how the training data was scaled. The finding names the scaling
+    that fits them, unless the model does no better with it. The order of the colour channels does not show.
     """
     for weights in facts.weights:
-        run = weights.run
-        if run is None or run.mismatch is None:
+        if (run := weights.run) is None or run.mismatch is None:
             continue
-        layer, rescaling = run.mismatch
-        if rescaling.current and rescaling.wanted:
-            verdict = "is normalised" if run.normalization else "looks normalised"
-            cause = f"It {verdict} as {rescaling.current}, and {rescaling.wanted} would fit."
-        elif rescaling.standardises:
-            cause = "It would fit if each feature or channel were standardised to mean 0 and variance 1."
-        else:
-            cause = f"As {rescaling.formula} it would fit."
+        layer, rescaling, effect = run.mismatch
         message = (
-            f"The data is not scaled as the training data was{within(weights, 'for')}. {cause} At the first "
-            f"BatchNorm, {_drift_text(layer, run)}.{_gap_text(run)}"
+            f"The data is not scaled as the training data was{within(weights, 'for')}: at the first "
+            f"BatchNorm, {_drift_text(layer, run)}. {rescaling.cause} Then {effect}."
         )
-        if run.normalization:
-            flag = option(f" (--normalize={rescaling.wanted})", "")
-            fix = f"Normalise the images as {rescaling.wanted}{flag}, here and wherever the model is used."
-        elif rescaling.wanted:
-            fix = f"Normalise the inputs as {rescaling.wanted}: {rescaling.formula}."
-        elif rescaling.standardises:
-            fix = "Standardise the inputs."
-        else:
-            fix = f"Scale the inputs as {rescaling.formula}."
-        remedy = recalibration(facts, options, weights, [layer], first=f"{fix} Or, if this data is as meant,")
-        yield Violation([layer.name], message, Remedy(fix) if layer.is_left_alone else remedy)
+        remedy = Remedy(rescaling.fix)
+        if not (layer.is_left_alone or run.effect.hint == "worse"):
+            first = f"{rescaling.fix} Or, if this data is as meant,"
+            remedy = recalibration(facts, weights, [layer], first=first)
+        yield Violation([layer.name], message, remedy)
 
 
 @rule("warning")
 def stale_statistics(facts: Facts, options: AuditOptions) -> Results:
-    """With `--data`: running statistics that do not describe what their layer receives.
+    """With `--data`: running statistics that do not fit what their layer receives, and change predictions.
 
-    The model then trains well and is bad in eval. The usual causes are pruning, averaging the weights of
-    several checkpoints (EMA, SWA, a soup), and data from a new domain. Dropout just before a layer does it
-    too, since it adds a variance in training that eval lacks. The model is run as in training, so a fault
-    does not spread: the finding names the layers where it begins.
+    The model then trains well and is bad in eval. The usual causes are pruning, averaged weights (EMA, SWA, a
+    soup), a new domain, and dropout just before a layer. The finding names the layers where the fault begins,
+    or, where small drifts add up, the largest of them.
 
-    A layer is named if its median channel, or its worst tenth of channels, is further off than sampling
-    noise explains. More data therefore shows smaller faults. Frozen layers are let off.
+    Drift that changes no prediction is only noted. So is drift that the model relies on, where the labels or
+    `--metric` show no gain from new statistics. Frozen layers are let off.
     """
     for weights in facts.weights:
-        run = weights.run
-        if run is None:
+        if (run := weights.run) is None:
             continue
         if run.mismatch and not options.applies("input-mismatch"):
-            yield f"{run.mismatch[0].name} does not fit the data's scaling. input-mismatch would say how."
+            text = f"{run.mismatch[0].name} does not fit the data's scaling. input-mismatch would say how."
+            yield Note("scaling-ignored", text)
+        drifted = [
+            each for each, found in run.drifts.items() if found.is_excessive and not each.is_left_alone
+        ]
         if run.stale:
-            yield _stale(facts, options, weights, run)
+            yield _stale(facts, weights, run)
+        elif drifted and not (run.mismatch or run.dependence):
+            drift = f"The statistics of {listing(names(drifted))} do not fit the data"
+            if run.effect.matters:
+                yield Note("drift-relied-on", f"{drift}, but new ones are not shown to help.")
+            else:
+                yield Note("harmless-drift", f"{drift}, but that hardly changes the model's answers.")
+        if run.unknowns:
+            fit = "do not fit" if run.stale or drifted else "fit"
+            assumed = " ".join(map(str, run.unknowns))
+            yield Note(
+                "assumed", f"The statistics{within(weights, 'of')} {fit} with {assumed}, which was assumed."
+            )
 
 
-def _stale(facts: Facts, options: AuditOptions, weights: WeightFacts, run: DataRun) -> Violation:
-    stale = run.stale
-    worst = sorted(stale, key=lambda layer: -run.drifts[layer].score)
-    details = first_few(worst, lambda layer: _drift_text(layer, run))
-    cause = " An average of weights needs statistics of its own." if weights.is_copy else ""
-    gap, first = _gap_text(run), ""
-    if run.mismatch:  # The gap is then mostly the scaling's, which must not get into the new statistics.
-        gap = " That is so even when the data is scaled to fit."
-        first = "Scale the data as it should be. Then"
-        rescaled = None  # Only pixels can be scaled by a flag.
-        if run.normalization and options.data:
-            rescaled = replace(options.data, normalize=str(run.mismatch[1].wanted))
-        options = replace(options, data=rescaled)
+@rule("warning")
+def batch_dependent(facts: Facts, _: AuditOptions) -> Results:
+    """With `--data`: a model that needs each batch's own statistics.
+
+    It is good in train mode and bad in eval, and no running statistics can serve it, so recalibrating is no
+    cure. Either it was trained on batches of one, as pix2pix is, or it uses one layer on unlike inputs, such
+    as at two depths. Once a model of the first kind has been recalibrated, it shows only if the outputs are
+    class scores or the data has labels.
+    """
+    for weights in facts.weights:
+        if weights.run and (found := weights.run.dependence):
+            yield Violation(found.where, found.message, Remedy(found.remedy))
+
+
+def _stale(facts: Facts, weights: WeightFacts, run: DataRun) -> Violation:
+    worst = sorted(run.stale, key=lambda layer: (run.drifts[layer].score, sum(run.drifts[layer].drift)))[::-1]
+    fault = (
+        f"In {len(worst):,} of {count(len(run.drifts), 'layer')}{within(weights, 'of')} the statistics do not"
+    )
+    if not run.mismatch and not run.drifts[worst[0]].is_excessive:
+        fault = f"Small drifts{within(weights)} add up, and the statistics do not quite"
+    sentences = [f"{fault} fit the data: {first_few(worst, lambda layer: _drift_text(layer, run))}."]
+    if dropped := [layer for layer in run.stale if layer in run.behind_dropout]:
+        sentences.append(f"The dropout before {listing(names(dropped))} adds a variance that eval lacks.")
+    elif weights.is_copy:
+        sentences.append("An average of weights needs statistics of its own.")
+    elif next(iter(run.drifts)) is worst[0]:
+        sentences.append("That is the first layer, so check how the inputs are scaled.")
+    first = ""
+    if run.mismatch:  # The wrong scaling must not get into the new statistics.
+        sentences.append("That is so even when the data is scaled to fit.")
+        first, wanted = "Scale the data as it should be. Then", run.mismatch[1].normalization
+        source = replace(facts.source, normalize=wanted, data=facts.source.data if wanted else None)
+        facts, weights = (
+            replace(facts, source=source),
+            replace(weights, run=replace(run, effect=run.stale_effect)),
+        )
+    sentences.append(f"With new statistics, {run.stale_effect}.")
     return Violation(
-        names(stale),
-        f"In {len(stale):,} of {count(len(run.drifts), 'layer')}{within(weights, 'of')} the statistics do "
-        f"not fit the data: {details}.{gap}{cause}",
-        recalibration(facts, options, weights, stale, first=first),
+        names(run.stale), " ".join(sentences), recalibration(facts, weights, run.stale, first=first)
     )
 
 
@@ -108,12 +127,3 @@ def _drift_text(layer: LayerFacts, run: DataRun) -> str:
         factor = found.variance_factor
         parts.append(f"variances off by a factor of {factor:,.{0 if factor >= 10 else 1}f}")
     return f"{name} has {' and '.join(parts)}"
-
-
-def _gap_text(run: DataRun) -> str:
-    if run.gap is None or not run.gap.largest:  # Frozen layers compute the same in both modes.
-        return ""
-    return (
-        f" The outputs in train mode and in eval differ by up to {run.gap.largest:.3g}, and typically by "
-        f"{run.gap.relative:,.0%} of their spread."
-    )

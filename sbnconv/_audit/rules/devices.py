@@ -135,7 +135,7 @@ def saved_on_accelerator(facts: Facts, _: AuditOptions) -> Results:
         remedy = Remedy("Pass map_location='cpu' to torch.jit.load.")
     elif loader == "torch.jit.load":
         remedy = Remedy("Load it onto the CPU:", f"torch.jit.load({str(facts.path)!r}, map_location='cpu')")
-    elif command := rewrite_command(facts, ".cpu", "--device cpu"):
+    elif command := rewrite_command(facts, ".cpu", "--device", "cpu"):
         other_way = ", or pass map_location='cpu' to torch.load" if takes_map_location else ""
         remedy = Remedy(f"Save a copy that loads anywhere{other_way}:", command)
     elif takes_map_location:
@@ -184,7 +184,7 @@ def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
 def _move(facts: Facts, device: str, when: str) -> Remedy:
     call = f"model.to({device!r})"
     with suppress(SbnconvError):  # A file may name a device that convert does not know.
-        if command := rewrite_command(facts, ".moved", f"--device {parse_device(device)}"):
+        if command := rewrite_command(facts, ".moved", "--device", parse_device(device)):
             return Remedy(f"Call {call} {when}. To repair this file:", command)
     return Remedy(f"Move the model {when}:", call)
 

@@ -6,8 +6,8 @@ from sbnconv._audit.rules.registry import Results, Violation, rule
 from sbnconv._audit.rules.remedies import Remedy, rewrite_command
 from sbnconv._audit.rules.wording import names
 from sbnconv._checkpoint import COMPILED_CHILD, REBUILDER_NAMES, dtypes
-from sbnconv._errors import SbnconvError
 from sbnconv._layers import prefix_remover
+from sbnconv._model import UnloadableWeights
 from sbnconv._report import Note
 from sbnconv._text import count
 
@@ -40,7 +40,7 @@ _UNSAFE_LOADERS: dict[str | None, str] = {
 
 
 @rule("error")
-def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
+def model_mismatch(facts: Facts, _: AuditOptions) -> Results:
     """With `--model`: missing, unexpected and misshapen keys.
 
     The model is built and the weights are really loaded into it, so its own migrations of old keys apply.
@@ -48,33 +48,24 @@ def model_mismatch(facts: Facts, options: AuditOptions) -> Results:
     a prefix would make the keys fit, the remedy names it. Wrapper prefixes are set aside: `wrapper-prefix`
     reports those.
     """
-    spec = options.load.model
-    if spec is None or facts.path is None:
+    spec, model = facts.source.model, facts.model
+    if spec is None:
         return
-    if facts.contents is None:
-        raise SbnconvError("an ONNX file holds its own graph. Leave --model out.")
-    weights = facts.contents.weights
-
-    from sbnconv._model import UnloadableWeights, load_model
-
-    try:
-        fit = load_model(options.load.source(facts.path), facts.contents, strict=False)
-    except UnloadableWeights as error:
-        is_explained = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
-        if not is_explained:
-            raise
-        message = f"The weights cannot be loaded into {spec}: {error}"
-        yield Violation([weights.name], message, Remedy("Repair the file first."))
+    is_damaged = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
+    if model is None and isinstance(facts.run_failure, UnloadableWeights) and is_damaged:
+        reason = str(facts.run_failure).removeprefix(f"{facts.path}: ")
+        message = f"The weights cannot be loaded into {spec}: {reason}"
+        yield Violation([facts.weights[0].name], message, Remedy("Repair the file first."))
+    if model is None:
         return
-    yield from fit.notes
-    if mismatch := fit.mismatch:
-        message = (
-            f"The weights do not fit {fit.architecture or spec}, so a strict load fails: {mismatch.summary}."
-        )
+    yield from model.notes
+    key = model.contents and model.contents.key
+    weights, name = f"The weights in {key}" if key else "The weights", model.architecture or spec
+    if mismatch := model.mismatch:
+        message = f"{weights} do not fit {name}, so a strict load fails: {mismatch.summary}."
         yield Violation(list(mismatch.keys), message, Remedy(mismatch.remedy))
     else:
-        facts.architecture = fit.architecture
-        yield Note("weights-fit", f"The weights fit {fit.architecture or spec}.")
+        yield Note("weights-fit", f"{weights} fit {name}.")
 
 
 @rule("info")

@@ -1,19 +1,21 @@
 """What to do about a finding, and the commands that several rules suggest."""
 
 import glob
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from sbnconv._audit.facts import Facts, LayerFacts, WeightFacts
-from sbnconv._audit.options import AuditOptions
-from sbnconv._load_options import LoadOptions
-from sbnconv._model.recognition import Recognition
+from sbnconv._audit.scan import vector
+from sbnconv._caller import option
+from sbnconv._layers import Layer
+from sbnconv._model.recognition import Recognition, copy_keys
 from sbnconv._output import default_output
-from sbnconv._text import printable, shell_word
+from sbnconv._source import Source
+from sbnconv._text import printable, shell_line
 
 RECALIBRATE = "sbnconv.recalibrate(model, loader)"
+
+# Untouched statistics are replaced without labels only if the classes become this much clearer.
+_CLEAR_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,39 +31,85 @@ class Remedy:
         return f"{advice}\n{self.paste}" if self.paste else advice
 
 
-def recalibration(
-    facts: Facts, options: AuditOptions, weights: WeightFacts, layers: list[LayerFacts], *, first: str = ""
-) -> Remedy:
-    """For bad statistics in `layers`: the command for a file, or else the call for a live model.
+def recalibration(facts: Facts, weights: WeightFacts, layers: list[LayerFacts], *, first: str = "") -> Remedy:
+    """Advise new statistics for `layers`, or say what speaks against that, or must be settled before.
 
     Args:
         first: What to do before, or instead. The advice goes on from it.
     """
+
+    def advice(text: str) -> str:
+        return f"{first} {text}" if first else text[0].upper() + text[1:]
+
     if facts.has_numpy_weights:
         return Remedy("Estimate the statistics again from training data, in the framework that wrote them.")
+    source, blanks = _source_for(facts, weights, layers)
+    if (run := weights.run) is not None:
+        if run.unknowns:
+            asked = " ".join(f"{each}: {each.reason}" for each in run.unknowns)
+            command = _command(source.answered(run.unknowns), "audit")
+            return Remedy(advice(f"check what was only assumed, as it may be the cause. {asked}"), command)
+        if run.effect.verdict == "worse" or run.dependence:
+            return Remedy(advice(f"keep these statistics. New ones are no cure: {run.effect}."))
+        if not run.effect.is_judged and run.effect.hint == "worse":
+            doubt = "the classes are less distinct with new ones, so the data may be unlike the training data"
+            return Remedy(advice(f"keep these statistics for now: {doubt}. {run.effect.how_to_judge}"))
+    if any(layer.is_initial for layer in layers) and not _needs_new_statistics(facts, weights, layers):
+        doubt = (
+            "find out first whether the model was trained in eval mode, as new statistics would then ruin it."
+        )
+        if run is not None:
+            return Remedy(advice(f"{doubt} {run.effect.how_to_judge}"))
+        how = option("DATA is inputs with labels", "The loader gives labels")
+        command = _command(source, "audit") or "sbnconv.audit(model, data=loader)"
+        return Remedy(advice(f"{doubt} {'; '.join([how, *blanks[1:]])}:"), command)
     patterns = _patterns(weights, layers)
     if patterns and not first:
         first = "Frozen layers are best loaded again from the pretrained weights. Failing that,"
-    verb = f"{first} estimate" if first else "Estimate"
-    advice = f"{verb} the statistics again"
-    if facts.path is None or not facts.rewritable or weights.kind not in ("model", "state_dict"):
+    if not facts.rewritable or weights.kind not in ("model", "state_dict"):
         where = " in the model that it was made from," if facts.path else ""
         include = f", include={patterns!r}" if patterns else ""
-        return Remedy(f"{advice}{where} from training data:", f"sbnconv.recalibrate(model, loader{include})")
-    flags, blanks = _loading_flags(facts, options, weights)
-    if options.data is not None and isinstance(options.data.source, str | os.PathLike):
-        flags += _data_flags(options)
-    else:
-        flags += ["--data", "DATA"]
-        blanks.insert(0, "DATA is training inputs, such as a folder of images or a .npy file")
-    for pattern in patterns:
-        flags += _flag("--include", pattern)
-    command = _command("recalibrate", facts.path, ".recalibrated", flags)
-    return Remedy(f"{advice}. {'; '.join(blanks)}:" if blanks else f"{advice}:", command)
+        code = f"sbnconv.recalibrate(model, loader{include})"
+        return Remedy(advice(f"estimate the statistics again{where} from training data:"), code)
+    flags = [word for pattern in patterns for word in ("--include", pattern)]
+    text = f"estimate the statistics again{'. ' if blanks else ''}{'; '.join(blanks)}:"
+    return Remedy(advice(text), _command(source, "recalibrate", *flags, tag=".recalibrated"))
+
+
+def _needs_new_statistics(facts: Facts, weights: WeightFacts, layers: list[LayerFacts]) -> bool:
+    """Look for evidence that untouched statistics are a fault, rather than what the weights rely on."""
+    if weights.run is not None:
+        effect = weights.run.effect
+        is_clearer = effect.separation and effect.separation.after - effect.separation.before > _CLEAR_GAIN
+        if effect.verdict == "better" or (is_clearer and effect.hint == "better"):
+            return True
+    if facts.contents is None:
+        return False
+    # Another copy of the model whose statistics have moved shows that they did in training.
+    copies: dict[str, list[Layer]] = {}
+    keys = [key for each in facts.contents.all_sets for key in copy_keys(each)]
+    for layer in facts.contents.part(None).layers:
+        copies.setdefault(_key_of(layer.name, keys) or layer.places[0].root, []).append(layer)
+    own = next((each for each in copies.values() if layers[0].name in {layer.name for layer in each}), [])
+    untouched = {layer.name for layer in layers if layer.is_initial}
+    return any(
+        [layer.channels for layer in other] == [layer.channels for layer in own]
+        and any(layer.name in untouched and _has_moved(twin) for layer, twin in zip(own, other, strict=True))
+        for other in copies.values()
+    )
+
+
+def _has_moved(layer: Layer) -> bool:
+    variance = vector(layer.tensors["running_var"]) if layer.has_statistics else None
+    return variance is not None and bool((variance != 1).any())
+
+
+def _key_of(name: str, keys: list[str]) -> str | None:
+    return next((key for key in keys if name.startswith(f"{key}.")), None)
 
 
 def _patterns(weights: WeightFacts, layers: list[LayerFacts]) -> list[str]:
-    """What must be included for `layers` to be recalibrated. Nothing, unless one of them is frozen."""
+    """Give what must be included for `layers` to be recalibrated: nothing, unless one of them is frozen."""
     if not any(layer.is_left_alone for layer in layers):
         return []
     if set(layers) >= {layer for layer in weights.layers if layer.is_left_alone}:
@@ -69,64 +117,48 @@ def _patterns(weights: WeightFacts, layers: list[LayerFacts]) -> list[str]:
     return list(dict.fromkeys(glob.escape(layer.name) for layer in layers))
 
 
-def _loading_flags(facts: Facts, options: AuditOptions, weights: WeightFacts) -> tuple[list[str], list[str]]:
-    """The flags that make a model of `weights`, and what to say of any that the user must fill in."""
-    load, flags, blanks = options.load, [], []
-    if weights.name and (load.key or len(facts.weights) > 1):
-        flags += _flag("--key", weights.name)
-    if load.model:
-        flags += _flag("--model", load.model)
-    elif weights.kind == "state_dict" and not (facts.path and LoadOptions().builds_model(facts.path)):
-        choices = weights.recognition.choices if isinstance(weights.recognition, Recognition) else []
-        if len(choices) == 1:
-            flags.append(choices[0].flags)
-        elif not (choices or weights.run):  # Among look-alikes, recalibrate lets the data decide.
-            flags += ["--model", "MODEL"]
-            blanks.append("MODEL builds the model, as in my_models.py:build")
-    for name, value in load.model_args.items():
-        flags += _flag("--model-arg", f"{name}={value!r}")
-    # Never added unasked: a line to paste must not run code that the audit kept from running.
-    if load.trust:
-        flags.append("--trust")
-    return flags, blanks
+def _source_for(facts: Facts, weights: WeightFacts, layers: list[LayerFacts]) -> tuple[Source, list[str]]:
+    """Complete the user's call so that it runs these layers' model, and explain any words to be replaced."""
+    source = facts.source
+    blanks: list[str] = []
+    if facts.contents is None:
+        return source, blanks
+    if source.data_path is None and source.data_callable is None:
+        source = replace(source, data="DATA")
+        blanks.append("DATA is training inputs, such as a folder of images or a .npz file")
+    keys = [key for each in facts.contents.sets if each.name == weights.name for key in copy_keys(each)]
+    several = weights.name if len(facts.weights) > 1 else None
+    source = replace(source, key=_key_of(layers[0].name, keys) or several or source.key)
+    if source.model is None and weights.kind == "state_dict" and not weights.run:
+        if isinstance(weights.recognition, Recognition):
+            source = source.answered(weights.recognition.unknowns)
+            blanks += ["--model is only what the keys suggest"] if source.model else []
+        elif not (facts.contents.path / "config.json").is_file():
+            source = replace(source, model="MODEL")
+            blanks.append("MODEL builds the model, as in my_models.py:Net")
+    return source, blanks
 
 
-def _data_flags(options: AuditOptions) -> list[str]:
-    assert options.data is not None
-    flags = _flag("--data", str(options.data.source))
-    if options.data.normalize:
-        flags += _flag("--normalize", options.data.normalize)
-    for spec in options.inputs:
-        flags += _flag("--input", str(spec))
-    return flags
-
-
-def _flag(name: str, value: str) -> list[str]:
-    return [name, shell_word(printable(value))]
-
-
-def _command(name: str, path: Path, tag: str, flags: Sequence[str]) -> str:
+def _command(source: Source, name: str, *flags: str, tag: str | None = None) -> str | None:
+    if source.path is None:
+        return None
     # What a folder's output is called depends on what it holds, so that is left to the command.
-    output = [] if path.is_dir() else ["-o", _path_word(default_output(path, tag))]
-    return " ".join(["sbnconv", name, _path_word(path), *flags, *output])
-
-
-def _path_word(path: Path) -> str:
-    return shell_word(f"./{path}" if str(path).startswith("-") else str(path))
+    if tag is not None and not source.path.is_dir():
+        output = str(default_output(source.path, tag))
+        flags += ("-o", f"./{output}" if output.startswith("-") else output)
+    return shell_line(source.command(name, *flags))
 
 
 def export_command(facts: Facts, tag: str) -> str | None:
     """For an ONNX file, which `export` mends and folds."""
-    return None if facts.path is None else _command("export", facts.path, tag, ["--onnx"])
+    return _command(Source(facts.path), "export", "--onnx", tag=tag)
 
 
 def convert_command(facts: Facts, tag: str, *flags: str) -> str | None:
     """None where `convert` cannot rewrite the input."""
-    if facts.path is None or not facts.rewritable:
-        return None
-    return _command("convert", facts.path, tag, flags)
+    return _command(Source(facts.path), "convert", *flags, tag=tag) if facts.rewritable else None
 
 
 def rewrite_command(facts: Facts, tag: str, *flags: str) -> str | None:
     """A `convert` that leaves the layers as they are."""
-    return convert_command(facts, tag, "--to same", *flags)
+    return convert_command(facts, tag, "--to", "same", *flags)

@@ -16,7 +16,7 @@ from sbnconv._audit.rules.wording import (
     verb,
     within,
 )
-from sbnconv._audit.scan import Spread, channel_list, vector
+from sbnconv._audit.scan import channel_list, vector
 from sbnconv._text import count, join_path, listing
 
 # The least number that float16 rounds to infinity. Its largest is 65,504.
@@ -25,12 +25,10 @@ _MIN_MOMENTUM, _USUAL_MOMENTUM, _MAX_MOMENTUM = 1e-5, 0.1, 0.5
 # Those that are tried on a state_dict.
 _SLOW_MOMENTA = (0.03, 0.01, 0.005, 0.003, 0.001, 0.0003)
 _MAX_INITIAL_SHARE = 0.2
-_ALL_ZEROS = Spread(low=0, median=0, high=0, all_finite=True)
-_ALL_ONES = Spread(low=1, median=1, high=1, all_finite=True)
 
 
 @rule("error")
-def negative_variance(facts: Facts, options: AuditOptions) -> Results:
+def negative_variance(facts: Facts, _: AuditOptions) -> Results:
     """A running variance below zero.
 
     Eval takes the square root of `variance + eps`, so the channel becomes NaN, or is scaled far too much.
@@ -44,7 +42,7 @@ def negative_variance(facts: Facts, options: AuditOptions) -> Results:
             yield Violation(
                 names(layer.entries["running_var"] for layer in layers),
                 message,
-                recalibration(facts, options, weights, layers),
+                recalibration(facts, weights, layers),
             )
 
 
@@ -148,29 +146,34 @@ def half_overflow(facts: Facts, _: AuditOptions) -> Results:
 
 
 @rule("warning")
-def default_statistics(facts: Facts, options: AuditOptions) -> Results:
+def default_statistics(facts: Facts, _: AuditOptions) -> Results:
     """Statistics that were never updated: mean 0 and variance 1 throughout.
 
-    In eval such a layer does not normalise, though it does in training. The usual causes are an EMA or SWA
-    copy that averages parameters but not buffers, a load with `strict=False`, and a model that is untrained.
-    A layer that forward never calls looks the same, and does no harm.
+    In eval such a layer does not normalise. That is a fault in an EMA or SWA copy that averages parameters
+    but not buffers, or after a load with `strict=False`. But a model that was trained in eval mode relies on
+    it. So recalibrating is advised only if labels, a metric or another copy in the file tell the two apart.
 
-    Frozen layers are let off, since their statistics may have been absorbed into the weight and bias.
+    Frozen layers are let off. With `--data` so are those that never run, and those that serve the model.
     """
     for weights in facts.weights:
-        if layers := [layer for layer in weights.layers if _is_initial(layer) and not layer.is_frozen]:
+        layers = [layer for layer in weights.layers if layer.is_initial and not layer.is_frozen]
+        if (run := weights.run) is not None:
+            is_harmless = not run.effect.matters or (run.effect.is_judged and not run.effect.shows_gain)
+            layers = (
+                [] if is_harmless and not run.unknowns else [each for each in layers if each not in run.idle]
+            )
+        if layers:
             cause = " An average must cover the buffers too." if weights.is_copy else ""
             yield Violation(
                 names(layers),
                 f"{len(layers):,} of {count(len(weights.layers), 'layer')}{within(weights)} still "
-                f"{verb(layers, 'has', 'have')} mean 0 and variance 1, so eval will not match "
-                f"training.{cause}",
-                recalibration(facts, options, weights, layers),
+                f"{verb(layers, 'has', 'have')} mean 0 and variance 1.{cause}",
+                recalibration(facts, weights, layers),
             )
 
 
 @rule("warning")
-def odd_momentum(facts: Facts, options: AuditOptions) -> Results:
+def odd_momentum(facts: Facts, _: AuditOptions) -> Results:
     """A momentum that barely moves the statistics, or that forgets them at every step.
 
     torch's momentum is the weight of the newest batch, and is usually 0.1 or less. TensorFlow, Keras and
@@ -192,9 +195,7 @@ def odd_momentum(facts: Facts, options: AuditOptions) -> Results:
                 names(stuck),
                 f"{some_layers(stuck, weights, 'has', 'have')} momentum {momenta[stuck[0]]:g}, so the "
                 "running statistics never follow training, and eval will not match it.",
-                recalibration(
-                    facts, options, weights, stuck, first="Unless that was meant, use momentum=0.1, and"
-                ),
+                recalibration(facts, weights, stuck, first="Unless that was meant, use momentum=0.1, and"),
             )
         if found := _slow_momentum(weights):
             slow, momentum, updates = found
@@ -203,7 +204,7 @@ def odd_momentum(facts: Facts, options: AuditOptions) -> Results:
                 f"{some_layers(slow, weights, 'has', 'have')} had {count(updates, 'update')} at momentum "
                 f"{momentum:g}, which leaves {(1 - momentum) ** updates:.2g} of the initial mean 0 and "
                 "variance 1 in the running statistics. Eval will not match training.",
-                recalibration(facts, options, weights, slow),
+                recalibration(facts, weights, slow),
             )
         if hasty := [layer for layer, momentum in momenta.items() if momentum > _MAX_MOMENTUM]:
             momentum = momenta[hasty[0]]
@@ -213,9 +214,7 @@ def odd_momentum(facts: Facts, options: AuditOptions) -> Results:
                 f"{some_layers(hasty, weights, 'has', 'have')} momentum {momentum:g}. In torch that is the "
                 "weight of the newest batch, not of the old value as in TensorFlow and Paddle, so the "
                 "running statistics are little more than the last batch's.",
-                recalibration(
-                    facts, options, weights, hasty, first=f"Build the layers with momentum={meant}. Then"
-                ),
+                recalibration(facts, weights, hasty, first=f"Build the layers with momentum={meant}. Then"),
             )
 
 
@@ -232,7 +231,7 @@ def _slow_momentum(weights: WeightFacts) -> tuple[list[LayerFacts], float, int] 
     groups: dict[tuple[float | None, int], list[LayerFacts]] = {}
     for layer in weights.layers:
         counter = vector(layer.entries[COUNTER].tensor) if COUNTER in layer.entries else None
-        has_moved = "running_var" in layer.spreads and not (_is_initial(layer) or layer.is_left_alone)
+        has_moved = "running_var" in layer.spreads and not (layer.is_initial or layer.is_left_alone)
         if has_moved and counter is not None and counter.size == 1 and 1 <= counter[0] < math.inf:
             groups.setdefault((layer.momentum, int(counter[0])), []).append(layer)
     for (recorded, updates), layers in groups.items():
@@ -353,10 +352,6 @@ def _eps(layer: LayerFacts) -> float:
 def _count_tiny(layer: LayerFacts) -> int:
     values = _variances(layer)
     return int(np.count_nonzero((values >= 0) & (values < _eps(layer))))
-
-
-def _is_initial(layer: LayerFacts) -> bool:
-    return layer.spreads.get("running_mean") == _ALL_ZEROS and layer.spreads.get("running_var") == _ALL_ONES
 
 
 def _lengths(layer: LayerFacts) -> dict[str, int]:

@@ -40,7 +40,7 @@ def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
 
 
 @rule("error")
-def nonfinite_values(facts: Facts, options: AuditOptions) -> Results:
+def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
     """NaN or Inf in parameters, statistics or optimizer state.
 
     One bad value spreads to every output. Training uses each batch's own statistics, so a bad running mean
@@ -67,7 +67,7 @@ def nonfinite_values(facts: Facts, options: AuditOptions) -> Results:
             if any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults):
                 remedy = _in_float32(weights, [statistics[entry.tensor] for entry in faults])
             else:
-                remedy = recalibration(facts, options, weights, [statistics[e.tensor] for e in faults])
+                remedy = recalibration(facts, weights, [statistics[e.tensor] for e in faults])
             yield _nonfinite(facts, faults, "Training can hide it, but eval gives wrong outputs.", remedy)
         elif faults:
             advice = "Go back to a checkpoint from before training diverged."

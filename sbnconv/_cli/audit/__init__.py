@@ -53,12 +53,11 @@ def command(
     ] = None,
     compare: Annotated[
         bool,
-        typer.Option(
-            "--compare", help="Compare the statistics in several ranks' files.", rich_help_panel=_RULES
-        ),
+        typer.Option("--compare", help="Compare several ranks' files.", rich_help_panel=_RULES),
     ] = False,
     data: options.Data = None,
     normalize: options.Normalize = None,
+    metric: options.Metric = None,
     model: options.Model = None,
     model_args: options.ModelArgs = None,
     key: options.Key = None,
@@ -70,12 +69,13 @@ def command(
     """Find what is wrong with a checkpoint: devices, statistics, damage.
 
     It needs no GPU, and without --data it runs nothing. With --data it also finds running statistics that do
-    not fit real inputs. `sbnconv rules` lists what it looks for.
+    not fit real inputs, and says what new ones would change. `sbnconv rules` lists what it looks for.
     """
     from sbnconv._cli.audit.session import AuditFlags, run_audits
 
     flags = AuditFlags(
         paths=paths,
+        source=options.SourceFlags(paths[0], model, model_args, key, trust, inputs, data, normalize, metric),
         layers=layers,
         html=html,
         strict=strict,
@@ -83,13 +83,6 @@ def command(
         ignore=ignore or [],
         expect_device=expect_device,
         compare=compare,
-        model=model,
-        model_args=model_args or [],
-        key=key,
-        trust=trust,
-        data=data,
-        normalize=normalize,
-        inputs=inputs or [],
         as_json=as_json,
     )
     raise typer.Exit(run_audits(flags))

@@ -66,13 +66,14 @@ def model_texts(facts: Facts) -> list[str]:
     ]
 
 
-def data_text(facts: Facts) -> str | None:
-    """`64 samples, compared with 53 layers`. None if the model was not run."""
-    runs = [weights.run for weights in facts.weights if weights.run]
-    if not runs:
-        return None
-    layers = sum(len(run.drifts) for run in runs)
-    return f"{count(runs[0].samples, 'sample')}, compared with {count(layers, 'layer')}"
+def data_texts(facts: Facts) -> list[str]:
+    """Say what recalibrating would do to each set of weights that was run."""
+    runs = {weights.name: weights.run for weights in facts.weights if weights.run}
+    return [
+        f"{f'{name}: ' if len(runs) > 1 else ''}{count(run.samples, 'sample')}. "
+        f"With new statistics, {run.effect}."
+        for name, run in runs.items()
+    ]
 
 
 def size_texts(facts: Facts) -> list[str]:

@@ -1,18 +1,17 @@
 """Audits each path of one call. One bad file does not stop the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sbnconv._audit import (
     AuditOptions,
     AuditResult,
     Facts,
+    check_source,
     checkpoints_in,
     choose_rules,
-    data_options,
     gather_facts,
     run_rules,
 )
@@ -20,14 +19,11 @@ from sbnconv._caller import from_command_line
 from sbnconv._checkpoint import parse_device
 from sbnconv._cli import running
 from sbnconv._cli.audit.overview import Summary, summary
-from sbnconv._cli.options import SourceFlags, load_options
+from sbnconv._cli.options import SourceFlags
 from sbnconv._errors import SbnconvError
 from sbnconv._output import Destination
 from sbnconv._report import FileReport, Report
 from sbnconv._source import Source
-
-if TYPE_CHECKING:
-    from sbnconv._source import InputSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +31,8 @@ class AuditFlags:
     """The command line as it was typed, before anything is checked."""
 
     paths: list[Path]
+    # For the first of them.
+    source: SourceFlags
     layers: bool
     html: Path | None
     strict: bool
@@ -42,13 +40,6 @@ class AuditFlags:
     ignore: list[str]
     expect_device: str | None
     compare: bool
-    model: str | None
-    model_args: list[str]
-    key: str | None
-    trust: bool
-    data: str | None
-    normalize: str | None
-    inputs: list[str]
     as_json: bool
 
 
@@ -90,14 +81,10 @@ def run_audits(flags: AuditFlags) -> int:
 
 def _audit_options(flags: AuditFlags) -> AuditOptions:
     """Refuses a wrong call before any file is read."""
-    passed = {"data": flags.data, "model": flags.model, "compare": flags.compare}
-    rules = choose_rules(flags.select, flags.ignore, given=[name for name, value in passed.items() if value])
-    if flags.inputs and flags.data is None:
-        raise SbnconvError("--input gives the shape of the data, and there is none. Pass --data too.")
+    check_source(source := flags.source.parse())
+    rules = choose_rules(flags.select, flags.ignore, source, compares=flags.compare)
     if flags.compare and len(flags.paths) < 2:
         raise SbnconvError("--compare needs at least two files. Pass the one that each rank saved.")
-    if flags.model_args and not (flags.model or flags.data):
-        raise SbnconvError("--model-arg has no model to go to. Pass --model too.")
     device = None if flags.expect_device is None else parse_device(flags.expect_device, default_index=None)
     if flags.html:
         # There is no --force, and `--html a.pt b.pt` is an easy slip.
@@ -105,21 +92,7 @@ def _audit_options(flags: AuditFlags) -> AuditOptions:
         _page_destination(flags.html, flags)
         if flags.html.exists() and not is_page:
             raise SbnconvError(f"--html would overwrite {flags.html}. Name a page, such as report.html.")
-    load = load_options(flags.model, flags.model_args, flags.key, trust=flags.trust)
-    return AuditOptions(
-        rules=rules,
-        strict=flags.strict,
-        expected_device=device,
-        load=load,
-        data=data_options(flags.data, flags.normalize),
-        inputs=_parsed(flags.inputs) if flags.inputs else (),
-    )
-
-
-def _parsed(inputs: list[str]) -> "Sequence[InputSpec]":
-    from sbnconv._source import parse_inputs
-
-    return parse_inputs(inputs)
+    return AuditOptions(rules=rules, strict=flags.strict, expected_device=device)
 
 
 def _audit_each(flags: AuditFlags, options: AuditOptions) -> Iterator[Outcome]:
@@ -136,20 +109,17 @@ def _audit_one(path: Path, flags: AuditFlags, options: AuditOptions, reference: 
 
     def job(source: Source) -> Report:
         nonlocal result
-        facts = gather_facts(path, options)
+        facts = gather_facts(source, options)
         facts.reference = reference
         result = run_rules(facts, options)
         return result.report
 
-    source = SourceFlags(
-        path, flags.model, flags.model_args, flags.key, flags.trust, flags.inputs, flags.data, flags.normalize
-    )
-    report, status = running.attempt("audit", source, job, as_json=flags.as_json)
+    report, status = running.attempt("audit", replace(flags.source, path=path), job, as_json=flags.as_json)
     return Outcome(report, status, result)
 
 
 def _page_destination(page: Path, flags: AuditFlags) -> Destination:
-    sources = (Source(path, flags.model, data=flags.data) for path in flags.paths)
+    sources = (replace(flags.source, path=path).parse() for path in flags.paths)
     return Destination(page, *sources, force=True)
 
 

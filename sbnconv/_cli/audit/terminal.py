@@ -85,8 +85,8 @@ def _show_overview(terminal: Terminal, facts: Facts) -> None:
         show("Tensors", listing(sizes, _MAX_LISTED))
     kinds = listing(overview.class_texts(facts), _MAX_LISTED)
     show("Layers", overview.layers_text(facts) + (f": {kinds}" if kinds else ""))
-    if data := overview.data_text(facts):
-        show("Data", data)
+    for number, text in enumerate(overview.data_texts(facts)):
+        show("" if number else "Data", text)
 
 
 def _show_finding(terminal: Terminal, finding: Finding, remedy: Remedy) -> None:
