@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from sbnconv._cli.verbose import logged_to_stderr
 from sbnconv._source import Source
-
-if TYPE_CHECKING:
-    from sbnconv._load_options import LoadOptions
 
 _LOADING = "Finding the model"
 _DATA = "Real inputs"
@@ -130,14 +127,6 @@ class SourceFlags:
     def parse(self) -> Source:
         flags = dict(vars(self))
         return Source.of(flags.pop("path"), **flags)
-
-
-def load_options(
-    model: str | None, model_args: list[str] | None, key: str | None, trust: bool
-) -> "LoadOptions":
-    from sbnconv._load_options import LoadOptions, parse_model_args
-
-    return LoadOptions(model, parse_model_args(model_args or ()), key, trust)
 
 
 def examples(*lines: str) -> str:

@@ -1,3 +1,0 @@
-from sbnconv._runtime.drift import LayerFit, Scale, fit_scale
-
-__all__ = ["LayerFit", "Scale", "fit_scale"]
