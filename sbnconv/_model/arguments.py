@@ -83,7 +83,9 @@ class Fitter:
             if model is None:
                 raise Question(self._lacking(solver, solver.required, MISSING_RANK))
             flag = option("--model-arg", "model_args=")
-            model.mismatch.cause = f"{MISSING_RANK} If they are all there, give the model's sizes with {flag}."
+            model.mismatch.cause = (
+                f"{MISSING_RANK} If they are all there, give the model's sizes with {flag}."
+            )
         elif model is None or (model.mismatch and solver.first.overlap >= MIN_OVERLAP):
             model = self._solved(solver, model)
         if not model.mismatch:

@@ -22,13 +22,9 @@ _COPIED_ON_LOAD = "load_state_dict hides this by copying, so look at the script 
 def mixed_devices(facts: Facts, _: AuditOptions) -> Results:
     """One set of weights on both the CPU and an accelerator, or one layer split.
 
-    Forward fails with "Expected all tensors to be on the same device", and DataParallel with "found one of
-    them on device: cpu". The usual cause is a layer that was added or replaced after `.to(device)`. The
-    finding names the minority. Whole layers on several accelerators are only a warning, since a model may
-    be spread over them on purpose.
-
-    Each set of weights is judged on its own. An EMA copy, random state and optimizer state on the CPU are
-    no fault here.
+    Forward fails with "Expected all tensors to be on the same device". The usual cause is a layer added after
+    `.to(device)`. Whole layers on several accelerators may be meant, and are only a warning. An EMA copy may
+    be on the CPU.
     """
     for weights in facts.weights:
         # Nothing says that a bare collection of tensors is ever used together.
@@ -60,11 +56,8 @@ def mixed_devices(facts: Facts, _: AuditOptions) -> Results:
 def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
     """Weights that are not on `--expect-device`, or not on their DataParallel's first device.
 
-    DataParallel refuses to run unless every parameter and buffer is on `device_ids[0]`.
-    Tensors that `mixed-devices` has named are not named again for that. `--expect-device cuda` accepts any
-    CUDA device, and `cuda:1` only that one.
-
-    An EMA copy on the CPU is let off, unless `--key` picks it. safetensors and ONNX files record no device.
+    `--expect-device cuda` accepts any CUDA device, and `cuda:1` only that one. An EMA copy may be on the CPU,
+    unless `--key` picks it. safetensors and ONNX files record no device.
     """
     expected = options.expected_device
     if expected and not facts.records_devices:
@@ -101,9 +94,8 @@ def unexpected_device(facts: Facts, options: AuditOptions) -> Results:
 def meta_tensor(facts: Facts, _: AuditOptions) -> Results:
     """Weights that have a shape but no data.
 
-    The model was built on the meta device, or part of it was offloaded, and these tensors were never
-    filled. `load_state_dict` and `.to()` fail with "Cannot copy out of meta tensor". The values are not in
-    the file, so they must come from elsewhere.
+    The model was built on the meta device or partly offloaded, so these values are not in the file. Loading
+    fails with "Cannot copy out of meta tensor".
     """
     for weights in facts.weights:
         if empty := [entry for entry in weights.entries if _device(entry) == "meta"]:
@@ -123,8 +115,7 @@ def meta_tensor(facts: Facts, _: AuditOptions) -> Results:
 def saved_on_accelerator(facts: Facts, _: AuditOptions) -> Results:
     """A file that needs `map_location` on a machine without that device.
 
-    `torch.load` puts each tensor back on the device that it was saved from. Without that device it fails,
-    and with it every rank of a job fills the same GPU. This is normal, and no fault of the file.
+    `torch.load` puts each tensor back on the device that it was saved from. This is normal.
     """
     entries = [entry for entry in facts.tensors if entry.tensor.device != "cpu" and entry.is_placed]
     if facts.format is None or not entries:
@@ -150,14 +141,9 @@ def saved_on_accelerator(facts: Facts, _: AuditOptions) -> Results:
 def optimizer_placement(facts: Facts, _: AuditOptions) -> Results:
     """Optimizer state that is apart from its parameters, or split between devices.
 
-    `optimizer.step()` fails when they are apart. It happens when the model is moved after the optimizer
-    has made or loaded its state. `optimizer.load_state_dict` puts the state where the parameters are at
-    that moment, so the order of the two calls is the cure.
-
-    Tensors count at any depth, and in `param_groups` too. Scalars such as Adam's `step` belong on the CPU.
-    A state_dict does not say which parameter a state is for, so they are matched by shape. Weights that were
-    copied to the CPU for saving, beside a state_dict that was not, are let off. A run that offloads its
-    optimizer on purpose can ignore this rule.
+    `optimizer.step()` fails. The usual cause is a model that was moved after the optimizer made or loaded its
+    state. Tensors count at any depth, and in `param_groups`. Scalars such as Adam's `step` belong on the CPU.
+    A run that offloads its optimizer can ignore this rule.
     """
     if not facts.optimizers:
         return

@@ -13,12 +13,8 @@ def lost_activation(facts: Facts, _: AuditOptions) -> Results:
     """A layer that no longer applies the activation that it was built with.
 
     timm's `BatchNormAct2d` runs its activation itself. torch's `convert_sync_batchnorm`, Lightning's
-    `sync_batchnorm=True` and several libraries' freezers replace it with a class that only normalises. The
-    model still runs and its weights still load, but its outputs are wrong.
-
-    Converters leave the activation behind as a child that never runs. Freezers drop it, which shows only in
-    timm's own blocks. Where such a block may have been built without one, the finding is a warning. A
-    state_dict cannot show any of this.
+    `sync_batchnorm=True` and several freezers replace it with a class that only normalises, so the outputs
+    are wrong. Where the block may never have had one, it is a warning. A state_dict cannot show this.
     """
     remedy = Remedy(
         "The weights are sound unless it was trained like this. Build the model again and load them. Then "
@@ -54,11 +50,8 @@ def lost_activation(facts: Facts, _: AuditOptions) -> Results:
 def unregistered_tensor(facts: Facts, _: AuditOptions) -> Results:
     """A tensor held in a plain attribute, list or dict.
 
-    `.to()`, `.half()` and `state_dict()` miss it, and so does the optimizer. It stays on the CPU when the
-    model moves, and forward then fails on mixed devices. Only a whole model can show this.
-
-    Second names for registered tensors are let off, as are caches, the strides and anchors that YOLO models
-    move themselves, and the `weight` that pruning, `weight_norm` and `spectral_norm` compute afresh.
+    `.to()`, `state_dict()` and the optimizer miss it. Caches, YOLO's anchors, and weights that pruning or a
+    weight norm computes afresh do not count.
     """
     for weights in facts.weights:
         if entries := weights.unregistered_tensors:
@@ -78,10 +71,7 @@ def unregistered_tensor(facts: Facts, _: AuditOptions) -> Results:
 def unregistered_module(facts: Facts, _: AuditOptions) -> Results:
     """A module with weights, held in a plain list or dict.
 
-    `.to()`, `.eval()`, `parameters()` and `state_dict()` all miss it, so it is neither moved, trained nor
-    saved. Only a whole model can show this.
-
-    Modules without tensors are let off, and so is a list of modules that are registered elsewhere.
+    It is neither moved, trained nor saved. Only a whole model can show this.
     """
     for weights in facts.weights:
         if modules := weights.unregistered_modules:
@@ -101,12 +91,8 @@ def unregistered_module(facts: Facts, _: AuditOptions) -> Results:
 def train_mode(facts: Facts, _: AuditOptions) -> Results:
     """Layers that are in training mode.
 
-    A pickled model comes back in the mode that it was saved in. In training mode BatchNorm uses each
-    batch's own statistics and overwrites the running ones, even under `torch.no_grad()`. `sbnconv export`
-    switches to eval by itself.
-
-    In an ONNX graph it is a warning. The mode stays for good, so each answer depends on the rest of its
-    batch, and the layer cannot be folded.
+    They use each batch's own statistics and overwrite the running ones, even under `torch.no_grad()`.
+    `export` switches to eval by itself. An ONNX graph keeps the mode for good, so there it is a warning.
     """
     for weights in facts.weights:
         layers = [

@@ -22,10 +22,8 @@ _AGREEMENT = 1e-5
 def mixed_sync(facts: Facts, _: AuditOptions) -> Results:
     """A model in which only some layers are synchronised.
 
-    The others normalise by each rank's own share of the batch. It happens when a head is added after the
-    model was converted. Frozen layers do not count, and a class with a forward of its own is only named in
-    a note, since it may synchronise by itself. A state_dict does not record the classes, so it cannot show
-    this.
+    The others normalise by each rank's own share of the batch. The usual cause is a head added after
+    converting. Frozen layers do not count, and a state_dict cannot show this.
     """
     for weights in facts.weights:
         active = [
@@ -55,9 +53,8 @@ def mixed_sync(facts: Facts, _: AuditOptions) -> Results:
 def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
     """Layers whose class needs a third-party package.
 
-    A pickled model loads only where its classes can be imported under the same path, and some are gone:
-    apex no longer has its SyncBatchNorm. `sbnconv convert` replaces them without needing the package,
-    except for inplace_abn's, which compute something else.
+    A pickled model loads only where its classes can be imported. `sbnconv convert` replaces them without the
+    package, except for inplace_abn's, which compute something else.
     """
     users: dict[str, list[str]] = {}
     for weights in (weights for weights in facts.weights if weights.kind == "model"):

@@ -20,9 +20,8 @@ _PRECISIONS = (*_HALVES, "float32", "float64")
 def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
     """Tensor bytes that were damaged after the file was written.
 
-    A zip checkpoint records a CRC-32 for each storage, but `torch.load` never looks at it, so a flipped bit
-    loads in silence. The legacy format, safetensors and ONNX record no checksum, and neither does a file
-    saved with torch's checksums turned off.
+    `torch.load` ignores a zip's checksums, so a flipped bit loads in silence. The legacy format, safetensors
+    and ONNX have none.
     """
     damaged = facts.scan.damaged
     if not damaged:
@@ -43,12 +42,8 @@ def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
 def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
     """NaN or Inf in parameters, statistics or optimizer state.
 
-    One bad value spreads to every output. Training uses each batch's own statistics, so a bad running mean
-    or variance shows only in eval. One bad batch is enough, even if a gradient scaler skipped that step.
-
-    An infinity in a mask, an observer's range or a bound is no fault. A state_dict does not tell buffers
-    from parameters, so there they are told apart by name and by pattern. What is let off is named in a note,
-    and so is any tensor whose values could not be read.
+    One bad batch is enough, even if a gradient scaler skipped that step. A bad running mean or variance shows
+    only in eval. An infinity in a mask, an observer's range or a bound is no fault, and is named in a note.
     """
     found = facts.scan.nonfinite
     excused = [entry for entry in facts.others if entry.tensor in found]
@@ -132,12 +127,9 @@ def _nonfinite(facts: Facts, faults: list[Entry], consequence: str, remedy: Reme
 def mixed_dtypes(facts: Facts, _: AuditOptions) -> Results:
     """A stray precision that fails in forward.
 
-    A convolution, linear, recurrent or attention layer refuses an input of another dtype than its weights,
-    and a normalisation layer refuses tensors that disagree among themselves. The usual cause is a layer
-    added after `.half()`, or weights made from a float64 numpy array.
-
-    A float32 normalisation layer in a half model works and is normal. So are other buffers, integer and
-    8-bit weights, and LoRA adapters. A model that casts in its own forward can ignore this rule.
+    The usual cause is a layer added after `.half()`, or weights made from a float64 array. A float32 norm in
+    a half model is normal, as are other buffers, 8-bit weights and LoRA adapters. A model that casts in its
+    own forward can ignore this rule.
     """
     for weights in facts.weights:
         precisions = {entry.tensor.dtype for entry in weights.entries}.intersection(_PRECISIONS)
