@@ -11,8 +11,7 @@ from sbnconv._errors import CannotRun, SbnconvError, describe
 from sbnconv._export.metadata import describe_file
 from sbnconv._export.options import MAX_DATA_BYTES, MAX_SAMPLES, ExportOptions, check_outputs
 from sbnconv._export.pipeline import Job, UnfoldedGraph, fold_verify_write, saved
-from sbnconv._inputs import BATCH, Inputs, open_inputs
-from sbnconv._inputs.signature import match_flags
+from sbnconv._inputs import BATCH, Inputs, Known, open_inputs
 from sbnconv._log import quiet
 from sbnconv._onnx import OLDEST_RUNNABLE_OPSET
 from sbnconv._output import Destination
@@ -112,7 +111,7 @@ def _change_interface(model: ir.Model, source: Source, options: ExportOptions) -
         check_outputs(options.outputs, [str(value.name) for value in model.graph.outputs], list(values))
         _onnx.select_outputs(model, options.outputs)
     shapes = {}
-    for name, flag in match_flags(source.inputs, OnnxRunner(source.target, model)).items():
+    for name, flag in Known(source, OnnxRunner(source.target, model)).flags.items():
         own = values[name].shape
         if own is not None and len(own) == len(flag.shape) and any(map(own.is_static, flag.dynamic_axes)):
             declared = [dim if isinstance(dim, int) else dim.value for dim in own]
@@ -138,9 +137,7 @@ def _open_inputs(source: Source, original: OnnxRunner, config: InputConfig, opti
     signature = inputs.signature
     if not options.static:
         return inputs
-    given = {
-        label for name in match_flags(source.inputs, original) for label in signature.axes[name].values()
-    }
+    given = {label for name in Known(source, original).flags for label in signature.axes[name].values()}
     is_assumed = not inputs.samples or any(unknown.option == "--input" for unknown in inputs.unknowns)
     if is_assumed and signature.sizes.keys() - given - {BATCH}:
         raise inputs.size_question("--static would fix it")

@@ -4,7 +4,7 @@ Each of these is settled by a trial run, except the scaling of pixels, for which
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -15,10 +15,11 @@ import numpy as np
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs.images import MODES, ImageFormat, Layout, layout_of, open_image
+from sbnconv._inputs.known import Known
 from sbnconv._inputs.samples import Samples
-from sbnconv._inputs.signature import Shape, Specs, agree, declares_inputs, likely_sizes, proposed_spec
+from sbnconv._inputs.signature import Shape, agree
 from sbnconv._runtime import Batch, Outputs, Runner
-from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputConfig, InputSpec, Normalization
+from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputSpec, Normalization
 from sbnconv._text import listing
 
 _LAYOUTS: tuple[Layout, ...] = ("NCHW", "NHWC", "NHW")
@@ -34,32 +35,28 @@ _SAMPLES_FOR_SCALING = 16
 _BENEFIT_OF_THE_DOUBT = 0.5
 
 
-def arrange(
-    samples: Samples, specs: Specs, runner: Runner, config: InputConfig, scaling: ImageFormat
-) -> Samples:
-    """Return the first way to read `samples` on which the model runs.
+def arrange(samples: Samples, known: Known) -> Samples:
+    """Return the first way to read `samples` on which the model runs, or raise `CannotRun`.
 
-    Args:
-        specs: What `--input` or the model itself says of the inputs.
-        scaling: The normalization or the processor, should the first input be pixels.
-
-    Raises:
-        SbnconvError: There is none.
+    Pixels whose scaling is not known get a usual one, for `propose_normalization` to replace.
     """
     name, first = next(iter(samples.store.batches[0].inputs.items()))
-    if first.dtype == object:
-        ways = list(_ways_for_files(samples, first, specs.get(name), runner, config, scaling))
-    else:
-        ways = list(_ways_for_arrays(samples, specs.get(name), runner, scaling))
-    shape = specs[name].shape if name in specs else ()
-    rows = shape[0] if shape and isinstance(shape[0], int) else 1
-    is_small = samples.store.is_batched or (
-        first.dtype != object and math.prod(first.shape) <= _MAX_NUMBERS_AT_ONCE
-    )
+    runner, spec = known.runner, known.specs.get(name)
+    scaling = known.scaling if known.scaling.is_scaled else ImageFormat(0, None, IMAGENET)
+    if samples.dtypes.get(name, samples.float_dtype).kind != "f":
+        scaling = ImageFormat(0)
+    ways_for = _ways_for_files if samples.store.holds_files else _ways_for_arrays
+    ways = list(ways_for(samples, spec, known, scaling))
+    rows = spec.shape[0] if spec and spec.shape and isinstance(spec.shape[0], int) else 1
+    is_small = not samples.store.holds_files and math.prod(first.shape) <= _MAX_NUMBERS_AT_ONCE
     failure = None
     for way in chain(
         (way for way in ways if not way.store.batches[0].is_ragged),
-        (way.in_whole_batches() for way in ways if is_small and not way.is_unbatched),
+        (
+            way.in_whole_batches()
+            for way in ways
+            if (way.store.is_batched or is_small) and not way.is_unbatched
+        ),
         (replace(way, rows=rows) for way in ways if not way.is_unbatched),
     ):
         batch = _trial_batch(way)
@@ -82,21 +79,16 @@ def arrange(
 
 
 def _ways_for_arrays(
-    samples: Samples, spec: InputSpec | None, runner: Runner, scaling: ImageFormat
+    samples: Samples, spec: InputSpec | None, known: Known, scaling: ImageFormat
 ) -> Iterator[Samples]:
     """The array as it is comes first, unless another layout has the shape that `spec` gives."""
     name, first = next(iter(samples.store.batches[0].inputs.items()))
-    weights = runner.first_weights()
+    weights = known.first_weights
     channels = weights.shape[0] if weights and len(weights.shape) == 3 else None
     source = layout_of(first.shape, channels)
-    takes_floats = samples.dtypes.get(name, samples.float_dtype).kind == "f"
-    if first.dtype == np.uint8 and len(first.shape) > 2 and takes_floats:
+    if first.dtype == np.uint8 and len(first.shape) > 2 and scaling.is_scaled:
         own = 1 if source == "NHW" else first.shape[source.index("C")]
-        can_process = len(first.shape) < 5 and own in MODES
-        samples = replace(
-            samples,
-            image=replace(scaling, channels=own, processor=scaling.processor if can_process else None),
-        )
+        samples = replace(samples, image=replace(scaling, channels=own))
     targets = [source, *(each for each in _LAYOUTS[:2] if each != source and len(first.shape) in (3, 4))]
     ways = [replace(samples, layouts=(source, target)) for target in targets]
     if spec is not None and len(spec.shape) < len(first.shape):
@@ -117,20 +109,20 @@ def _has_shape(samples: Samples, spec: InputSpec) -> bool:
 
 
 def _ways_for_files(
-    samples: Samples,
-    paths: Sequence[Path],
-    spec: InputSpec | None,
-    runner: Runner,
-    config: InputConfig,
-    scaling: ImageFormat,
+    samples: Samples, spec: InputSpec | None, known: Known, scaling: ImageFormat
 ) -> Iterator[Samples]:
     """Each layout and size that `spec` leaves possible, the likeliest first."""
-    own_size, own_channels = _common_format([paths[number] for number in samples.numbers[:_HEADERS_READ]])
-    given, spec = spec, spec or proposed_spec(runner, config)
+    own_size, own_channels = _common_format(
+        samples.store.column(samples.numbers[:_HEADERS_READ], known.required[0])
+    )
+    default = known.config.shape[-2:] if known.config.shape else _MAX_OWN_SIZE
+    is_prepared = own_size and math.prod(own_size) <= math.prod(default) and not known.saved_shape
+    preferred = (1, own_channels, *own_size) if own_size and is_prepared else None
+    given, spec = spec, spec or known.proposed_spec()
     if given is None and (spec is None or len(spec.shape) != 4):  # It may flatten them.
         spec = InputSpec((1, own_channels, "height", "width"))
     assert spec is not None
-    readings = list(_image_readings(spec, may_lack_batch=not declares_inputs(runner)))
+    readings = list(_image_readings(spec, may_lack_batch=not known.is_declared))
     if not readings:
         raise SbnconvError(
             f"the data is images, but the model takes {InputSpec(spec.shape)}, which is no image with 1, 3 "
@@ -139,12 +131,7 @@ def _ways_for_files(
     if given is None:  # A model may move the channels itself.
         readings.append((readings[0][0], "NHWC", False))
     for as_nchw, layout, is_unbatched in readings:
-        default = config.shape[-2:] if config.shape else _MAX_OWN_SIZE
-        is_prepared = (
-            own_size is not None and math.prod(own_size) <= math.prod(default) and not config.is_saved
-        )
-        preferred = [(1, own_channels, *own_size) if own_size and is_prepared else None, config.shape]
-        for sizes in likely_sizes({"": as_nchw}, runner, preferred):
+        for sizes in known.likely_sizes([as_nchw], preferred):
             _, channels, height, width = as_nchw.shape_at(sizes)
             # The processor's own resizing gives way only to a size that the user chose.
             is_chosen = given is not None and not as_nchw.dynamic_axes.keys() & {2, 3}
@@ -173,7 +160,7 @@ def _image_readings(spec: InputSpec, *, may_lack_batch: bool) -> Iterator[tuple[
             yield InputSpec((1, sizes["C"], sizes["H"], sizes["W"])), layout, is_unbatched
 
 
-def _common_format(paths: Sequence[Path]) -> tuple[Shape | None, int]:
+def _common_format(paths: Iterable[Path]) -> tuple[Shape | None, int]:
     """The height and width of these images if they agree, and the channels that would hold them all."""
     sizes, bands = set(), set()
     for path in paths:
@@ -223,10 +210,9 @@ def _is_rowwise(batch: Batch, outputs: Outputs, runner: Runner) -> bool:
         )
 
 
-def propose_normalization(
-    samples: Samples, runner: Runner, default: Normalization | None
-) -> tuple[Normalization, str]:
+def propose_normalization(samples: Samples, known: Known) -> tuple[Normalization, str]:
     """Choose the likeliest scaling of pixels, and say what speaks for it."""
+    runner, default = known.runner, known.config.normalization
     misfits = {}
     for choice in dict.fromkeys(filter(None, (default, *USUAL_NORMALIZATIONS))):
         scaled = samples.with_normalization(choice).subset(_SAMPLES_FOR_SCALING)

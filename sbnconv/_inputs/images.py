@@ -105,7 +105,7 @@ class ImageFormat:
     """How an image becomes a model's input.
 
     Attributes:
-        channels: 1, 3 or 4 for image files.
+        channels: 1, 3 or 4 for image files, and 0 without data.
         size: Height and width. None if arrays or the processor decide.
         normalization: None if the model takes the pixels as they are, or only the processor knows.
         processor: A library's own preparation, in place of `normalization`.
@@ -115,6 +115,10 @@ class ImageFormat:
     size: tuple[int, int] | None = None
     normalization: Normalization | None = None
     processor: Callable[[Any, bool], Any] | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.normalization is not None or self.processor is not None
 
     def decode(self, file: Image.Image) -> Array:
         """Turn an image upright, scale it to cover the size, crop it and normalise it, channels first."""
@@ -150,7 +154,7 @@ class ImageFormat:
 
     def normalize(self, pixels: Array) -> Array:
         """Scale a batch of pixels from 0 to 255, with its channels on axis 1."""
-        if self.processor is not None:
+        if self.processor is not None and pixels.ndim == 4 and self.channels in MODES:
             images = (Image.fromarray(np.moveaxis(each, 0, -1).squeeze()) for each in pixels)
             return np.array(
                 [self.processor(each.convert(MODES[self.channels]), False) for each in images], np.float32

@@ -9,29 +9,16 @@ import numpy as np
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs.arrange import arrange, propose_normalization
-from sbnconv._inputs.images import ImageFormat
+from sbnconv._inputs.known import Known
 from sbnconv._inputs.samples import Samples
-from sbnconv._inputs.signature import (
-    Origin,
-    Signature,
-    Specs,
-    agree,
-    declares_inputs,
-    known_specs,
-    likely_sizes,
-    match_flags,
-    proposed_spec,
-    repeat_to,
-    signature_of,
-    with_proposed_axes,
-)
-from sbnconv._inputs.sources import Wanted, open_store
+from sbnconv._inputs.signature import Origin, Signature, agree, repeat_to
+from sbnconv._inputs.sources import open_store
 from sbnconv._inputs.synthetic import placeholder
 from sbnconv._progress import task
 from sbnconv._question import Question, Unknown
 from sbnconv._report import Note
 from sbnconv._runtime import Batch, Runner
-from sbnconv._source import IMAGENET, InputConfig, InputSpec, Source
+from sbnconv._source import InputConfig, InputSpec, Source
 from sbnconv._text import listing
 
 # Trials after the first stay below this many numbers in an input.
@@ -62,10 +49,6 @@ class Inputs:
         """What was assumed, and what has been left out so far."""
         return [*self.assumptions, *self.samples.notes]
 
-    def example_at(self, sizes: Mapping[str, int]) -> Batch:
-        """Repeat or cut the example to these sizes of its dynamic axes."""
-        return self.signature.resized(self.example, sizes)
-
     def fitting_batches(self, size: int) -> Iterator[Batch]:
         """Give the real batches that fit the signature, but for their number of samples."""
         fitting = filter(self.signature.fits, self.samples.batches(size))
@@ -78,6 +61,9 @@ class Inputs:
                 f"the data has {found}, but the graph will take {self.signature}. Give data of that size, or "
                 f"name the dynamic axes in {option('--input', 'dynamic_axes')}."
             )
+
+    def assuming(self, unknown: Unknown, note: Note) -> "Inputs":
+        return replace(self, unknowns=[*self.unknowns, unknown], assumptions=[*self.assumptions, note])
 
     def size_question(self, cause: str) -> Question:
         """Ask for the sizes that were proposed, because of `cause`."""
@@ -105,58 +91,33 @@ def open_inputs(
         Question: Nothing shows the inputs' shapes.
         SbnconvError: The data cannot be read, or the model does not run on it.
     """
-    config = config or InputConfig()
-    flags = match_flags(source.inputs, runner)
-    specs = known_specs(flags, runner)
-    # With --normalize the user has taken the preparation over.
-    processor = config.processor if config.is_saved and source.normalize is None else None
-    scaling = ImageFormat(
-        0, None, source.normalize or (config.normalization if config.is_saved else None), processor
-    )
+    known = Known(source, runner, config)
     if source.data is None:
-        return _without_data(flags, specs, runner, config, scaling)
-
-    store = open_store(source, _wanted(flags, runner), max_samples, max_bytes)
+        return _without_data(known)
+    store = open_store(source, known, max_samples, max_bytes)
     total = int(store.starts[-1])
-    numbers = np.random.default_rng(0).permutation(
-        min(total, max_samples or total) if store.is_cut_short else total
-    )
-    dtypes = {each.name: each.dtype for each in runner.parameters if each.dtype is not None}
-    dtypes = {name: _dtype(spec, runner) for name, spec in flags.items() if spec.dtype} | dtypes
-    samples = Samples(store, numbers, dtypes, runner.float_dtype)
-    if not samples and may_be_empty:
+    if not total and may_be_empty:
         return Inputs(Signature((), {}, "data"), {})
-    if not samples:
+    if not total:
         raise SbnconvError("the data has no sample that can be used.")
-    takes_floats = dtypes.get(next(iter(store.batches[0].inputs)), runner.float_dtype).kind == "f"
-    is_scaled = scaling.normalization is not None or processor is not None
-    if not takes_floats:
-        scaling = ImageFormat(0)
-    elif not is_scaled:
-        scaling = replace(scaling, normalization=IMAGENET)
+    total = min(total, max_samples) if max_samples and store.is_cut_short else total
+    samples = Samples(store, np.random.default_rng(0).permutation(total), known.dtypes, runner.float_dtype)
     with task("Trying the data"):
-        samples = arrange(samples, specs, runner, config, scaling)
-    if source.normalize is not None and not (samples.image and takes_floats):
+        samples = arrange(samples, known).subset(max_samples)
+    is_scaled = samples.image is not None and samples.image.is_scaled
+    if source.normalize is not None and not is_scaled:
         raise SbnconvError(
             f"{option('--normalize', 'normalize=')} applies to images and uint8 pixels, for a model that "
             "takes floats. Other data goes in as it is, so scale it first."
         )
-    origin = None
-    if samples.image and takes_floats and not is_scaled:
-        normalization, origin = propose_normalization(samples, runner, config.normalization)
-        samples = samples.with_normalization(normalization)
-    inputs = _from_samples(samples.subset(max_samples), flags, specs, runner, config)
-    if origin is None:
-        return inputs
+    if known.scaling.is_scaled or not is_scaled:
+        return _from_samples(samples, known)
+    normalization, origin = propose_normalization(samples, known)
     reason = f"Nothing records how pixels were scaled in training. This is {origin}."
     note = f"Images were normalised as {normalization}, {origin}."
-    return replace(
-        inputs,
-        unknowns=[*inputs.unknowns, Unknown("--normalize", str(normalization), reason)],
-        assumptions=[
-            *inputs.assumptions,
-            Note("assumed-normalization", f"{note} {option('--normalize', 'normalize=')} sets that."),
-        ],
+    return _from_samples(samples.with_normalization(normalization), known).assuming(
+        Unknown("--normalize", str(normalization), reason),
+        Note("assumed-normalization", f"{note} {option('--normalize', 'normalize=')} sets that."),
     )
 
 
@@ -175,15 +136,11 @@ def settle_sizes(inputs: Inputs, runner: Runner) -> Inputs:
 
     def runs_at(*others: dict[str, int]) -> bool:
         usable = (each for each in others if each != sizes and min(each.values()) > 0)
-        return any(
-            _failure(runner, inputs.example_at(each), inputs.example_is_real) is None for each in usable
-        )
+        batches = (signature.resized(inputs.example, each) for each in usable)
+        return any(_failure(runner, batch, inputs.example_is_real) is None for batch in batches)
 
     with task("Trying other sizes"):
-        if runs_at(
-            {name: 2 * size for name, size in sizes.items()},
-            {name: size // 2 for name, size in sizes.items()},
-        ):
+        if runs_at(*({name: int(size * factor) for name, size in sizes.items()} for factor in (2, 0.5))):
             return inputs
         near = [sizes | {name: size + step} for name, size in sizes.items() for step in (-1, 1)]
         # A layer after a flatten knows only the area.
@@ -193,19 +150,102 @@ def settle_sizes(inputs: Inputs, runner: Runner) -> Inputs:
     return replace(inputs, signature=signature.fixed(*sizes))
 
 
-def _wanted(flags: Specs, runner: Runner) -> Wanted:
-    names = [each.name for each in runner.parameters]
-    if flags and not flags.keys() & set(names):  # They rename the first inputs.
-        names[: len(flags)] = flags
-    required = {each.name for each in runner.parameters if each.is_required} | set(flags)
-    needed = (
-        [name for name in dict.fromkeys([*names, *flags]) if name in required] or names[:1] or ["input_0"]
+def _without_data(known: Known) -> Inputs:
+    if (example := known.runner.example) is not None:
+        return Inputs(_with_scaling(known.signature_of(example, "declared"), known), example, True)
+    specs, required = known.specs, known.required
+    origin: Origin = "flags" if known.flags else "declared"
+    proposed_axes = {}
+    if not specs and len(required) == 1 and (spec := known.proposed_spec()):
+        specs, proposed_axes = {required[0]: spec}, spec.dynamic_axes
+        origin = "config" if known.saved_shape else "proposal"
+    if not specs or (known.is_declared and len(specs) < len(required)):
+        reason = "Nothing shows the shape of {}. Write it like 1x3x224x224 or 1x128:int64."
+        raise Question(Unknown("--input", None, reason.format(name)) for name in required)
+    # Where the user or the file gave every size, the job's own first run will show any fault.
+    has_choice = origin == "proposal" or any(set(spec.dynamic_axes) - {0} for spec in specs.values())
+    failures = []
+    for example in _placeholders(specs, known):
+        signature = _with_scaling(known.signature_of(example, origin), known)
+        if has_choice and (failure := _failure(known.runner, example)) is not None:
+            failures.append((signature, str(failure)))
+        elif origin == "proposal" and not proposed_axes:
+            note = f"The input was taken to be {_as_flag(example)}, as the first layer's is."
+            note += f" {option('--input', 'inputs=')} sets another."
+            return Inputs(signature, example, assumptions=[Note("assumed-input", note)])
+        else:
+            return Inputs(signature.with_proposed_axes(proposed_axes), example)
+    signature, cause = failures[0]
+    if origin == "flags":
+        raise signature.does_not_run(cause)
+    reason = f"Nothing records the input's shape, and no usual one runs. With {signature} it gives {cause}."
+    raise Question([Unknown("--input", None, reason)])
+
+
+def _placeholders(specs: Mapping[str, InputSpec], known: Known) -> Iterator[Batch]:
+    """Calls at each likely size. Then with two samples, which a BatchNorm without statistics may need."""
+    likely = list(known.likely_sizes(list(specs.values())))
+    for rows in (1, 2):
+        for index, sizes in enumerate(likely):
+            shapes = {name: spec.shape_at(sizes) for name, spec in specs.items()}
+            if rows > 1 and not all(shape[:1] == (1,) for shape in shapes.values()):
+                return
+            if not index or max(map(math.prod, shapes.values())) <= _MAX_TRIED:
+                yield {
+                    name: placeholder((rows, *shape[1:]) if rows > 1 else shape, known.dtype_of(specs[name]))
+                    for name, shape in shapes.items()
+                }
+
+
+def _with_scaling(signature: Signature, known: Known) -> Signature:
+    return replace(signature, image=known.scaling) if known.scaling.is_scaled else signature
+
+
+def _from_samples(samples: Samples, known: Known) -> Inputs:
+    if (example := known.runner.example) is not None:
+        return Inputs(
+            replace(known.signature_of(example, "declared"), image=samples.image), example, True, samples
+        )
+    example, is_real = samples.first(), True
+    for name, spec in known.specs.items():
+        array = example.get(name)
+        if array is None or not array.ndim or (samples.store.holds_files and len(spec.shape) != array.ndim):
+            continue
+        if not agree(array.shape[1:], spec.shape[1:]):
+            # Where there are several, `--input` may only be naming the inputs of data that varies in size.
+            if array.ndim != len(spec.shape) or len(known.specs) == len(set(samples.store.kinds)) == 1:
+                raise SbnconvError(
+                    f"{option('--input', 'inputs')} {spec} does not fit the data, in which a batch is "
+                    f"{InputSpec(array.shape)}. Arrays are not resized, so correct it or leave it out."
+                )
+            is_real = False
+        rows = spec.shape[0] if samples.is_divisible else len(array)
+        wanted = zip((rows, *spec.shape[1:]), array.shape, strict=True)
+        example[name] = repeat_to(array, [size if isinstance(size, int) else own for size, own in wanted])
+    signature = known.signature_of(example, "flags" if known.flags else "data")
+    inputs = Inputs(replace(signature, image=samples.image), example, is_real, samples)
+    return _assuming_size(inputs, known) if samples.store.holds_files and not known.saved_shape else inputs
+
+
+def _assuming_size(inputs: Inputs, known: Known) -> Inputs:
+    """Record what was only proposed about the size of image files."""
+    spec, image = known.specs.get(known.required[0]), inputs.samples.image
+    if spec is None:
+        layout = inputs.samples.layouts[1]
+        signature = inputs.signature.with_proposed_axes(
+            {layout.index("H"): "height", layout.index("W"): "width"}
+        )
+        inputs = replace(inputs, signature=replace(signature, origin="proposal"))
+    if image is None or image.size is None or (spec is not None and not set(spec.dynamic_axes) - {0}):
+        return inputs
+    is_default = known.config.shape is not None and known.config.shape[-2:] == image.size
+    origin = "its library's default" if is_default else "the images' own size, or a usual one"
+    reason = f"Nothing records the size of the images that it was trained on. This is {origin}."
+    note = f"Images were scaled and cropped to {InputSpec(image.size)}, {origin}."
+    return inputs.assuming(
+        Unknown("--input", _as_flag(inputs.example), reason),
+        Note("assumed-size", f"{note} {option('--input', 'inputs=')} sets that."),
     )
-    return Wanted(needed, [name for name in names if name not in needed])
-
-
-def _dtype(spec: InputSpec, runner: Runner) -> np.dtype:
-    return runner.float_dtype if spec.dtype in (None, "bfloat16") else np.dtype(spec.dtype)
 
 
 def _as_flag(example: Batch) -> str:
@@ -222,119 +262,3 @@ def _failure(runner: Runner, batch: Batch, is_real: bool = False) -> CannotRun |
     except CannotRun as error:
         return error
     return None
-
-
-def _without_data(
-    flags: Specs, specs: Specs, runner: Runner, config: InputConfig, scaling: ImageFormat
-) -> Inputs:
-    example: Batch | None = getattr(runner, "example", None)
-    if example is not None:
-        signature = signature_of(example, flags, runner, "declared")
-        return Inputs(_with_image(signature, scaling), example, example_is_real=True)
-    origin: Origin = "flags" if flags else "declared"
-    proposal = None
-    required = _wanted(flags, runner).required
-    if not specs and len(required) == 1 and (proposal := proposed_spec(runner, config)):
-        specs = {required[0]: proposal}
-        origin = "config" if config.is_saved and config.shape else "proposal"
-    if not specs or (declares_inputs(runner) and len(specs) < len(required)):
-        reason = (
-            f"Nothing shows the shape of {listing(required, 8)}. Write it like 1x3x224x224 or 1x128:int64."
-        )
-        raise Question(
-            Unknown("--input", None, reason if len(required) == 1 else f"{name}: {reason}")
-            for name in required
-        )
-    # Where the user or the file gave every size, the job's own first run will show any fault.
-    has_choice = origin == "proposal" or any(set(spec.dynamic_axes) - {0} for spec in specs.values())
-    first_failure = None
-    for example in _placeholders(specs, runner, config):
-        signature = signature_of(example, flags, runner, origin)
-        if not has_choice or (failure := _failure(runner, example)) is None:
-            signature = with_proposed_axes(signature, proposal) if proposal else signature
-            notes = []
-            if origin == "proposal" and not signature.proposed:
-                text = f"The input was taken to be {_as_flag(example)}, as the first layer is. "
-                notes = [Note("assumed-input", f"{text}{option('--input', 'inputs=')} sets another.")]
-            return Inputs(_with_image(signature, scaling), example, assumptions=notes)
-        first_failure = first_failure or (signature, failure)
-    assert first_failure is not None
-    signature, failure = first_failure
-    if origin == "flags":
-        raise signature.does_not_run(failure)
-    reason = f"Nothing records the input's shape, and no usual one runs. With {signature} it gives {failure}."
-    raise Question([Unknown("--input", None, reason)])
-
-
-def _placeholders(specs: Specs, runner: Runner, config: InputConfig) -> Iterator[Batch]:
-    """Calls at each likely size. Then with two samples, which a BatchNorm without statistics may need."""
-    likely = list(likely_sizes(specs, runner, [config.shape]))
-    for rows in (1, 2):
-        for index, sizes in enumerate(likely):
-            shapes = {name: spec.shape_at(sizes) for name, spec in specs.items()}
-            if rows > 1 and not all(shape[:1] == (1,) for shape in shapes.values()):
-                return
-            if not index or max(map(math.prod, shapes.values())) <= _MAX_TRIED:
-                yield {
-                    name: placeholder((rows, *shape[1:]) if rows > 1 else shape, _dtype(specs[name], runner))
-                    for name, shape in shapes.items()
-                }
-
-
-def _with_image(signature: Signature, scaling: ImageFormat) -> Signature:
-    """Record what the flags or a saved config say about the pixels, if anything."""
-    shape = next(iter(signature.shapes_at().values()))
-    if len(shape) != 4 or not (scaling.normalization or scaling.processor):
-        return signature
-    return replace(signature, image=replace(scaling, channels=shape[1], size=(shape[2], shape[3])))
-
-
-def _from_samples(
-    samples: Samples, flags: Specs, specs: Specs, runner: Runner, config: InputConfig
-) -> Inputs:
-    example: Batch | None = getattr(runner, "example", None)
-    if example is not None:
-        signature = replace(signature_of(example, flags, runner, "declared"), image=samples.image)
-        return Inputs(signature, example, example_is_real=True, samples=samples)
-    example, is_real = samples.first(), True
-    name, is_files = next(iter(example)), next(iter(samples.store.batches[0].inputs.values())).dtype == object
-    for key, spec in specs.items():
-        array = example.get(key)
-        if array is None or not array.ndim or (is_files and len(spec.shape) != array.ndim):
-            continue
-        if not agree(array.shape[1:], spec.shape[1:]):
-            if array.ndim != len(spec.shape) or len(specs) == len(set(samples.store.kinds)) == 1:
-                raise SbnconvError(
-                    f"{option('--input', 'inputs')} {spec} does not fit the data, in which a batch is "
-                    f"{InputSpec(array.shape)}. Arrays are not resized, so correct it or leave it out."
-                )
-            is_real = False
-        rows = spec.shape[0] if samples.is_divisible else len(array)
-        wanted = zip((rows, *spec.shape[1:]), array.shape, strict=True)
-        example[key] = repeat_to(array, [size if isinstance(size, int) else own for size, own in wanted])
-    signature = signature_of(example, flags, runner, "flags" if flags else "data")
-    inputs = Inputs(replace(signature, image=samples.image), example, is_real, samples)
-    if not is_files or (name not in specs and config.is_saved and config.shape):
-        return inputs
-    if name not in specs:
-        layout = samples.layouts[1]
-        axes = InputSpec(tuple({"H": "height", "W": "width"}.get(axis, 0) for axis in layout))
-        inputs = replace(
-            inputs, signature=replace(with_proposed_axes(inputs.signature, axes), origin="proposal")
-        )
-    elif not set(specs[name].dynamic_axes) - {0} or (config.is_saved and config.shape):
-        return inputs
-    assert samples.image is not None
-    if samples.image.size is None:  # The processor knows.
-        return inputs
-    height, width = samples.image.size
-    is_default = config.shape is not None and config.shape[-2:] == (height, width)
-    origin = "its library's default" if is_default else "the images' own size, or a usual one"
-    reason = f"Nothing records the size of the images that it was trained on. This is {origin}."
-    note = f"Images were scaled and cropped to {height}x{width}, {origin}. "
-    note += f"{option('--input', 'inputs=')} sets that."
-    return replace(
-        inputs,
-        unknowns=[Unknown("--input", _as_flag(example), reason)],
-        assumptions=[Note("assumed-size", note)],
-    )

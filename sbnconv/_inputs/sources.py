@@ -1,8 +1,8 @@
 """Opens `--data`, or Python's `data=`, and picks a model's inputs and their labels out of each batch."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from sbnconv import _progress
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._inputs.images import find_images, is_images
+from sbnconv._inputs.known import Known
 from sbnconv._inputs.store import Store, Stored, read_tensor_file, spool
 from sbnconv._question import ask_pending
 from sbnconv._report import Note
@@ -22,30 +23,22 @@ _USUAL_KEYS = ("image", "images", "img", "input", "inputs", "x", "data", "featur
 _LABELS = ("label", "labels", "target", "targets", "y")
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """The inputs that a model needs, which a tuple gives in order, and those that only a dict can add."""
-
-    required: Sequence[str]
-    optional: Sequence[str] = ()
-
-
-def open_store(source: Source, wanted: Wanted, max_samples: int | None, max_bytes: int | None) -> Store:
+def open_store(source: Source, known: Known, max_samples: int | None, max_bytes: int | None) -> Store:
     """Open the data. Images stay paths. Only a loader is copied, and only up to the limits."""
     if (path := source.data_path) is None:
         ask_pending()
         data = _call(*source.data_callable) if source.data_callable else source.data
-        return _store_of(data, wanted, max_samples, max_bytes)
+        return _store_of(data, known, max_samples, max_bytes)
     with naming(path):
         if not is_images(path):
-            return _store_of(read_tensor_file(path), wanted, max_samples, max_bytes, is_file=True)
-        if len(wanted.required) > 1:
+            return _store_of(read_tensor_file(path), known, max_samples, max_bytes, is_file=True)
+        if len(known.required) > 1:
             other = option("--data a .npz file, or file.py:callable", "batches of tensors")
             raise SbnconvError(
-                f"the model takes {listing(wanted.required, 8)}, and images are one input. Give {other}."
+                f"the model takes {listing(known.required, 8)}, and images are one input. Give {other}."
             )
         folder = find_images(path)
-    batch = Stored({wanted.required[0]: np.array(folder.paths, object)}, folder.labels)
+    batch = Stored({known.required[0]: np.array(folder.paths, object)}, folder.labels)
     return Store([batch], class_names=folder.class_names, notes=folder.notes)
 
 
@@ -63,10 +56,10 @@ def _call(code: str, name: str) -> object:
 
 
 def _store_of(
-    data: Any, wanted: Wanted, max_samples: int | None, max_bytes: int | None, *, is_file: bool = False
+    data: Any, known: Known, max_samples: int | None, max_bytes: int | None, *, is_file: bool = False
 ) -> Store:
-    if _is_one_batch(data, wanted):
-        [batch] = _unpack(data, wanted)
+    if _is_one_batch(data, known):
+        [batch] = _unpack(data, known)
         if batch.is_ragged:
             shapes = listing((f"{name} {list(array.shape)}" for name, array in batch.inputs.items()), 8)
             raise SbnconvError(
@@ -74,20 +67,20 @@ def _store_of(
             )
         return Store([batch], notes=_unused(data, batch))
     if is_file:  # It can be read again, and samples are drawn from all of it.
-        return Store([batch for batch in _batches(data, wanted) if len(batch)], is_batched=True)
+        return Store([batch for batch in _batches(data, known) if len(batch)], is_batched=True)
     with _progress.task("Reading the data", max_samples):
-        return spool(_batches(data, wanted), max_samples, max_bytes)
+        return spool(_batches(data, known), max_samples, max_bytes)
 
 
-def _is_one_batch(data: Any, wanted: Wanted) -> bool:
+def _is_one_batch(data: Any, known: Known) -> bool:
     """Tell tensors that are inputs and labels from tensors that are batches."""
     if not isinstance(data, tuple | list):
         return _is_array(data) or isinstance(data, Mapping)
     if not data or not all(map(_is_array, data)):
         return False
-    first, rest = data[0], data[len(wanted.required) :]
+    first, rest = data[0], data[len(known.required) :]
     alike = [each for each in rest if (each.shape[1:], each.dtype) == (first.shape[1:], first.dtype)]
-    if len(wanted.required) == 1 and len({len(each.shape) for each in data}) == 1:
+    if len(known.required) == 1 and len({len(each.shape) for each in data}) == 1:
         if not (isinstance(data, tuple) and len(data) == 2 and first.shape[:1] == rest[0].shape[:1]):
             return False
         if not alike:  # such as a mask
@@ -119,7 +112,7 @@ def _unused(data: Any, batch: Stored) -> list[Note]:
     return [Note("left-out", f"Of the arrays {listing(alike, 8)}, the model was given only {used}.")]
 
 
-def _batches(data: object, wanted: Wanted) -> Iterator[Stored]:
+def _batches(data: object, known: Known) -> Iterator[Stored]:
     loaders = sys.modules.get("torch.utils.data")
     if loaders is not None and isinstance(data, loaders.Dataset):  # Its items have no axis of samples.
         is_indexed = not isinstance(data, loaders.IterableDataset)
@@ -130,20 +123,20 @@ def _batches(data: object, wanted: Wanted) -> Iterator[Stored]:
         )
     try:
         for batch in data:
-            yield from _unpack(batch, wanted)
+            yield from _unpack(batch, known)
     except SbnconvError:
         raise
     except Exception as error:  # A loader runs the user's code.
         raise SbnconvError(f"reading the data failed ({describe(error)}).") from error
 
 
-def _unpack(batch: Any, wanted: Wanted) -> Iterator[Stored]:
+def _unpack(batch: Any, known: Known) -> Iterator[Stored]:
     """Pick out the inputs and labels. A detector's list of images, of any sizes, gives a batch for each."""
-    needed = wanted.required
+    needed = known.required
     if _is_array(batch):
         batch = (batch,)
     if isinstance(batch, Mapping):
-        inputs = _by_name(batch, wanted)
+        inputs = _by_name(batch, known)
         labels = (value for key, value in batch.items() if str(key).lower() in _LABELS and key not in inputs)
         yield _labelled(Stored(inputs), next(labels, None))
         return
@@ -161,7 +154,7 @@ def _unpack(batch: Any, wanted: Wanted) -> Iterator[Stored]:
             "batch into one dict of tensors, as a DataLoader does by default."
         )
     elif isinstance(first, Mapping | tuple | list):
-        yield from (_labelled(each, next(iter(batch[1:]), None)) for each in _unpack(first, wanted))
+        yield from (_labelled(each, next(iter(batch[1:]), None)) for each in _unpack(first, known))
     elif len(batch) < len(needed):
         raise SbnconvError(
             f"the model takes {listing(needed, 8)}, but the data has only {count(len(batch), 'tensor')} in a "
@@ -172,17 +165,17 @@ def _unpack(batch: Any, wanted: Wanted) -> Iterator[Stored]:
         yield _labelled(Stored(inputs), next(iter(batch[len(needed) :]), None))
 
 
-def _by_name(batch: Mapping[object, object], wanted: Wanted) -> dict[str, Any]:
+def _by_name(batch: Mapping[object, object], known: Known) -> dict[str, Any]:
     arrays = {str(key): value for key, value in batch.items() if _is_array(value)}
-    names = [*wanted.required, *(name for name in wanted.optional if name not in _LABELS)]
+    names = [*known.required, *(name for name in known.optional if name not in _LABELS)]
     keys = {name: name for name in names if name in arrays}
-    if missing := [name for name in wanted.required if name not in keys]:
+    if missing := [name for name in known.required if name not in keys]:
         others = [key for key in arrays if key not in keys and key.lower() not in _LABELS]
         chosen = [key for key in others if key.lower() in _USUAL_KEYS] or others
         if not len(chosen) == len(missing) == 1:
             raise SbnconvError(
                 f"the data has {listing(arrays, 8) or 'no tensors'}, but the model takes "
-                f"{listing(wanted.required, 8)}. Give each tensor the name of the model's input."
+                f"{listing(known.required, 8)}. Give each tensor the name of the model's input."
             )
         keys[missing[0]] = chosen[0]
     return {name: _as_array(arrays[keys[name]], name) for name in names if name in keys}

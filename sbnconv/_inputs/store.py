@@ -61,6 +61,11 @@ class Store:
     class_names: Sequence[str] = ()
     notes: Sequence[Note] = ()
 
+    @property
+    def holds_files(self) -> bool:
+        """Whether the first input is the paths of images."""
+        return bool(next(iter(self.batches[0].inputs.values())).dtype == object)
+
     @cached_property
     def starts(self) -> Array:
         """The number of each batch's first sample, and then the total."""

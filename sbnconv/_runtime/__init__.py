@@ -47,6 +47,10 @@ class Runner(Protocol):
     def parameters(self) -> Sequence[Parameter]: ...
 
     @property
+    def example(self) -> Batch | None:
+        """The tensors of a caller's own call, if it came with one."""
+
+    @property
     def float_dtype(self) -> np.dtype:
         """The type for floating-point inputs that declare none."""
 

@@ -48,6 +48,7 @@ class OnnxRunner:
         model: The file's contents, if they are at hand. It saves reading them again, and is not changed.
     """
 
+    example = None
     float_dtype = np.dtype(np.float32)
 
     def __init__(self, path: Path, model: ir.Model | None = None) -> None:

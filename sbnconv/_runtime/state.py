@@ -55,7 +55,9 @@ def isolated(
     if device is not None and any(tensor.is_meta for tensor in tensors):
         raise SbnconvError("the model has tensors without values. Load its weights first.")
     modes = [(child, child.training) for child in Module.modules(module) if hasattr(child, "training")]
-    before = [each.copy() if each else {} for each in containers]  # Most are a module's empty hooks.
+    before: list[Any] = [
+        each.copy() if each else {} for each in containers
+    ]  # Most are a module's empty hooks.
     devices = {tensor.device for tensor in tensors} if device is None else {torch.device(device)}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor | None:
