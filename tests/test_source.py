@@ -6,7 +6,7 @@ import torch
 from sbnconv import SbnconvError
 from sbnconv._question import Unknown
 from sbnconv._source import IMAGENET, Normalization, Source
-from sbnconv._source.specs import InputSpec, batch_axis_name, parse_input, parse_inputs, usual_sizes
+from sbnconv._source.specs import InputSpec, batch_axis_name, parse_input, parse_inputs
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,6 @@ def test_what_is_no_shape(text):
 def test_which_axis_is_the_batch(text, batch):
     specs = parse_inputs([text])
     assert batch_axis_name(specs) == batch
-    assert [name for name, size in usual_sizes(specs).items() if size == 1] == ([batch] if batch else [])
 
 
 @pytest.mark.parametrize("given", ["1x3", ["1x3"], (1, 3), [(1, 3)], torch.Size([1, 3])])

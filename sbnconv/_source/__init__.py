@@ -10,7 +10,6 @@ from sbnconv._source.specs import (
     default_axis_name,
     dtype_named,
     parse_inputs,
-    usual_sizes,
 )
 
 __all__ = [
@@ -27,5 +26,4 @@ __all__ = [
     "default_axis_name",
     "dtype_named",
     "parse_inputs",
-    "usual_sizes",
 ]

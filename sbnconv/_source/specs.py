@@ -30,10 +30,6 @@ _NUMBERS = re.compile(rf"-?\d+(?:{_TIMES}-?\d+)*", re.ASCII)
 _AXIS_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _ANY_SIZE = ("-1", "?", "none")
 _BATCH_NAMES = ("batch", "n", "b", "bs", "batch_size")
-# By the number of axes. These suit most images, volumes and signals.
-_USUAL_SIZES = {4: 224, 5: 32}
-_USUAL_LENGTH = 128
-_COLOURS = 3
 
 
 @dataclass(frozen=True)
@@ -141,20 +137,7 @@ def batch_axis_name(specs: Iterable[InputSpec]) -> str | None:
         for name, _ in leading:
             if name.lower() == usual:
                 return name
-    return next((name for name, ndim in leading if ndim in _USUAL_SIZES), None)
-
-
-def usual_sizes(specs: Iterable[InputSpec]) -> dict[str, int]:
-    """A size for each dynamic axis, for when nothing tells a better one."""
-    specs = list(specs)
-    batch = batch_axis_name(specs)
-    sizes = {batch: 1} if batch else {}
-    for spec in specs:
-        ndim = len(spec.shape)
-        for axis, name in spec.dynamic_axes.items():
-            is_channels = axis == 1 and ndim in _USUAL_SIZES and ndim - 1 in spec.dynamic_axes
-            sizes.setdefault(name, _COLOURS if is_channels else _USUAL_SIZES.get(ndim, _USUAL_LENGTH))
-    return sizes
+    return next((name for name, ndim in leading if ndim in (4, 5)), None)
 
 
 def as_call(example_inputs: object) -> Call:
