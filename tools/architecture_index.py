@@ -85,7 +85,6 @@ def layout_of(survey, spec, arguments, names):
         kernel_count=sum(len(shape) > 1 for shape in shapes.values()),
         variable=dict(sorted(variable.items())),
         digest=digest(fixed),
-        kernels=anchor_digest(fixed),
         variants=[[LibraryModel(spec, arguments, defaults)]],
         has_usual=True,
     )

@@ -61,6 +61,9 @@ def export_torch_model(
         if options.static and BATCH in inputs.signature.sizes:
             static, axes = option("--static", "static=True"), option("--input", "dynamic_axes")
             raise SbnconvError(f"{static} fixes the batch size, but {axes} leaves it dynamic. Choose one.")
+        if "batch" in model.metadata and BATCH not in inputs.signature.sizes:
+            # ultralytics takes a dynamic batch to mean that images of any size will do.
+            options = replace(options, static=True)
         job = Job(destination, options, report, _metadata(model, inputs))
         if isinstance(model.module, ExportedProgram):
             original.kept = options.outputs
@@ -114,7 +117,7 @@ def _metadata(model: Model, inputs: Inputs) -> dict[str, str]:
         name = model.architecture.model
     own = dict(model.metadata)
     if "imgsz" in own and (size := image_size(inputs)):
-        own["imgsz"] = str(size)
+        own |= {"imgsz": str(size), "batch": str(inputs.signature.batch_size)}
     return (
         describe_file(None if isinstance(model.module, ExportedProgram) else name, inputs, model.config) | own
     )

@@ -20,6 +20,7 @@ from sbnconv._errors import SbnconvError
 from sbnconv._load.recorded import Settings
 from sbnconv._model.constructor import REQUIRED, Arguments, Constructor
 from sbnconv._model.libraries import pretrained_settings, timm_arguments
+from sbnconv._model.mismatch import FOLDED
 from sbnconv._model.model import Model
 from sbnconv._model.pickled import materialise, trust_option
 from sbnconv._model.recognition import Candidate
@@ -110,7 +111,7 @@ class Fitter:
             first if first and is_same(best.arguments, solver.given) else self._load(solver, best.arguments)
         )
         mismatch = model.mismatch
-        if not mismatch or mismatch.cause:
+        if not mismatch or mismatch.cause not in ("", FOLDED):  # A flag may leave BatchNorm out.
             return model
         rows = {has[:1] if has[1:] == wants[1:] else () for has, wants in mismatch.misshapen.values()}
         if (name := next(filter(CLASSES.search, self.overrides), None)) and len(rows) == 1 and all(rows):
@@ -127,7 +128,7 @@ class Fitter:
             for name, value in {**solver.defaults, **arguments}.items()
             if name not in self.overrides and not (ENVIRONMENT.search(name) or _WEIGHTLESS.search(name))
         }
-        reason = f"The weights do not fit {model.built_as}: {mismatch.summary}."
+        reason = f"The weights do not fit {model.built_as}: {mismatch.summary}. {mismatch.cause}".strip()
         kernels = {(has[2:], wants[2:]) for has, wants in mismatch.misshapen.values() if has[2:] != wants[2:]}
         for saved, built in kernels if len(kernels) == 1 else ():
             for name in [name for name, value in values.items() if is_same(value, built)] or unsolved:

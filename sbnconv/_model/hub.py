@@ -217,7 +217,6 @@ class Ultralytics(Library):
             "task": self._settings().get("task"),
             "stride": self._stride(model),
             "batch": 1,
-            "args": {"dynamic": False},  # Or it takes a dynamic batch to mean that any size will do.
             "channels": config.shape[1],
             "imgsz": list(config.shape[2:]),
             "names": dict(enumerate(config.class_names)),

@@ -73,6 +73,15 @@ class Mismatch:
     def remedy(self) -> str:
         return self.cause or "Check that this is the model that was trained, with the same arguments."
 
+    def looks_folded(self, saved: Mapping[str, Shape]) -> bool:
+        """Whether whole BatchNorm layers are absent, and the `saved` kernels have the biases of folding."""
+        layers = [key.removesuffix("running_mean") for key in self.missing if key.endswith("running_mean")]
+        are_renamed = any(key.endswith("running_mean") for key in self.unexpected)
+        if not layers or are_renamed or any(f"{layer}weight" in saved for layer in layers):
+            return False
+        kernels = [key.removesuffix("weight") for key, shape in saved.items() if len(shape) > 2]
+        return sum(f"{kernel}bias" in saved for kernel in kernels) > len(kernels) / 2
+
 
 def extra_prefix(longer: Collection[str], shorter: Collection[str]) -> str | None:
     """Find the prefix whose removal turns most of the `longer` keys into `shorter` ones."""

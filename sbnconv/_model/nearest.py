@@ -120,8 +120,6 @@ def question(contents: Contents, part: Recognition | Part | None) -> SbnconvErro
     shapes = model_shapes(shapes_of(weights))
     builder = ""
     if isinstance(part, Part):
-        if part.match.is_folded:
-            return SbnconvError(f"it holds {part.summary}. {FOLDED}")
         reason = f"The file holds {part.summary}. Keys cannot show what the rest does."
         if part.match.holding is Holding.ITSELF and (key := _key_of(part.match.path, weights)):
             reason += f" For that part alone, pass {key_option(key)}."
@@ -129,6 +127,8 @@ def question(contents: Contents, part: Recognition | Part | None) -> SbnconvErro
     elif contents.checkpoint.may_be_incomplete:
         reason = f"The keys and shapes are not those of any library model. {MISSING_RANK}"
     elif found := nearest_model(shapes, read_record(contents)):
+        if found.mismatch.looks_folded(found.shapes):
+            return SbnconvError(f"it holds the kernels of {found.candidate.spec}. {FOLDED}")
         changes = dict(found.changes())
         under = f" under {found.path}" if found.path else ""
         reason = (

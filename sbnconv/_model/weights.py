@@ -15,7 +15,7 @@ import torch
 from sbnconv._caller import option
 from sbnconv._checkpoint import Tensor, WeightSet, copy_tree, entries_of, plain_tensor
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import ROLES, attributes, children, class_name, find_modules, renamed_keys
+from sbnconv._layers import attributes, children, class_name, find_modules, renamed_keys
 from sbnconv._log import quiet
 from sbnconv._model.mismatch import FOLDED, Mismatch, UnloadableWeights, extra_prefix
 from sbnconv._model.model import Model
@@ -94,9 +94,6 @@ class FileWeights:
         if unused := [key for key in self._tensors if key not in used and not is_batch_counter(key)]:
             text = f"Set aside {count(len(unused), 'key')} that cannot affect the outputs: {listing(unused)}."
             notes.append(Note("keys-set-aside", text))
-        if narrowed := [key for key, value in state.items() if _loses_digits(value, own.get(key))]:
-            text = f"Rounded {count(len(narrowed), 'tensor')} to the model's {own[narrowed[0]].dtype}."
-            notes.append(Note("rounded-weights", text))
         if mismatch:
             mismatch = replace(
                 mismatch,
@@ -211,7 +208,7 @@ class FileWeights:
                 "To use them, build those layers with track_running_stats=True. If the model was run without "
                 "them, delete those keys."
             )
-        if _looks_folded(missing, unexpected, state):
+        if mismatch.looks_folded({key: value.shape for key, value in state.items() if _has_shape(value)}):
             return FOLDED
         if extra := extra_prefix(unexpected, missing):
             inside = next(key for key in unexpected if key.startswith(f"{extra}."))
@@ -291,11 +288,6 @@ def _shape_fits(saved: torch.Tensor, own: torch.Tensor) -> bool:
     return saved.shape == own.shape or (own.dim() == 0 and saved.shape == (1,))
 
 
-def _loses_digits(saved: Any, own: Any) -> bool:
-    are_floats = all(torch.is_tensor(each) and each.is_floating_point() for each in (saved, own))
-    return are_floats and torch.finfo(own.dtype).eps > torch.finfo(saved.dtype).eps
-
-
 def _materialised(nodes: State) -> dict[str, Any]:
     try:
         values: dict[str, Any] = materialise(copy_tree(nodes))
@@ -324,20 +316,3 @@ def _old_instance_statistics(model: torch.nn.Module, state: State) -> set[str]:
     )
     roles = ("running_mean", "running_var", "num_batches_tracked")
     return {join_path(path, role) for path in paths for role in roles} & state.keys()
-
-
-def _looks_folded(missing: list[str], unexpected: list[str], state: State) -> bool:
-    """Whether whole BatchNorm layers are absent, and the kernels have the biases that folding leaves."""
-    layers = [key.removesuffix("running_mean") for key in missing if key.endswith("running_mean")]
-    if not layers or any(f"{layer}weight" in state for layer in layers):
-        return False
-    if any(key.endswith("running_mean") for key in unexpected):  # they are there, under other names
-        return False
-    new_biases = sum(key.endswith("bias") and f"{key[:-4]}weight" not in unexpected for key in unexpected)
-    if new_biases > len(layers) / 2:
-        return True
-    # The kernels had biases before, and nothing but the layers is missing.
-    kernels = [key for key, value in state.items() if _has_shape(value) and value.dim() > 2]
-    are_biased = bool(kernels) and all(f"{key.removesuffix('weight')}bias" in state for key in kernels)
-    are_all_gone = not any(key.endswith("running_mean") for key in state)
-    return are_biased and are_all_gone and len(missing) <= len(ROLES) * len(layers) and not unexpected

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -15,7 +16,7 @@ from sbnconv._layers import Contents
 from sbnconv._model import load_model
 from sbnconv._source import Source
 from tests.equality import assert_same
-from tests.helpers import SAMPLES, load
+from tests.helpers import SAMPLES, cli_json, load
 from tests.model.support import SMALL, assert_computes_the_same, library_model, loaded, prefixed
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8))
@@ -206,19 +207,27 @@ def test_a_segmentation_models_folder(tmp_path, code, no_network):
         assert_computes_the_same(opened(tmp_path).module, model)
 
 
+@pytest.mark.slow
 def test_an_ultralytics_checkpoint(tmp_path, code, monkeypatch):
     """The package is a stand-in with the real one's attributes."""
-    code("class Detect(nn.Conv2d):\n    export = dynamic = False", name="ultralytics.py")
+    source = """
+        class Detect(nn.Conv2d):
+            export = dynamic = False
+            def forward(self, x):
+                return super().forward(x) if self.export else (super().forward(x), x)
+        """
+    code(source, name="ultralytics.py")
     monkeypatch.syspath_prepend(tmp_path)
     model = __import__("ultralytics").Detect(3, 4, 1).half()
     model.names, model.stride = {0: "cat", 1: "dog"}, torch.tensor([8.0, 32.0])
     value = {"model": model, "ema": None, "train_args": {"imgsz": 100, "task": "detect"}}
     result = loaded(tmp_path, value, trust=True)
     assert (result.config.shape, str(result.config.normalization)) == ((1, 3, 128, 128), "0..1")
+    cli_json("export", "--onnx", "in.pt", "--trust")
+    graph = onnxruntime.InferenceSession("in.onnx")
     wanted = {"task": "detect", "stride": "32", "imgsz": "[128, 128]", "names": "{0: 'cat', 1: 'dog'}"}
-    assert wanted.items() <= result.metadata.items()
-    result.prepare_for_onnx()
-    assert (result.module.export, result.module.weight.dtype) == (True, torch.float32)
+    assert wanted.items() <= graph.get_modelmeta().custom_metadata_map.items()
+    assert [(each.shape, each.type) for each in graph.get_outputs()] == [([1, 4, 128, 128], "tensor(float)")]
 
 
 class TestShardsThatMayLackARank:

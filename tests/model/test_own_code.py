@@ -354,6 +354,10 @@ class TestArgumentsFromShapes:
         assert {each.option: each.proposal for each in found} == question
         assert ("0.bias" if "bias" in trained else "0.weight") in found[0].reason
 
+    def test_a_flag_for_batchnorm_is_asked_for_though_the_weights_look_folded(self, tmp_path, code):
+        own = code(model_of("normed=True", "nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4) if normed else nn.ReLU()"))
+        assert asked(tmp_path, own.Net(False).state_dict(), "net.py") == {"--model-arg normed": "False"}
+
 
 class TestOtherArguments:
     @pytest.mark.parametrize(

@@ -76,11 +76,6 @@ def test_a_missing_counter_is_judged_as_torch_does(tmp_path, model, with_metadat
     assert mismatch_of(tmp_path, state).missing == ["stem.bn.num_batches_tracked"] * with_metadata
 
 
-def test_only_a_cast_that_loses_digits_is_noted(tmp_path, model):
-    assert codes(loaded(tmp_path, model.half().state_dict(), BUILD)) == []
-    assert codes(loaded(tmp_path, model.double().state_dict(), BUILD)) == ["rounded-weights"]
-
-
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_pruning_masks_are_applied(tmp_path, model, is_whole):
     prune.l1_unstructured(model.stem.conv, "weight", 0.5)
@@ -139,6 +134,8 @@ def folded(model):
 
 def test_folded_weights_are_called_that(tmp_path, model):
     assert mismatch_of(tmp_path, folded(model).state_dict()).remedy == FOLDED
+    whole = load(SAMPLES / "shapes.pt").state_dict()
+    assert mismatch_of(tmp_path, {k: v for k, v in whole.items() if "stem.bn" not in k}).remedy != FOLDED
     for spec in (None, SMALL):
         with pytest.raises(SbnconvError, match=FOLDED):
             loaded(tmp_path, folded(library_model(SMALL)).state_dict(), spec)

@@ -103,7 +103,7 @@ class Recognition:
 
 @dataclass(frozen=True)
 class Part:
-    """Weights that are in part those of a library's model, or that were its weights before folding.
+    """Weights that are in part those of a library's model.
 
     Attributes:
         matches: Each place where the model is. The first is described.
@@ -131,8 +131,6 @@ class Part:
         others = [twins[0].spec for twins in _variants(self.match)[1:]]
         if others and not self.match.layout.has_usual:
             text += f" (or {listing(others)})"
-        if self.match.is_folded:
-            text += " with its BatchNorm folded in"
         if self.match.holding is Holding.NUMBERED:
             text += " in a Sequential"
         if paths := list(dict.fromkeys(match.path for match in self.matches if match.path)):
@@ -169,7 +167,7 @@ def recognise_shapes(shapes: Mapping[str, Shape]) -> Recognition | Part | None:
     if not matches:
         return None
     first = matches[0]
-    if first.rest or first.is_folded or first.holding is not Holding.ITSELF:
+    if first.rest or first.holding is not Holding.ITSELF:
         return Part(matches, shapes)
     variants = [twins for match in matches for twins in _variants(match)]
     return Recognition(variants, len(matches) == 1 and first.layout.has_usual, first.path)

@@ -46,7 +46,6 @@ class Layout:
         kernel_count: How many of them are kernels or matrices.
         variable: The shapes that depend on an argument, by key.
         digest: Of all other keys and shapes.
-        kernels: The `anchor_digest` of the whole model without its variable tensors. Folding keeps it.
         variants: The models, in groups that compute the same. The likeliest come first.
         has_usual: Whether the first group is by far the most used.
     """
@@ -58,7 +57,6 @@ class Layout:
     kernel_count: int
     variable: dict[str, list[Length]]
     digest: str
-    kernels: str
     variants: list[list[LibraryModel]]
     has_usual: bool
 

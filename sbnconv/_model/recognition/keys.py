@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 _SCRATCH = ("total_ops", "total_params", "_tmp_running_mean", "_tmp_running_var", "_running_iter")
 # Of torch's AveragedModel, and of ema-pytorch.
 _STEP_COUNTERS = ("n_averaged", "initted", "step")
-_AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?|avg)(?![a-z])|emamodel|modelema", re.IGNORECASE)
+_AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?)(?![a-z])|emamodel|modelema", re.IGNORECASE)
 _MAX_COPY_DEPTH = 3
 # All of `ce_loss`, `loss_fn` or `criterion`. Of `loss_ce`, which might be a head, only weights of classes.
 _LOSS = re.compile(

@@ -42,7 +42,6 @@ class Match:
         holding: How that module holds it.
         values: The arguments that the variable shapes give.
         rest: The file's keys that are no part of it, leftovers and batch counters aside.
-        is_folded: Only its kernels are there: they have biases, and BatchNorm is gone.
     """
 
     layout: Layout
@@ -50,7 +49,6 @@ class Match:
     holding: Holding
     values: dict[str, int]
     rest: list[str]
-    is_folded: bool
 
 
 def best_matches(shapes: Mapping[str, Shape]) -> list[Match]:
@@ -101,20 +99,15 @@ class _Search:
         self._below: dict[str, dict[str, Shape]] = {}
 
     def best(self) -> list[Match]:
-        candidates = list(self._candidates())
-        return self._largest(candidates, is_folded=False) or self._largest(candidates, is_folded=True)
-
-    def _largest(self, candidates: list[tuple[Layout, str, Holding]], *, is_folded: bool) -> list[Match]:
-        has_layout = _has_folded_layout if is_folded else _has_layout
         found: list[Match] = []
         most = 0
-        for layout, path, holding in candidates:
+        for layout, path, holding in self._candidates():
             own = self._as_the_library_names(layout, path, holding)
             values = _solve(layout, own) if len(own) >= most else None
-            if values is not None and has_layout(own, layout):
+            if values is not None and _has_layout(own, layout):
                 if len(own) > most:
                     found, most = [], len(own)
-                found.append(Match(layout, path, holding, values, [], is_folded))
+                found.append(Match(layout, path, holding, values, []))
         # `features.*` is a model without its classifier sooner than a child that happens to have that name.
         plain = [match for match in found if match.holding is Holding.ITSELF]
         return [replace(match, rest=self._rest(match)) for match in (plain or found)[:_MAX_MATCHES]]
@@ -181,18 +174,5 @@ def _solve(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, int] | None
 
 
 def _has_layout(shapes: Mapping[str, Shape], layout: Layout) -> bool:
-    return len(shapes) == layout.size and digest(_fixed(shapes, layout)) == layout.digest
-
-
-def _has_folded_layout(shapes: Mapping[str, Shape], layout: Layout) -> bool:
-    """Folding keeps the kernels, gives them biases, and takes most scales away. Another norm keeps those."""
-    if len(shapes) >= layout.size or anchor_digest(_fixed(shapes, layout)) != layout.kernels:
-        return False
-    kernels = [key.removesuffix("weight") for key, shape in shapes.items() if len(shape) > 2]
-    biases = sum(f"{kernel}bias" in shapes for kernel in kernels)
-    scales = sum(key.endswith("weight") and len(shape) == 1 for key, shape in shapes.items())
-    return biases > len(kernels) / 2 > scales
-
-
-def _fixed(shapes: Mapping[str, Shape], layout: Layout) -> dict[str, Shape]:
-    return {key: shape for key, shape in shapes.items() if key not in layout.variable}
+    fixed = {key: shape for key, shape in shapes.items() if key not in layout.variable}
+    return len(shapes) == layout.size and digest(fixed) == layout.digest
