@@ -33,7 +33,7 @@ def export_onnx_file(source: Source, destination: Destination, options: ExportOp
     report = Report(command="export", input=FileReport(str(path), "onnx"))
     with ExitStack() as stack:
         with task("Reading the graph"), _reading():
-            model = _onnx.load_onnx(path)
+            model = _onnx.load_onnx(path, lazy=True)
             destination.protect(_onnx.external_files(model))
             _onnx.open_negative_sizes(model)
             report.notes += _make_runnable(model, options)

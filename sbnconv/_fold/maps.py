@@ -93,7 +93,7 @@ def require_accuracy(
             growth = _rms(shift) / _rms(size)
         exact = rewrite.tensors[node, index]
         if rounded.underflow and exact.factor is not None:
-            weight = _rms(rewrite.weights.read(node, index).astype(np.float64))
+            weight = _rms(exact.base)
             error = deviation * np.minimum(1, rounded.underflow / (weight * scale))
             usual = np.maximum(unit / 4 * size, unit**2 * _rms(size))
             growth = max(growth, float(np.max(error / usual)))
@@ -105,4 +105,5 @@ def require_accuracy(
 
 
 def _rms(array: Array) -> float:
-    return float(np.sqrt(np.square(array).mean()))
+    flat = array.ravel()
+    return float(np.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / flat.size))

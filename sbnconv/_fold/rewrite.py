@@ -126,7 +126,8 @@ class Rewrite:
         return self._exact(node, index).astype(np.float64)
 
     def shape(self, node: ir.Node, index: int) -> tuple[int, ...]:
-        return self._exact(node, index).shape
+        tensor = constant_tensor(node.inputs[index])  # This spares reading it.
+        return self._exact(node, index).shape if tensor is None else tuple(tensor.shape.numpy())
 
     def read_bias(self, node: ir.Node, index: int) -> Array:
         """Like `read`, for an input that may be left out."""

@@ -9,6 +9,7 @@ import mmap
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +18,6 @@ import onnx
 import onnx_ir as ir
 
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._onnx.graph import Array
 from sbnconv._text import byte_size
 
 # Protobuf cannot hold 2 GiB. The margin is for the graph itself.
@@ -32,10 +32,13 @@ _MAX_VARINT_BYTES = 10
 _LARGE = 4096  # bytes
 
 
-def load_onnx(path: Path) -> ir.Model:
-    """The model in `path`, whatever its extension. External data is mapped when first read."""
+def load_onnx(path: Path, *, lazy: bool = False) -> ir.Model:
+    """Read the model in `path`, whatever its extension. External data is mapped when first read.
+
+    With `lazy`, large weights take no memory, but are read at each use. The file must then stay.
+    """
     try:
-        model = _read(path.absolute())
+        model = _read(path.absolute(), lazy)
     except SbnconvError:
         raise
     except MemoryError as error:
@@ -100,7 +103,7 @@ def external_files(model: ir.Model) -> set[Path]:
     return {Path(tensor.path) for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)}
 
 
-def _read(path: Path) -> ir.Model:
+def _read(path: Path, lazy: bool) -> ir.Model:
     size = path.stat().st_size
     if size >= _MAX_FILE_BYTES:
         raise SbnconvError(
@@ -109,23 +112,29 @@ def _read(path: Path) -> ir.Model:
         )
     with path.open("rb") as file:
         proto, weights = _read_model(file) if size else (onnx.ModelProto(), {})
-    arrays = {}
-    for index, data in weights.items():
-        tensor = proto.graph.initializer[index]
-        dtype = ir.DataType(tensor.data_type)
-        if _is_plain(dtype) and tensor.data_location != tensor.EXTERNAL:
-            if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) * dtype.itemsize != data.size:
-                raise ValueError(f"{tensor.name} holds {data.size:,} bytes, but has the shape {tensor.dims}")
-            arrays[tensor.name] = data.view(dtype.numpy()).reshape(tensor.dims)
+    large: dict[str, ir.TensorProtocol] = {}
+    for index, field in weights.items():
+        tensor, length = proto.graph.initializer[index], field.end - field.body
+        dtype, shape = ir.DataType(tensor.data_type), tuple(tensor.dims)
+        if not _is_plain(dtype) or tensor.data_location == tensor.EXTERNAL:
+            tensor.raw_data = _tensor_at(path, field.body, ir.DataType.UINT8, (length,)).tobytes()
+        elif min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != length:
+            raise ValueError(f"{tensor.name} holds {length:,} bytes, but has the shape {tensor.dims}")
         else:
-            tensor.raw_data = data.tobytes()
+            read = partial(_tensor_at, path, field.body, dtype, shape)
+            large[tensor.name] = ir.LazyTensor(read, dtype, ir.Shape(shape)) if lazy else read()
     _make_dense(proto.graph)
     model = ir.serde.deserialize_model(proto)
     for name, value in model.graph.initializers.items():
-        if name in arrays:
-            value.const_value = ir.Tensor(arrays[name], name=name)
+        if name in large:
+            value.const_value, large[name].name = large[name], name
     ir.external_data.set_base_dir(model.graph, path.parent)
     return model
+
+
+def _tensor_at(path: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ...]) -> ir.TensorProtocol:
+    data = np.fromfile(path, np.uint8, int(math.prod(shape) * dtype.itemsize), offset=offset)
+    return ir.Tensor(data.view(dtype.numpy()).reshape(shape))
 
 
 def _make_dense(graph: onnx.GraphProto) -> None:
@@ -204,9 +213,9 @@ class _Field:
     end: int
 
 
-def _read_model(file: BinaryIO) -> tuple[onnx.ModelProto, dict[int, Array]]:
-    """The model less its large weights, and the bytes of each by its place among the initializers."""
-    weights: dict[int, Array] = {}
+def _read_model(file: BinaryIO) -> tuple[onnx.ModelProto, dict[int, _Field]]:
+    """The model less its large weights, and where each one is, by its place among the initializers."""
+    weights: dict[int, _Field] = {}
     count = 0
 
     def graph(start: int, end: int) -> Iterator[bytes]:
@@ -221,8 +230,7 @@ def _read_model(file: BinaryIO) -> tuple[onnx.ModelProto, dict[int, Array]]:
     def tensor(start: int, end: int) -> Iterator[bytes]:
         for field in _fields(data, start, end):
             if field.number == _RAW_DATA and field.end - field.body >= _LARGE:
-                file.seek(field.body)
-                weights[count] = np.frombuffer(file.read(field.end - field.body), np.uint8)
+                weights[count] = field
             else:
                 yield data[field.start : field.end]
 
