@@ -28,23 +28,28 @@ def quiet() -> Iterator[None]:
         return
     levels = {logger: logger.level for logger in _library_loggers()}
     try:
-        for logger in levels:
-            logger.setLevel(_SILENT)
+        _set_levels(dict.fromkeys(levels, _SILENT))
         with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
-        for logger, level in levels.items():
-            if logger.level == _SILENT:  # A library that was imported meanwhile has chosen its own.
-                logger.setLevel(level)
+        # A library that was imported meanwhile has chosen its own.
+        _set_levels({logger: level for logger, level in levels.items() if logger.level == _SILENT})
+
+
+def _set_levels(levels: dict[logging.Logger, int]) -> None:
+    """Each `setLevel` clears the cache of every logger there is, so it is called once for all."""
+    for logger, level in levels.items():
+        logger.level = level
+    logging.root.setLevel(logging.root.level)
 
 
 def _library_loggers() -> list[logging.Logger]:
     """Each library's top logger, and those below it that do not inherit their level."""
     loggers = [logging.getLogger(name) for name in _LIBRARIES]
     for name, logger in list(logging.root.manager.loggerDict.items()):
-        if isinstance(logger, logging.Logger) and logger.level and name.partition(".")[0] in _LIBRARIES:
-            loggers.append(logger)
+        if getattr(logger, "level", 0) and name.partition(".")[0] in _LIBRARIES:
+            loggers.append(logging.getLogger(name))
     return loggers
 
 
