@@ -11,7 +11,6 @@ from sbnconv._text import count, listing
 
 _NOT_IN_GRAPH = "the outputs do not depend on it, so it is not in the graph"
 _NOT_AFFINE = "it exports as other operators than a fixed scale and shift"
-_SIDES = {"backwards": "before it", "forwards": "after it"}
 
 
 def layer_reports(uses: Sequence[LayerUse], known: Sequence[Layer], traced: set[str]) -> list[LayerReport]:
@@ -53,7 +52,7 @@ def _verdict(layer: LayerReport, outcomes: list[Folded | Kept | Unused], ran: bo
     kept = [outcome for outcome in outcomes if isinstance(outcome, Kept)]
     folded = [outcome for outcome in outcomes if isinstance(outcome, Folded)]
     if kept:
-        reason = _why_kept(kept[0])
+        reason = str(kept[0])
         if folded:
             reason += f" (in {len(kept)} of the {len(kept) + len(folded)} places where it runs)"
         return replace(layer, action="kept", reason=reason)
@@ -61,12 +60,3 @@ def _verdict(layer: LayerReport, outcomes: list[Folded | Kept | Unused], ran: bo
         targets = dict.fromkeys(listing(outcome.into) or "a constant" for outcome in folded)
         return replace(layer, action="folded", reason=f"into {', '.join(targets)}")
     return replace(layer, action="kept", reason=_NOT_AFFINE if ran and not outcomes else _NOT_IN_GRAPH)
-
-
-def _why_kept(kept: Kept) -> str:
-    reasons = []
-    for obstacle in kept.obstacles:
-        if obstacle.direction is None:
-            return obstacle.reason
-        reasons.append(f"{_SIDES[obstacle.direction]}, {obstacle.reason}")
-    return "; ".join(reasons) or "folding is turned off"

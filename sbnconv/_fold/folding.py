@@ -11,16 +11,7 @@ from sbnconv._fold.affine import Affine, CannotFold, InvalidStatistics
 from sbnconv._fold.branches import plan_merge
 from sbnconv._fold.maps import affine_of, batchnorm_vectors, output_moments, require_accuracy
 from sbnconv._fold.propagate import propagate_backwards, propagate_forwards
-from sbnconv._fold.results import (
-    Direction,
-    Folded,
-    FoldResult,
-    Kept,
-    LayerUse,
-    Obstacle,
-    Step,
-    Unused,
-)
+from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Step, Unused
 from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
     WEIGHTED,
@@ -167,7 +158,7 @@ class _Folder:
             return Folded(self._present_names(self._absorbers[site]))
         if _is_gone(site):
             return Unused()
-        return Kept(tuple(Obstacle(*item) for item in self._obstacles[site].items()))
+        return Kept(self._obstacles[site])
 
     def _remaining(self) -> list[Site]:
         return [site for site in self._sites if not _is_gone(site)]

@@ -1,19 +1,13 @@
-"""What the pass did, as records. Whoever shows them chooses the words."""
+"""What the pass did, as records."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from sbnconv._text import listing
 
 Direction = Literal["backwards", "forwards"]
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    """What stops a fold in one direction. Without a direction, it lies in the layer itself."""
-
-    direction: Direction | None
-    reason: str
+_SIDES = {"backwards": "before it", "forwards": "after it"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +17,11 @@ class Folded:
 
 @dataclass(frozen=True)
 class Kept:
-    obstacles: tuple[Obstacle, ...]  # none if the pass stopped before it tried
+    obstacles: Mapping[Direction | None, str]  # One without a direction lies in the layer itself.
+
+    def __str__(self) -> str:
+        sides = (f"{_SIDES[side]}, {reason}" for side, reason in self.obstacles.items() if side)
+        return self.obstacles.get(None) or "; ".join(sides) or "folding is turned off"
 
 
 @dataclass(frozen=True)

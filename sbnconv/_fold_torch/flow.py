@@ -4,6 +4,7 @@ Operations that a fold can enter or pass become their ONNX operators. Any other 
 """
 
 import itertools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,23 +23,10 @@ from sbnconv._layers import Usage, has_forward_hooks
 from sbnconv._torch_compat import DispatchMode, pytree, version_of
 
 _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
-_READ_NO_VALUES = {
-    *(
-        "shape",
-        "size",
-        "dim",
-        "ndim",
-        "numel",
-        "stride",
-        "__len__",
-        "dtype",
-        "device",
-        "layout",
-        "requires_grad",
-    ),
-    *("is_cuda", "is_nested", "is_floating_point", "is_contiguous", "zeros_like", "ones_like", "empty_like"),
-    *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
-}
+_READS_NO_VALUES = re.compile(
+    "shape|size|n?dim|numel|stride|__len__|dtype|device|layout|requires_grad|is_(cuda|nested|floating_point)"
+    "|is_contiguous|(zeros|ones|empty)_like|new_(zeros|ones|empty|full)"
+)
 _READ_ONLY_THE_FIRST = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 _IDENTITIES = ("contiguous", "clone", "to", "type_as", "float", "half")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -63,25 +51,14 @@ class LayerCall:
 class _CompiledOperations(DispatchMode):
     """Reports the arguments of operations that bypass torch's Python functions, as TorchScript's do."""
 
-    def __init__(self, report: Callable[[Sequence[Any]], None]) -> None:
-        super().__init__()
-        self._report, self._depth = report, 0
+    report: Callable[[Sequence[Any]], None]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Nothing is compiled meanwhile, and importing dynamo takes seconds.
 
-    @contextmanager
-    def ignoring(self) -> Iterator[None]:
-        self._depth += 1
-        try:
-            yield
-        finally:
-            self._depth -= 1
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not self._depth:
-            self._report(args)
+        self.report(args)
         return func(*args, **(kwargs or {}))
 
 
@@ -105,7 +82,7 @@ class Flow(TorchFunctionMode):
         self.paths = Paths(self._expose, lambda: self._call is not None)
         self._modules = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
         self._hooked = set(filter(has_forward_hooks, self._modules))
-        self._hidden = _CompiledOperations(self._record_compiled)
+        self._is_in_function = False
         self._running: list[nn.Module] = []
         self._values = WeakIdKeyDictionary()
         self._holders: dict[int, list[nn.Module]] = defaultdict(list)
@@ -133,20 +110,22 @@ class Flow(TorchFunctionMode):
             for layer in self.calls:
                 stack.callback(setattr, layer, "__class__", type(layer))
                 layer.__class__ = watchers[type(layer)]
-            stack.enter_context(self._hidden)
+            stack.enter_context(_CompiledOperations()).report = self._record_compiled
             stack.enter_context(self)
             stack.callback(sys.settrace, sys.gettrace())
             sys.settrace(self.paths)
             yield
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")  # type: ignore[attr-defined]
-        with self._hidden.ignoring():
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name  # a property
+        self._is_in_function = True
+        try:
             result = func(*args, **(kwargs or {}))
-            if self._running and name not in _READ_NO_VALUES:
+            if self._running and not _READS_NO_VALUES.fullmatch(name):
                 self._record(name, args, kwargs or {}, result)
+        finally:
+            self._is_in_function = False
         return result
 
     @property
@@ -207,20 +186,15 @@ class Flow(TorchFunctionMode):
         return value
 
     def _record_compiled(self, arguments: Sequence[Any]) -> None:
-        if self._running:
+        if self._running and not self._is_in_function:
             self._record("compiled code", [None, arguments], {}, None)
 
     def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         module, call = self._running[-1], self._call
         tensors = _tensors(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs))
         data = [tensor for tensor in tensors if tensor in self._values]
-        node = None
-        if (
-            isinstance(result, Tensor)
-            and args
-            and isinstance(args[0], Tensor)
-            and result.dtype == args[0].dtype
-        ):
+        node, first = None, next(iter(args), None)
+        if isinstance(result, Tensor) and isinstance(first, Tensor) and result.dtype == first.dtype:
             node = self._weighted(name, module, args, kwargs)
             if node is None and len(data) == 1 and data[0] is args[0]:
                 node = _operator(name, self._values[args[0]], args, kwargs, in_layer=call is not None)
@@ -257,15 +231,11 @@ class Flow(TorchFunctionMode):
         if not isinstance(module, _WEIGHTED) or not name.startswith(("linear", "conv")):
             return None
         given = _bind("input weight bias stride padding", args, kwargs)
-        weight = module._parameters.get("weight")
-        bias = module._parameters.get("bias")
-        if (
-            weight is None
-            or bias is None
-            or (id(given.get("weight")), id(given.get("bias"))) != (id(weight), id(bias))
-        ):
+        weight, bias = (module._parameters.get(role) for role in ("weight", "bias"))
+        is_own = given.get("weight") is weight and given.get("bias") is bias
+        if not is_own or weight is None or bias is None:
             self.obstacles.setdefault(module, "its weights are computed at run time")
-            return ir.node("the layer with computed weights", [self._value(args[0])])
+            return ir.node("a layer whose weights are computed at run time", [self._value(args[0])])
         inputs = [self._value(args[0]), _constant(weight), _constant(bias)]
         if isinstance(module, nn.Linear):
             node = ir.node("Gemm", inputs, {"transB": 1})
@@ -285,18 +255,17 @@ class Flow(TorchFunctionMode):
 def _operator(name: str, x: ir.Value, args: Sequence[Any], kwargs: Any, *, in_layer: bool) -> ir.Node | None:
     """Translate an operation on its first argument. Only inside a layer are other tensors constants."""
     ndim, stem = args[0].dim(), name.strip("_")
-    if name in _IDENTITIES or (
-        "dropout" in name and _bind("x p training", args, kwargs).get("training") is False
-    ):
+    is_dropout_off = "dropout" in name and _bind("x p training", args, kwargs).get("training") is False
+    if name in _IDENTITIES or is_dropout_off:
         return ir.node("Identity", [x])
     if name in _RESHAPES:
         return ir.node("Reshape", [x])
     if name in ("permute", "transpose", "movedim"):
-        sizes = getattr(torch.empty(tuple(range(2, ndim + 2)), device="meta"), name)(
-            *args[1:], **kwargs
-        ).shape
+        marked = torch.empty(tuple(range(2, ndim + 2)), device="meta")  # Each axis is known by its size.
+        sizes = getattr(marked, name)(*args[1:], **kwargs).shape
         return ir.node("Transpose", [x], {"perm": [size - 2 for size in sizes]})
     if name == "pad" and (given := _bind("x pad mode", args, kwargs)).get("mode", "constant") != "constant":
+        # Repeating the border passes any map, as an average does.
         return ir.node("GlobalAveragePool", [x]) if len(given["pad"]) <= 2 * (ndim - 2) else None
     if name == f"adaptive_avg_pool{ndim - 2}d":
         return ir.node("GlobalAveragePool", [x])
@@ -308,15 +277,11 @@ def _operator(name: str, x: ir.Value, args: Sequence[Any], kwargs: Any, *, in_la
         return ir.node(_ARITHMETIC[stem], [x, _constant(torch.as_tensor(args[1], dtype=torch.float64))])
     if in_layer and name == "batch_norm":
         given = _bind("x running_mean running_var weight bias training momentum eps", args, kwargs)
-        if given.get("running_mean") is None or "eps" not in given:
+        mean, variance, weight, bias = map(given.get, ("running_mean", "running_var", "weight", "bias"))
+        if mean is None or variance is None or "eps" not in given:
             return None
-        ones = torch.ones_like(given["running_mean"])
-        vectors = [ones if given["weight"] is None else given["weight"]]
-        vectors += [
-            0 * ones if given["bias"] is None else given["bias"],
-            given["running_mean"],
-            given["running_var"],
-        ]
+        weight = torch.ones_like(mean) if weight is None else weight
+        vectors = (weight, torch.zeros_like(mean) if bias is None else bias, mean, variance)
         attributes = {"epsilon": float(given["eps"]), "training_mode": int(given["training"])}
         return ir.node("BatchNormalization", [x, *map(_constant, vectors)], attributes)
     return None

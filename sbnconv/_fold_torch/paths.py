@@ -116,14 +116,14 @@ class Paths:
 
     def add_other_methods(self, owner: Module) -> None:
         """Note what each method that never ran would call. `forward_fuse` and its like expect a fold."""
-        for cls in type(owner).__mro__:
-            for name, method in vars(cls).items():
-                is_candidate = isinstance(method, FunctionType) and "__" not in name and "fuse" not in name
-                if is_candidate and _is_users(code := method.__code__) and code not in self._functions:
-                    calls = [mention for mention in _read(code)[0] if mention.use == "call"]
-                    found = _reaches(calls, {code.co_varnames[0]: owner} if code.co_argcount else {}, code)
-                    arm = tuple(each for each in found if each.is_whole and each.module is not owner)
-                    self._add(_Choice(f"the method {cls.__name__}.{name}", (arm,), needs_a_run=False))
+        members = {name: each for cls in reversed(type(owner).__mro__) for name, each in vars(cls).items()}
+        for name, method in members.items():
+            is_candidate = isinstance(method, FunctionType) and "__" not in name and "fuse" not in name
+            if is_candidate and _is_users(code := method.__code__) and code not in self._functions:
+                calls = [mention for mention in _read(code)[0] if mention.use == "call"]
+                found = _reaches(calls, dict.fromkeys(code.co_varnames[:1], owner), code)
+                arm = tuple(each for each in found if each.is_whole and each.module is not owner)
+                self._add(_Choice(f"the method {type(owner).__name__}.{name}", (arm,), needs_a_run=False))
 
     def _add(self, choice: _Choice) -> None:
         for arm, reaches in enumerate(choice.arms):
@@ -177,7 +177,8 @@ def _reaches(
                     yield from _reaches(_read(inner)[0], {"self": value}, inner, depth=depth + 1)
                 value = None
             elif not callable(method) or step == "forward":
-                if isinstance(getattr(value, "_parameters", None), dict) and step not in vars(value):
+                # A fold leaves a convolution's settings, but nothing of a layer.
+                if step not in vars(value) or "running_var" in value._buffers:
                     yield _Reach(value, step == "forward", line)
                 value = None
             break

@@ -1,7 +1,7 @@
 """Decides which layers of a recorded flow can go, and computes the weights that take them."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,7 +18,6 @@ from sbnconv._fold import (
     Folded,
     Kept,
     LayerUse,
-    Obstacle,
     Step,
     WeightStore,
     plan_fold,
@@ -30,7 +29,7 @@ from sbnconv._onnx import WEIGHTED, Array, Site, data_index, is_used
 from sbnconv._runtime import Batch
 from sbnconv._runtime.torch_runner import TorchRunner
 
-_NOT_AFFINE = "it computes something other than a fixed scale and shift"
+_LETTERS = {"Identity": "", "Transpose": "t", "Relu": "r"}
 
 
 @dataclass(frozen=True)
@@ -82,8 +81,7 @@ def plan_folds(runner: TorchRunner, batches: Iterable[Batch]) -> Plan:
             pass
     uses = []
     for layer in layers:
-        kept = Kept(tuple(Obstacle(*item) for item in obstacles[layer].items()))
-        outcome = Folded(folds[layer].step.into) if layer in folds else kept
+        outcome = Folded(folds[layer].step.into) if layer in folds else Kept(obstacles[layer])
         uses.append(LayerUse(layer.name, layer.class_name, layer.channels, outcome))
     return Plan(list(folds.values()), uses, flow.usages)
 
@@ -127,56 +125,44 @@ class _Planner:
         flow, calls = self._flow, self._flow.calls[layer.module]
         rewrites = [plan_fold(site, direction, self._weights) for site in sites]
         rounded = {slot: each.array for rewrite in rewrites for slot, each in rewrite.rounded.items()}
-        absorbers = dict.fromkeys(node for node, _ in rounded)
-        if not absorbers or absorbers.keys() - flow.owners.keys():
+        absorbers: dict[Any, list[ir.Node]] = defaultdict(list)
+        for node in dict.fromkeys(node for node, _ in rounded):
+            absorbers[flow.owners.get(node)].append(node)
+        if not absorbers or None in absorbers:
             raise CannotFold("no convolution or linear layer takes all of it")
         if direction == "forwards" and any(call.input_is_changed_later for call in calls):
             raise CannotFold("its input is changed in place while its result may still be needed")
-        if any(
-            call.changes_strides and _is_viewed(site.nodes[-1])
-            for call, site in zip(calls, sites, strict=True)
-        ):
+        if any(call.changes_strides and _is_viewed(call.nodes[-1]) for call in calls):
             raise CannotFold("a view needs the memory layout that it gives its result")
         weights: dict[nn.Module, tuple[Array, Array]] = {}
-        for node in absorbers:
-            new = (rounded[node, 1], rounded[node, 2])
-            if not all(map(np.array_equal, new, weights.setdefault(flow.owners[node], new))):
-                raise CannotFold(
-                    f"{self._names[flow.owners[node]]} would need other weights each time it runs"
-                )
-        for module, count in Counter(flow.owners[node] for node in absorbers).items():
-            name = self._names[module]
+        for module, nodes in absorbers.items():
+            name, (first, *others) = self._names[module], [(rounded[n, 1], rounded[n, 2]) for n in nodes]
             if module in flow.obstacles:
                 raise CannotFold(f"{name} cannot change, as {flow.obstacles[module]}")
-            if count < self._uses[module]:
+            if len(nodes) < self._uses[module] or not all(all(map(np.array_equal, first, o)) for o in others):
                 raise CannotFold(f"{name} also runs without it")
             if code := flow.paths.separation(layer.module, module):
                 raise CannotFold(f"{code} may use it and {name} apart")
+            weights[module] = first
         for rewrite in rewrites:
             rewrite.commit()
-        activations = [nn.ReLU()] * any(node.op_type == "Relu" for node in calls[0].nodes) + calls[
-            0
-        ].activations
+        activations = [nn.ReLU() for node in calls[0].nodes if node.op_type == "Relu"] + calls[0].activations
         step = Step("fold", layer.name, tuple(self._names[module] for module in weights))
         return Fold(step, layer.module, activations, weights)
 
 
 def _arithmetic(call: LayerCall) -> tuple[ir.Node, ...]:
     """The layer must be one chain: arithmetic with constants, perhaps transposed, then activations."""
-    operators = "".join(
-        "a"
-        if data_index(node) == 0
-        else {"Identity": "", "Transpose": "t", "Relu": "r"}.get(node.op_type, "?")
-        for node in call.nodes
-    )
-    if not re.fullmatch("(a+|ta+t)r?", operators) or call.result is None:
-        raise CannotFold(_NOT_AFFINE)
-    if call.source.shape != call.result.shape or not (
-        call.activations or call.result.producer() is call.nodes[-1]
+    nodes, result = call.nodes, call.result
+    letters = "".join("a" if data_index(node) == 0 else _LETTERS.get(node.op_type, "?") for node in nodes)
+    if not (
+        re.fullmatch("(a+|ta+t)r?", letters)
+        and all(after.inputs[0] is before.outputs[0] for before, after in pairwise(nodes))
+        and result is not None
+        and result.shape == call.source.shape
+        and (call.activations or result.producer() is nodes[-1])
     ):
-        raise CannotFold(_NOT_AFFINE)
-    if any(after.inputs[0] is not before.outputs[0] for before, after in pairwise(call.nodes)):
-        raise CannotFold(_NOT_AFFINE)
+        raise CannotFold("it computes something other than a fixed scale and shift")
     return tuple(node for node in call.nodes if data_index(node) == 0)
 
 

@@ -280,6 +280,7 @@ TRAPS = {
     "an attribute is read": lambda m, x, _: m.bn(m.conv(x)) * m.bn.num_features,
     "all parameters are read": lambda m, x, _: m.bn(m.conv(x)) + sum(p.sum() for p in m.parameters()),
     "forward is called": lambda m, x, _: m.bn(m.conv(x)) + m.conv.forward(x),
+    "an attribute may be read": lambda m, x, flag: m.bn(m.conv(x)) * (m.bn.eps if flag else 1),
     "a keyword": lambda m, x, _: m.bn(input=m.conv(x)),
     "one line": lambda m, x, flag: m.bn(x) + m.conv(x) if flag else m.bn(m.conv(x)),
     "a name": lambda m, x, flag: m.bn(getattr(m, ["conv", "other"][flag])(x)),
