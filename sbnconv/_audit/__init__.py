@@ -22,28 +22,6 @@ from sbnconv._source import Source
 if TYPE_CHECKING:
     import torch
 
-__all__ = [
-    "RULES",
-    "SEVERITIES",
-    "AuditOptions",
-    "AuditResult",
-    "DataRun",
-    "Entry",
-    "Facts",
-    "LayerFacts",
-    "Remedy",
-    "Spread",
-    "WeightFacts",
-    "audit",
-    "check_source",
-    "checkpoints_in",
-    "choose_rules",
-    "gather_facts",
-    "rule_named",
-    "rules_by_severity",
-    "run_rules",
-]
-
 
 def audit(
     model_or_path: "torch.nn.Module | str | os.PathLike[str]",

@@ -14,7 +14,6 @@ from sbnconv._audit.facts import (
     WeightFacts,
 )
 from sbnconv._checkpoint import (
-    MISSING_RANK,
     Tensor,
     WeightSet,
     candidates,
@@ -58,10 +57,6 @@ def gather_file(contents: Contents) -> Facts:
     if fragment := contents.fragment:
         text = f"It is {fragment.description}, so only a part of the model was checked. {fragment.remedy}"
         facts.notes.append(Note(fragment.kind, text))
-    if checkpoint.may_be_incomplete:
-        facts.notes.append(
-            Note("may-be-incomplete", f"{MISSING_RANK} Only --model can show that it is whole.")
-        )
     facts.arrays = _unchecked_arrays(facts, contents)
     known = (each.recognition for each in facts.weights if isinstance(each.recognition, Recognition))
     facts.architecture = next((each.architecture for each in known), None)

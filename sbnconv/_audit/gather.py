@@ -1,10 +1,12 @@
 """Gathers the facts about a file or a live model, so that no rule has to open it again."""
 
+from collections.abc import Iterator
+
 from sbnconv._audit.facts import VECTORS, Facts, WeightFacts
 from sbnconv._audit.from_file import gather_file
 from sbnconv._audit.options import DATA_RULES, AuditOptions
 from sbnconv._caller import option
-from sbnconv._checkpoint import is_onnx_file
+from sbnconv._checkpoint import MISSING_RANK, is_onnx_file
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
 from sbnconv._model import Model, load_model
@@ -33,6 +35,9 @@ def gather_facts(source: Source, options: AuditOptions) -> Facts:
             facts.model = load_model(source, facts.contents, strict=False)
         except SbnconvError as error:  # A rule may yet find the cause.
             facts.run_failure = error
+    if facts.contents and facts.contents.checkpoint.may_be_incomplete and facts.model is None:
+        text = f"{MISSING_RANK} {option('--model', 'model=')} checks it against the model."
+        facts.notes.append(Note("may-be-incomplete", text))
     return facts
 
 
@@ -118,28 +123,26 @@ def _scan_values(facts: Facts) -> None:
             layer.spreads[role] = spread
 
 
-def _limits_of_knowledge(facts: Facts) -> list[str]:
-    notes = []
-    if arrays := facts.arrays:
-        notes.append(
-            f"Nothing in {count(len(arrays), 'numpy array')} was checked. If they are weights, save them as "
-            f"torch tensors and audit that file: {', '.join(where or '(top level)' for where in arrays)}"
+def _limits_of_knowledge(facts: Facts) -> Iterator[Note]:
+    if facts.arrays:
+        arrays = ", ".join(where or "(top level)" for where in facts.arrays)
+        text = (
+            f"Nothing in {count(len(facts.arrays), 'numpy array')} was checked. Save any weights with torch"
         )
+        yield Note("unchecked-arrays", f"{text}: {arrays}")
     elif not facts.tensors:
-        notes.append("It holds no tensors, so there were no weights to check.")
+        yield Note("no-tensors", "It holds no tensors, so there were no weights to check.")
     if facts.hidden_layers and facts.tensors and not any(facts.layers):
-        notes.append(f"No BatchNorm was found, but there may be some: {facts.hidden_layers}.")
-    state_dicts = (weights for weights in facts.weights if weights.kind == "state_dict")
-    if any(not layer.class_name for weights in state_dicts for layer in weights.layers):
-        notes.append(
-            Note("layers-from-keys", "Layers are inferred from keys, which record no class, eps or mode.")
-        )
+        yield Note("hidden-layers", f"No BatchNorm was found, but there may be some: {facts.hidden_layers}.")
+    if (
+        any(layer.layer.module is None and not layer.class_name for layer in facts.layers)
+        and not facts.is_graph
+    ):
+        yield Note("layers-from-keys", "Layers are inferred from keys, which record no class, eps or mode.")
     unchecked: dict[str, dict[str, None]] = {}
-    in_layers = (entry for layer in facts.layers for entry in layer.entries.values())
-    for entry in (*facts.tensors, *in_layers):
+    for entry in (*facts.tensors, *(entry for layer in facts.layers for entry in layer.entries.values())):
         if reason := facts.scan.unchecked.get(entry.tensor):
             unchecked.setdefault(reason, {})[entry.name] = None
     for reason, names in unchecked.items():
-        tensors = count(len(names), "tensor")
-        notes.append(f"The values of {tensors} were not checked ({reason}): {', '.join(names)}")
-    return notes
+        text = f"The values of {count(len(names), 'tensor')} were not checked ({reason})"
+        yield Note("unchecked-values", f"{text}: {', '.join(names)}")

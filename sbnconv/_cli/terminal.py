@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sbnconv._log import is_verbose
-from sbnconv._report import LayerReport, Note, Report, Verification
+from sbnconv._report import Note, Report, Verification
 from sbnconv._text import count, listing, printable, shell_line
 
 _TORCH_INTERNAL_PATH = re.compile(r"\btorch\.nn\.(modules|parallel)\.\w+\.")
@@ -21,11 +21,11 @@ _VERBS = {"convert": "converted", "export": "folded", "recalibrate": "recalibrat
 _MERELY_TRUE = frozenset(
     {
         "layers-from-keys",
+        "wrapper-converted",
         "harmless-drift",
         "idle-layers",
         "other-exporter",
         "exact-sigmoid",
-        "wrapper-converted",
     }
 )
 _MAX_PROSE = 480
@@ -39,13 +39,13 @@ class Terminal:
         self._wraps = wrap_when_piped or self.console.is_terminal
 
     def line(self, *spans: Span) -> None:
-        """One line, never broken, so that it can be pasted. A span is text, or (text, style)."""
+        """Print one line, never broken, so that it can be pasted. A span is text, or (text, style)."""
         self.console.print(self._text(spans), soft_wrap=True)
 
     def table(
         self, columns: Sequence[Column], rows: Iterable[Sequence[Span | list[Span]]], indent: int = 0
     ) -> None:
-        """Aligned columns without borders, under any headers. A cell is one span, or a list of them."""
+        """Print aligned columns without borders. A cell is one span, or a list of them."""
         for column in columns:
             column.overflow = "fold"
         has_headers = any(column.header for column in columns)
@@ -58,7 +58,7 @@ class Terminal:
             self.console.print(line, soft_wrap=True)
 
     def paragraph(self, text: str, lead: str = "", style: str = "") -> None:
-        """Prose after `lead`, with a hanging indent. By default it is wrapped only for a terminal."""
+        """Print prose after `lead`, with a hanging indent. By default it wraps only for a terminal."""
         width = self.console.width - len(lead) if self._wraps else len(text) * 12 + 1
         lines = textwrap.wrap(printable(text), max(width, 20), break_long_words=False, break_on_hyphens=False)
         for number, line in enumerate(lines):
@@ -86,21 +86,16 @@ class Terminal:
         return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def short_class(text: str) -> str:
-    """`torch.nn.BatchNorm2d` for `torch.nn.modules.batchnorm.BatchNorm2d`."""
-    return _TORCH_INTERNAL_PATH.sub("torch.nn.", text)
-
-
 def shortened(text: str) -> str:
-    """Cut what would fill a screen, such as a list of every layer."""
-    text = short_class(text[: 4 * _MAX_PROSE])
+    """Give torch's classes their short names, and cut what would fill a screen."""
+    text = _TORCH_INTERNAL_PATH.sub("torch.nn.", text[: 4 * _MAX_PROSE])
     if len(text) <= _MAX_PROSE:
         return text
     return f"{text[:_MAX_PROSE].rsplit(' ', 1)[0]} ... (--json has the rest)"
 
 
 def show_result(report: Report) -> None:
-    """The summary that `convert`, `export` and `recalibrate` end with."""
+    """Print the summary that `convert`, `export` and `recalibrate` end with."""
     terminal = Terminal()
     if report.effect:
         terminal.paragraph(report.effect.text)
@@ -117,14 +112,17 @@ def show_result(report: Report) -> None:
         terminal.line((f"Nothing was {verb}: there are no BatchNorm layers", "bold yellow"))
     if verb == "converted":
         for change, number in Counter(f"{layer.class_name} {layer.reason}" for layer in done).items():
-            terminal.paragraph(short_class(change), f"{number:>6,}  ")
+            terminal.paragraph(shortened(change), f"{number:>6,}  ")
     if verb == "recalibrated" and is_verbose():
         rows = [(layer.name or "the model itself", layer.reason or "") for layer in done]
         terminal.table([Column(), Column()], rows, indent=2)
     kept = [layer for layer in report.layers if layer.action == "kept"]
     if kept:
         terminal.line((f"Kept {count(len(kept), 'layer')}", "yellow"))
-    for reason, names in _by_reason(kept).items():
+    by_reason: dict[str | None, list[str]] = {}
+    for layer in kept:
+        by_reason.setdefault(layer.reason, []).append(layer.name or "the model itself")
+    for reason, names in by_reason.items():
         terminal.paragraph(f"{listing(names)}: {reason}", f"{len(names):>6,}  ")
     for finding in report.findings:
         terminal.paragraph(
@@ -163,10 +161,3 @@ def _in_words(sizes: list[int]) -> str:
     """`1, 2 and 3`."""
     *others, last = map(str, sizes)
     return f"{', '.join(others)} and {last}" if others else last
-
-
-def _by_reason(layers: list[LayerReport]) -> dict[str | None, list[str]]:
-    groups: dict[str | None, list[str]] = {}
-    for layer in layers:
-        groups.setdefault(layer.reason, []).append(layer.name or "the model itself")
-    return groups

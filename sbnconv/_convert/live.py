@@ -9,6 +9,7 @@ from sbnconv._convert.plan import ConversionPlan, make_plan, names_of
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._layers import (
     Goal,
+    Kept,
     Layer,
     LayerPatterns,
     Usage,
@@ -24,7 +25,6 @@ from sbnconv._layers import (
     unwrap,
 )
 from sbnconv._source import Source, as_call
-from sbnconv._text import count
 
 if TYPE_CHECKING:
     import torch
@@ -90,9 +90,7 @@ def convert(
     patterns = LayerPatterns.of(include, exclude, freeze)
     check_goal(goal, freezes=bool(patterns.freeze))
     plan = plan_live(model, Source.of(model, inputs=inputs, example=example_inputs), goal, patterns)
-    # Before applying, so that under `-W error` the model is left whole.
-    if warning := _warning(plan):
-        warnings.warn(warning, stacklevel=2)
+    _warn(plan)
     plan.apply()
     add_missing_defaults(find_modules({"": model}))
     return model
@@ -101,8 +99,7 @@ def convert(
 def convert_reversibly(model: "torch.nn.Module") -> Callable[[], None]:
     """Convert to sync, and return a function that gives each layer the class and settings that it had."""
     plan = plan_live(model, Source(model), Goal("sync"), LayerPatterns())
-    if warning := _warning(plan):
-        warnings.warn(warning, stacklevel=2)
+    _warn(plan)
     reversals = [reversal(change) for change in plan.changes]
     plan.apply()
     return lambda: apply_changes(reversals)
@@ -156,19 +153,15 @@ def observe(model: "torch.nn.Module", source: Source, layers: dict[Any, Layer]) 
     return usage
 
 
-def _warning(plan: ConversionPlan) -> str | None:
-    if not plan.decisions:
-        return "sbnconv.convert converted nothing: the model has no BatchNorm layers."
-    lines = []
-    if surprises := plan.surprises:
-        outcome = "kept" if plan.changes else "converted nothing, and kept"
-        lines.append(f"sbnconv.convert {outcome} {count(sum(map(len, surprises.values())), 'layer')}:")
-        lines += _listed(surprises)
-    if plan.shortfalls:
-        lines.append("Check these layers after sbnconv.convert:")
-        lines += _listed(plan.shortfalls)
-    return "\n".join([*lines, *plan.training_notes()]) or None
-
-
-def _listed(layers_by_reason: dict[str, list[Layer]]) -> list[str]:
-    return [f"  {', '.join(names_of(layers))}: {reason}" for reason, layers in layers_by_reason.items()]
+def _warn(plan: ConversionPlan) -> None:
+    """Name each layer that was kept unasked, or that changes. Before applying, so that `-W error` is safe."""
+    kept: dict[str, list[Layer]] = {}
+    for layer, decision in plan.decisions.items():
+        if isinstance(decision, Kept) and not decision.expected:
+            kept.setdefault(decision.reason, []).append(layer)
+    lines = [f"Kept {', '.join(names_of(layers))}: {reason}." for reason, layers in kept.items()]
+    lines += [note for note in plan.notes() if note.code != "wrapper-converted"]
+    lines += [] if plan.decisions else ["The model has no BatchNorm layers."]
+    if lines:
+        lead = "After sbnconv.convert:" if plan.changes else "sbnconv.convert converted nothing."
+        warnings.warn("\n  ".join([lead, *lines]), stacklevel=3)

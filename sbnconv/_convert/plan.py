@@ -31,7 +31,7 @@ Decision = Change | Kept
 # Runs the model, and says how these layers were called.
 Probe = Callable[[list[Layer]], Mapping[Layer, Usage]]
 
-_WEIGHTS_ONLY = "only its weights are in the file, and they load into either kind of layer"
+_WEIGHTS_ONLY = "only its weights are in the file"
 _PROGRAM = "it is part of a TorchScript or exported program; convert the model before saving it that way"
 _UNREGISTERED = "it is held in a plain attribute, list or dict, so it is not a submodule of the model"
 
@@ -51,15 +51,6 @@ class ConversionPlan:
         layers = [decision for decision in self.decisions.values() if isinstance(decision, Change)]
         return [*layers, *self.wrappers.values()]
 
-    @property
-    def surprises(self) -> dict[str, list[Layer]]:
-        """The layers that were asked for and stay as they are, by the reason."""
-        layers: dict[str, list[Layer]] = {}
-        for layer, decision in self.decisions.items():
-            if isinstance(decision, Kept) and not decision.expected:
-                layers.setdefault(decision.reason, []).append(layer)
-        return layers
-
     def apply(self) -> None:
         apply_changes(self.changes)
 
@@ -72,26 +63,17 @@ class ConversionPlan:
     def notes(self) -> list[Note]:
         """Say what the layers lose, and where training will differ. Call it before `apply`."""
         notes = [
-            Note("layer-differs", f"{listing(names_of(layers))}: {clause}.")
-            for clause, layers in self.shortfalls.items()
+            Note("layer-differs", f"{', '.join(names_of(layers))}: {why}.")
+            for why, layers in self.shortfalls.items()
         ]
-        for found, change in self.wrappers.items():
-            wrapper = f"wrapper {found.name}" if found.name else "wrapper"
-            notes.append(Note("wrapper-converted", f"The DataParallel {wrapper} becomes {change.target}."))
-        if any((change.target or "").startswith("timm.") for change in self.changes):
-            notes.append(
-                Note("needs-package", "Layers with an activation become timm's, and need it to load.")
-            )
-        return notes + self.training_notes()
-
-    def training_notes(self) -> list[Note]:
-        """Say where training will differ. Call it before `apply`."""
-        changed = [
-            layer
-            for layer, each in self.decisions.items()
-            if isinstance(each, Change) and not each.keeps_class
+        notes += [
+            Note("wrapper-converted", f"DataParallel becomes {each.target}.")
+            for each in self.wrappers.values()
         ]
-        return list(dict.fromkeys(note for layer in changed for note in _training_notes(layer, self.goal)))
+        for layer, decision in self.decisions.items():
+            if isinstance(decision, Change) and not decision.keeps_class:
+                notes += _training_notes(layer, self.goal)
+        return list(dict.fromkeys(notes))
 
 
 def make_plan(
@@ -124,7 +106,7 @@ def make_plan(
         decisions |= {layer: decide(layer, goals[layer], usage[layer]) for layer in undecided}
     else:
         _ask_for_input(decisions)
-    shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions, left_out, goal)
+    shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions)
     for layer, decision in decisions.items():
         _logger.debug("%s (%s): %s", layer.name, layer.class_name, _outcome(decision))
         if isinstance(decision, Change):
@@ -180,17 +162,6 @@ def _training_notes(layer: Layer, goal: Goal) -> Iterator[Note]:
     assert family is not None
     if family.training_note and goal.to != "plain":
         yield Note("training-differs", family.training_note)
-    if (
-        layer.attributes.get("global_sync") is False
-        and family.package
-        and goal.to != "plain"
-        and goal.process_group is None
-    ):
-        yield Note(
-            "process-group",
-            f"{family.package} shared statistics among num_sync_devices ranks, and now all ranks share them. "
-            "For groups, call sbnconv.convert(model, process_group=sbnconv.nn.make_process_group(size)).",
-        )
     if family.clamps and goal.to == "sync" and goal.eps_mode is None:
         yield Note(
             "eps-mode",
@@ -205,13 +176,11 @@ def _training_notes(layer: Layer, goal: Goal) -> Iterator[Note]:
         )
 
 
-def _not_frozen(
-    wanted: list[Layer], decisions: dict[Layer, Decision], left_out: Mapping[Layer, str], goal: Goal
-) -> dict[str, list[Layer]]:
+def _not_frozen(wanted: list[Layer], decisions: dict[Layer, Decision]) -> dict[str, list[Layer]]:
     """Group those of `wanted` that will not be frozen by the reason. If that is all, it is an error."""
     failed: dict[str, list[Layer]] = {}
     for layer in wanted:
-        if reason := _why_not_frozen(layer, decisions[layer], left_out.get(layer), goal):
+        if reason := _why_not_frozen(layer, decisions[layer]):
             failed.setdefault(f"it cannot be frozen, because {reason}", []).append(layer)
     if wanted and sum(map(len, failed.values())) == len(wanted):
         reasons = (f"{listing(names_of(layers))}: {clause}." for clause, layers in failed.items())
@@ -219,28 +188,14 @@ def _not_frozen(
     return failed
 
 
-def _why_not_frozen(layer: Layer, decision: Decision, left_out: str | None, goal: Goal) -> str | None:
+def _why_not_frozen(layer: Layer, decision: Decision) -> str | None:
     if layer.module is None:
-        if layer.class_name:
-            return _PROGRAM
-        return "the file has only its weights; pass --model, or call sbnconv.convert(model, freeze=...)"
+        return f"the file has no class for it; pass {option('--model', 'model')}"
     if not layer.has_statistics:
         return "it has no running statistics to use"
-    if layer.family and layer.family.frozen:
+    if layer.is_frozen or (isinstance(decision, Change) and decision.assign.get("frozen")):
         return None
-    if isinstance(decision, Change):
-        is_frozen = decision.assign.get("frozen", layer.attributes.get("frozen"))
-        return None if is_frozen else "only the bundled layers can be"
-    is_bundled = layer.family is not None and layer.family.kind == "sync"
-    if is_bundled and layer.attributes.get("frozen"):
-        return None
-    if left_out:
-        return f"it is left out ({left_out})"
-    if is_bundled:
-        return decision.reason
-    if goal.to == "same":
-        return f"only the bundled layers can be; leave {option('--to same', 'to')} out to convert it to one"
-    return f"only the bundled layers can be, and it keeps its class ({decision.reason})"
+    return f"only the bundled layers can be, and it is kept ({_outcome(decision)})"
 
 
 def _outcome(decision: Decision) -> str:

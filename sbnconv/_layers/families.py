@@ -61,8 +61,8 @@ _OURS = (
 )
 _TORCH_SYNC = ("process_group", "ddp_gpu_size", SPATIAL_DIMS, ANY_NDIM)
 _NAIVE = (
-    "{} weighted ranks equally and tracked the biased variance. Training now weights every value equally "
-    "and tracks the unbiased variance. Eval is unchanged."
+    "{} averaged the ranks' statistics and tracked the biased variance. Training now weights every value "
+    "equally and tracks the unbiased variance. Eval is unchanged."
 )
 # For `spatial_dims`: each class has its own, at the end of its name.
 _NAMED = 0
@@ -132,8 +132,7 @@ FAMILIES = (
         spatial_dims=2,
         package="detectron2",
         own_attributes=("_stats_mode",),
-        training_note="detectron2 weighted ranks equally or by images, and tracked the biased variance. "
-        "Training now weights every value equally and tracks the unbiased variance. Eval is unchanged.",
+        training_note=_NAIVE.format("detectron2"),
     ),
     Family(
         ("fairscale.experimental.nn.sync_batchnorm.SyncBatchNorm",),
@@ -183,7 +182,8 @@ FAMILIES = (
         spatial_dims=_NAMED,
         package="pytorchvideo",
         own_attributes=("global_sync", "num_sync_devices", "num_groups"),
-        training_note=_NAIVE.format("pytorchvideo"),
+        training_note=f"{_NAIVE.format('pytorchvideo')} In place of num_sync_devices, pass "
+        "process_group=sbnconv.nn.make_process_group(size) to sbnconv.convert.",
     ),
     Family(
         # Its BatchNorm1d, 2d and 3d are other names for the one class.

@@ -18,17 +18,10 @@ Target = Kind | Literal["same"]
 
 # In lower case, and without separators.
 _TARGET_NAMES: dict[Target, tuple[str, ...]] = {
-    "sync": ("sync", "syncbn", "syncbatchnorm", "synced", "synchronised", "synchronized", "sbn", "sbnconv"),
-    "plain": ("plain", "bn", "batchnorm", "nnbatchnorm", "torchnnbatchnorm", "normal", "regular", "standard"),
-    "torch-sync": (
-        "torchsync",
-        "torchsyncbn",
-        "torchsyncbatchnorm",
-        "pytorchsync",
-        "nnsyncbatchnorm",
-        "torchnnsyncbatchnorm",
-    ),
-    "same": ("same", "keep", "unchanged"),
+    "sync": ("sync", "syncbn", "syncbatchnorm"),
+    "plain": ("plain", "bn", "batchnorm", "nnbatchnorm", "torchnnbatchnorm"),
+    "torch-sync": ("torchsync", "nnsyncbatchnorm", "torchnnsyncbatchnorm"),
+    "same": ("same", "keep"),
 }
 
 _SPATIAL_DIMS_BY_NDIM = {2: 1, 3: 1, 4: 2, 5: 3}
@@ -41,14 +34,6 @@ _WITH_ACTIVATION = {
 
 # A bundled layer reads these, so a layer that has its own attribute of such a name cannot become one.
 _BUNDLED_SETTINGS = ("fuse_relu", "channel_last", "eps_mode", "process_group")
-_CLASS_BOILERPLATE = {
-    "__module__",
-    "__doc__",
-    "__init__",
-    "__annotations__",
-    "__firstlineno__",
-    "__static_attributes__",
-}
 
 
 @dataclass(frozen=True)
@@ -286,8 +271,9 @@ def _lost_members(layer: Layer, family: Family) -> str | None:
     if layer.blended or not isinstance(subclass, type) or not (family.synchronised or family.package):
         return None
     base = known_base(subclass)
-    additions = {name for cls in subclass.__mro__ if cls not in base.__mro__ for name in vars(cls)}
-    if additions - _CLASS_BOILERPLATE:
+    added = (item for cls in subclass.__mro__ if cls not in base.__mro__ for item in vars(cls).items())
+    # Python's own entries, such as `__module__`, are not callable.
+    if any(name != "__init__" and (callable(value) or not name.startswith("__")) for name, value in added):
         return f"{subclass.__name__} adds members to {base.__name__}, which another class would lose"
     return None
 

@@ -13,7 +13,7 @@ from tests.convert import foreign
 from tests.convert.test_live import Shifted, Tweaked, pickled
 from tests.helpers import cli_json, load, save
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*([Ee]val is unchanged|horovod)")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:(?s).*([Ee]val is unchanged|horovod)")
 
 # Each with the dimensions of an input. Any that is not installed is skipped.
 REAL = {

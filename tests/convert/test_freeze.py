@@ -107,7 +107,7 @@ def test_saying_that_it_may_thaw_silences_the_warning():
         ({"freeze": "stem", "to": "plain"}, "only the bundled layers can be frozen"),
         ({"freeze": "stem", "to": "same"}, "freeze would freeze nothing. stem.bn: .* only the bundled"),
         ({"freeze": "stem", "exclude": "stem"}, "freeze would freeze nothing. .*excluded by stem"),
-        ({"freeze": "stem", "include": "head"}, r"because it is left out \(no include pattern"),
+        ({"freeze": "stem", "include": "head"}, r"no include pattern"),
     ],
 )
 def test_a_freeze_that_cannot_happen_changes_nothing(arguments, message):

@@ -167,7 +167,7 @@ def test_one_warning_names_every_kept_layer_with_its_reason():
     model = nn.ModuleDict({name: layer for name, (layer, _) in kept.items()} | {"fine": nn.BatchNorm2d(2)})
     model.hidden = [nn.BatchNorm2d(2)]
     before = {name: type(model[name]) for name in kept}
-    with pytest.warns(UserWarning, match="kept 8 layers") as caught:
+    with pytest.warns(UserWarning, match="hidden.0") as caught:
         sbnconv.convert(model)
     [warning] = caught
     assert warning.filename == __file__

@@ -5,27 +5,10 @@ from collections.abc import Iterable
 
 from sbnconv._audit.options import DATA_RULES
 from sbnconv._audit.rules import data, devices, loading, statistics, structure, synchronisation, values
-from sbnconv._audit.rules.registry import RULES, SEVERITIES, AuditRule, Violation
+from sbnconv._audit.rules.registry import RULES, SEVERITIES, AuditRule
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
 from sbnconv._source import Source
-
-__all__ = [
-    "RULES",
-    "SEVERITIES",
-    "AuditRule",
-    "Violation",
-    "choose_rules",
-    "data",
-    "devices",
-    "loading",
-    "rule_named",
-    "rules_by_severity",
-    "statistics",
-    "structure",
-    "synchronisation",
-    "values",
-]
 
 Names = str | Iterable[str] | None
 
@@ -46,7 +29,7 @@ def rule_named(name: str) -> AuditRule:
 
 
 def choose_rules(select: Names, ignore: Names, source: Source, *, compares: bool = False) -> frozenset[str]:
-    """The rules in `select`, or all if it is empty, less those in `ignore`. Commas may separate names."""
+    """Take the rules in `select`, or else all, less those in `ignore`. Commas may separate names."""
     given = {"data": source.data is not None, "model": source.model is not None, "compare": compares}
     selected = _rule_names(select)
     chosen = (selected or frozenset(RULES)) - _rule_names(ignore)

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from sbnconv._audit.facts import DataRun, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.registry import Results, Violation, first_few, names, rule, within
 from sbnconv._audit.rules.remedies import Remedy, recalibration
-from sbnconv._audit.rules.wording import first_few, names, within
 from sbnconv._report import Note
 from sbnconv._text import count, listing
 

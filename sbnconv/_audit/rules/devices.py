@@ -6,9 +6,8 @@ from contextlib import suppress
 
 from sbnconv._audit.facts import Entry, Facts, OptimizerFacts, TensorGroup, WeightFacts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.registry import Results, Violation, by_device, names, rule, verb, within
 from sbnconv._audit.rules.remedies import Remedy, rewrite_command
-from sbnconv._audit.rules.wording import by_device, names, verb, within
 from sbnconv._checkpoint import HOST_SCALARS, belongs_on_cpu, parse_device
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import ROLES

@@ -2,9 +2,8 @@
 
 from sbnconv._audit.facts import Facts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.registry import Results, Violation, names, rule
 from sbnconv._audit.rules.remedies import Remedy, rewrite_command
-from sbnconv._audit.rules.wording import names
 from sbnconv._checkpoint import COMPILED_CHILD, REBUILDER_NAMES, dtypes
 from sbnconv._layers import prefix_remover
 from sbnconv._model import UnloadableWeights

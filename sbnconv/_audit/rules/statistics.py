@@ -7,15 +7,17 @@ from numpy.typing import NDArray
 
 from sbnconv._audit.facts import COUNTER, STATISTICS, USUAL_EPS, VECTORS, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
-from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
-from sbnconv._audit.rules.wording import (
+from sbnconv._audit.rules.registry import (
+    Results,
+    Violation,
     first_few,
     names,
+    rule,
     some_layers,
     verb,
     within,
 )
+from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
 from sbnconv._audit.scan import channel_list, vector
 from sbnconv._text import count, join_path, listing
 

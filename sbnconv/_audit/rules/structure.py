@@ -2,9 +2,8 @@
 
 from sbnconv._audit.facts import Facts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.registry import Results, Violation, by_device, names, rule, some_layers, verb
 from sbnconv._audit.rules.remedies import Remedy
-from sbnconv._audit.rules.wording import by_device, names, some_layers, verb
 from sbnconv._text import count
 
 

@@ -4,9 +4,8 @@ import numpy as np
 
 from sbnconv._audit.facts import STATISTICS, Entry, Facts, LayerFacts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.registry import Results, Violation, names, rule, some_layers, verb, within
 from sbnconv._audit.rules.remedies import Remedy, convert_command
-from sbnconv._audit.rules.wording import names, some_layers, verb, within
 from sbnconv._audit.scan import vector
 from sbnconv._checkpoint import Tensor, read_array
 from sbnconv._errors import SbnconvError

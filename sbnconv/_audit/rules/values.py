@@ -5,9 +5,8 @@ from collections import Counter
 from sbnconv._audit import conventions
 from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, rule
+from sbnconv._audit.rules.registry import Results, Violation, first_few, names, rule, verb, within
 from sbnconv._audit.rules.remedies import Remedy, recalibration
-from sbnconv._audit.rules.wording import first_few, names, verb, within
 from sbnconv._audit.scan import Nonfinite
 from sbnconv._report import Note
 from sbnconv._text import count, listing
