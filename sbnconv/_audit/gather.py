@@ -1,6 +1,8 @@
 """Gathers the facts about a file or a live model, so that no rule has to open it again."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 from sbnconv._audit.facts import VECTORS, Facts, WeightFacts
 from sbnconv._audit.from_file import gather_file
@@ -11,7 +13,7 @@ from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
 from sbnconv._model import Model, load_model
 from sbnconv._report import Note
-from sbnconv._source import Source
+from sbnconv._source import AUTO, Source
 from sbnconv._text import count
 
 
@@ -36,9 +38,20 @@ def gather_facts(source: Source, options: AuditOptions) -> Facts:
         except SbnconvError as error:  # A rule may yet find the cause.
             facts.run_failure = error
     if facts.contents and facts.contents.checkpoint.may_be_incomplete and facts.model is None:
-        text = f"{MISSING_RANK} {option('--model', 'model=')} checks it against the model."
-        facts.notes.append(Note("may-be-incomplete", text))
+        _check_against_config(facts, facts.contents)
     return facts
+
+
+def _check_against_config(facts: Facts, contents: Contents) -> None:
+    """Load shards that may lack a rank into the model that their config describes, or else say so."""
+    with suppress(SbnconvError):
+        if (contents.path / "config.json").is_file():
+            model = load_model(facts.source, contents, strict=False)
+            if not model.unknowns:
+                facts.model, facts.source = model, replace(facts.source, model=AUTO)
+                return
+    text = f"{MISSING_RANK} {option('--model', 'model=')} checks it against the model."
+    facts.notes.append(Note("may-be-incomplete", text))
 
 
 def check_source(source: Source) -> None:

@@ -24,7 +24,7 @@ class OwnForward(nn.BatchNorm2d):
         self.act = nn.ReLU()
 
     def forward(self, x):
-        return self.act(super().forward(x))
+        return self.act(nn.functional.batch_norm(x, self.running_mean, self.running_var))
 
 
 class TestUnregisteredTensor:

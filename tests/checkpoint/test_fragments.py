@@ -1,5 +1,7 @@
 """Files that hold only a part of a model are called what they are."""
 
+import json
+
 import pytest
 import safetensors.torch
 import torch
@@ -53,3 +55,22 @@ def test_a_peft_folder_of_any_method(tmp_path):
         {"prompt_embeddings": torch.ones(2, 2)}, tmp_path / "adapter_model.safetensors"
     )
     assert "adapter" in cli_json("audit", tmp_path)["note_codes"]
+
+
+@pytest.mark.slow
+def test_shards_that_lack_their_last_rank_are_checked_against_their_config(tmp_path):
+    timm = pytest.importorskip("timm")
+    state = timm.create_model("test_resnet", num_classes=10).state_dict()
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "test_resnet", "num_classes": 10}))
+    head = ["fc.bias", "fc.weight"]
+    for rank, expected in enumerate(([head], [])):
+        pieces = {key: value.chunk(2)[rank] if key in head else value for key, value in state.items()}
+        starts = {key: [5 * rank * (key in head), 0, 0, 0][: value.ndim] for key, value in state.items()}
+        places = json.dumps({key: {"saved_offsets": start} for key, start in starts.items()})
+        path = tmp_path / f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        safetensors.torch.save_file(pieces, path, {"DCP_SHARDING_INFO": places})
+        report = cli_json("audit", tmp_path, status=1 - rank)
+        assert [
+            sorted(each["where"]) for each in report["findings"] if each["severity"] == "error"
+        ] == expected
+        assert "may-be-incomplete" not in report["note_codes"]

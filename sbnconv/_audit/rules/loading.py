@@ -8,6 +8,7 @@ from sbnconv._checkpoint import COMPILED_CHILD, REBUILDER_NAMES, dtypes
 from sbnconv._layers import prefix_remover
 from sbnconv._model import UnloadableWeights
 from sbnconv._report import Note
+from sbnconv._source import AUTO
 from sbnconv._text import count
 
 _NOT_IN_TORCHS_LIST = (
@@ -59,7 +60,8 @@ def model_mismatch(facts: Facts, _: AuditOptions) -> Results:
         return
     yield from model.notes
     key = model.contents and model.contents.key
-    weights, name = f"The weights in {key}" if key else "The weights", model.architecture or spec
+    weights = f"The weights in {key}" if key else "The weights"
+    name = model.architecture or ("their model" if spec == AUTO else spec)
     if mismatch := model.mismatch:
         message = f"{weights} do not fit {name}, so a strict load fails: {mismatch.summary}."
         yield Violation(list(mismatch.keys), message, Remedy(mismatch.remedy))
