@@ -173,7 +173,7 @@ def main(argv: list[str] | None = None) -> int:
         np.random.seed(options.seed)
         random = np.random.default_rng([options.seed, list(SUBJECTS).index(name)])
         subject = SUBJECTS[name](32, options.steps)
-        for dtype in SIZES:
+        for dtype in [torch.float32] if subject.is_large else SIZES:
             label = str(dtype).removeprefix("torch.")
             with tempfile.TemporaryDirectory() as folder:
                 bench = Bench(subject, dtype, Path(folder))
@@ -181,7 +181,7 @@ def main(argv: list[str] | None = None) -> int:
                     false_alarms += 1
                     remarks.append(f"- False alarm: {name}, {label}")
                     continue
-                counts, misses = measure(bench, dtype, max(options.faults // subject.cost, 3), random)
+                counts, misses = measure(bench, dtype, options.faults // (2 if subject.is_large else 1), random)
             show(name, label, counts["fold"] + counts["tracing"])
             remarks += [f"- Missed: {name}, {label}: {miss}" for miss in misses]
             for place, count in counts.items():

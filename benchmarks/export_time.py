@@ -4,15 +4,17 @@ python -m benchmarks.export_time
 """
 
 import argparse
+import compileall
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 
+import sbnconv
 from benchmarks.export_common import build
 
 BARE = """
@@ -34,9 +36,11 @@ CONTENDERS = {
 
 
 def seconds(arguments: list[str], folder: str) -> float:
-    start = time.perf_counter()
+    """CPU time, which other work on the machine disturbs less than it does the clock."""
+    before = os.times()
     subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - start
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def main() -> None:
@@ -45,6 +49,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=2)
     rounds = parser.parse_args().rounds
+    compileall.compile_dir(Path(sbnconv.__file__).parent, quiet=1)  # as installing it does
     times = {name: [] for name in CONTENDERS}
     with tempfile.TemporaryDirectory() as folder:
         torch.save(build("timm:resnet50", 224), Path(folder) / "model.pt")
@@ -52,7 +57,7 @@ def main() -> None:
             for name, arguments in CONTENDERS.items():
                 times[name].append(seconds(arguments, folder))
     medians = {name: statistics.median(each) for name, each in times.items()}
-    print(f"| Process | Seconds | / {PEER} |\n| --- | ---: | ---: |")
+    print(f"| Process | CPU seconds | / {PEER} |\n| --- | ---: | ---: |")
     for name, median in medians.items():
         print(f"| {name} | {median:.1f} | {median / medians[PEER]:.2f} |")
 

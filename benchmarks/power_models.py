@@ -25,7 +25,7 @@ class Subject:
     model: nn.Module
     real: tuple[torch.Tensor, ...]
     parts: Callable[[list[np.ndarray]], list[np.ndarray]] = list
-    cost: int = 1  # It gets this many times fewer faults.
+    is_large: bool = False  # It gets half the faults, and no float16, which is slow on a CPU.
 
 
 def scenes(count: int, most_digits: int = 3):
@@ -217,7 +217,7 @@ def pretrained_resnet50(samples, steps):
     corners = np.random.randint(200, size=(min(samples, 4), 2))
     crops = [PHOTOGRAPHS[i % 2, :, y : y + 224, x : x + 224] for i, (y, x) in enumerate(corners)]
     model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
-    return Subject(model, ((torch.from_numpy(np.stack(crops)) - 0.45) / 0.225,), cost=2)
+    return Subject(model, ((torch.from_numpy(np.stack(crops)) - 0.45) / 0.225,), is_large=True)
 
 
 SUBJECTS = {
