@@ -38,6 +38,8 @@ class ModelCopy:
     def __init__(self, model: nn.Module) -> None:
         # The old weight norm and pruning leave computed tensors, which `deepcopy` refuses.
         memo: dict[int, Any] = {id(each): each.detach().clone() for each in tensors_of(model) if each.grad_fn}
+        # Eval mode needs no process group, and none can be copied.
+        memo |= {id(layer.attributes.get("process_group")): None for layer in find_layers({"": model})}
         try:
             with torch.inference_mode(False):
                 for found in reversed(find_modules({"": model})):

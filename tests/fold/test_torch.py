@@ -4,13 +4,14 @@ import copy
 import io
 import pickletools
 import shutil
+import sys
 import warnings
 import zipfile
 
 import onnx
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
@@ -604,3 +605,16 @@ def test_what_has_no_modules_is_refused(tmp_path):
     onnx.save(g.model(g.relu(g.x)), tmp_path / "graph.onnx")
     for name in ("traced.pt", "graph.onnx"):
         assert "ONNX" in cli_error("export", "--torch", tmp_path / name, "--trust")
+
+
+def test_a_model_under_ddp_with_a_process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        group = distributed.group.WORLD
+        layers = nn.SyncBatchNorm(4, process_group=group), nn.ReLU(), conv(), nn.BatchNorm2d(4)
+        torch.save(fold(nn.Sequential(*layers), images(), kept=["0"]), io.BytesIO())
+        model = sbnconv.convert(nn.Sequential(*layers), process_group=group)
+        torch.save(fold(nn.parallel.DistributedDataParallel(model), images(), kept=["0"]), io.BytesIO())
+    finally:
+        distributed.destroy_process_group()
