@@ -84,6 +84,7 @@ class Paths:
         self.ran: set[Module] = set()
         self._expose, self._is_exempt = expose, is_exempt
         self._lines: set[tuple[CodeType, int]] = set()
+        self._parents: dict[Module, set[Module]] = defaultdict(set)
         self._functions: set[CodeType] = set()
         self._reaches: dict[Module, dict[_Choice, set[tuple[int, _Reach]]]] = defaultdict(
             lambda: defaultdict(set)
@@ -103,21 +104,25 @@ class Paths:
     def separation(self, first: Module, second: Module) -> str | None:
         """Name the code, if any, that may use one of the two modules without the other."""
         ones, others = self._reaches[first], self._reaches[second]
+        parents = (self._parents[first], self._parents[second])
+        is_shared_with_idle_module = any(len(each) > 1 and each - self.ran for each in parents)
         for choice in {**ones, **others}:
             one, other = ones.get(choice, set()), others.get(choice, set())
             is_even = {arm for arm, _ in one - other} == {arm for arm, _ in other - one}
-            # The runs vouch for an arm that names both, or a module that holds both, if it ran.
-            have_run = all(reach.line in self._lines for _, reach in one ^ other) and all(
-                reach.module in self.ran for _, reach in one & other
-            )
+            # The runs vouch for an arm that names both if it ran, and for a module that holds both.
+            have_run = all(reach.line in self._lines for _, reach in one ^ other)
+            have_run = have_run and not (one & other and is_shared_with_idle_module)
             if not (is_even and (have_run or not choice.needs_a_run)):
                 return choice.name
         return None
 
-    def add_other_methods(self, owner: Module) -> None:
-        """Note what each method that never ran would call. `forward_fuse` and its like expect a fold."""
+    def add_module(self, owner: Module) -> None:
+        """Note its children, and what its methods that never ran would call."""
+        for child in Module.children(owner):
+            self._parents[child].add(owner)
         members = {name: each for cls in reversed(type(owner).__mro__) for name, each in vars(cls).items()}
         for name, method in members.items():
+            # `forward_fuse` and its like expect a fold.
             is_candidate = isinstance(method, FunctionType) and "__" not in name and "fuse" not in name
             if is_candidate and _is_users(code := method.__code__) and code not in self._functions:
                 calls = [mention for mention in _read(code)[0] if mention.use == "call"]

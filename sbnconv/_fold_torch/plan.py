@@ -103,7 +103,7 @@ class _Planner:
         )
         self._uses = Counter(flow.owners.values())
         for module in names:
-            flow.paths.add_other_methods(module)
+            flow.paths.add_module(module)
 
     def sites(self, layer: Layer) -> list[Site]:
         """Return the arithmetic of each of the layer's runs, or raise `CannotFold`."""

@@ -618,3 +618,16 @@ def test_a_model_under_ddp_with_a_process_group(monkeypatch):
         torch.save(fold(nn.parallel.DistributedDataParallel(model), images(), kept=["0"]), io.BytesIO())
     finally:
         distributed.destroy_process_group()
+
+
+def test_a_module_that_did_not_run_matters_only_if_it_shares_the_layers():
+    def forward(m, x, flag):
+        if flag:
+            return m.other(x) * len(list(m.children()))
+        return m.blocks[0](x)
+
+    block = nn.Sequential(conv(), nn.BatchNorm2d(4))
+    parts = {"bn": None, "blocks": nn.ModuleList([block])}
+    fold(Net(forward, **parts), images(), (images(), True))
+    sharing = nn.Sequential(block[0], nn.ReLU(), block[1])
+    fold(Net(forward, **parts, other=sharing), images(), (images(), True), kept=["other.2"])
