@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := build/demo
 
-.PHONY: demo lint quick test
+.PHONY: demo gpu lint quick test
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -16,6 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/sbnconv audit sample_models/shapes_faulty.pt; test $$? -eq 1
 	$(BIN)/sbnconv convert sample_models/shapes.pt -o $(DEMO)/shapes.sync.pt --force
 	$(BIN)/sbnconv export --onnx $(DEMO)/shapes.sync.pt --input 1x3x32x32 -o $(DEMO)/shapes.onnx --force
+
+# It installs nothing, so that it works offline: it takes .venv if there is one, and else $(PYTHON) as it is.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(GPU)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

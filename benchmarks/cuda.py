@@ -12,9 +12,11 @@ import argparse
 import contextlib
 import copy
 import functools
+import itertools
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ from torch import Tensor, nn
 import sbnconv
 from benchmarks import stub_gpu
 from benchmarks.layer_common import LAYOUTS, RESNET50_LAYERS, interleaved_medians, print_table
+from sbnconv._sync import selection, training
 from sbnconv.nn import SyncBatchNorm
 
 SMALL_BATCH = 8  # and below
@@ -39,15 +42,19 @@ class Times(NamedTuple):
 
 
 class Row(NamedTuple):
-    title: str
     batch: int
     fused: bool
     ours: Times
     torchs: Times
+    backends: str
 
     @property
     def speedup(self) -> float:
         return self.torchs.wall / self.ours.wall
+
+    def __str__(self) -> str:
+        ours, torchs = ("/".join(f"{ms:.3f}" for ms in times) for times in (self.ours, self.torchs))
+        return f"speed-up {self.speedup:.2f}; wall/host/device ms {ours} ({self.backends}), torch {torchs}"
 
 
 class TorchsLayer(nn.SyncBatchNorm):
@@ -63,6 +70,21 @@ class Bench:
         self.options, self.device = options, device
         self.dtype: torch.dtype = getattr(torch, options.dtype)
 
+    def rows(self) -> Iterator[tuple[str, Callable[[], Row]]]:
+        """Each row's title, and a function that measures it. The whole model comes first."""
+        options = self.options
+        shapes, side = ([(4, 4)], 4) if options.dry_run else (list(RESNET50_LAYERS), 224)
+        for mode, batch in itertools.product(options.modes, options.batches):
+            compiled = mode == "compiled"
+            yield (
+                f"ResNet-50, batch {batch}, {mode}",
+                functools.partial(self.model_row, batch, side, compiled),
+            )
+            for (channels, size), fused in itertools.product(shapes, (False, True)):
+                shape = (batch, channels, size, size)
+                title = f"{'x'.join(map(str, shape))}{', add and ReLU' * fused}, {mode}"
+                yield title, functools.partial(self.layer_row, shape, fused, compiled)
+
     def layer_row(self, shape: tuple[int, ...], fused: bool, compiled: bool) -> Row:
         x, z, dy = (self._activation(shape, self.dtype) for _ in range(3))
         inputs = [x.requires_grad_(), z.requires_grad_()] if fused else [x.requires_grad_()]
@@ -74,10 +96,15 @@ class Bench:
         ours, torchs = job(SyncBatchNorm(shape[1], fuse_relu=fused)), job(self._peer(TorchsLayer(shape[1])))
         if not self.options.dry_run:
             _require_agreement(ours(), torchs(), shape)
-        title = "x".join(map(str, shape)) + (", add and ReLU" if fused else "")
-        return Row(title, shape[0], fused, *self._measure(ours, torchs))
+        return Row(shape[0], fused, *self._measure(ours, torchs))
 
-    def model_row(self, model: nn.Module, batch: int, side: int, compiled: bool) -> Row:
+    def model_row(self, batch: int, side: int, compiled: bool) -> Row:
+        if self.options.dry_run:
+            model = nn.Sequential(nn.Conv2d(3, 4, 4), nn.BatchNorm2d(4), nn.Flatten())
+        else:
+            import torchvision
+
+            model = torchvision.models.resnet50()
         images = self._activation((batch, 3, side, side), torch.float32)
         labels = torch.zeros(batch, dtype=torch.long, device=self.device)
 
@@ -95,7 +122,7 @@ class Bench:
             return step
 
         ours, torchs = job(sbnconv.convert), job(self._peer)
-        return Row(f"Batch of {batch}", batch, False, *self._measure(ours, torchs))
+        return Row(batch, False, *self._measure(ours, torchs))
 
     def _peer(self, module: nn.Module) -> nn.Module:
         """With torch's layers. They cannot train on the CPU, so a dry run has them in eval."""
@@ -117,7 +144,9 @@ class Bench:
         backend = "eager" if self.options.dry_run else "inductor"
         return torch.compile(module, backend=backend, dynamic=False) if compiled else module
 
-    def _measure(self, ours: Job, torchs: Job) -> tuple[Times, Times]:
+    def _measure(self, ours: Job, torchs: Job) -> tuple[Times, Times, str]:
+        training._plans.clear()
+        selection._in_graphs.clear()
         jobs = {"ours": ours, "torch": torchs}
         medians = [
             interleaved_medians(
@@ -129,7 +158,8 @@ class Bench:
             Times(medians[0][name], medians[1][name], self._device_time(job)) for name, job in jobs.items()
         ]
         torch.compiler.reset()  # or later shapes would pass the limit on compilations, and run eagerly
-        return times[0], times[1]
+        used = [*(plan.backend for plan in training._plans.values()), *selection._in_graphs.values()]
+        return times[0], times[1], ", ".join(sorted({type(backend).__name__ for backend in used if backend}))
 
     def _wait(self) -> None:
         torch.get_device_module(self.device).synchronize()
@@ -171,15 +201,8 @@ def _require_agreement(ours: tuple[Tensor, ...], torchs: tuple[Tensor, ...], sha
             raise SystemExit(f"The results differ from torch's by {error:.2g} at shape {list(shape)}.")
 
 
-def print_rows(title: str, rows: list[Row]) -> None:
-    clocks = [f"{who}: {clock}" for who in ("sbnconv", "torch") for clock in Times._fields]
-    cells = [
-        [row.title, *(f"{ms:.3f}" for ms in row.ours + row.torchs), f"{row.speedup:.2f}"] for row in rows
-    ]
-    print_table([f"{title}, ms", *clocks, "Speed-up"], cells)
-
-
-def print_targets(layers: list[Row], models: list[Row]) -> None:
+def print_targets(rows: dict[str, Row]) -> None:
+    layers = [row for title, row in rows.items() if not title.startswith("ResNet")]
     targets = [
         (
             f"The layer at batches up to {SMALL_BATCH}",
@@ -187,7 +210,7 @@ def print_targets(layers: list[Row], models: list[Row]) -> None:
             [row for row in layers if row.batch <= SMALL_BATCH],
         ),
         ("The layer with add and ReLU", 1.3, [row for row in layers if row.fused]),
-        ("Anywhere", 1.0, layers + models),
+        ("Anywhere", 1.0, list(rows.values())),
     ]
     cells = [
         [title, f"{target:.2f}", f"{min(row.speedup for row in rows):.2f}"]
@@ -206,11 +229,11 @@ def join_group(dry_run: bool) -> torch.device:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         dist.init_process_group("gloo" if dry_run else "nccl")
     else:
-        stub_gpu.join_fake_group(2, echo=True)
+        stub_gpu.join_fake_group(2)
     return device
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batches", type=int, nargs="+", default=[2, 8, 32], help="on each rank")
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
@@ -219,46 +242,25 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--repeats", type=int, default=10, help="steps between two waits for the GPU")
     parser.add_argument("--dry-run", action="store_true", help="tiny shapes on the CPU, to check this script")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if not options.dry_run and not torch.cuda.is_available():
         parser.error("there is no CUDA device; --dry-run checks this script without one")
+    if options.dry_run:
+        options.batches, options.rounds, options.repeats, options.dtype = [2], 1, 1, "float32"
     return options
 
 
 def main() -> None:
     options = parse_options()
-    bench = Bench(options, join_group(options.dry_run))
-    if options.dry_run:
-        options.batches, options.rounds, options.repeats, bench.dtype = [2], 1, 1, torch.float32
-        model, shapes, side = nn.Sequential(nn.Conv2d(3, 4, 4), nn.BatchNorm2d(4), nn.Flatten()), [(4, 4)], 4
-        heading = "A dry run on the CPU: these figures mean nothing."
-    else:
-        import torchvision
-
-        model, shapes, side = torchvision.models.resnet50(), list(RESNET50_LAYERS), 224
-        heading = (
-            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {options.dtype}, {options.layout}"
-        )
-    prints = dist.get_rank() == 0
-    if prints:
-        print(f"{heading}\n{dist.get_world_size()} ranks over {dist.get_backend()}\n")
-
-    all_layers, all_models = [], []
-    for mode in options.modes:
-        compiled = mode == "compiled"
-        layers = [
-            bench.layer_row((batch, channels, size, size), fused, compiled)
-            for batch in options.batches
-            for channels, size in shapes
-            for fused in (False, True)
-        ]
-        models = [bench.model_row(model, batch, side, compiled) for batch in options.batches]
-        all_layers, all_models = all_layers + layers, all_models + models
-        if prints:
-            print_rows(f"One layer, {mode}", layers)
-            print_rows(f"ResNet-50, {mode}", models)
-    if prints:
-        print_targets(all_layers, all_models)
+    bench, rows = Bench(options, join_group(options.dry_run)), {}
+    with contextlib.redirect_stdout(sys.stdout if dist.get_rank() == 0 else None):
+        card = "A dry run, whose figures mean nothing" if options.dry_run else torch.cuda.get_device_name()
+        print(f"{card}: torch {torch.__version__}, {options.dtype}, {options.layout}")
+        print(f"{dist.get_world_size()} ranks over {dist.get_backend()}\n")
+        for title, measure in bench.rows():
+            rows[title] = measure()
+            print(f"{title}: {rows[title]}", flush=True)
+        print_targets(rows)
     dist.destroy_process_group()
 
 

@@ -39,6 +39,8 @@ class Case(NamedTuple):
     shape: tuple[int, ...] = SMALL
     setting: Callable[[], contextlib.AbstractContextManager[object]] = functools.partial(backend, "auto")
     depth: int = sum(RESNET50_LAYERS.values())  # layers in one backward pass
+    echo: bool = False  # Without kernels the host's own operators read the packets, which must then be real.
+    has_peers: bool = True
 
 
 def torchs_with_relu(channels: int) -> nn.Module:
@@ -57,8 +59,13 @@ CASES = {
     "large": Case("Large layer: four launches forward, three backward", shape=LARGE),
     "relu": Case("With ReLU", SyncBatchNormAct2d, torchs_with_relu, TINY),
     "alone": Case("Small layer, with a whole call of `autograd.grad` to itself", depth=1),
-    "no_triton": Case("Without Triton: torch's primitives", setting=without_triton),
-    "portable": Case("The portable backend", shape=TINY, setting=functools.partial(backend, "torch")),
+    "no_triton": Case("Without Triton: torch's primitives", setting=without_triton, echo=True),
+    "portable": Case(
+        "The portable backend", shape=TINY, setting=functools.partial(backend, "torch"), echo=True
+    ),
+    "no_peers": Case(
+        "A lone process, beside torch's BatchNorm2d", torchs=nn.BatchNorm2d, shape=TINY, has_peers=False
+    ),
 }
 
 
@@ -83,8 +90,14 @@ def timed_steps(build: Callable[[int], nn.Module], case: Case, steps: int) -> Ca
 
 def measure(case: Case, rounds: int, steps: int) -> dict[str, float]:
     jobs = {"sbnconv": timed_steps(case.ours, case, steps), "torch": timed_steps(case.torchs, case, steps)}
+    if case.has_peers:
+        stub_gpu.join_fake_group(WORLD_SIZE)
+        stub_gpu.set_gather(case.echo)
     with case.setting():
-        return {name: round(time, 1) for name, time in interleaved_medians(jobs, rounds).items()}
+        times = interleaved_medians(jobs, rounds)
+    if case.has_peers:
+        dist.destroy_process_group()
+    return {name: round(time, 1) for name, time in times.items()}
 
 
 def main() -> None:
@@ -99,16 +112,15 @@ def main() -> None:
     torch.set_num_threads(1)
     stub_gpu.install_driver()
     stub_gpu.install_primitives()
-    stub_gpu.join_fake_group(WORLD_SIZE)
     # Kernels that never run would fail the self-check, which a real GPU pays for only once.
     with mock.patch.object(selection, "_passes", return_value=True):
         results = {name: measure(case, options.rounds, options.steps) for name, case in CASES.items()}
-    dist.destroy_process_group()
 
     if options.json:
-        print(json.dumps({**results["small"], "cases": results}))
+        print(json.dumps({**results["small"], "cases": results, "self_check": "skipped"}))
         return
-    print(f"torch {torch.__version__}, float16, {CHANNELS} channels, {WORLD_SIZE} ranks\n")
+    print(f"torch {torch.__version__}, float16, {CHANNELS} channels, {WORLD_SIZE} ranks")
+    print("The self-check is skipped, since no kernel runs here. `make gpu` gives its verdicts.\n")
     rows = []
     for name, times in results.items():
         ours, torchs = times["sbnconv"], times["torch"]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sbnconv._sync import selection
+from sbnconv._sync import identity, selection
 
 STREAM = 7
 
@@ -73,25 +73,24 @@ def install_primitives() -> None:
     torch.cuda.is_available = lambda: False  # asked in each forward pass, and slower without a driver
 
 
-def join_fake_group(world_size: int, echo: bool = False) -> None:
-    """Makes this process rank 0 of a job whose collectives go through torch's dispatcher and send nothing.
-
-    With `echo` an all-gather gives every rank this one's packet. Without, it moves nothing either, since the
-    copying would be a GPU's work.
-    """
+def join_fake_group(world_size: int) -> None:
+    """Make this process rank 0 of a job whose collectives go through torch's dispatcher and send nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    identity._hash = lambda layer: 0  # the one tag that a sum over absent ranks leaves right
+    set_gather(echo=True)
+
+
+def set_gather(echo: bool) -> None:
+    """With `echo` an all-gather gives every rank this one's packet. Without, it leaves that work out."""
     options = torch.distributed.AllreduceOptions()
 
     def gather(group: ProcessGroup, output: Tensor, packet: Tensor, *_: object) -> object:
         if echo:
-            output.view(world_size, -1).copy_(packet)
+            output.view(group.size(), -1).copy_(packet)
         return group.allreduce([output], options)
 
     # The fake group's own all-gather cannot fill the single long row that torch's layer passes.
-    setattr(
-        ProcessGroup,
-        "all_gather_single" if hasattr(ProcessGroup, "all_gather_single") else "_allgather_base",
-        gather,
-    )
+    name = "all_gather_single" if hasattr(ProcessGroup, "all_gather_single") else "_allgather_base"
+    setattr(ProcessGroup, name, gather)

@@ -63,6 +63,8 @@ class _Plan:
         self.store: Store | None = None
 
 
+# Past the Python layer of `Function.apply`, which serves only torch.func and takes as long as a launch.
+_apply = super(torch.autograd.Function, SyncBatchNormFunction).apply  # type: ignore[misc]
 _plans: dict[tuple[object, ...], _Plan] = {}
 
 
@@ -218,7 +220,7 @@ def _among_processes(
         else:
             backend, is_final = selection.choose(name, signature, x, z, state)
             plan.backend = backend if is_final else None
-    apply: Any = SyncBatchNormFunction.apply
+    apply: Any = SyncBatchNormFunction.apply if exchange.traced else _apply
     y: Tensor = apply(x, z, state.weight, state.bias, Call(backend, exchange, state, relu))
     return y
 

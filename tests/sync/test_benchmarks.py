@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import layer
 from benchmarks.layer_common import SumOfSquaresBatchNorm2d, backend
+from sbnconv.nn import SyncBatchNorm2d
 
 
 def run(*arguments):
@@ -20,11 +21,15 @@ def run(*arguments):
 
 
 @pytest.mark.slow
-def test_the_cuda_benchmark_has_a_dry_run():
-    output = run("benchmarks.cuda", "--dry-run")
-    assert output.count("| 2x4x4x4 |") == output.count("| 2x4x4x4, add and ReLU |") == 2
-    assert output.count("| Batch of 2 |") == 2
-    assert "| The layer with add and ReLU | 1.30 |" in output
+def test_make_gpu_has_a_dry_run_that_resumes(tmp_path):
+    pytest.importorskip("triton")
+    command = ("benchmarks.gpu", "--dry-run", "--folder", str(tmp_path))
+    run(*command)
+    (journal,) = tmp_path.iterdir()
+    steps = journal.read_text()
+    assert {"audit", "recalibrate", "export_onnx"} <= {line.split("\t")[0] for line in steps.splitlines()}
+    run(*command, "--minutes", "0", "--stages", "self-check")
+    assert journal.read_text() == steps
 
 
 @pytest.mark.slow
@@ -36,13 +41,10 @@ def test_the_host_cost_comes_as_json():
     assert all(time > 0 for times in result["cases"].values() for time in times.values())
 
 
-def test_the_cpu_benchmark_prints_a_row_for_each_shape(monkeypatch, capsys):
-    monkeypatch.setattr(layer, "RESNET50_LAYERS", {(4, 32): 2, (8, 16): 1})
+def test_the_layer_saves_no_more_than_its_input():
+    x = torch.randn(8, 4, 32, 32, requires_grad=True)
     with backend("torch"):
-        layer.measure("channels-last", batch=2, rounds=1)
-    output = capsys.readouterr().out
-    assert "| 2x4x32x32 |" in output
-    assert "| 2x8x16x16 |" in output
+        assert 1 <= layer.saved_activations(SyncBatchNorm2d(4), x) < 1.01
 
 
 def test_the_peer_really_is_batch_norm():

@@ -173,7 +173,7 @@ def test_an_eps_of_zero_trains_and_a_constant_channel_gives_the_bias(on_backends
 
 
 def _no_eps(world_size, device):
-    whole = torch.randn(world_size, 7, 2)
+    whole = torch.randn(world_size, 8, 2)
     whole[:, :, 1] = 0.3
     x = whole[rank()].to(device).requires_grad_()
     y = SyncBatchNorm(2, eps=0, device=device)(x)
