@@ -181,7 +181,9 @@ def main(argv: list[str] | None = None) -> int:
                     false_alarms += 1
                     remarks.append(f"- False alarm: {name}, {label}")
                     continue
-                counts, misses = measure(bench, dtype, options.faults // (2 if subject.is_large else 1), random)
+                counts, misses = measure(
+                    bench, dtype, options.faults // (2 if subject.is_large else 1), random
+                )
             show(name, label, counts["fold"] + counts["tracing"])
             remarks += [f"- Missed: {name}, {label}: {miss}" for miss in misses]
             for place, count in counts.items():

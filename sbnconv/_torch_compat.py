@@ -115,11 +115,6 @@ def argument_names(operator: object) -> list[str]:
     return [argument.name for argument in private(operator, "_schema").arguments]
 
 
-def functional_batch_norm() -> object:
-    """The operator that a BatchNorm in training mode becomes on its way to ONNX."""
-    return private(torch.ops.aten, "_native_batch_norm_legit_functional.default")
-
-
 def bound(owner: object, name: str) -> Callable[..., Any]:
     """The function `name` of `owner`, looked up once. If it has gone, calling it raises."""
     try:

@@ -13,7 +13,6 @@ from sbnconv._export.other_paths import OnePathOnly, OtherPaths, SizeIsFixed
 from sbnconv._export.pipeline import CannotSimplify, Job, TracedWrongly, fold_verify_write
 from sbnconv._export.trace import CannotTrace, Exporter, NeedsValues, exporters_for, trace_module
 from sbnconv._inputs import BATCH, Inputs, Signature
-from sbnconv._inputs.synthetic import has_nan
 from sbnconv._progress import task
 from sbnconv._report import Note, Report
 from sbnconv._runtime import Batch
@@ -35,7 +34,6 @@ _logger = logging.getLogger(__name__)
 _MIN_TRACED_SIZE = 2
 # Most models halve their input up to five times.
 _STRIDE = 32
-_MAX_ROWS = 3
 
 
 @dataclass(eq=False)
@@ -123,8 +121,6 @@ class ModuleExport:
         with task("Looking for other paths through the code"):
             attempt.paths = paths = OtherPaths(original, signature, cases.copy())
             paths.explore(batch, traced.program)
-        if paths.reads_values and BATCH not in signature.sizes:
-            paths.cases += self._rows_of_mismatches(signature)
         check = OutputCheck(original, paths.cases, becomes_half=options.precision == "float16")
         job = job.noting(*paths.require_proof(check))
         return fold_verify_write(traced.unfolded(original, signature, paths.cases), check, job)
@@ -145,20 +141,6 @@ class ModuleExport:
             best = most_informative([case for case in cases if case.real_samples] + cases)
             batch, sizes = best.inputs, best.sizes
         return attempt.signature.resized(batch, {name: max(n, _MIN_TRACED_SIZE) for name, n in sizes.items()})
-
-    def _rows_of_mismatches(self, fixed: Signature) -> Iterator[Case]:
-        """A dynamic batch may have failed for the values in some row, which a fixed one must face too."""
-        failed = (each.signature for each in self._failed if isinstance(each.error, TracedWrongly))
-        for signature in [each for each in failed if BATCH in each.sizes][:1]:
-            for case in self._cases_for(signature):
-                for row in range(min(case.batch_size, _MAX_ROWS)):
-                    rows = case.inputs | {
-                        name: case.inputs[name][row : row + 1] for name in signature.batched
-                    }
-                    batch = fixed.resized(rows, case.sizes)
-                    with suppress(CannotRun):
-                        if not has_nan(expected := self.original.trial(batch)):
-                            yield Case(batch, expected, fixed.sizes_of(batch), case.origin)
 
     def _at_odd_sizes(self, attempt: _Attempt) -> list[_Attempt]:
         """Code that pads or resizes only when it must takes the path that suits all sizes at an odd one."""

@@ -1,6 +1,6 @@
 """Turns a torch model into an ONNX graph in which nothing is folded yet, by either of torch's exporters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -17,13 +17,13 @@ from sbnconv._export.original import Original
 from sbnconv._export.pipeline import UnfoldedGraph
 from sbnconv._inputs import BATCH, Signature
 from sbnconv._log import quiet, without_native_stdout
-from sbnconv._onnx import load_onnx, optimize, rename_sizes, set_input_shapes
+from sbnconv._onnx import forget_inner_shapes, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._runtime import Batch
 from sbnconv._runtime.torch_runner import without_fused_attention
 from sbnconv._runtime.user_traceback import explain, is_data_dependence
 from sbnconv._scratch import temporary_folder
 from sbnconv._source import Call
-from sbnconv._torch_compat import functional_batch_norm, no_special_sizes, pytree
+from sbnconv._torch_compat import no_special_sizes, pytree
 from sbnconv._verify import Case
 
 # torch.export's exporter writes an older one only by conversion, which often fails.
@@ -63,7 +63,7 @@ class Traced:
         # The older exporter makes up names for the outputs' sizes. Inferring them again finds the right ones.
         has_shapes = self.program is not None and _name_dynamic_axes(model, signature)
         finish = partial(self._finish, signature=signature, cases=cases, has_shapes=has_shapes)
-        return UnfoldedGraph(model, finish, "onnxscript's optimiser", is_traced=True)
+        return UnfoldedGraph(model, finish, "the optimiser", is_traced=True)
 
     def _finish(self, model: ir.Model, signature: Signature, cases: Sequence[Case], has_shapes: bool) -> None:
         if not has_shapes:
@@ -146,7 +146,6 @@ def _export_modern(model: Any, opset: int | None, *args: Any, **options: Any) ->
         model,
         *args,
         **options,
-        custom_translation_table=_translations(),
         opset_version=opset,
         dynamo=True,
         optimize=False,  # It would fold some layers, and nobody would learn which.
@@ -181,35 +180,13 @@ def _export_torchscript(original: Original, signature: Signature, batch: Batch, 
         )
         model = load_onnx(folder / "traced.onnx")
         ir.external_data.load_to_model(model)
+    forget_inner_shapes(model)  # It declares some as they were in a loop's first round.
     # It drops the inputs that nothing reads, but a caller of the file gives them all.
     inputs = {value.name: value for value in model.graph.inputs}
     model.graph.inputs[:] = [
         inputs.get(name) or ir.val(name, ir.DataType.from_numpy(array.dtype)) for name, array in batch.items()
     ]
     return Traced(model, None)
-
-
-def _translations() -> dict[Any, Callable[..., object]]:
-    """Translate a BatchNorm in training mode, which torch would write as if it were in eval mode."""
-    from onnxscript import opset18
-    from onnxscript.function_libs.torch_lib.ops.core import aten_native_batch_norm
-
-    def batch_norm(
-        input: Any,
-        weight: Any,
-        bias: Any,
-        running_mean: Any,
-        running_var: Any,
-        training: bool,
-        momentum: float,
-        eps: float,
-    ) -> tuple[Any, ...]:
-        used = (None, None) if training else (running_mean, running_var)
-        results = aten_native_batch_norm(input, weight, bias, *used, training, momentum, eps)
-        # The exporter renames each result, which it must not do to an initializer.
-        return *results, opset18.Identity(running_mean), opset18.Identity(running_var)
-
-    return {functional_batch_norm(): batch_norm}
 
 
 def _dynamic_shapes(module: torch.nn.Module, call: Call, signature: Signature) -> Any:

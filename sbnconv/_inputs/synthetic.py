@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -176,14 +175,6 @@ class Attempt(NamedTuple):
     recipe: Recipe
 
 
-class _Padding(Enum):
-    """Which sequences of a batch end before their axis does."""
-
-    ALL = auto()
-    ALL_BUT_ONE = auto()  # as when a batch is padded to its longest
-    NONE = auto()
-
-
 @dataclass(frozen=True)
 class _Slot:
     """The place of one input in one call."""
@@ -192,7 +183,7 @@ class _Slot:
     shape: Shape
     shapes: dict[str, Shape]  # of all inputs
     random: np.random.Generator
-    padding: _Padding
+    is_padded: bool  # Sequences end before their axis does, but for the longest of several.
 
 
 _Guess = Callable[[_Slot], Array]
@@ -273,8 +264,8 @@ class Synthesizer:
             yield from (safest | {name: guess} for guess in guesses[:-2])
 
     def _run(self, sizes: Sizes, recipe: Recipe, seed: int, guesses: dict[str, _Guess]) -> Attempt:
-        def padded(padding: _Padding) -> Attempt:
-            batch = self._filled(sizes, recipe.pattern, seed, guesses, padding)
+        def attempt(is_padded: bool) -> Attempt:
+            batch = self._filled(sizes, recipe.pattern, seed, guesses, is_padded)
             for name in self._floats if recipe.pattern else ():
                 values = recipe.gain * batch[name] + recipe.shift
                 if recipe.span is not None:
@@ -285,20 +276,17 @@ class Synthesizer:
             batch = self._cast(batch)
             return Attempt(batch, self._runner.trial(batch), recipe)
 
-        # Where the longest always filled the axis, a graph that froze `lengths.max()` would pass.
-        paddings = [_Padding.ALL, _Padding.ALL_BUT_ONE] if recipe.pattern is noise else [_Padding.ALL_BUT_ONE]
-        for padding in paddings if guesses else ():
-            with suppress(CannotRun):
-                if not has_nan((attempt := padded(padding)).outputs):
-                    return attempt
-        return padded(_Padding.NONE)
+        with suppress(CannotRun):
+            if guesses and not has_nan((padded := attempt(is_padded=True)).outputs):
+                return padded
+        return attempt(is_padded=False)
 
     def _filled(
-        self, sizes: Sizes, pattern: Pattern | None, seed: int, guesses: dict[str, _Guess], padding: _Padding
+        self, sizes: Sizes, pattern: Pattern | None, seed: int, guesses: dict[str, _Guess], is_padded: bool
     ) -> Batch:
         random, shapes, batch = np.random.default_rng(seed), self._signature.shapes_at(sizes), {}
         for name, example in self._example.items():
-            slot = _Slot(example, shapes[name], shapes, random, padding)
+            slot = _Slot(example, shapes[name], shapes, random, is_padded)
             if name in guesses:
                 batch[name] = guesses[name](slot)
             else:
@@ -317,7 +305,7 @@ class Synthesizer:
         is_flat = all(self._example[name].ndim <= 2 for name in self._floats)
         is_small = sum(map(math.prod, self._signature.shapes_at({BATCH: 1}).values())) < 4096
         samples = _SAMPLES_FOR_SCALING if is_flat and is_small else min(self._signature.batch_size, 2)
-        patterns = self._filled({BATCH: samples}, pattern, 0, guesses, _Padding.NONE)
+        patterns = self._filled({BATCH: samples}, pattern, 0, guesses, is_padded=False)
 
         def measure(name: str, scale: Scale) -> LayerFit | None:
             scaled = {each: own(patterns[each]) for each, own in (scales | {name: scale}).items()}
@@ -381,17 +369,17 @@ def _lengths(slot: _Slot, along: tuple[str, int]) -> Array:
     shape = slot.shapes[along[0]]
     full = shape[along[1]]
     lengths = np.full(math.prod(slot.shape), full)
-    if slot.padding is not _Padding.NONE:
+    if slot.is_padded:
         # If time is really a shorter axis, some lengths must end inside that one too.
         ends = sorted({size for size in shape[1:] if _MIN_SEQUENCE <= size < full} | {full})
-        short = lengths[1:] if len(lengths) > 1 and slot.padding is _Padding.ALL_BUT_ONE else lengths
+        short = lengths[1:] if len(lengths) > 1 else lengths
         short[:] = np.maximum(1, np.resize(ends, len(short)) * slot.random.uniform(0.5, 0.9, len(short)))
     return np.sort(lengths)[::-1].reshape(slot.shape)
 
 
 def _mask(slot: _Slot, keep: bool) -> Array:
     """Put `keep` at the start of the last axis, and its opposite on the padding at the end."""
-    if not slot.shape or slot.padding is _Padding.NONE:
+    if not slot.shape or not slot.is_padded:
         return np.full(slot.shape, keep)
     *leading, length = slot.shape
     one_per_sample = [size if axis == 0 else 1 for axis, size in enumerate(leading)]

@@ -128,12 +128,12 @@ def test_a_branch_that_is_written_into_the_graph_needs_no_data(out):
 
 
 def test_a_two_stage_detector_of_torchvision_needs_no_data(out):
-    from torchvision.models.detection import FasterRCNN, faster_rcnn, rpn
+    from torchvision.models.detection import MaskRCNN, faster_rcnn, mask_rcnn, rpn
     from torchvision.ops import MultiScaleRoIAlign
 
     backbone = Custom(lambda y: {"0": y, "1": y[..., ::2, ::2]})
     backbone.out_channels = 4
-    model = FasterRCNN(
+    model = MaskRCNN(
         backbone,
         min_size=32,
         max_size=32,
@@ -142,11 +142,16 @@ def test_a_two_stage_detector_of_torchvision_needs_no_data(out):
         box_roi_pool=MultiScaleRoIAlign(["0", "1"], 2, 2),
         box_head=faster_rcnn.TwoMLPHead(16, 8),
         box_predictor=faster_rcnn.FastRCNNPredictor(8, 3),
+        mask_roi_pool=MultiScaleRoIAlign(["0", "1"], 4, 2),
+        mask_head=nn.Identity(),
+        mask_predictor=mask_rcnn.MaskRCNNPredictor(4, 4, 3),
     ).eval()
     x = torch.rand(1, 3, 32, 32)
     assert quick_export(model, torch.rand(1, 3, 32, 32), out, static=True).verification.unchecked == []
-    _, _, scores = onnxruntime.InferenceSession(out).run(None, {"images": x.numpy()})
-    np.testing.assert_allclose(scores, model(x)[0]["scores"].detach(), atol=1e-5)
+    _, _, scores, masks = onnxruntime.InferenceSession(out).run(None, {"images": x.numpy()})
+    [expected] = model(x)
+    np.testing.assert_allclose(scores, expected["scores"].detach(), atol=1e-5)
+    np.testing.assert_allclose(masks.sum(0), expected["masks"].detach().sum(0), atol=1e-3)
 
 
 class ChecksItsInput(Custom):
@@ -275,8 +280,9 @@ class Trimmed(nn.Module):
         return x[..., : int(lengths.max().item())].sum(-1)
 
 
-def test_a_mismatch_on_values_is_not_cured_by_a_fixed_batch(out):
+@pytest.mark.parametrize("static", [False, True])
+def test_a_length_that_the_older_exporter_would_freeze(out, static):
     x = torch.randn(2, 3, 12)
-    report = export_onnx(Trimmed(), (x, torch.tensor([12, 5])), out, opset=17)
+    report = export_onnx(Trimmed(), (x, torch.tensor([12, 5])), out, opset=17, static=static)
     assert codes(report) == ["other-exporter"]
     assert_matches(out, Trimmed(), x, torch.tensor([3, 4]))

@@ -1,4 +1,4 @@
-"""Real architectures. The larger ones are in benchmarks/export_sweep.py and benchmarks/export_hub.py."""
+"""Real architectures. The larger ones are in benchmarks/export_sweep.py and export_real_models.py."""
 
 import json
 

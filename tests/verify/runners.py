@@ -18,6 +18,7 @@ class Function:
     """`function` takes the inputs and returns an array or a tuple. `calls` counts its runs."""
 
     float_dtype = np.dtype("f4")
+    example = None
 
     def __init__(self, function, names=("x",), tables=()):
         self.function, self.tables, self.calls = function, tables, 0

@@ -153,11 +153,6 @@ def test_a_class_for_each_sample_is_not_taken_for_a_length():
     assert len(np.unique(np.concatenate(classes))) > 4
 
 
-def test_even_the_longest_of_a_fixed_batch_is_sometimes_short():
-    lengths = values_of(lambda x, lengths: x[..., : lengths.max()], "lengths", x="4x8x50", lengths="4:int64")
-    assert {each.max() == 50 for each in lengths} == {False, True}
-
-
 def test_a_masked_image_is_no_mask():
     images = values_of(np.negative, "masked_image", masked_image="Nx3x8x8")
     assert len(np.unique(images[0])) > 100
