@@ -32,6 +32,8 @@ _ENDS = ("RETURN_", "RAISE_", "RERAISE")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _MAX_DEPTH = 4  # of methods that name methods
 
+_Use = Literal["call", "choose", "store", "other"]
+
 
 @dataclass(frozen=True)
 class _Mention:
@@ -40,7 +42,7 @@ class _Mention:
     name: str
     steps: tuple[object, ...]
     line: int
-    use: Literal["call", "choose", "other"]
+    use: _Use
 
 
 @dataclass(frozen=True)
@@ -169,12 +171,12 @@ def _reaches(
     """Look the mentions up, without running any of the model's code."""
     for mention in mentions:
         line = None if mention.use == "choose" or mention.line == unproven else (code, mention.line)
-        value, is_call = scope.get(mention.name), mention.use == "call"
+        value, use = scope.get(mention.name), mention.use
         for step in mention.steps:
             if (member := _member(value, step)) is not None:
                 value = member
                 continue
-            is_call, method = False, getattr(type(value), str(step), None)
+            use, method = "choose", getattr(type(value), str(step), None)
             if not isinstance(value, Module):
                 break
             if isinstance(method, FunctionType) and _is_users(inner := method.__code__):
@@ -188,8 +190,11 @@ def _reaches(
                 value = None
             break
         if isinstance(value, Module):
-            # Code that holds a module, and does not simply call it, may call any of its children.
-            parts = [value] if is_call else list(Module.children(value)) or [value]
+            # Code that does not simply call a module, or hand a block on, may call any of its children.
+            is_block = (
+                use == "other" and value is not scope.get("self") and not hasattr(type(value), "__iter__")
+            )
+            parts = [value] if use == "call" or is_block else list(Module.children(value)) or [value]
             yield from (_Reach(part, True, line) for part in parts)
         elif isinstance(value, list | tuple | dict):
             yield from (
@@ -369,7 +374,7 @@ class _Function:
             if (steps[at].line, steps[at].column) == (head.line, head.column)
         )
         stop = next(stops, end) if head.column is not None else min(end + 1, len(steps) - 1)
-        use: Literal["call", "choose", "other"] = "other"
+        use: _Use = "store" if steps[end].stores else "other"
         if is_getattr or steps[stop].is_subscript:
             use = "choose" if any(step.loads in dependent for step in steps[end:stop]) else "other"
         elif (

@@ -631,3 +631,20 @@ def test_a_module_that_did_not_run_matters_only_if_it_shares_the_layers():
     fold(Net(forward, **parts), images(), (images(), True))
     sharing = nn.Sequential(block[0], nn.ReLU(), block[1])
     fold(Net(forward, **parts, other=sharing), images(), (images(), True), kept=["other.2"])
+
+
+def test_a_block_may_be_handed_on_but_not_taken_apart():
+    def handed_on(m, x, flag):
+        if flag:
+            return copy.copy(m.other)(x)
+        return m.other(x)
+
+    def taken_apart(m, x, flag):
+        if flag:
+            block = m.other
+            return block.conv(x)
+        return m.other(x)
+
+    for forward, kept in ((handed_on, []), (taken_apart, ["other.bn"])):
+        block = Net(lambda m, x, _: m.bn(m.conv(x)))
+        fold(Net(forward, bn=None, other=block), images(), (images(), True), kept=kept)
