@@ -103,6 +103,7 @@ class ExpectedOutput:
         epsilon = max(float(own_type.eps), self._precision.epsilon)
         # Sigmoid and its like have an absolute error, however small their result.
         least = max(_FLOAT32_EPSILON * min(self.magnitude, 1), float(own_type.smallest_subnormal))
+        least = max(least, float(np.finfo(np.float32).smallest_normal))  # Runtimes may flush below it.
         noise = np.maximum(self._noise, epsilon * self._magnitudes)
         noise = np.maximum.accumulate(noise[::-1])[::-1]  # A part is no quieter than a smaller one.
         tolerances = self._precision.margin * np.maximum(noise, least)
