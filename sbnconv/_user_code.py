@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from sbnconv._errors import SbnconvError, describe
 
@@ -27,15 +28,21 @@ def import_user_code(source: str, flag: str) -> ModuleType:
     if is_file or is_local(source):
         make_importable(Path.cwd())
     file = path if is_file else Path(*source.split(".")).with_name(f"{source.rpartition('.')[2]}.py")
-    # A script may parse its command line as it is imported.
+
+    def refuse(*_: object) -> NoReturn:
+        raise SbnconvError(
+            f"{source} trains when it is imported, so it was stopped. Put that part under "
+            f'`if __name__ == "__main__":`, or copy what {flag} needs into a file of its own.'
+        )
+
+    # A script may parse its command line as it is imported, or train through code that its source hides.
     arguments, sys.argv = sys.argv, [source]
+    optimizers = sys.modules.get("torch.optim.optimizer")
+    hook = optimizers and optimizers.register_optimizer_step_pre_hook(refuse)
     try:
         tree = ast.parse(file.read_bytes() if file.is_file() else "", source)
-        if call := training_call(tree.body, tree):
-            raise SbnconvError(
-                f"{source} trains when it is imported (line {call.lineno}), so it was not run. Put that part "
-                f'under `if __name__ == "__main__":`, or copy what {flag} needs into a file of its own.'
-            )
+        if trains(tree.body, tree):
+            refuse()
         return _import_file(path.absolute(), tree) if is_file else importlib.import_module(source)
     except SbnconvError:
         raise
@@ -46,6 +53,8 @@ def import_user_code(source: str, flag: str) -> ModuleType:
         raise SbnconvError(f"{flag} cannot import {source} ({describe(error)}). {remedy}") from error
     finally:
         sys.argv = arguments
+        if hook:
+            hook.remove()
 
 
 def is_local(module: str) -> bool:
@@ -58,16 +67,14 @@ def make_importable(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
-def training_call(statements: Iterable[ast.stmt], tree: ast.Module) -> ast.Call | None:
-    """Find the first call in `statements` that trains, by itself or through the functions of `tree`."""
+def trains(statements: Iterable[ast.stmt], tree: ast.Module) -> bool:
+    """Whether running `statements` would train a model, directly or through the functions of `tree`."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-
-    def trains(call: ast.Call) -> bool:
-        name = ast.unparse(call.func)
-        function = functions.pop(name, None)
-        return bool(_TRAINING.search(name) or (function and any(map(trains, _calls(function.body)))))
-
-    return next(filter(trains, _calls(statements)), None)
+    calls = list(_calls(statements))
+    for call in calls:  # grows by those of each function that is called
+        if function := functions.pop(ast.unparse(call.func), None):
+            calls += _calls(function.body)
+    return any(_TRAINING.search(ast.unparse(call.func)) for call in calls)
 
 
 def _calls(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:

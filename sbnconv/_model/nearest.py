@@ -143,7 +143,7 @@ def question(contents: Contents, part: Recognition | Part | None) -> SbnconvErro
             f"BatchNorm. Name the code that builds the model, as in {option('--model ', 'model=')}net.py."
         )
     if builder:
-        reason += " Complete the builder below, save it as net.py, and name the model net.py:build."
+        reason += " Complete the builder below, save it as FILE.py, and give FILE.py:build as the model."
     return Question([Unknown("--model", None, reason, builder)])
 
 

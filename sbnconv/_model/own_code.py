@@ -21,7 +21,7 @@ from sbnconv._model.recognition.record import spelling_of
 from sbnconv._model.solver import ENVIRONMENT, MIN_OVERLAP, Solver, is_same
 from sbnconv._question import Question, Unknown
 from sbnconv._text import listing
-from sbnconv._user_code import training_call
+from sbnconv._user_code import trains
 
 # A function whose result comes from a call with one of these words may build a model.
 _MODEL_WORDS = frozenset({"Sequential", "torchvision", "timm", "models", "create_model", "hub"})
@@ -169,7 +169,7 @@ class OwnCode:
                 tree = _tree_of(sys.modules.get(value.__module__, self._module))
                 nodes = (node for node in tree.body if isinstance(node, ast.FunctionDef))
                 node = next((each for each in nodes if each.name == value.__name__), None)
-                if node and not training_call(node.body, tree):
+                if node and not trains(node.body, tree):
                     sources[name] = node
         builders = set(built) or {each.name for each in self._constructors} | _MODEL_WORDS
         while more := {name for name, node in sources.items() if _returned(node) & builders} - builders:

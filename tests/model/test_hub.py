@@ -211,14 +211,14 @@ def test_a_segmentation_models_folder(tmp_path, code, no_network):
 def test_an_ultralytics_checkpoint(tmp_path, code, monkeypatch):
     """The package is a stand-in with the real one's attributes."""
     source = """
-        class Detect(nn.Conv2d):
+        class Detect(nn.Sequential):
             export = dynamic = False
             def forward(self, x):
                 return super().forward(x) if self.export else (super().forward(x), x)
         """
     code(source, name="ultralytics.py")
     monkeypatch.syspath_prepend(tmp_path)
-    model = __import__("ultralytics").Detect(3, 4, 1).half()
+    model = __import__("ultralytics").Detect(nn.Conv2d(3, 4, 1)).half()
     model.names, model.stride = {0: "cat", 1: "dog"}, torch.tensor([8.0, 32.0])
     value = {"model": model, "ema": None, "train_args": {"imgsz": 100, "task": "detect"}}
     result = loaded(tmp_path, value, trust=True)

@@ -100,6 +100,14 @@ class TestImporting:
             loaded(tmp_path, nn.Linear(1, 1).state_dict(), spec)
         assert not (tmp_path / "ran").exists()
 
+    def test_one_that_trains_through_another_file_is_stopped_before_it_saves(self, tmp_path, code):
+        code("def go(model):\n    torch.optim.SGD(model.parameters()).step()", name="engine.py")
+        code("import engine", NET, "engine.go(Net())\nopen('saved', 'w').close()", run=False)
+        with pytest.raises(SbnconvError, match="__main__"):
+            loaded(tmp_path, nn.Linear(1, 1).state_dict(), "net.py")
+        assert not (tmp_path / "saved").exists()
+        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
+
     def test_a_guarded_script_that_parses_its_arguments(self, tmp_path, code):
         state = code(NET, name="first.py").Net().state_dict()
         parse = "import argparse\nargs = argparse.ArgumentParser().parse_args()"
