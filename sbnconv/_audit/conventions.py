@@ -2,7 +2,8 @@
 
 import re
 
-_AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?)(?![a-z])|emamodel|modelema", re.IGNORECASE)
+from sbnconv._model.recognition.keys import is_average
+
 # These are needed only once a value is not finite, so they are compiled then.
 _UNBOUNDED = (
     r"mask|observer|activation_post_process|fake_quant"
@@ -26,14 +27,9 @@ _YOLO_ATTRIBUTES = ("stride", "strides", "anchors", "grid", "anchor_grid", "clas
 _SOURCE_SUFFIXES = ("_orig", "_v")
 
 
-def names_average(path: str) -> bool:
-    """Tell an averaged copy: `ema`, `model_ema`, `state_dict_ema`, `swa_model`, `shadow_params`."""
-    return _AVERAGE.search(path) is not None
-
-
 def names_loose_weights(path: str) -> bool:
     """Tell a list of weights without their keys: an average's `shadow_params`, or a program's constants."""
-    return names_average(path) or path.endswith("<constants>")
+    return is_average(path) or path.endswith("<constants>")
 
 
 def may_be_infinite(name: str) -> bool:

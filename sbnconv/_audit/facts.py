@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from sbnconv._audit import conventions
 from sbnconv._audit.scan import Scan, Spread
 from sbnconv._checkpoint import Format, Storage, Tensor, belongs_on_cpu
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents, Family, Layer, prefix_remover
 from sbnconv._model.recognition import Part, Recognition
+from sbnconv._model.recognition.keys import is_average
 from sbnconv._question import Unknown
 from sbnconv._report import Architecture, Finding
 from sbnconv._source import Source
@@ -195,7 +195,7 @@ class WeightFacts:
         averaged: list[Entry] = []
         for entry in entries:
             child = unwrapped(self.key(entry.name)).rpartition(".")[0].partition(".")[0]
-            (averaged if conventions.names_average(child) else own).append(entry)
+            (averaged if is_average(child) else own).append(entry)
         shapes = {entry.tensor.shape for entry in own}
         # The name is not enough: EMA is also an attention block.
         if sum(entry.tensor.shape in shapes for entry in averaged) > 0.75 * len(averaged):

@@ -26,6 +26,7 @@ from sbnconv._checkpoint import (
 )
 from sbnconv._layers import ROLES, Contents, is_module, layers_from_keys
 from sbnconv._model.recognition import Recognition, recognise
+from sbnconv._model.recognition.keys import is_average
 from sbnconv._report import Note
 from sbnconv._text import join_path
 
@@ -51,9 +52,9 @@ def gather_file(contents: Contents) -> Facts:
         contents=contents,
     )
     _place_remaining_tensors(facts, contents.key)
-    if not all(conventions.names_average(weights.name) for weights in facts.weights):
+    if not all(is_average(weights.name) for weights in facts.weights):
         for weights in facts.weights:
-            weights.is_copy = conventions.names_average(weights.name)
+            weights.is_copy = is_average(weights.name)
     if fragment := contents.fragment:
         text = f"It is {fragment.description}, so only a part of the model was checked. {fragment.remedy}"
         facts.notes.append(Note(fragment.kind, text))
