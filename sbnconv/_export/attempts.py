@@ -121,14 +121,15 @@ class ModuleExport:
         with task("Looking for other paths through the code"):
             attempt.paths = paths = OtherPaths(original, signature, cases.copy())
             paths.explore(batch, traced.program)
-        check = OutputCheck(original, paths.cases, becomes_half=options.precision == "float16")
+        check = OutputCheck(original, paths.cases, becomes_half=options.becomes_half)
         job = job.noting(*paths.require_proof(check))
         return fold_verify_write(traced.unfolded(original, signature, paths.cases), check, job)
 
     def _cases_for(self, signature: Signature) -> list[Case]:
         if id(signature) not in self._cases:
             with task("Running the model"):
-                cases = make_cases(self.original, replace(self.inputs, signature=signature))
+                inputs = replace(self.inputs, signature=signature)
+                cases = make_cases(self.original, inputs, becomes_half=self.job.options.becomes_half)
                 self.original.require_repeatable(cases)
             self._cases[id(signature)] = cases
         return self._cases[id(signature)]

@@ -49,8 +49,8 @@ def export_onnx_file(source: Source, destination: Destination, options: ExportOp
         original = stack.enter_context(closing(OnnxRunner(path, model)))
         with task("Running the original"):
             inputs = _open_inputs(source, original, config, options)
-            cases = _run_original(original, inputs, report)
-            check = OutputCheck(original, cases, becomes_half=options.precision == "float16")
+            cases = _run_original(original, inputs, options, report)
+            check = OutputCheck(original, cases, becomes_half=options.becomes_half)
             original.close()
         _correct_output_shapes(model, cases)
         report.notes += inputs.notes
@@ -144,11 +144,11 @@ def _open_inputs(source: Source, original: OnnxRunner, config: InputConfig, opti
     return replace(inputs, signature=signature.fixed(*(signature.sizes.keys() - signature.requested)))
 
 
-def _run_original(original: OnnxRunner, inputs: Inputs, report: Report) -> list[Case]:
+def _run_original(original: OnnxRunner, inputs: Inputs, options: ExportOptions, report: Report) -> list[Case]:
     """An axis may be dynamic only in name. It is then tested at one size, unless the user asked for it."""
     signature = inputs.signature
     try:
-        return make_cases(original, inputs)
+        return make_cases(original, inputs, becomes_half=options.becomes_half)
     except FixedAxis as error:
         size = signature.sizes[error.axis]
         where = f"batch size {size}" if error.axis == BATCH else f"{error.axis}={size}"
@@ -160,7 +160,9 @@ def _run_original(original: OnnxRunner, inputs: Inputs, report: Report) -> list[
         report.notes.append(
             Note("fixed-axis", f"The file declares a dynamic {error.axis}, but runs only at {where}.")
         )
-        return _run_original(original, replace(inputs, signature=signature.fixed(error.axis)), report)
+        return _run_original(
+            original, replace(inputs, signature=signature.fixed(error.axis)), options, report
+        )
     except CannotRun as error:
         advice = " If the input's size is the trouble, pass --input." if signature.sizes else ""
         raise SbnconvError(

@@ -48,11 +48,13 @@ def export_program(program: ExportedProgram, original: Original, inputs: Inputs,
         with task("Running the model"):
             original.trial(inputs.example)
             signature, notes = _with_dynamic_axes(program, original, inputs, static=job.options.static)
-            cases = make_cases(original, replace(inputs, signature=signature))
+            cases = make_cases(
+                original, replace(inputs, signature=signature), becomes_half=job.options.becomes_half
+            )
             original.require_repeatable(cases)
         with task("Translating the program"):
             graph = trace_program(program, job.options.opset).unfolded(original, signature, cases)
-        check = OutputCheck(original, cases, becomes_half=job.options.precision == "float16")
+        check = OutputCheck(original, cases, becomes_half=job.options.becomes_half)
         return fold_verify_write(graph, check, job.noting(*notes))
     except CannotRun as error:
         raise inputs.signature.does_not_run(error) from error

@@ -25,6 +25,10 @@ class ExportOptions:
     outputs: Mapping[str, str] = field(default_factory=dict)
     fold: bool = True
 
+    @property
+    def becomes_half(self) -> bool:
+        return self.precision == "float16"
+
 
 def parse_precision(value: object) -> Precision | None:
     """Read a name such as `float16` or `fp16`, or torch's dtype."""

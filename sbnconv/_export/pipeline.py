@@ -207,7 +207,7 @@ class _Versions:
             # `steps[n]` is the change that turns the graph after n steps into the one after n + 1.
             done = bisect.bisect(range(1, len(result.steps)), False, key=lambda n: not self._passes_after(n))
             cause = blame_step(result.steps[done])
-        elif self.job.options.precision == "float16" and self._passes(self.build(0, None)[0]):
+        elif self.job.options.becomes_half and self._passes(self.build(0, None)[0]):
             remedy = option("--precision float32", "precision=torch.float32")
             cause = f"The cause is rounding to float16, in which this model loses too much. Pass {remedy}"
         elif not self.source.is_traced or self._passes(self.source.model):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _SHAPES = Recipe("synthetic shapes", natural_like)
 _NOISE = Recipe("synthetic noise", noise)
 _HIGH_CONTRAST = Recipe("synthetic shapes of high contrast", natural_like, gain=2)
 # Within the range of real inputs. A fault in one channel shows only on an input that excites it.
-_VARIED_RECIPES = 3 * (
+_VARIED_RECIPES = 12 * (
     _HIGH_CONTRAST,
     _SHAPES,
     Recipe("synthetic noise of high contrast", noise, gain=2),
@@ -44,6 +44,8 @@ _EXTREME_RECIPES = (
 )
 # Varied cases are added while the inputs and outputs of all cases hold fewer numbers than this.
 _CHEAP_NUMBERS = 4 * 3 * 224 * 224
+# This many are enough, unless each shows little: in float16, or where only a few results pass a threshold.
+_USUAL_VARIED = 12
 
 # How much real data is compared. While an output shows nothing, several times as much is searched.
 _DATA_NUMBERS = 16 * 3 * 224 * 224
@@ -103,6 +105,10 @@ class Case:
     def is_real(self) -> bool:
         return bool(self.real_samples) or self.origin == CALLERS_EXAMPLE
 
+    @property
+    def is_half(self) -> bool:
+        return any(array.dtype == np.float16 for array in (*self.inputs.values(), *self.expected.values()))
+
     def is_as_finite_as(self, other: "Case") -> bool:
         """Tell whether the outputs hold no NaN, and infinities in no more of them than `other`'s."""
 
@@ -112,11 +118,11 @@ class Case:
         return not has_nan(self.expected) and infinite(self) <= infinite(other)
 
 
-def make_cases(original: Runner, inputs: Inputs) -> list[Case]:
+def make_cases(original: Runner, inputs: Inputs, *, becomes_half: bool = False) -> list[Case]:
     """Run the model on synthetic inputs, the caller's example and real data. The smallest batch is first.
 
     A dynamic batch is covered at two sizes or more, and other dynamic axes at three. Every run starts from
-    the state that the model is in now.
+    the state that the model is in now. `becomes_half` is as for `OutputCheck`.
 
     Raises:
         FixedAxis: The model takes only one size of a dynamic axis.
@@ -135,7 +141,10 @@ def make_cases(original: Runner, inputs: Inputs) -> list[Case]:
     cases += _more_telling(_up_to(data, _SEARCH_FACTOR * _DATA_NUMBERS, _SEARCH_FACTOR * _MIN_SAMPLES), cases)
     affordable = (_CHEAP_NUMBERS - sum(map(_numbers, cases))) // max(_numbers(cases[0]), 1)
     varied = maker.by_recipes(small, _VARIED_RECIPES[: max(affordable, 0)], seed=200)
-    cases += [case for case in varied if case.is_as_finite_as(cases[0])]
+    varied = (case for case in varied if case.is_as_finite_as(cases[0]))
+    cases += islice(varied, _USUAL_VARIED)
+    if becomes_half or cases[0].is_half or any(_has_rows_chosen(cases, name) for name in cases[0].expected):
+        cases += varied
     cases += _more_telling(maker.by_recipes(small, _EXTREME_RECIPES, seed=100), cases)
     if small != large and _liveliness(most_informative(cases)) > _liveliness(cases[1]):
         with suppress(CannotRun):

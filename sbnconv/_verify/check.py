@@ -159,8 +159,7 @@ class OutputCheck:
         # People pass `torch.empty`, or noise to a model that takes its logarithm, just to show the shape.
         self.cases = [case for case in cases if case.origin != CALLERS_EXAMPLE or case.is_as_finite_as(first)]
         self._lacks_example = len(self.cases) < len(cases)
-        is_half = any(x.dtype == np.float16 for x in (*first.inputs.values(), *first.expected.values()))
-        self._precision = HALF if is_half or becomes_half else SINGLE
+        self._precision = HALF if first.is_half or becomes_half else SINGLE
         # Rounding to half moves a number by a quarter of its epsilon, on average.
         self._min_unit = HALF.epsilon / 4 if becomes_half else 0.0
         if is_bfloat16:
