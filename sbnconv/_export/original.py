@@ -1,10 +1,13 @@
 """Runs a torch model as the reference for its graph, and prepares it for torch's tracers."""
 
 import functools
+import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,7 +18,7 @@ from sbnconv._export.options import check_outputs
 from sbnconv._inputs import Inputs, repeat_to
 from sbnconv._log import quiet
 from sbnconv._runtime import Batch, Outputs
-from sbnconv._runtime.drift import Array
+from sbnconv._runtime.drift import Array, LayerFit
 from sbnconv._runtime.state import attributes_of, changed_attributes, replace_tensors
 from sbnconv._runtime.torch_runner import (
     TorchRunner,
@@ -23,12 +26,15 @@ from sbnconv._runtime.torch_runner import (
     without_dataclasses,
     without_fused_attention,
 )
+from sbnconv._runtime.user_traceback import SourceLine, users_line
 from sbnconv._source import Call
 from sbnconv._text import listing
 from sbnconv._torch_compat import DispatchMode, pytree
 from sbnconv._verify import Case
 
 _CALLS_IN_A_ROW = 4
+# Operators that do not read the values of their first argument.
+_IGNORING_FIRST = re.compile(r"aten\.(\w+_like|new_\w+|copy_|fill_|zero_)\.")
 
 
 class Original(TorchRunner):
@@ -47,14 +53,21 @@ class Original(TorchRunner):
         self.non_tensors: list[str] = []
         self._changed: dict[str, None] = {}
         self._widened: set[str] = set()
+        self._provenance = _Provenance()
+        self._may_write_parameters = True
 
     @property
     def is_script(self) -> bool:
         return isinstance(self.module, torch.jit.ScriptModule)
 
+    def opened(self, device: torch.device | str | None = None) -> AbstractContextManager[Self]:  # type: ignore[override]
+        """Copy the parameters too, until a trial has shown that running leaves them alone."""
+        return super().opened("cpu" if self._is_open and self._may_write_parameters else device)
+
     def run(self, batch: Batch) -> Outputs:
-        with quiet(), without_fused_attention(), _StableTies():
+        with quiet(), without_fused_attention(), _StableTies(), self._provenance:
             result = without_dataclasses(self.result(batch))
+        self._provenance.note_outputs(result)
         outputs = outputs_of(result, taken=list(batch))
         if not self.kept:
             others = (
@@ -71,10 +84,19 @@ class Original(TorchRunner):
         with self.opened():
             outputs = self.run(batch)
             self._changed.update(dict.fromkeys(changed_attributes(self.module, before)))
+        self._may_write_parameters = any(name in self._changed for name, _ in self.module.named_parameters())
+        if self._provenance.has_remembered:  # in a place that is not undone, such as a global
+            raise _remembers(f"a tensor from one is read at {self._provenance.first_read}")
         return outputs
 
+    def first_layer_fit(self, batch: Batch) -> LayerFit | None:
+        with self._provenance:
+            return super().first_layer_fit(batch)
+
     def call_with(self, batch: Mapping[str, Array | torch.Tensor]) -> Call:
-        return super().call_with({name: self._in_float32(values) for name, values in batch.items()})
+        call = super().call_with({name: self._in_float32(values) for name, values in batch.items()})
+        self._provenance.note_inputs(call)
+        return call
 
     def widen(self, dtypes: Collection[torch.dtype]) -> None:
         """Cast the tensors of these types to float32, and inputs from now on. The runner must be open."""
@@ -102,11 +124,7 @@ class Original(TorchRunner):
             for _ in range(_CALLS_IN_A_ROW):
                 self.run(earlier)
                 if not _are_close(self.run(case.inputs), case.expected):
-                    raise SbnconvError(
-                        "the model's answer depends on earlier calls, which a graph cannot hold: running it "
-                        f"changes {listing(self._changed)}. Make such state an input and an output of the "
-                        "model, and remove what is random in eval mode."
-                    )
+                    raise _remembers(f"running it changes {listing(self._changed)}")
 
     @contextmanager
     def traceable(self) -> Iterator[None]:
@@ -133,6 +151,56 @@ class Original(TorchRunner):
     def _in_float32(self, values: Any) -> Any:
         is_widened = isinstance(values, np.ndarray) and values.dtype.name in self._widened
         return values.astype(np.float32) if is_widened else values
+
+
+class _Provenance(DispatchMode):
+    """Follows which call's inputs each tensor was computed from, for as long as the tensor lives.
+
+    Attributes:
+        has_remembered: The last outputs came partly from the inputs of an earlier call.
+        first_read: Where the last call first used a value from an earlier one.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_remembered = False
+        self.first_read: SourceLine | None = None
+        self._call = 0
+        self._earliest: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+
+    def note_inputs(self, call: Call) -> None:
+        self._call, self.first_read = self._call + 1, None
+        self._earliest.update(dict.fromkeys(_storages(call), self._call))
+
+    def note_outputs(self, result: object) -> None:
+        self.has_remembered = min(self._calls_behind(result), default=self._call) < self._call
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if calls := self._calls_behind(args[1:] if _IGNORING_FIRST.match(str(func)) else args):
+            self._earliest.update(dict.fromkeys(_storages(result), min(calls)))
+            if min(calls) < self._call and self.first_read is None:
+                self.first_read = users_line(inspect.currentframe())
+        return result
+
+    def _calls_behind(self, tree: object) -> list[int]:
+        return [self._earliest[storage] for storage in _storages(tree) if storage in self._earliest]
+
+
+def _storages(tree: object) -> list[torch.UntypedStorage]:
+    tensors = (leaf for leaf in pytree.tree_leaves(tree) if type(leaf) is torch.Tensor)
+    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+
+
+def _remembers(how: str) -> SbnconvError:
+    return SbnconvError(
+        f"the model's answer depends on earlier calls, which a graph cannot hold: {how}. Make such state an "
+        "input and an output of the model, and remove what is random in eval mode."
+    )
 
 
 class _StableTies(DispatchMode):

@@ -129,6 +129,41 @@ def test_a_model_that_remembers_earlier_inputs_is_refused_and_keeps_none_of_ours
     assert not out.exists()
 
 
+def test_state_outside_the_model_is_refused_by_the_line_that_reads_it(out):
+    elsewhere = {}
+    model = Custom(lambda y: y - elsewhere.setdefault("level", y.mean()))
+    with pytest.raises(SbnconvError, match=r"test_live\.py:\d+ .*elsewhere"):
+        export_onnx(model, images(), out)
+
+
+def test_what_is_kept_outside_the_model_but_changes_no_answer_is_harmless(out):
+    seen, ones = [], {}
+
+    def tail(y):
+        seen.append(y.detach() + seen[-1] if seen and not torch.jit.is_tracing() else y.detach())
+        return y + ones.setdefault("like", torch.ones_like(y))
+
+    model = Custom(tail)
+    quick_export(model, images(), out, static=True)
+    seen.clear()
+    assert_matches(out, model, images())
+
+
+class SetsItsBiasOnce(Custom):
+    def forward(self, x):
+        if not self.bn.bias.any():
+            self.bn.bias.data.copy_(-super().forward(x).mean((0, 2, 3)))
+        return super().forward(x)
+
+
+def test_a_parameter_that_the_first_input_sets_is_state_too(out):
+    model = SetsItsBiasOnce(nn.Identity())
+    model.bn.bias.data.zero_()
+    with pytest.raises(SbnconvError, match=r"changes bn\.bias"):
+        export_onnx(model, images(), out)
+    assert not model.bn.bias.any()
+
+
 def test_state_from_the_caller_s_own_input_is_a_constant_of_the_model(out):
     model = Remembers(first_frame)
     with torch.no_grad():
