@@ -12,9 +12,10 @@ $(INSTALLED): pyproject.toml
 
 demo: $(INSTALLED)
 	mkdir -p $(DEMO)
-	$(BIN)/sbnconv audit sample_models/shapes_ddp.pt
 	$(BIN)/sbnconv audit sample_models/shapes_faulty.pt; test $$? -eq 1
-	$(BIN)/sbnconv convert sample_models/shapes.pt -o $(DEMO)/shapes.sync.pt --force
+	$(BIN)/sbnconv audit sample_models/shapes_pruned.pt --data sample_models/shapes.py:loader
+	$(BIN)/sbnconv recalibrate sample_models/shapes_pruned.pt --data sample_models/shapes.py:loader -o $(DEMO)/shapes.pt --force
+	$(BIN)/sbnconv convert $(DEMO)/shapes.pt -o $(DEMO)/shapes.sync.pt --force
 	$(BIN)/sbnconv export --onnx $(DEMO)/shapes.sync.pt --input 1x3x32x32 -o $(DEMO)/shapes.onnx --force
 
 # It installs nothing, so that it works offline: it takes .venv if there is one, and else $(PYTHON) as it is.

@@ -14,12 +14,14 @@ import torch
 from torch.nn.utils import prune
 
 from benchmarks.photographs import MEAN, STD, crops
-from sbnconv._audit import AuditOptions, data_options, gather_facts
+from sbnconv._audit import AuditOptions, gather_facts
+from sbnconv._source import Source
 
 
 def cases(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, torch.Tensor]]:
     usual = crops(32, 224)
     yield "32 crops of 8 photographs", model, usual
+    yield "128 crops at 96x96", model, crops(128, 96)
     yield "48 crops at 128x128", model, crops(48, 128)
     yield "32 close crops of 2 photographs", model, crops(32, 224, sources=2, close=True)
     yield "inputs from -1 to 1", model, (usual[::4] * STD + MEAN) * 2 - 1
@@ -31,14 +33,22 @@ def cases(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, torch.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
-    print("| Model | Case | Highest score | In | Reported |\n| --- | --- | --- | --- | --- |")
+    print("| Model | Case | Highest score | In | Reported | Changed | Likely |\n" + "| --- " * 7 + "|")
     for name in parser.parse_args().models:
         for case, model, data in cases(timm.create_model(f"hf-hub:{name}", pretrained=True).eval()):
-            run = gather_facts(model, AuditOptions(data=data_options(data))).weights[0].run
+            run = gather_facts(Source.of(model, data=data), AuditOptions()).weights[0].run
             layer, drift = max(run.drifts.items(), key=lambda pair: pair[1].score)
-            reported = [f"use {run.mismatch[1].wanted}"] if run.mismatch else []
-            reported += [each.name for each in run.stale]
-            row = (name, case, f"{drift.score:.2f}", layer.name, ", ".join(reported) or "nothing")
+            reported = [run.mismatch[1].cause] if run.mismatch else []
+            reported += [each.name for each in run.stale] + ["batch-dependent"] * bool(run.dependence)
+            row = (
+                name,
+                case,
+                f"{drift.score:.2f}",
+                layer.name,
+                ", ".join(reported) or "nothing",
+                f"{run.effect.changed:.0%}",
+                run.effect.hint,
+            )
             print(f"| {' | '.join(row)} |", flush=True)
 
 

@@ -9,14 +9,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from shapes import build, make_batch
+from shapes import accuracy, build, make_batch
 from torch import nn
+from torch.nn.utils import prune
 
 HERE = Path(__file__).parent
 STEPS = 600
 
 
-def train() -> tuple[nn.Module, torch.optim.Optimizer, float]:
+def train() -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(0)
     data = torch.Generator().manual_seed(1)
     model = build()
@@ -27,8 +28,7 @@ def train() -> tuple[nn.Module, torch.optim.Optimizer, float]:
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
-    images, labels = make_batch(2000, data)
-    return model.eval(), optimizer, (model(images).argmax(1) == labels).float().mean().item()
+    return model.eval(), optimizer
 
 
 def save_tagged(value: Any, name: str, device_of: Callable[[Any], str], **options: Any) -> None:
@@ -57,10 +57,17 @@ def save_with_a_lost_package(model: nn.Module) -> None:
         save_tagged(state, "shapes_old.pth", lambda _: "cuda:0", _use_new_zipfile_serialization=False)
 
 
+def save_pruned(model: nn.Module) -> None:
+    """Prune one convolution, which leaves the statistics after it stale."""
+    pruned = copy.deepcopy(model)
+    prune.remove(prune.l1_unstructured(pruned.block2.conv, "weight", 0.7), "weight")
+    torch.save(pruned, HERE / "shapes_pruned.pt")
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    model, optimizer, accuracy = train()
-    print(f"accuracy on 2,000 new images: {accuracy:.1%}")
+    model, optimizer = train()
+    print(f"accuracy on 2,000 new images: {accuracy(model):.1%}")
     torch.save(model, HERE / "shapes.pt")
 
     # DataParallel gives the keys that DDP does, and needs no process group.
@@ -68,6 +75,7 @@ def main() -> None:
     save_tagged(state, "shapes_ddp.pt", lambda _: "cuda:0")
 
     save_with_a_lost_package(model)
+    save_pruned(model)
 
     faulty = copy.deepcopy(model).state_dict()
     faulty["block1.bn.running_mean"][[3, 7]] = float("nan")

@@ -44,6 +44,18 @@ def make_batch(size: int, generator: torch.Generator) -> tuple[torch.Tensor, tor
     return drawn * uniform(0.5, 1.5, channels=3) + noise, labels
 
 
+def loader() -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Give 512 labelled images, for `--data`."""
+    generator = torch.Generator().manual_seed(2)
+    return [make_batch(64, generator) for _ in range(8)]
+
+
+def accuracy(model: nn.Module) -> float:
+    """Measure the accuracy on 2,000 other images, for `--metric`."""
+    images, labels = make_batch(2000, torch.Generator().manual_seed(3))
+    return (model(images).argmax(1) == labels).float().mean().item()
+
+
 def _block(inputs: int, outputs: int) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
     return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(outputs), act=nn.ReLU()))

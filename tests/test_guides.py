@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 import torch
 
+from sample_models.shapes import accuracy
 from sbnconv import nn as sync
 from tests.equality import assert_same
 from tests.helpers import ROOT, SAMPLES, load
@@ -96,6 +97,7 @@ def test_gate_in_ci(tmp_path):
 
 def test_bad_in_eval(tmp_path):
     output = follow("bad-in-eval.md", tmp_path)
-    assert output.count("warning[stale-statistics] block2.bn\n") == 1
-    accuracies = [round(float(number)) for number in re.findall(r"\.pt: ([\d.]+)%", output)]
-    assert accuracies == [100, 86, 100]
+    guide = (ROOT / "docs" / "guides" / "bad-in-eval.md").read_text()
+    for shown in re.findall(r"```text\n(.*?)```", guide, re.DOTALL):
+        assert " ".join(shown.split()) in " ".join(output.split())
+    assert accuracy(load(tmp_path / "repaired.pt")) == 1

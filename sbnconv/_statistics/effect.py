@@ -87,7 +87,8 @@ class Comparison:
 
     @property
     def effect(self) -> Effect:
-        accuracy, metric = self.accuracy or (None, None), self.metric or (None, None)
+        accuracy: tuple[float | None, float | None] = self.accuracy or (None, None)
+        metric: tuple[float | None, float | None] = self.metric or (None, None)
         text = f"On {count(self.samples, 'sample')}, {self}"
         return Effect(self.samples, self.changed, *accuracy, *metric, text)
 
@@ -164,7 +165,8 @@ class Comparison:
         ):
             if pair is not None:
                 parts.append(f"{name} goes from {pair.before:{style}} to {pair.after:{style}}")
-        return ", and ".join(parts) or "the outputs change"
+        *others, last = parts or ["the outputs change"]
+        return f"{', '.join(others)} and {last}" if others else last
 
 
 def compare(before: Sequence[Answers], after: Sequence[Answers], classes: int = 0) -> Comparison:

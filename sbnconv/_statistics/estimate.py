@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -44,11 +44,9 @@ _logger = logging.getLogger(__name__)
 # A forward pass holds about this many tensors as large as its largest.
 _LIVE_ACTIVATIONS = 4
 # The working memory of one batch. On a CPU larger ones are slower, as they miss the caches.
-_MAX_BATCH_BYTES = {"cpu": 96 << 20}
+_MAX_BATCH_BYTES = {"cpu": 512 << 20}
 _MAX_ACCELERATOR_BATCH_BYTES = 2 << 30
-# A set that is split is split into at least this many, since two of them run again as a check.
-_MIN_BATCHES = 16
-_MAX_THREADS = 2048
+_MIN_THREADS, _MAX_THREADS = 64, 2048
 _KINDS_COMPARED = 8
 _MAX_PASSES = 6
 # In standard deviations. Only rounding tells a batch in lockstep from the same batch alone.
@@ -270,16 +268,20 @@ class _Pass:
 
     def _run_lanes(self) -> list[_Lane]:
         samples, size = self.work.samples, self.work.batch_size(self.memory)
-        if size < len(samples):
-            size = min(size, math.ceil(len(samples) / _MIN_BATCHES))
+        parts = [samples]
+        if samples.is_divisible and not samples.rows and len(samples) > max(size, 4):
+            # The first and the last batch run again as a check, so they are small.
+            parts = [replace(samples, numbers=numbers) for numbers in np.split(samples.numbers, [2, -2])]
         rows = (samples.rows or size) if samples.is_divisible else max(len(samples), 1)
-        batches = sum(math.ceil(len(group) / rows) for group in samples.groups())
-        self.in_lockstep &= batches <= min(_MAX_THREADS, max(self._room // STACK_BYTES, 4 * _MIN_BATCHES))
+        batches = sum(math.ceil(len(group) / rows) for part in parts for group in part.groups())
+        self.in_lockstep &= batches <= min(_MAX_THREADS, max(self._room // STACK_BYTES, _MIN_THREADS))
         self._room -= batches * STACK_BYTES * self.in_lockstep
         _logger.debug("Running %s in %s", count(len(samples), "sample"), count(batches, "batch", "batches"))
         lanes: list[_Lane] = []
         with _progress.task("Measuring the layers", batches * len(self.layers)) as self._progress:
-            for batch, _ in self.work.batches(size):
+            for batch, _ in (
+                each for part in parts for each in replace(self.work, samples=part).batches(size)
+            ):
                 if len(lanes) > 1:
                     lanes[-1].received = None
                 lanes.append(self._start(batch))
