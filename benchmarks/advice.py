@@ -1,8 +1,9 @@
 """How often audit's advice to recalibrate helps, does harm, or is missing, on networks that are trained here.
 
-python -m benchmarks.advice [--seeds 1 2 3] [--cache FOLDER] [--cases]
+python -m benchmarks.advice [--seeds 4 5] [--cache FOLDER] [--cases]
 
-The truth is the held-out accuracy, before and after torch's own layers see the data as one batch.
+The truth is the held-out accuracy, before and after recalibrating without labels, which nothing stops. The
+thresholds were set on seeds 0 to 3.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pathlib import Path
 import torch
 
 import sbnconv
-from benchmarks.trained import NETWORKS, Case, cases, layers
+from benchmarks.trained import NETWORKS, Case, cases
 
 # In points of accuracy. A loss of one point is within the noise of 500 held-out samples.
 HARM, GAIN = -1, 3
@@ -25,11 +26,8 @@ def true_gain(case: Case) -> float:
     def accuracy(model: torch.nn.Module) -> float:
         return 100 * (model.eval()(case.held_out.x).argmax(1) == case.held_out.y).float().mean().item()
 
-    repaired = copy.deepcopy(case.model).eval()
-    for layer in layers(repaired):
-        layer.train().reset_running_stats()
-        layer.momentum = None
-    repaired(case.given.x)
+    repaired = copy.deepcopy(case.model)
+    sbnconv.recalibrate(repaired, case.given.x)
     return accuracy(repaired) - accuracy(case.model)
 
 
@@ -49,7 +47,7 @@ def trained(network: str, seed: int, cache: Path | None) -> list[Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5])
     parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
     parser.add_argument("--cases", action="store_true", help="print each harm, miss and other warning")
     options = parser.parse_args()

@@ -1,5 +1,6 @@
 """Gathers facts by running the model on real inputs, as training would. Importing this imports torch."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -150,7 +151,8 @@ def _stale(
         return []
     if excessive := [layer for layer, each in drifts.items() if each.is_excessive]:
         return excessive
-    if samples < ENOUGH_SAMPLES or effect.hint != "better":
+    # Outputs that were NaN have a cause of their own.
+    if samples < ENOUGH_SAMPLES or effect.hint != "better" or effect.output_change == math.inf:
         return []
     largest = max((sum(each.drift) for each in drifts.values()), default=0)
     return [layer for layer, each in drifts.items() if sum(each.drift) >= _CONTRIBUTING * largest]

@@ -18,11 +18,10 @@ _MAX_POSITIONS = 1024
 _STANDARD_ERRORS = 2
 # A metric is one number, whose noise nothing shows. So this share of it is put down to chance.
 _METRIC_NOISE = 0.01
-# Less than these does not matter: a share of the predictions, and for other outputs of their spread.
-_MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.1
-# Trained classifiers exceed these two figures of `_clarity`, and random scores seldom do.
-_MIN_SEPARATION = 0.66
-_CLEAR_MARGIN = 1.3
+# Less does not matter: of predictions that seem better, of others, and of outputs' error or spread.
+_MIN_GAIN, _MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.02, 0.1
+# Of `_clarity`, set with benchmarks.advice. Random scores seldom reach the first, and trained ones the others.
+_MIN_SEPARATION, _CLEAR_SEPARATION, _CLEAR_MARGIN = 0.66, 0.77, 1.3
 # Changes within these, a difference and a factor, are put down to chance.
 _SEPARATION_NOISE, _MARGIN_NOISE = 0.01, 1.04
 _MIN_DEGREES_OF_FREEDOM = 16
@@ -120,36 +119,44 @@ class Comparison:
 
     @property
     def shows_gain(self) -> bool:
-        """Whether the labels or the metric favour the second, if only by what chance could give."""
-        if self.verdict != "unknown":
-            return self.verdict == "better"
-        return (self.gain or 0) > 0
+        """Whether the labels or the metric favour the second by enough to matter, if perhaps by chance."""
+        if self.verdict == "worse":
+            return False
+        if self.metric and replace(self, gain=None).verdict == "better":
+            return True
+        is_notable = self.accuracy is None or self.accuracy.after - self.accuracy.before >= _MIN_GAIN
+        return is_notable and (self.gain or 0) > 0
 
     @property
     def matters(self) -> bool:
         """Whether the answers differ by enough for a user to care."""
-        if self.verdict != "unknown" and (self.metric or self.error):
+        if self.metric and self.verdict != "unknown":
             return True
+        if self.error:
+            return min(self.error) < (1 - _MIN_OUTPUT_CHANGE) * max(self.error)
         if self.changed is not None:
-            return self.changed >= _MIN_CHANGED
+            return self.changed >= (_MIN_GAIN if self.hint == "better" else _MIN_CHANGED)
         return self.output_change is None or self.output_change >= _MIN_OUTPUT_CHANGE
 
     @property
     def hint(self) -> Verdict:
-        """The verdict, or failing that the likelier one by the labels and by how clear the classes are."""
-        if self.verdict != "unknown" or not self.matters:
-            return self.verdict
-        if self.separation is None or self.margin is None or (self.is_judged and not self.shows_gain):
-            return "unknown"
+        """The verdict, or failing that the likelier one by how clear the classes are."""
         separation, margin = self.separation, self.margin
-        is_blurred = separation.after < separation.before - _SEPARATION_NOISE
-        if is_blurred and separation.before > _MIN_SEPARATION:
-            return "worse"
-        # Samples of one class have no separation, but a clear margin.
+        if (
+            self.verdict != "unknown"
+            or not (separation and margin)
+            or (self.is_judged and not self.shows_gain)
+        ):
+            return self.verdict
+        if separation.after < separation.before - _SEPARATION_NOISE:
+            return "worse" if separation.before > _MIN_SEPARATION else "unknown"
+        if separation.before < _MIN_SEPARATION and separation.after > _CLEAR_SEPARATION:
+            return "better"
+        # A model that gives one class with a clear margin is either broken, or was shown that class alone.
         if margin.before > max(_CLEAR_MARGIN, margin.after * _MARGIN_NOISE):
             return "worse"
         is_clearer = margin.after > margin.before * _MARGIN_NOISE and separation.after > _MIN_SEPARATION
-        return "better" if is_clearer and not is_blurred else "unknown"
+        return "better" if is_clearer else "unknown"
 
     def __str__(self) -> str:
         """`21% of predictions change; accuracy goes from 61.0% to 98.0%`."""

@@ -3,6 +3,7 @@
 Pooling small batches does not give that, as each layer then sees its predecessors' small-batch outputs. So
 the batches run in lockstep: all wait at a layer until its input has been measured in every one of them, on
 every rank. That is one pass, whatever the depth. Waiting activations that do not fit in memory go to disk.
+Where batches cannot take turns, as when a model keeps activations on `self`, they restart for each layer.
 """
 
 import itertools
@@ -145,12 +146,10 @@ class Estimate:
 
     Attributes:
         calls: The moments of disjoint shares of the samples, for each call in the order in which they ran.
-        is_replayed: The batches could not run in lockstep, and started again for each layer.
     """
 
     layers: Sequence[Layer]
     calls: dict[Call, list[Moments]]
-    is_replayed: bool
 
     @cached_property
     def shares(self) -> dict[Layer, list[Moments]]:
@@ -189,9 +188,7 @@ def estimate(
         attempt = _Pass(work, layers, frozen, shares, memory, in_lockstep, paths)
         try:
             with work.ranks.failing_together():
-                own = attempt.run()
-                paths = paths.union(*work.ranks.gather(own))
-                is_replayed = not all(work.ranks.gather(attempt.in_lockstep))
+                paths = paths.union(*work.ranks.gather(attempt.run()))
         except CannotRun as error:
             _logger.debug("An attempt within %s failed: %s", byte_size(memory), error)
             if not (attempts := attempts[1:]):
@@ -199,7 +196,7 @@ def estimate(
         else:
             if not attempt.had_latecomers or paths == attempt.paths or passes >= _MAX_PASSES:
                 break
-    return Estimate(layers, attempt.calls, is_replayed)
+    return Estimate(layers, attempt.calls)
 
 
 # What this thread does on reaching a layer. One that computes for a coroutine does nothing.
@@ -278,7 +275,8 @@ class _Pass:
         self._room -= batches * STACK_BYTES * self.in_lockstep
         _logger.debug("Running %s in %s", count(len(samples), "sample"), count(batches, "batch", "batches"))
         lanes: list[_Lane] = []
-        with _progress.task("Measuring the layers", batches * len(self.layers)) as self._progress:
+        task = "Measuring the layers" if self.in_lockstep else "Measuring the layers, with a pass for each"
+        with _progress.task(task, batches * len(self.layers)) as self._progress:
             for batch, _ in (
                 each for part in parts for each in replace(self.work, samples=part).batches(size)
             ):

@@ -176,7 +176,7 @@ class Trials:
                 {layer: self.found.moments[layer] for layer in self.statistics},
             )
         )
-        return answers, any(self.work.ranks.gather(bool(alone < min(_CLOSE_FIT, together / 2))))
+        return answers, any(self.work.ranks.gather(bool(alone < min(_CLOSE_FIT, 0.8 * together))))
 
     def _answers(
         self, task: str, watcher: Watcher | None = None, on_batch: Callable[[int], object] = lambda _: None

@@ -389,6 +389,11 @@ class TestRunning:
         report = sbnconv.audit(pruned, data=x)
         assert rules(report, "error", "warning") == ["nonfinite-values", "stale-statistics"]
 
+    def test_nan_statistics_are_not_put_down_to_small_drifts(self, net, digits):
+        net[4].running_var[0] = torch.nan
+        report = sbnconv.audit(net, data=[digits])
+        assert (rules(report, "error", "warning"), report.effect.accuracy_before) == (["nonfinite-values"], 0)
+
     def test_a_layer_that_never_runs_is_noted(self, net, x):
         net[0].spare = nn.BatchNorm1d(2)
         assert codes(report := sbnconv.audit(net, data=x)) == ["idle-layers"]

@@ -146,7 +146,7 @@ def test_a_failed_allocation_is_tried_again_with_less_and_then_named():
     with little_memory(1_000_000):
         recalibrate(model, x)
     assert_statistics(model, expected)
-    most, main = 1, None
+    most, main = 3, None
     with little_memory(1 << 40), pytest.raises(SbnconvError, match="not enough memory"):
         recalibrate(model, x)
 

@@ -51,7 +51,7 @@ def recalibration(facts: Facts, weights: WeightFacts, layers: list[LayerFacts], 
             return Remedy(advice(f"check what was only assumed, as it may be the cause. {asked}"), command)
         if run.effect.verdict == "worse" or run.dependence:
             return Remedy(advice(f"keep these statistics. New ones are no cure: {run.effect}."))
-        if not run.effect.is_judged and run.effect.hint == "worse":
+        if not run.effect.is_judged and run.effect.hint == "worse" and run.effect.matters:
             doubt = "the classes are less distinct with new ones, so the data may be unlike the training data"
             return Remedy(advice(f"keep these statistics for now: {doubt}. {run.effect.how_to_judge}"))
     if any(layer.is_initial for layer in layers) and not _needs_new_statistics(facts, weights, layers):
