@@ -5,6 +5,7 @@ python -m benchmarks.layer_ranks
 
 import argparse
 import functools
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -24,12 +25,16 @@ CONTENDERS = {
 }
 
 
-def step_seconds(model: torch.nn.Module, optimizer: torch.optim.Optimizer, images: Tensor) -> float:
+def step_seconds(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, cpu_times: list[float]
+) -> float:
+    """Return the wall time, and note the CPU time of all threads, which other programs disturb less."""
     dist.barrier()
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     optimizer.zero_grad()
     torch.nn.functional.cross_entropy(model(images), torch.arange(len(images))).backward()
     optimizer.step()
+    cpu_times.append(time.process_time() - cpu_start)
     return time.perf_counter() - start
 
 
@@ -39,13 +44,18 @@ def run_rank(rank: int, store: Path, options: argparse.Namespace) -> None:
     rows = []
     for layout, memory_format in LAYOUTS.items():
         images = torch.randn(options.batch, 3, options.side, options.side).to(memory_format=memory_format)
-        jobs = {}
+        jobs, cpu_times = {}, {name: [] for name in CONTENDERS}
         for name, norm_layer in CONTENDERS.items():
             net = torchvision.models.resnet18(norm_layer=norm_layer).to(memory_format=memory_format)
             model = torch.nn.parallel.DistributedDataParallel(net)
-            jobs[name] = functools.partial(step_seconds, model, torch.optim.SGD(model.parameters()), images)
-        plain, *others = interleaved_medians(jobs, options.rounds).values()
-        rows.append([layout, f"{plain * 1e3:.0f}", *(f"{seconds / plain:.2f}" for seconds in others)])
+            jobs[name] = functools.partial(
+                step_seconds, model, torch.optim.SGD(model.parameters()), images, cpu_times[name]
+            )
+        wall = interleaved_medians(jobs, options.rounds).values()
+        cpu = [statistics.median(times[1:]) for times in cpu_times.values()]
+        for clock, (plain, *others) in (("wall", wall), ("CPU", cpu)):
+            ratios = (f"{seconds / plain:.2f}" for seconds in others)
+            rows.append([f"{layout}, {clock} time", f"{plain * 1e3:.0f}", *ratios])
     if rank == 0:
         print(f"torch {torch.__version__}, {options.batch} images of side {options.side} on each rank\n")
         plain_name, *other_names = CONTENDERS

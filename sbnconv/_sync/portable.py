@@ -34,7 +34,7 @@ class Portable(NamedTuple):
     signature: Signature
 
     def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
-        origin = moments.rough_mean(x)
+        origin = moments.rough_mean(x, 8 if x.numel() < _CACHED_VALUES else 32)
         centered = x - per_channel(origin, x)
         total, squares = _sums(centered, centered, torch.zeros_like(origin))
         return moments.pack(values_per_channel(x), origin, total, squares, tag), (origin, centered)
@@ -51,7 +51,7 @@ class Portable(NamedTuple):
             origin = cast(batch.mean, accumulator_dtype(x.dtype))
             centered = x - per_channel(origin, x)
         table = _tabulate(batch, origin, state, tag)
-        y = _multiply_add(centered, table.scale, table.shift, in_place=True)
+        y = _multiply_add(centered, table.scale, table.shift, out=centered)
         if z is not None:
             y.add_(z)
         if self.signature.relu:
@@ -78,8 +78,14 @@ class Portable(NamedTuple):
         slope = (products * table.through_var).mul_(table.per_sum)
         # Not centring x saves a pass. The error is no larger than that of rounding x itself.
         offset = (total * table.per_sum).addcmul_(table.origin + table.rest, slope, value=-1)
-        dx = _multiply_add(x, slope, offset, in_place=False)
-        return cast(dx.addcmul_(dy, per_channel(table.scale, x)), x.dtype)
+        dx, scale = torch.empty_like(x, dtype=slope.dtype), per_channel(table.scale, x)
+        # A few samples at a time, so that the second pass finds them in the cache.
+        pieces = min(x.numel() // (2 * _CACHED_VALUES), len(x)) if x.is_cpu else 0
+        for x_piece, dy_piece, out in (
+            zip(x.chunk(pieces), dy.chunk(pieces), dx.chunk(pieces), strict=True) if pieces else [(x, dy, dx)]
+        ):
+            _multiply_add(x_piece, slope, offset, out).addcmul_(dy_piece, scale)
+        return cast(dx, x.dtype)
 
 
 def relu_gradient(dy: Tensor, y: Tensor) -> Tensor:
@@ -108,15 +114,14 @@ def _tabulate(batch: moments.Moments, origin: Tensor, state: State, tag: Tensor)
 def _before_relu(x: Tensor, table: Table) -> Tensor:
     """By the very steps of the forward pass, so that no value changes its sign."""
     centered = x - per_channel(table.origin, x)
-    return cast(_multiply_add(centered, table.scale, table.shift, in_place=True), x.dtype)
+    return cast(_multiply_add(centered, table.scale, table.shift, out=centered), x.dtype)
 
 
 def _has_uncached_planes(x: Tensor) -> bool:
     return x.numel() >= _CACHED_VALUES and x.is_cpu and x.is_contiguous() and plane_size(x) >= _MIN_PLANE
 
 
-def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, in_place: bool) -> Tensor:
-    out = x if in_place else torch.empty_like(x, dtype=scale.dtype)
+def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> Tensor:
     if _has_uncached_planes(x) and x.dtype == out.dtype:
         # One vectorised pass: a BatchNorm in eval mode whose mean is 0 and whose variance is 1.
         statistics = (torch.zeros_like(scale), torch.ones_like(scale))
