@@ -138,6 +138,11 @@ def disable_dispatch_modes() -> AbstractContextManager[object]:
     return context
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` says so under a plain torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     """False for the meta and fake tensors with which tools trace a model or estimate its memory."""
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))

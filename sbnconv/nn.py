@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sbnconv import _sync
 from sbnconv._subclasses import derive_from_timm
-from sbnconv._sync import check_input, check_ndim, ends_in_plain_relu, eval_batch_norm, training_forward
+from sbnconv._sync import groups, identity, libraries
+from sbnconv._sync.local import check_eps_mode, check_input, check_ndim, eval_batch_norm
+from sbnconv._sync.training import ends_in_plain_relu, training_forward
 
 __all__ = [
     "DataParallel",
@@ -55,7 +56,7 @@ class _SyncBatchNormBase(_BatchNorm):
     frozen = False
     _sbnconv_path: Any = None
     _sbnconv_place = ""  # where it was built, which tells it from other layers if it has no path
-    _sbnconv_tag: Any = None  # see `_sync.attach_tag`; never pickled
+    _sbnconv_tag: Any = None  # see `identity.attach_tag`; never pickled
     _sbnconv_any_ndim = False  # the original took any number of dimensions, whatever its name said
     _sbnconv_fuse_2d_only = False  # the original ignored `z` and `fuse_relu` on other input, as apex's does
     track_running_stats = True  # the oldest pickles predate it
@@ -76,8 +77,8 @@ class _SyncBatchNormBase(_BatchNorm):
         frozen: bool = False,
         **kwargs: Any,
     ) -> None:
-        _sync.check_eps_mode(eps_mode)
-        group = _sync.check_group(process_group)
+        check_eps_mode(eps_mode)
+        group = groups.check_group(process_group)
         if frozen and not track_running_stats:
             raise ValueError(
                 "a frozen layer uses its running statistics, so it needs track_running_stats=True"
@@ -89,7 +90,7 @@ class _SyncBatchNormBase(_BatchNorm):
         self.process_group = group
         self.eps_mode = eps_mode
         self.frozen = bool(frozen)
-        self._sbnconv_place = _sync.place_of_construction(self)
+        self._sbnconv_place = identity.place_of_construction(self)
         self._attach_tag()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -131,7 +132,7 @@ class _SyncBatchNormBase(_BatchNorm):
         _BatchNorm.reset_running_stats(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _STATISTICS or not self.frozen or not _sync.is_lightning_averaging():
+        if name not in _STATISTICS or not self.frozen or not libraries.is_lightning_averaging():
             super().__setattr__(name, value)
         elif name == "running_mean" and self.num_batches_tracked is not None:
             # Lightning goes on to zero the counter in place, and then assigns it.
@@ -142,12 +143,12 @@ class _SyncBatchNormBase(_BatchNorm):
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
         # Opacus calls this just before it looks the class up, whichever of us was imported first.
         if not torch.compiler.is_compiling():
-            _sync.register_with_opacus(self)
+            libraries.register_with_opacus(self)
         return super().parameters(recurse)
 
     def _attach_tag(self) -> None:
         """Conversion calls this too, as it does not run `__init__`."""
-        _sync.attach_tag(self)
+        identity.attach_tag(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -158,7 +159,7 @@ class _SyncBatchNormBase(_BatchNorm):
         if torch.jit.is_scripting():
             return "SyncBatchNorm"
         else:  # noqa: RET505 (TorchScript skips only a whole branch)
-            return _sync.describe_layer(self)
+            return identity.describe_layer(self)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Be a leaf to torch.fx, as torch's layers are, so that a traced model still obeys train() and eval().
@@ -176,12 +177,12 @@ class _SyncBatchNormBase(_BatchNorm):
         return ", ".join([super().extra_repr(), *options])
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "process_group": _sync.group_to_ranks(self.process_group)}
+        state = {**super().__getstate__(), "process_group": groups.group_to_ranks(self.process_group)}
         state.pop("_sbnconv_tag", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        group = _sync.group_from_ranks(state.get("process_group"))
+        group = groups.group_from_ranks(state.get("process_group"))
         super().__setstate__({**state, "process_group": group})
         self._attach_tag()
 
@@ -328,9 +329,9 @@ class DataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]
     """`torch.nn.DataParallel` whose replicas share the batch statistics of this module's layers."""
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        return super().parallel_apply(_sync.synchronise_replicas(replicas), inputs, kwargs)
+        return super().parallel_apply(replicas.synchronise_replicas(replicas), inputs, kwargs)
 
 
 def make_process_group(group_size: int) -> "torch.distributed.ProcessGroup":
     """This rank's group of `group_size` consecutive ranks. Every rank must call it, with the same size."""
-    return _sync.consecutive_group(group_size)
+    return groups.consecutive_group(group_size)

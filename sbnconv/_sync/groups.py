@@ -22,7 +22,7 @@ _own: "weakref.WeakKeyDictionary[Group, weakref.ref[Group]]" = weakref.WeakKeyDi
 
 def world() -> "Group | None":
     """The group of all ranks, or None outside a distributed job."""
-    return dist.GroupMember.WORLD if _AVAILABLE else None
+    return dist.GroupMember.WORLD if _AVAILABLE and dist.is_initialized() else None
 
 
 def is_distributed() -> bool:

@@ -49,8 +49,7 @@ class Registered(NamedTuple):
     def backward_reduce(self, dy: Tensor, x: Tensor, y: Tensor | None, saved: Saved) -> Reduction:
         packet, *others = torch.ops.sbnconv.backward_reduce(dy, x, y, saved[0], self.call)
         present = (*self.gradients, y is not None)
-        dweight, dbias, masked_dy = [others.pop(0) if is_there else None for is_there in present]
-        return Reduction(packet, dweight, dbias, masked_dy)
+        return Reduction(packet, *[others[index] if present[index] else None for index in range(3)])
 
     def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
         dx: Tensor = torch.ops.sbnconv.backward_elementwise(dy, masked, x, sums, saved[0], self.call)
@@ -103,8 +102,8 @@ def _backward_reduce(dy: Tensor, x: Tensor, y: Tensor | None, table: Tensor, cal
         _refuse_unused_output(dy)
     backend, x = _prepare(call, x)
     local = backend.backward_reduce(laid_out(dy, x.is_contiguous()), x, _like(y, x), (table.contiguous(),))
-    results = (local.packet, local.dweight, local.dbias, None if y is None else local.masked_dy)
-    return [result for result in results if result is not None]
+    results = local._replace(masked_dy=None) if y is None else local
+    return [x.new_empty(0) if result is None else result for result in results]  # A list cannot hold None.
 
 
 def _refuse_unused_output(dy: Tensor) -> None:
@@ -143,9 +142,11 @@ def _trace_normalize(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 def _trace_backward_reduce(dy: Tensor, x: Tensor, y: Tensor | None, table: Tensor, call: str) -> list[Tensor]:
     signature, channels = _parse(call)[1], x.shape[1]
-    results = [x.new_empty(2 * channels + 1, dtype=wire_dtype(x.device))]
-    results += [x.new_empty(channels, dtype=dtype) for dtype in (signature.weight, signature.bias) if dtype]
-    return results if y is None else [*results, torch.empty_like(dense(x))]
+    vectors = [
+        x.new_empty(channels if dtype else 0, dtype=dtype) for dtype in (signature.weight, signature.bias)
+    ]
+    masked_dy = x.new_empty(0) if y is None else torch.empty_like(dense(x))
+    return [x.new_empty(2 * channels + 1, dtype=wire_dtype(x.device)), *vectors, masked_dy]
 
 
 # `torch.library.custom_op` would add more to each call than the kernels' launch takes.

@@ -127,8 +127,14 @@ def _forward(layer: Layer, x: Tensor, z: Tensor | None, relu: bool, traced: bool
         raise _func_transform_error(plan.name)
     elif replica is None:
         assert plan.tag is not None
-        is_world = ranks > 1 and group is world and plan.has_values
         group = group if ranks > 1 else None
+        # By name, which a compiled graph checks before it runs. It would not notice another object.
+        is_world = (
+            group is not None
+            and world is not None
+            and plan.has_values
+            and (group.group_name == world.group_name if traced else group is world)
+        )
         exchange = Exchange(group, is_world, ranks, plan.name, plan.tag, plan.check_seconds, traced)
         y = _among_processes(plan, exchange, x, z, state, relu)
     else:
@@ -237,7 +243,7 @@ def _alone(plan: _Plan, x: Tensor, state: State, traced: bool) -> Tensor:
         running = running._replace(increment=increment if x.numel() else 0)
         rate = increment / (float(batches) + 1)
     # Tools that rewrite an exported graph, as quantization does, look for torch's pattern.
-    if mean is None or var is None or torch.jit.is_tracing() or (traced and torch.compiler.is_exporting()):
+    if mean is None or var is None or torch.jit.is_tracing() or (traced and _torch_compat.is_exporting()):
         if batches is not None:
             batches.add_(increment)
         return torch.nn.functional.batch_norm(x, mean, var, weight, bias, True, rate, eps.value)

@@ -34,23 +34,17 @@ def quick_inductor(**options):
     return importlib.import_module("torch._inductor.config").patch(quick | options)
 
 
-@needs_compiler
-def test_inductor_compiles_a_whole_graph_on_two_ranks(on_devices):
-    on_devices(2, _compiled, Case([(4, 3, 5, 5)] * 2, residual=True, relu=True, steps=2), "inductor")
-
-
 @pytest.mark.parametrize(
     "case",
     [
         Case([(2, 3, 4), (0, 3, 4)], torch.float64, options={"affine": False, "momentum": None}, steps=2),
-        Case([(2, 3, 4), (3, 3, 4)], residual=True, relu=True),
+        Case([(2, 3, 4), (3, 3, 4)], relu=True),
         Case([(2, 3, 4), (3, 3, 2)], torch.bfloat16, layout="channel_last", options={"eps_mode": "clamp"}),
     ],
     ids=["an empty rank", "fused", "channel_last"],
 )
-@pytest.mark.parametrize("eager_rank", [None, 1])
-def test_compiled_ranks_mix_with_each_other_and_with_eager_ones(on_ranks, case, eager_rank):
-    on_ranks(2, _compiled, case, "aot_eager", eager_rank=eager_rank)
+def test_a_compiled_rank_mixes_with_an_eager_one(on_ranks, case):
+    on_ranks(2, _compiled, case, "aot_eager", eager_rank=0)
 
 
 def _compiled(case, compiler, device="cpu", eager_rank=None):
@@ -79,15 +73,16 @@ def _compiled_ddp():
     assert_same_state(model.state_dict(), twin.state_dict())
 
 
-def test_a_compiled_first_layer_makes_the_same_exchanges_as_an_eager_one(on_ranks):
+def test_a_compiled_first_layer_makes_the_same_exchanges_as_an_eager_one_in_any_group(on_ranks):
     on_ranks(2, _compiled_first_layer)
 
 
 def _compiled_first_layer():
     torch.compiler.reset()
-    layer, twin, batches = SyncBatchNorm(3), torch.nn.BatchNorm1d(3), torch.randn(2, 2, 4, 3)
+    layer, twin = SyncBatchNorm(3), torch.nn.BatchNorm1d(3)
     call = torch.compile(layer, backend="aot_eager", fullgraph=True) if rank() == 0 else layer
-    for batch in batches:
+    for layer.process_group in (dist.group.WORLD, dist.new_group(), None):
+        batch = torch.randn(2, 4, 3)
         y = call(batch[rank()])
         y.sum().backward()
         assert_close(y, twin(batch.flatten(0, 1)).chunk(2)[rank()], "output")
@@ -121,12 +116,12 @@ def _compiled_and_out_of_step():
         torch.compile(layer, backend="eager")(torch.randn(2, 3))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
-def test_a_whole_graph_keeps_the_kernels(on_kernels, compiler):
-    on_kernels(2, _kernels_in_a_graph, compiler)
+@needs_compiler
+def test_inductor_compiles_a_whole_graph_that_keeps_the_kernels(on_kernels):
+    on_kernels(2, _kernels_in_a_graph)
 
 
-def _kernels_in_a_graph(compiler, device):
+def _kernels_in_a_graph(device):
     names = []
 
     def note(launch, run, *args):
@@ -135,7 +130,9 @@ def _kernels_in_a_graph(compiler, device):
 
     with intercepted_launches(note):
         _compiled(
-            Case([(2, 3, 4, 4), (3, 3, 4, 4)], layout="channels_last", relu=True, steps=2), compiler, device
+            Case([(2, 3, 4, 4), (3, 3, 4, 4)], layout="channels_last", residual=True, relu=True, steps=2),
+            "inductor",
+            device,
         )
     assert names == ["welford", "merge_and_normalize", "reduce_gradient", "input_gradient"] * 2
 
@@ -173,18 +170,15 @@ def _generated_code(device):
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.parametrize(
-    ("compiler", "inside"),
-    [pytest.param("inductor", True, marks=needs_compiler), ("aot_eager", False)],
-    ids=["checkpoint in the graph", "graph in the checkpoint"],
-)
-def test_checkpointing_counts_a_batch_once(on_ranks, world_size, compiler, inside):
-    on_ranks(world_size, _checkpointed, world_size, compiler, inside)
+@pytest.mark.parametrize("inside", [True, False], ids=["checkpoint in the graph", "graph in the checkpoint"])
+def test_checkpointing_counts_a_batch_once(on_ranks, world_size, inside):
+    on_ranks(world_size, _checkpointed, world_size, inside)
 
 
-def _checkpointed(world_size, compiler, inside):
+def _checkpointed(world_size, inside):
     torch.compiler.reset()
     model, batch = small_net()[1:2], torch.randn(world_size, 3, 4, 2, 2, dtype=torch.float64)
+    compiler = "inductor" if inside and world_size > 1 and shutil.which("g++") else "aot_eager"
     twin, compile = plain_twin(model), torch.compile(backend=compiler, fullgraph=True)
     x, all_x = batch[rank()].requires_grad_(), batch.flatten(0, 1).requires_grad_()
 

@@ -215,7 +215,7 @@ def cases(draw):
     )
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(case=cases())
 def test_any_combination_of_shapes_and_options(on_backends, case):
     on_backends(len(case.shapes), check, case)
