@@ -19,7 +19,7 @@ if _typing.TYPE_CHECKING:
 # onnxruntime reads this once, as it is imported, and the caller may import it before we do.
 _os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Finding", "Report", "SbnconvError", "audit", "convert", "export_onnx", "fold", "recalibrate"]
 
 _HOMES = {

@@ -139,7 +139,7 @@ class Report:
     layers: list[LayerReport] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     verification: Verification | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     architecture: Architecture | None = None
     effect: Effect | None = None
     question: QuestionReport | None = None
@@ -168,7 +168,7 @@ class Report:
             "findings": [asdict(finding) for finding in self.findings],
             "verification": self.verification and _without_nonfinite(asdict(self.verification)),
             "notes": [str(note) for note in self.notes],
-            "note_codes": [getattr(note, "code", None) for note in self.notes],
+            "note_codes": [note.code for note in self.notes],
             "architecture": self.architecture and asdict(self.architecture),
             "effect": effect and {name: value for name, value in effect.items() if name != "text"},
             "question": self.question

@@ -13,7 +13,7 @@ from sbnconv._layers import Contents, Family, Layer, prefix_remover
 from sbnconv._model.recognition import Part, Recognition
 from sbnconv._model.recognition.keys import is_average
 from sbnconv._question import Unknown
-from sbnconv._report import Architecture, Finding
+from sbnconv._report import Architecture, Finding, Note
 from sbnconv._source import Source
 
 if TYPE_CHECKING:  # An audit of plain weights starts sooner for not importing these.
@@ -252,7 +252,7 @@ class Facts:
     # Why the model could not be loaded, or run on the data.
     run_failure: SbnconvError | None = None
     scan: Scan = field(default_factory=Scan)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def is_graph(self) -> bool:

@@ -54,7 +54,7 @@ def attempt(command: str, source: SourceFlags, job: Job, *, as_json: bool) -> tu
             )
         except SbnconvError as error:
             report = failure(command, path, str(error))
-            report.notes += getattr(error, "__notes__", ())
+            report.notes += [Note("advice", note) for note in getattr(error, "__notes__", ())]
         except Exception as error:
             # Python's own status would be 1, which a script would read as "the audit found errors".
             message = _shortage(error)
