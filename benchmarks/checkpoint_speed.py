@@ -4,7 +4,8 @@ python -m benchmarks.checkpoint_speed [--runs 9] [--gigabytes 1 5]
 
 With `--runs 3 --gigabytes` and no sizes, it takes under two minutes.
 
-Peak memory needs a POSIX system. The large files are written to the temporary folder.
+Times are CPU time, which other load disturbs least. It needs a POSIX system.
+The large files are written to the temporary folder.
 """
 
 import argparse
@@ -14,7 +15,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import sbnconv
@@ -61,8 +61,7 @@ print([k for k, v in state.items() if not v.isfinite().all() or (k.endswith("_va
 
 
 def measure(*arguments: object, expected_status: int = 0) -> tuple[float, float]:
-    """Seconds, and peak resident MiB, of one Python process."""
-    start = time.perf_counter()
+    """Run one Python process, and return its CPU seconds and its peak resident MiB."""
     errors = subprocess.DEVNULL if expected_status else None
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors
@@ -70,7 +69,7 @@ def measure(*arguments: object, expected_status: int = 0) -> tuple[float, float]
     _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) != expected_status:
         raise SystemExit(f"failed: {arguments}")
-    return time.perf_counter() - start, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
 
 
 def compare(command: str, label: str, path: Path, runs: int) -> None:
