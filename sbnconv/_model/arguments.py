@@ -12,8 +12,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-
 from sbnconv._caller import option
 from sbnconv._checkpoint import MISSING_RANK, Object, copy_tree, entries_of
 from sbnconv._errors import SbnconvError
@@ -36,10 +34,8 @@ _MAX_DEPTH = 6
 _DOWNLOADS = re.compile(r"(^|_)pretrain(ed)?(_backbone)?$|^(encoder_)?weights(_backbone)?$")
 # These change no key and no shape.
 _WEIGHTLESS = re.compile(r"drop|inplace|init|stride|pad|dilat|dtype")
-
-
-class _NeedsCode(Exception):
-    """Making a recorded value would import and run what the file names."""
+# In place of a recorded value whose making would import and run what the file names.
+_NEEDS_TRUST = object()
 
 
 @dataclass(frozen=True)
@@ -62,13 +58,13 @@ class Fitter:
 
     def start(self, constructor: Constructor, known: Arguments | None = None) -> Solver:
         """Build the model once, from what is known before any shape is looked at."""
-        given: dict[str, object] = {}
-        for name, node in self._library_record(constructor).items():
-            with suppress(_NeedsCode):  # `_unsettled` asks for it.
-                value = self._value(node)
-                if constructor.is_library or not is_same(value, constructor.defaults.get(name, REQUIRED)):
-                    given[name] = value
-        given |= known or {}
+        recorded = {name: self._value(node) for name, node in self._library_record(constructor).items()}
+        given = {
+            name: value
+            for name, value in recorded.items()
+            if value is not _NEEDS_TRUST
+            and (constructor.is_library or not is_same(value, constructor.defaults.get(name, REQUIRED)))
+        } | dict(known or {})
         values = {**constructor.defaults, **given}
         if values.get("device") is REQUIRED or "cuda" in str(values.get("device")):
             given["device"] = "cpu"
@@ -79,37 +75,30 @@ class Fitter:
         """Finish a start: give the model that fits, or else the nearest. Raises if none can be built."""
         if solver.first is None:
             raise self._unbuildable(solver)
-        model = None if solver.module is None else self._load(solver, solver.given, solver.module)
-        if self.may_be_incomplete:
-            if model is None:
-                raise Question(self._lacking(solver, solver.required, MISSING_RANK))
-            flag = option("--model-arg", "model_args=")
-            model.mismatch.cause = (
-                f"{MISSING_RANK} If they are all there, give the model's sizes with {flag}."
-            )
-        elif model is None or (model.mismatch and solver.first.overlap >= MIN_OVERLAP):
-            model = self._solved(solver, model)
-        if not model.mismatch:
-            model.unknowns += self._unsettled(solver, model.built_as)
+        if self.may_be_incomplete and solver.required:
+            raise Question(self._lacking(solver, solver.required, MISSING_RANK))
+        model = None if solver.required else self._load(solver, solver.given)
+        may_vary = solver.first.overlap >= MIN_OVERLAP and not self.may_be_incomplete
+        if model is None or (model.mismatch and may_vary):
+            model = self._solved(solver)
+        elif self.may_be_incomplete:
+            model.mismatch.cause = f"{MISSING_RANK} If they are all there, give the sizes with {_flag()}."
+        model.unknowns += self._unsettled(solver, model.built_as)
         return model
 
-    def _solved(self, solver: Solver, first: Model | None) -> Model:
+    def _solved(self, solver: Solver) -> Model:
         """Vary the numbers until the shapes fit, and ask for what that leaves open."""
-        best = solver.solve()
+        hidden = solver.unseen(solver.required)
+        best = solver.solve(hidden)
         unsolved = solver.unsolved(best)
-        if solver.hidden or solver.rivals:
+        if hidden or solver.rivals:
             choices = " or ".join(f"{name}={value}" for name, value in solver.rivals.items())
-            reason = f"The shapes fit {solver.constructor.spec} with {choices}, which may differ."
-            unknowns = [Unknown(f"--model-arg {name}", None, reason) for name in solver.rivals]
-            names = (
-                solver.hidden
-                if solver.rivals
-                else [n for n in solver.required if n in solver.hidden + unsolved]
-            )
-            raise Question([*self._lacking(solver, names), *unknowns])
-        model = (
-            first if first and is_same(best.arguments, solver.given) else self._load(solver, best.arguments)
-        )
+            names = [
+                name for name in solver.required if name in hidden + unsolved and name not in solver.rivals
+            ]
+            rivals = self._lacking(solver, solver.rivals, f"The shapes fit both {choices}.")
+            raise Question([*self._lacking(solver, names), *rivals])
+        model = self._load(solver, best.arguments)
         mismatch = model.mismatch
         if not mismatch or mismatch.cause not in ("", FOLDED):  # A flag may leave BatchNorm out.
             return model
@@ -117,104 +106,78 @@ class Fitter:
         if (name := next(filter(CLASSES.search, self.overrides), None)) and len(rows) == 1 and all(rows):
             mismatch.cause = f"If that is the classifier, the weights have {name}={rows.pop()[0]}."
         elif not solver.constructor.is_library:
-            return self._with_suspects(solver, model, unsolved)
+            self._add_suspects(model, {**solver.defaults, **best.arguments}, unsolved)
         return model
 
-    def _with_suspects(self, solver: Solver, model: Model, unsolved: list[str]) -> Model:
-        """Name the arguments that could explain a mismatch. A kernel's size, being numbers, is tried."""
-        mismatch, arguments = model.mismatch, model.built_as.arguments
-        values = {
-            name: value
-            for name, value in {**solver.defaults, **arguments}.items()
-            if name not in self.overrides and not (ENVIRONMENT.search(name) or _WEIGHTLESS.search(name))
-        }
-        reason = f"The weights do not fit {model.built_as}: {mismatch.summary}. {mismatch.cause}".strip()
-        kernels = {(has[2:], wants[2:]) for has, wants in mismatch.misshapen.values() if has[2:] != wants[2:]}
-        for saved, built in kernels if len(kernels) == 1 else ():
-            for name in [name for name, value in values.items() if is_same(value, built)] or unsolved:
-                with suppress(SbnconvError):
-                    if not (other := self._load(solver, {**arguments, name: saved})).mismatch:
-                        other.unknowns = [Unknown(f"--model-arg {name}", repr(saved), reason)]
-                        return other
-        flags = [name for name, value in values.items() if isinstance(value, bool)]
-        others = [name for name, value in values.items() if not isinstance(value, int | float)]
-        if mismatch.missing or mismatch.unexpected:
-            # `use_se` explains keys with `se` in them.
-            words = set(re.findall(r"[a-z]{2,}", " ".join([*mismatch.missing, *mismatch.unexpected]).lower()))
-            names = [name for name in flags if words & set(name.lower().split("_"))] or flags + others
-        else:
-            names = unsolved + others or flags
+    def _add_suspects(self, model: Model, values: Arguments, unsolved: list[str]) -> None:
+        """Name the arguments, of those that a model was built with, that could explain its mismatch."""
+        mismatch = model.mismatch
+        free = [
+            k for k in values if not (k in self.overrides or ENVIRONMENT.search(k) or _WEIGHTLESS.search(k))
+        ]
+        flags = [name for name in free if isinstance(values[name], bool)]
+        others = [name for name in free if not isinstance(values[name], int | float)]
+        # `use_se` explains keys with `se` in them, and `kernel=(7, 7)` a kernel that was built so.
+        words = set(re.findall(r"[a-z]{2,}", " ".join([*mismatch.missing, *mismatch.unexpected]).lower()))
+        kernels = {wants[2:]: has[2:] for has, wants in mismatch.misshapen.values() if has[2:] != wants[2:]}
+        proposals: dict[str, object] = {k: not values[k] for k in flags if words & set(k.lower().split("_"))}
+        proposals |= {k: has for k in others for wants, has in kernels.items() if is_same(values[k], wants)}
+        names = list(proposals) or (flags + others if words else unsolved + others or flags)
+        if len(names) == 1 and names[0] in flags:
+            proposals = {names[0]: not values[names[0]]}
         if names:
-            used = listing((f"{name}={_shown(values.get(name))}" for name in names), 12)
-            mismatch.cause = (
-                f"It was built with {used}, which {option('--model-arg', 'model_args=')} can change."
-            )
-            proposal = str(not values[names[0]]) if len(names) == 1 and names[0] in flags else None
-            reason += f" It was built with {used}."
-            mismatch.suspects = [Unknown(f"--model-arg {name}", proposal, reason) for name in names]
-        return model
+            used = f"It was built with {listing((f'{k}={_shown(values[k])}' for k in names), 12)}"
+            reason = f"The weights do not fit {model.built_as}: {mismatch.summary}. {used}. {mismatch.cause}"
+            mismatch.cause = f"{used}, which {_flag()} can change."
+            mismatch.suspects = [_unknown(k, reason.strip(), proposals.get(k, REQUIRED)) for k in names]
 
-    def _load(self, solver: Solver, arguments: Arguments, module: torch.nn.Module | None = None) -> Model:
+    def _load(self, solver: Solver, arguments: Arguments) -> Model:
+        module = solver.module if not solver.required and is_same(arguments, solver.given) else None
         model = self.weights.load_into(solver.constructor.build(arguments) if module is None else module)
         model.built_as = Candidate(solver.constructor.spec, arguments)
         return model
 
     def _unbuildable(self, solver: Solver) -> SbnconvError:
         """Ask for the arguments whose lack may be why the constructor failed."""
-        if solver.hidden:
-            return Question(self._lacking(solver, solver.hidden))
+        if solver.required and solver.constructor.accepts(self.overrides):
+            return Question(self._lacking(solver, solver.blamed()))
         values = {**solver.defaults, **solver.given}
         unset = [name for name, value in values.items() if value is None and not ENVIRONMENT.search(name)]
-        if unset and "NoneType" in str(solver.failure) and not solver.constructor.is_library:
+        if unset and "NoneType" in solver.failure and not solver.constructor.is_library:
             return Question(self._lacking(solver, unset, "Its default, None, fails."))
-        flag = option("--model-arg NAME=VALUE", "model_args=")
-        return SbnconvError(f"{solver.failure} Arguments go in as {flag}.")
+        return SbnconvError(f"{solver.failure} Arguments go in with {_flag()}.")
 
     def _lacking(self, solver: Solver, names: Iterable[str], why: str = "") -> list[Unknown]:
         """Ask for arguments that have no usable default. A script's setting may propose one."""
-        unknowns = []
-        for name in names:
-            reason = (
-                f"{solver.constructor.spec} needs it. {why or 'The weights do not show it.'} For a value "
-                "that cannot be typed, name a function that builds the model."
-            )
-            proposal = None
-            if name in self.record.settings:
-                try:
-                    proposal = _as_literal(self._value(self.record.settings[name]))
-                    reason += " The checkpoint has a setting of this name."
-                except _NeedsCode:
-                    reason += f" The checkpoint's can be read only with {trust_option()}."
-            unknowns.append(Unknown(f"--model-arg {name}", proposal, reason))
-        return unknowns
+        reason = (
+            f"{solver.constructor.spec} needs it. {why or 'The weights do not show it.'} For a value that "
+            "cannot be typed, name a function that builds the model."
+        )
+        saved = self.record.settings
+        return [_unknown(k, reason, self._value(saved[k]) if k in saved else REQUIRED) for k in names]
 
     def _unsettled(self, solver: Solver, built_as: Candidate) -> list[Unknown]:
         """Ask about each default that the file, or the library's pretrained weights, contradict."""
-        constructor = solver.constructor
-        unknowns = pretrained_settings(built_as)
+        constructor, unknowns = solver.constructor, pretrained_settings(built_as)
         recorded = self._library_record(constructor)
         for name, off in _without_downloads({**constructor.defaults, **recorded}).items():
-            reason = (
-                f"{constructor.spec} would fetch weights that the file's then replace. Leaving that out is "
-                "right unless the argument also changes what the model computes."
-            )
             if name not in self.overrides:
-                unknowns.append(Unknown(f"--model-arg {name}", repr(off), reason))
-        settings = {name: node for name, node in self.record.settings.items() if name in solver.defaults}
-        for name, node in {**settings, **recorded}.items():
-            if name in built_as.arguments or ENVIRONMENT.search(name):
-                continue
-            default = solver.defaults.get(name)
-            try:
-                if is_same(value := self._value(node), default) or name in recorded or solver.shows(name):
-                    continue
-                reason = (
-                    f"The checkpoint has the setting {name}={_shown(value)}, which may or may not be the "
-                    f"model's. The default of {constructor.spec} is {_shown(default)}."
-                )
-            except _NeedsCode:
-                reason = f"The checkpoint records a value that can be read only with {trust_option()}."
-            unknowns.append(Unknown(f"--model-arg {name}", None, reason))
+                reason = "It would fetch weights that the file's replace. Does it change nothing else?"
+                unknowns.append(_unknown(name, reason, off))
+        nodes = {name: node for name, node in self.record.settings.items() if name in solver.defaults}
+        differing = {
+            name: value
+            for name, node in {**nodes, **recorded}.items()
+            if not (name in built_as.arguments or ENVIRONMENT.search(name))
+            and not is_same(value := self._value(node), solver.defaults.get(name))
+            and not (value is None and constructor.is_library)  # The script left it to the library.
+        }
+        for name in solver.unseen(differing):
+            reason = (
+                f"The checkpoint has the setting {name}={_shown(differing[name])}, which may or may not be "
+                f"the model's. The default of {constructor.spec} is {_shown(solver.defaults.get(name))}."
+            )
+            unknowns.append(_unknown(name, reason))
         return unknowns
 
     def _library_record(self, constructor: Constructor) -> Arguments:
@@ -237,18 +200,18 @@ class Fitter:
         is_namespace = isinstance(node, Object) and node.class_name in _NAMESPACES
         entries = node.attributes if isinstance(node, Object) and is_namespace else entries_of(node)
         if entries is not None and depth:
-            values = {}
-            for key, value in entries.items():
-                # A Path among a script's settings is harmless to leave out.
-                if not (isinstance(value, Object) and value.class_name.startswith("pathlib.")):
-                    values[key] = self._value(value, depth - 1)
+            # A Path among a script's settings is harmless to leave out.
+            kept = {
+                k: v for k, v in entries.items() if not getattr(v, "class_name", "").startswith("pathlib.")
+            }
+            values = {key: self._value(value, depth - 1) for key, value in kept.items()}
+            if any(value is _NEEDS_TRUST for value in values.values()):
+                return _NEEDS_TRUST
             return Settings(values) if is_namespace else values
-        if unreviewed_names(node, {}) and not self.trust:
-            raise _NeedsCode
-        try:
-            return materialise(copy_tree(node))
-        except Exception as error:  # The file's own code can raise anything.
-            raise _NeedsCode from error
+        if self.trust or not unreviewed_names(node, {}):
+            with suppress(Exception):  # The file's own code can raise anything.
+                return materialise(copy_tree(node))
+        return _NEEDS_TRUST
 
 
 def _without_downloads(arguments: Arguments) -> dict[str, object]:
@@ -260,13 +223,21 @@ def _without_downloads(arguments: Arguments) -> dict[str, object]:
     }
 
 
-def _as_literal(value: object) -> str | None:
-    """Spell a value as `--model-arg` takes it, if that can be done."""
+def _unknown(name: str, reason: str, proposal: object = REQUIRED) -> Unknown:
+    """Ask for an argument, with the proposal if that can be typed."""
     with suppress(ValueError, SyntaxError):
-        ast.literal_eval(repr(value))
-        return repr(value)
-    return None
+        ast.literal_eval(repr(proposal))
+        return Unknown(f"--model-arg {name}", repr(proposal), reason)
+    if proposal is _NEEDS_TRUST:
+        reason += f" The checkpoint's can be read only with {trust_option()}."
+    return Unknown(f"--model-arg {name}", None, reason)
 
 
 def _shown(value: object) -> str:
+    if value is _NEEDS_TRUST:
+        return f"(code, which needs {trust_option()})"
     return value.__name__ if isinstance(value, type) else reprlib.repr(value)
+
+
+def _flag() -> str:
+    return option("--model-arg NAME=VALUE", "model_args=")

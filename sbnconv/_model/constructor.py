@@ -1,9 +1,11 @@
 """Something that builds a model, whoever wrote it."""
 
+import ast
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +61,10 @@ class Constructor:
     def name(self) -> str:
         return self.spec.rpartition(":")[2]
 
+    @property
+    def required(self) -> list[str]:
+        return [name for name, value in self.defaults.items() if value is REQUIRED]
+
     def accepts(self, names: Iterable[str]) -> bool:
         return set(names) <= self.defaults.keys() or _takes_any(self.call)
 
@@ -68,13 +74,26 @@ class Constructor:
         for inner in type(model).__mro__:
             if self.is_library or inner.__module__.startswith("torch.") or not _takes_any(outer):
                 break
-            with suppress(OSError, TypeError):
-                source = inspect.getsource(outer)
-                for name, value in _defaults(inner).items():
-                    if value is not REQUIRED and not re.search(rf"\b{name}\b", source):
-                        defaults.setdefault(name, value)
+            source = ast.unparse(syntax_of(outer))
+            for name, value in _defaults(inner).items():
+                if value is not REQUIRED and not re.search(rf"\b{name}\b", source):
+                    defaults.setdefault(name, value)
+            for name, text in re.findall(r"\.(?:get|pop)\('(\w+)', ([^()]+)\)", source):
+                with suppress(ValueError, SyntaxError):
+                    defaults.setdefault(name, ast.literal_eval(text))
             outer = inner
         return defaults
+
+    def non_numbers(self) -> set[str]:
+        """Find the names that its source uses as a flag, a container, a key or a callable."""
+        found = []
+        for node in ast.walk(syntax_of(self.call)):
+            found += [getattr(node, each, None) for each in ("test", "iter", "func", "slice")]
+            if isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
+                found.append(node.value)
+            elif isinstance(node, ast.Compare) and "'" in ast.unparse(node):
+                found.append(node.left)
+        return {node.id for node in found if isinstance(node, ast.Name)}
 
     def build(self, arguments: Arguments, *, blank: bool = False) -> torch.nn.Module:
         """Build the model, without its wrappers. With `blank`, its parameters are not initialised."""
@@ -125,19 +144,21 @@ class BlankParameters(TorchFunctionMode):
     keys and shapes, or for weights that are then loaded strictly.
     """
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in _INITIALISERS:
             target = args[0] if args else kwargs.get("tensor")
             if isinstance(target, torch.nn.Parameter):
                 return target
         return func(*args, **kwargs)
+
+
+def syntax_of(target: Any) -> ast.Module:
+    """Parse the source of a module, class or function. It is empty if there is none to read."""
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(target)))
+    except (OSError, TypeError, SyntaxError):
+        return ast.parse("")
 
 
 def _parameters(target: Callable[..., object]) -> list[inspect.Parameter]:

@@ -101,7 +101,9 @@ class Timm(Library):
 
 class Transformers(Library):
     def wrote_it(self) -> bool:
-        return isinstance(self.record.config.get("model_type"), str)
+        config = self.record.config  # Another program's may have a `model_type` too.
+        is_its = config.keys() & {"transformers_version", "architectures", "id2label"}
+        return bool(is_its) and isinstance(config.get("model_type"), str)
 
     def fit(self, fitter: Fitter) -> Model:
         """transformers loads the tensors itself, because it renames the keys of older checkpoints."""

@@ -1,6 +1,5 @@
 """Takes a file to a `Model`: picks the weights, and lets the file, its library or the user name the model."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -44,7 +43,8 @@ def load_file(source: Source, contents: Contents, *, strict: bool) -> Model:
             return _Loader(source, contents).load(strict=strict)
         if source.model not in (None, AUTO):  # The model may be the one that holds both copies.
             with suppress(SbnconvError):
-                return _Loader(source, contents).load(strict=True)
+                if not (model := _Loader(source, contents).load(strict=False)).mismatch:
+                    return model
     names = listing((key or "'' (the top of the file)" for key in keys), 20)
     unknown = Unknown("--key", keys[0], f"The file holds several sets of weights: {names}.")
     try:
@@ -64,12 +64,13 @@ class _Loader:
         self._library = library_of(contents, self._record)
 
     def load(self, *, strict: bool) -> Model:
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # Constructors draw from the caller's generator, and may seed it.
+        # Constructors draw from the caller's generator, and may seed it.
+        with torch.random.fork_rng(devices=[]):
             model = self._choose()
         if model.mismatch and strict:
-            raise self._refusal(model)
+            if not model.mismatch.suspects:
+                raise self._refusal(model)
+            model.unknowns[:0] = model.mismatch.suspects  # The job adds what it lacks, and asks for all.
         if model.wrapper:
             model.notes.append(Note("wrapper-left-out", f"{wrapper_reason(model.wrapper)} That is left out."))
         try:
@@ -97,7 +98,11 @@ class _Loader:
             meant = resolve(spec, self._record)
             if isinstance(meant, OwnCode):
                 return meant.choose(self._fitter, self._contents.path.name)
-            return self._first_to_fit(meant)
+            # A bare name may be in both libraries, whose keys may differ.
+            known = self._found.alternatives_to("") if isinstance(self._found, Recognition) else []
+            models = map(self._fit, [each for each in meant if each.spec in known][:1] or meant)
+            first = next(models)
+            return next((each for each in models if not each.mismatch), first) if first.mismatch else first
         if weights.kind == "model":
             try:
                 _refuse_arguments(self._source)
@@ -110,11 +115,13 @@ class _Loader:
             if model.wrapper and spec is None:
                 model.unknowns.insert(0, Unknown("--model", AUTO, wrapper_reason(model.wrapper)))
             return model
-        return (
-            self._recognised(self._found)
-            if isinstance(self._found, Recognition)
-            else self._by_recorded_name()
-        )
+        if isinstance(self._found, Recognition):
+            return self._recognised(self._found)
+        for name in self._record.own_names:  # A model that the index lacks: a new one, or without BatchNorm.
+            for model in map(self._fit, with_name(name.rpartition("/")[2].partition(".")[0], self._record)):
+                if not (model.mismatch or model.wrapper):
+                    return model
+        raise nearest.question(self._contents, self._record, self._found)
 
     def _recognised(self, found: Recognition) -> Model:
         """Build the model that the keys propose. `--model auto` accepts it, unless a look-alike is common."""
@@ -127,27 +134,6 @@ class _Loader:
             model.unknowns[:0] = replace(found, variants=[twins, *found.variants[1:]]).unknowns
         return model
 
-    def _by_recorded_name(self) -> Model:
-        """Build a model that the file names and the index lacks: a new one, or one without BatchNorm."""
-        for name in self._record.own_names:
-            for constructor in with_name(name.rpartition("/")[2].partition(".")[0], self._record):
-                model = self._fit(constructor)
-                if not (model.mismatch or model.wrapper):
-                    return model
-        raise nearest.question(self._contents, self._found)
-
-    def _first_to_fit(self, constructors: Sequence[Constructor]) -> Model:
-        """Take one of the libraries that have a name: the recognised one, or else the first that fits."""
-        order = self._found.alternatives_to("") if isinstance(self._found, Recognition) else []
-        models = []
-        for constructor in [
-            each for spec in order for each in constructors if each.spec == spec
-        ] or constructors:
-            models.append(self._fit(constructor))
-            if not models[-1].mismatch:
-                break
-        return min(models, key=lambda model: len(model.mismatch.keys))
-
     def _fit(self, constructor: Constructor) -> Model:
         found, spec = self._found, constructor.spec.partition(".")[0]  # without a tag of timm's
         if not (isinstance(found, Recognition) and constructor.is_library):
@@ -157,16 +143,16 @@ class _Loader:
         if known:
             model.alternatives = found.alternatives_to(spec)
         elif not model.mismatch.cause:
-            model.mismatch.cause = f"Their keys and shapes are those of {found.choices[0].flags}."
+            model.mismatch.cause = (
+                f"Their keys and shapes are those of {option('--model ', '')}{found.choices[0].spec}."
+            )
         return model
 
     def _refusal(self, model: Model) -> SbnconvError:
-        """Give the way on for weights that do not fit: a question, a builder, or a remedy."""
+        """Give the way on for weights that do not fit: a builder, or a remedy."""
         mismatch = model.mismatch
-        if mismatch.suspects:
-            return Question(mismatch.suspects)
         if model.built_as.library in LIBRARIES and not mismatch.cause:
-            question = nearest.question(self._contents, self._found)
+            question = nearest.question(self._contents, self._record, self._found)
             if isinstance(question, Question) and question.unknowns[0].template:
                 return question
         name = model.built_as.spec or f"the model in {CONFIG}"

@@ -36,7 +36,7 @@ class Model:
         config: What its config, or its library, says about its input.
         notes: Remarks for the report.
         unknowns: What was only proposed. A job that writes anything must ask for these first.
-        mismatch: The keys that did not fit. Unless there are none, the model must not be run.
+        mismatch: The keys that did not fit. If there are any, the model's outputs mean nothing.
         file_keys: If it was built, each tensor's key in the file, by the model's key.
         wrapper: The path under which the file holds it, in a module that was left out. Usually "".
         metadata: What its library's own tools expect to find in an ONNX file.
@@ -119,7 +119,7 @@ def load_model(source: Source, contents: Contents | None = None, *, strict: bool
     Args:
         source: What the user said. A live module is taken as it is.
         contents: The file, if it is open already. Its tree is not changed, and its key counts.
-        strict: Raise if the weights do not fit, instead of giving a model with a `mismatch`.
+        strict: If the weights do not fit, raise, or put the arguments that may be why among the unknowns.
 
     Raises:
         Question: Something is lacking without which no model can be built.

@@ -3,34 +3,29 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from sbnconv._caller import option
-from sbnconv._checkpoint import MISSING_RANK, WeightSet
+from sbnconv._checkpoint import MISSING_RANK
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
-from sbnconv._model.constructor import BuildFailed
 from sbnconv._model.libraries import library_model
 from sbnconv._model.mismatch import FOLDED, Mismatch
 from sbnconv._model.recognition import Candidate, Part, Recognition
-from sbnconv._model.recognition.index import Layout, LibraryModel
-from sbnconv._model.recognition.keys import Shape, model_shapes, shapes_of, state_tensors, unwrapper
-from sbnconv._model.recognition.matching import Holding, similar_layouts
-from sbnconv._model.recognition.record import Record, read_record
+from sbnconv._model.recognition.index import Layout
+from sbnconv._model.recognition.keys import Shape, model_shapes, shapes_of
+from sbnconv._model.recognition.matching import similar_layouts
+from sbnconv._model.recognition.record import Record
 from sbnconv._model.weights import key_option, shapes_in
 from sbnconv._question import Question, Unknown
-from sbnconv._text import count, join_path, listing, printable
-from sbnconv._user_code import is_installed
+from sbnconv._text import count, listing, printable
 
 _MAX_BUILT = 16
 _MAX_MODULES = 12
 # The nearest model has at least this share of the file's kernels, and the file of the model's.
 _MIN_SHARED = 0.7
-_STATISTICS = ("running_mean", "running_var")
 
 _RESIZE = """\
 for name, shape in shapes.items():
@@ -43,244 +38,159 @@ for name, shape in shapes.items():
         layer.groups = shape[0]"""
 _GROUP_NORM = """\
 for name, layer in list(model.named_modules()):
-    if isinstance(layer, torch.nn.BatchNorm2d):
-        groups = ...  # often 32; the weights do not show it
-        model.set_submodule(name, torch.nn.GroupNorm(groups, layer.num_features))"""
+    if isinstance(layer, torch.nn.BatchNorm2d):  # The weights do not show the groups, often 32.
+        model.set_submodule(name, torch.nn.GroupNorm(..., layer.num_features))"""
 
 
 @dataclass(frozen=True)
 class Nearest:
-    """A library's model, built without values, beside the shapes that a file has under `path`."""
+    """A library's model, how the `shapes` that a file has under `path` differ from its own, and how much."""
 
     candidate: Candidate
-    model: torch.nn.Module
-    shapes: Mapping[str, Shape]
     path: str
+    shapes: Mapping[str, Shape]
+    mismatch: Mismatch
 
     @property
-    def mismatch(self) -> Mismatch:
-        return Mismatch.between(self.shapes, shapes_in(self.model))
-
-    @property
-    def distance(self) -> tuple[int, float]:
-        """How many keys differ, and then by what factors the shapes do."""
-        mismatch = self.mismatch
-        keys = [key for key in (*mismatch.missing, *mismatch.unexpected) if not key.endswith(_STATISTICS)]
-        pairs = (pair for shapes in mismatch.misshapen.values() for pair in zip(*shapes, strict=False))
-        return len(keys), sum(abs(math.log(max(saved, 1) / max(own, 1))) for saved, own in pairs)
-
-    @property
-    def shared(self) -> float:
-        ours, theirs = (
-            {k for k, v in each.items() if v and v[1:]} for each in (self.shapes, shapes_in(self.model))
-        )
-        return len(ours & theirs) / max(len(ours), len(theirs))
+    def distance(self) -> tuple[int, float, bool]:
+        """How many parameters differ, and then by what factors the shapes do. torchvision wins a tie."""
+        keys = [key for key in (*self.mismatch.missing, *self.mismatch.unexpected) if ".running_" not in key]
+        pairs = (pair for shapes in self.mismatch.misshapen.values() for pair in zip(*shapes, strict=False))
+        factors = sum(abs(math.log(max(saved, 1) / max(own, 1))) for saved, own in pairs)
+        return len(keys), factors, self.candidate.library != "torchvision"
 
     def changes(self) -> Iterator[tuple[str, list[str]]]:
         """Describe each change, and give the lines that make it."""
-        mismatch = self.mismatch
-        resized = {}
+        mismatch, resized = self.mismatch, {}
         for key, (saved, own) in mismatch.misshapen.items():
             path, _, role = key.rpartition(".")
-            layer: Any = self.model.get_submodule(path)
-            if role == "weight" and saved[2:] != own[2:] and len(saved) == len(own):
-                call = f"torch.nn.Conv{len(saved) - 2}d({saved[1] * layer.groups}, {saved[0]}, {saved[2:]}"
-                rest = (
-                    f"stride=..., padding=..., groups={layer.groups}, bias={f'{path}.bias' in self.shapes})"
-                )
-                lines = [_assignment("model", path, f"{call}, {rest}")]
-                if hasattr(self.model, "maxpool") and saved[2:] < own[2:]:
-                    lines.append("model.maxpool = ...  # for small images, usually torch.nn.Identity()")
-                yield f"{path} has a kernel of {_size(saved[2:])}, not {_size(own[2:])}", lines
+            if role == "weight" and saved[2:] != own[2:]:
+                sizes, bias = f"{saved[1]}, {saved[0]}, {saved[2:]}", f"{path}.bias" in self.shapes
+                conv = f"torch.nn.Conv{len(saved) - 2}d({sizes}, stride=..., padding=..., bias={bias})"
+                pool = ["model.maxpool = ...  # for small images, usually torch.nn.Identity()"]
+                lines = [_assignment("model", path, conv), *(pool if path == "conv1" else ())]
+                yield f"{path} has a kernel of {list(saved[2:])}, not {list(own[2:])}", lines
             elif role == "weight":
                 resized[path] = saved[:2]
         if resized:
-            table = textwrap.wrap(
-                f"shapes = {resized}", 100, subsequent_indent="    ", break_long_words=False
-            )
+            table = textwrap.wrap(f"shapes = {resized}", 100, subsequent_indent="  ", break_long_words=False)
             text = f"{count(len(resized), 'layer has', 'layers have')} other channels ({listing(resized)})"
             yield text, [*table, *_RESIZE.splitlines()]
-        lost = {key.rpartition(".")[0] for key in mismatch.missing if key.endswith(_STATISTICS)}
+        lost = {key.rpartition(".")[0] for key in mismatch.missing if key.endswith(".running_mean")}
         if lost := {path for path in lost if f"{path}.weight" in self.shapes}:
             text = f"{count(len(lost), 'norm has', 'norms have')} no statistics, like GroupNorm"
             yield text, _GROUP_NORM.splitlines()
-        missing = [key for key in mismatch.missing if key.rpartition(".")[0] not in lost]
-        if missing or mismatch.unexpected:
-            added = {key: self.shapes[key] for key in mismatch.unexpected}
-            tops = {key.partition(".")[0] for key in self.shapes}
-            gone = dict.fromkeys(top for key in missing if (top := key.partition(".")[0]) not in tops)
-            lines = [_assignment("model", top, "torch.nn.Identity()") for top in gone]
-            kept = {path for path, _ in self.model.named_modules()} - {k.rpartition(".")[0] for k in missing}
-            yield Mismatch(missing, mismatch.unexpected).summary, [*lines, *_modules("model", added, kept)]
+        if rest := Mismatch(
+            [k for k in mismatch.missing if k.rpartition(".")[0] not in lost], mismatch.unexpected
+        ):
+            yield rest.summary, _modules("model", rest.keys, self.shapes)
+
+    def builder(self, shapes: Mapping[str, Shape]) -> str:
+        """Write a file that builds a model of these `shapes`, with `...` where they say too little."""
+        library, name, path = self.candidate.library, self.candidate.name, self.path
+        function = "timm.create_model" if library == "timm" else "torchvision.models.get_model"
+        words = [f'"{name}"', *(f"{key}={value!r}" for key, value in self.candidate.arguments.items())]
+        body = [f"model = {function}({', '.join(words)})", *(x for _, lines in self.changes() for x in lines)]
+        source = ["import torch", f"import {library}", "", ""]
+        if path:
+            parents = [path[:dot] for dot, char in enumerate(path) if char == "."]
+            lines = [
+                "super().__init__()",
+                *(_assignment("self", each, "torch.nn.Module()") for each in parents),
+            ]
+            lines += [_assignment("self", path, "model")]
+            lines += _modules("self", [key for key in shapes if not key.startswith(f"{path}.")], shapes)
+            source += ["class Whole(torch.nn.Module):", "    def __init__(self, model):"]
+            source += [
+                *(f"        {line}" for line in lines),
+                "",
+                "    def forward(self, x):",
+                "        ...",
+                "",
+                "",
+            ]
+        body.append("return Whole(model)" if path else "return model")
+        return "\n".join(map(printable, [*source, "def build():", *(f"    {line}" for line in body)]))
 
 
-def question(contents: Contents, part: Recognition | Part | None) -> SbnconvError:
+def question(contents: Contents, record: Record, part: Recognition | Part | None) -> SbnconvError:
     """Ask for the model, saying what is known of it."""
-    weights = contents.weights
-    shapes = model_shapes(shapes_of(weights))
-    builder = ""
+    shapes, found = model_shapes(shapes_of(contents.weights)), None
     if isinstance(part, Part):
         reason = f"The file holds {part.summary}. Keys cannot show what the rest does."
-        if part.match.holding is Holding.ITSELF and (key := _key_of(part.match.path, weights)):
-            reason += f" For that part alone, pass {key_option(key)}."
-        builder = part_builder(part)
+        if not part.match.is_renamed:
+            found = _compare(part.match.layout, part.match.path, shapes, record)
+            if part.match.path:
+                reason += f" For that part alone, pass {key_option(contents.weights, part.match.path)}."
     elif contents.checkpoint.may_be_incomplete:
         reason = f"The keys and shapes are not those of any library model. {MISSING_RANK}"
-    elif found := nearest_model(shapes, read_record(contents)):
-        if found.mismatch.looks_folded(found.shapes):
+    else:
+        compared = (_compare(*place, shapes, record) for place in similar_layouts(shapes)[:_MAX_BUILT])
+        found = min(filter(None, compared), key=lambda each: each.distance, default=None)
+        reason = "The file holds weights alone, and no torchvision or timm model with BatchNorm fits them."
+        if found and found.mismatch.looks_folded(found.shapes):
             return SbnconvError(f"it holds the kernels of {found.candidate.spec}. {FOLDED}")
-        changes = dict(found.changes())
-        under = f" under {found.path}" if found.path else ""
-        reason = (
-            f"No library model fits. The nearest is {found.candidate.spec}{under}, but {'; '.join(changes)}."
-        )
-        lines = [f"model = {_call(found.candidate)}", *(line for each in changes.values() for line in each)]
-        rest = {key: shape for key, shape in shapes.items() if under and not key.startswith(f"{found.path}.")}
-        builder = _builder(found.candidate, lines, found.path, rest)
-    else:
-        reason = (
-            "The file holds weights alone, and they are not those of a torchvision or timm model with "
-            f"BatchNorm. Name the code that builds the model, as in {option('--model ', 'model=')}net.py."
-        )
-    if builder:
-        reason += " Complete the builder below, save it as FILE.py, and give FILE.py:build as the model."
-    return Question([Unknown("--model", None, reason, builder)])
+        if found and (changes := "; ".join(text for text, _ in found.changes())):
+            under = f" under {found.path}" if found.path else ""
+            reason = f"No library model fits. The nearest is {found.candidate.spec}{under}, but {changes}."
+    if not found:
+        reason += f" Name the code that builds the model, as in {option('--model ', 'model=')}net.py."
+        return Question([Unknown("--model", None, reason)])
+    reason += " Complete the builder below, save it as FILE.py, and give FILE.py:build as the model."
+    return Question([Unknown("--model", None, reason, found.builder(shapes))])
 
 
-def nearest_model(shapes: Mapping[str, Shape], record: Record) -> Nearest | None:
-    """Build the likeliest models with the file's names for layers, and take the one that differs least."""
-    places: dict[str, tuple[Layout, LibraryModel, str]] = {}
-    for layout, path in similar_layouts(shapes):
-        models = [each for each in layout.variants[0] if is_installed(each.spec.partition(":")[0])]
-        if models and "num_classes" not in models[0].arguments:
-            places.setdefault(models[0].spec, (layout, models[0], path))
-    found = []
-    for layout, model, path in list(places.values())[:_MAX_BUILT]:
-        prefix = f"{path}." if path else ""
-        own = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
-        arguments = dict(model.arguments)
+def _compare(layout: Layout, path: str, shapes: Mapping[str, Shape], record: Record) -> Nearest | None:
+    """Build a layout's model, and compare it with what the file has at `path`. None if it is far off."""
+    prefix = f"{path}." if path else ""
+    saved = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+    for model in layout.variants[0]:
+        arguments = {k: v for k, v in model.arguments.items() if k not in ("num_classes", "classifier")}
         for key, template in layout.variable.items():
-            if template[0] == [1, "num_classes"] and own.get(key):
-                arguments["num_classes"] = own[key][0]
+            if template[0] == [1, "num_classes"] and saved.get(key):
+                arguments["num_classes"] = saved[key][0]
         candidate = Candidate(model.spec, arguments)
-        try:
-            built = library_model(candidate.library, candidate.name, record).build(arguments)
-        except BuildFailed:
-            continue
-        found.append(Nearest(candidate, built.to("meta"), own, path))
-    near = [each for each in found if each.shared >= _MIN_SHARED and each.mismatch]
-    return min(near, key=lambda each: (each.distance, each.candidate.library != "torchvision"), default=None)
+        with suppress(SbnconvError):  # Its library may be missing.
+            own = shapes_in(library_model(candidate.library, candidate.name, record).build(arguments))
+            ours, theirs = (
+                {key for key, shape in each.items() if shape and shape[1:]} for each in (saved, own)
+            )
+            is_near = len(ours & theirs) >= _MIN_SHARED * max(len(ours), len(theirs))
+            return Nearest(candidate, path, saved, Mismatch.between(saved, own)) if is_near else None
+    return None
 
 
-def part_builder(part: Part) -> str:
-    """Write the builder for a known model inside an unknown one."""
-    candidate, layout, holding = part.candidate, part.match.layout, part.match.holding
-    arguments, lines = dict(candidate.arguments), []
-    if candidate.library == "torchvision":  # It has no arguments for these.
-        if candidate.is_headless:
-            arguments = {k: v for k, v in arguments.items() if k not in ("num_classes", "classifier")}
-        if candidate.is_headless and holding is Holding.ITSELF:
-            head = layout.children[-1]
-            lines.append(f"model.{head}{'[-1]' if head in layout.holders else ''} = torch.nn.Identity()")
-        for name in sorted(arguments.keys() & {"in_chans", "aux_classes"}):
-            lines.append(f"...  # replace a layer, so that {name} is {arguments.pop(name)}")
-    if holding is Holding.CHILD:
-        lines.append(f"model = model.{layout.anchor}")
-    elif holding is Holding.NUMBERED:
-        number = max(map(layout.children.index, layout.holders)) + 1
-        lines.append(
-            f"model = torch.nn.Sequential(*list(model.children())[:{number}])  # more, if yours pooled"
-        )
-    rest = {key: part.shapes.get(key, ()) for key in part.match.rest}
-    first = f"model = {_call(Candidate(candidate.spec, arguments))}"
-    return _builder(candidate, [first, *lines], part.match.path, rest)
-
-
-def _builder(candidate: Candidate, lines: list[str], path: str, rest: Mapping[str, Shape]) -> str:
-    """Write a file whose `build` puts the `model` of `lines` at `path`, beside modules for the other keys.
-
-    It has `...` wherever keys do not say enough.
-    """
-    names = path.split(".")
-    parents = {".".join(names[:depth]) for depth in range(1, len(names) + 1)}
-    source = ["import torch", f"import {candidate.library}", "", ""]
-    if path:
-        body = ["super().__init__()"]
-        body += (_assignment("self", each, "torch.nn.Module()") for each in sorted(parents - {path}))
-        body += [_assignment("self", path, "model"), *_modules("self", rest, parents)]
-        methods = ["def __init__(self, model):", *_indented(body), "", "def forward(self, x):", "    ..."]
-        source += ["class Whole(torch.nn.Module):", *_indented(methods), "", ""]
-        lines = [*lines, "return Whole(model)"]
-    else:
-        lines = [*lines, *_modules("model", rest, parents), "return model"]
-    return "\n".join(map(printable, [*source, "def build():", *_indented(lines)]))
-
-
-def _modules(owner: str, shapes: Mapping[str, Shape], parents: set[str]) -> Iterator[str]:
-    """Write a line for each module that holds some of these keys. `parents` are there already."""
+def _modules(owner: str, differing: list[str], shapes: Mapping[str, Shape]) -> list[str]:
+    """Write a line for each outermost module whose keys all differ. `shapes` has all of the file's."""
+    others = shapes.keys() - set(differing)
+    kept = {key[:dot] for key in others for dot, char in enumerate(key) if char == "."}
     modules: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for key, shape in shapes.items():
-        parts = key.split(".")
-        depth = 1
-        while depth < len(parts) and ".".join(parts[:depth]) in parents:
-            depth += 1
-        modules[".".join(parts[:depth])][".".join(parts[depth:])] = shape
+    for key in differing:
+        path = next((key[:dot] for dot, char in enumerate(key) if char == "." and key[:dot] not in kept), key)
+        modules[path] |= {key[len(path) + 1 :]: shapes[key]} if key in shapes else {}
+    lines = []
     for path, own in list(modules.items())[:_MAX_MODULES]:
-        value = _layer(own)
         held = listing((f"{key} {list(shape)}".strip() for key, shape in own.items()), 6)
-        comment = held if value == "..." else "each ... has no weights, as Dropout or ReLU"
-        yield _assignment(owner, path, value) + (f"  # {comment}" if "..." in value else "")
-    if len(modules) > _MAX_MODULES:
-        yield f"...  # and {count(len(modules) - _MAX_MODULES, 'more module')}"
+        lines.append(
+            f"{_assignment(owner, path, _head(own))}  # {held or 'no weights, as torch.nn.Identity()'}"
+        )
+    return lines + [f"...  # and {len(modules) - _MAX_MODULES} more"] * (len(modules) > _MAX_MODULES)
 
 
-def _layer(shapes: Mapping[str, Shape]) -> str:
-    """Write the Linear, BatchNorm1d, or short Sequential of those, that has these keys. Otherwise `...`."""
-    weight = shapes.get("weight", ())
-    if len(weight) == 2 and shapes.keys() <= {"weight", "bias"}:
-        return f"torch.nn.Linear({weight[1]}, {weight[0]}{'' if 'bias' in shapes else ', bias=False'})"
-    numbered: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for key, shape in shapes.items():
-        numbered[key.partition(".")[0]][key.partition(".")[2]] = shape
-    if not numbered.keys() <= set(map(str, range(_MAX_MODULES))):
-        return "..."
-    layers = {
-        int(number): f"torch.nn.BatchNorm1d({own['running_mean'][0]})"
-        if own.get("running_mean")
-        else _layer(own)
-        for number, own in numbered.items()
+def _head(shapes: Mapping[str, Shape]) -> str:
+    """Write the Linear, or the Sequential with Linear layers, that has these keys. Otherwise `...`."""
+    linear = {
+        key[:-7]: f"torch.nn.Linear({shape[1]}, {shape[0]}, bias={f'{key[:-6]}bias' in shapes})"
+        for key, shape in shapes.items()
+        if key.endswith("weight") and len(shape) == 2
     }
-    if "..." in layers.values():
-        return "..."
-    return f"torch.nn.Sequential({', '.join(layers.get(index, '...') for index in range(max(layers) + 1))})"
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" if line else "" for line in lines]
+    if linear and linear.keys() <= set(map(str, range(_MAX_MODULES))):
+        layers = (linear.get(str(index), "...") for index in range(max(map(int, linear)) + 1))
+        return f"torch.nn.Sequential({', '.join(layers)})"
+    return linear.get("", "...")
 
 
 def _assignment(owner: str, path: str, value: str) -> str:
     if all(name.isidentifier() for name in path.split(".")):
         return f"{owner}.{path} = {value}"
     return f"{owner}.set_submodule({path!r}, {value})"
-
-
-def _call(candidate: Candidate) -> str:
-    function = "timm.create_model" if candidate.library == "timm" else "torchvision.models.get_model"
-    words = [f'"{candidate.name}"', *(f"{key}={value!r}" for key, value in candidate.arguments.items())]
-    return f"{function}({', '.join(words)})"
-
-
-def _size(shape: Shape) -> str:
-    return "x".join(map(str, shape))
-
-
-def _key_of(path: str, weights: WeightSet) -> str | None:
-    """Spell the `--key` for the module at `path`, with the prefixes of wrappers that the file has."""
-    keys = state_tensors(weights)
-    unwrap = unwrapper(keys)
-    for key in keys:
-        inside = unwrap(key).removeprefix(path)
-        if path and inside.startswith(".") and key.endswith(inside):
-            return join_path(weights.name, key.removesuffix(inside))
-    return None

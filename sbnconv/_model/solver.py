@@ -3,24 +3,19 @@
 Only numbers are varied. A flag or a string can make a constructor do anything, so those are asked for.
 """
 
-import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import zip_longest
-from typing import Any, Self
 
 import torch
 
 from sbnconv._model.constructor import REQUIRED, Arguments, BuildFailed, Constructor
-from sbnconv._model.mismatch import Mismatch
 from sbnconv._model.recognition.keys import Shape
 from sbnconv._model.weights import FileWeights, shapes_in
-
-logger = logging.getLogger(__name__)
 
 # A model with a smaller share of the file's keys is one of its parts, or has nothing to do with it.
 MIN_OVERLAP = 0.3
@@ -28,15 +23,13 @@ MIN_OVERLAP = 0.3
 _FIRST_GUESS = 16
 _MAX_ROUNDS = 8
 
-CLASSES = re.compile(r"class|label|categor|^nc$|n_?cls")
-_CHANNELS = re.compile(
-    r"^(num_|n_)?(in|input)_?(ch|chan|chans|channels?|planes|dim|features)$|^(n_|num_)?channels$"
+CLASSES = re.compile(r"^(n_?|nb_|num_?|out_)(class|label|categor|cls)|^(classes|nc|class_num)$")
+# The two numbers that fine-tuning changes. Under these names even None or 0 is a number, and no flag.
+_USUAL = re.compile(
+    rf"{CLASSES.pattern}|^(num_|n_)?((in|input)_?(ch|chans?|planes|dim)|(in_|input_)?channels?)$"
 )
-_SIZES = re.compile(rf"{CLASSES.pattern}|chan|planes|dim|feat|size|width|depth|hidden|units|^n(um)?_|_num$")
 # These are known not to show in shapes, even where the model cannot be built to see.
-_HIDDEN = re.compile(
-    r"seed|stride|dilat|pad|gpu|drop|activ|(^|_)(eps|rate|mode|type|act|is|use|with|has)(_|$)"
-)
+_HIDDEN = re.compile(r"seed|stride|dilat|pad|gpu|drop|activ|(^|_)(eps|rate|mode|type|act|is|use|with)(_|$)")
 # A number for one of these could be taken for an open file.
 _FILES = re.compile(r"path|file|dir$|folder|name|url|ckpt|checkpoint|weights|cfg|config|^(f|fp|fd|src)$")
 # Changing one of these could fetch, load or move something.
@@ -50,21 +43,19 @@ Axis = tuple[str, int]
 
 @dataclass(frozen=True)
 class Trial:
-    """A set of arguments, the shapes that it gives, and the file's."""
+    """A set of arguments, the shapes that it gives, and the file's. A lazy tensor's shape is None."""
 
     arguments: Arguments
     shapes: Mapping[str, Shape | None]
     wanted: Mapping[str, Shape]
 
-    @cached_property
-    def mismatch(self) -> Mismatch:
-        return Mismatch.between(self.wanted, self.shapes)
-
     @property
     def distance(self) -> tuple[int, int]:
         """How many keys, and how many lengths, differ from the file's."""
-        pairs = (pair for shapes in self.mismatch.misshapen.values() for pair in zip_longest(*shapes))
-        return len(self.shapes.keys() ^ self.wanted.keys()), sum(ours != theirs for ours, theirs in pairs)
+        pairs = (
+            zip_longest(shape, self.wanted.get(key, shape)) for key, shape in self.shapes.items() if shape
+        )
+        return len(self.shapes.keys() ^ self.wanted.keys()), sum(a != b for each in pairs for a, b in each)
 
     @property
     def overlap(self) -> float:
@@ -72,51 +63,16 @@ class Trial:
         return len(self.shapes.keys() & self.wanted.keys()) / max(len(self.wanted), 1)
 
 
-class _Placeholder:
-    """Stands in for a required argument, and notices if the constructor uses it as anything but a number.
+class _Placeholder(int):
+    """Stands in for a required argument. It is false, as that may be a flag, and errors quote its name."""
 
-    It goes along with such use where it can, so that the model's keys can be seen without its config.
-    """
-
-    is_number = False
-    is_true = False
+    __str__ = int.__repr__
 
     def __bool__(self) -> bool:
-        return self.is_true
+        return _USUAL.search(type(self).__name__[1:-1]) is not None
 
-    def __getitem__(self, key: object) -> "_Number":
-        self.is_number = False
-        if isinstance(key, int) and key > 3:  # ends a loop
-            raise IndexError(key)
-        return _Number(_FIRST_GUESS, is_true=False)
-
-    def __getattr__(self, name: str) -> "_Number":
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self[name]
-
-    def __call__(self, *_: object, **__: object) -> "_Number":
-        return self["()"]
-
-    def __len__(self) -> int:
-        self.is_number = False
-        return 4
-
-    def __eq__(self, other: object) -> Any:
-        self.is_number &= not isinstance(other, str)
-        return super().__eq__(other)
-
-    def __hash__(self) -> int:
-        return super().__hash__()
-
-
-class _Number(_Placeholder, int):
-    """`is_true` is off for what may be a flag."""
-
-    def __new__(cls, value: int, is_true: bool = False) -> Self:
-        number = super().__new__(cls, value)
-        number.is_number, number.is_true = True, is_true
-        return number
+    def __repr__(self) -> str:
+        return type(self).__name__
 
 
 class Solver:
@@ -129,64 +85,57 @@ class Solver:
         pinned: The names of those that must stay.
 
     Attributes:
-        module: The first model, if no argument was lacking for it.
-        first: Its shapes, with placeholders for what was lacking. None if it could not be built.
-        failure: Why it could not.
+        module: The first model, with placeholders for the `required` arguments.
+        first: Its shapes. Both are None if it could not be built, and `failure` says why.
         rivals: Numbers that `solve` found to explain the same shapes, each with the value that does.
     """
 
     def __init__(
         self, constructor: Constructor, weights: FileWeights, given: Arguments, pinned: Collection[str]
     ) -> None:
-        self.constructor, self.given, self._pinned = constructor, given, pinned
-        self.defaults = constructor.defaults
-        self._weights = weights
-        self.required = [k for k, value in self.defaults.items() if value is REQUIRED and k not in given]
+        self.constructor, self.given, self.defaults = constructor, given, constructor.defaults
+        self._weights, self._pinned = weights, pinned
+        self.required = [name for name in constructor.required if name not in given]
         self.rivals: dict[str, object] = {}
-        self._placeholders = {name: _placeholder(name, _FIRST_GUESS) for name in self.required}
-        self._affected: dict[str, set[Axis]] = {}
         self.module: torch.nn.Module | None = None
         self.first: Trial | None = None
-        self.failure: BuildFailed | None = None
-        arguments = {**given, **self._placeholders}
+        self.failure = ""
+        self._affected: dict[str, set[Axis]] = {}
+        arguments = {**given, **{name: _placeholder(name, _FIRST_GUESS) for name in self.required}}
         try:
-            module = constructor.build(arguments, blank=bool(self._placeholders))
+            self.module = constructor.build(arguments, blank=bool(self.required))
         except BuildFailed as error:
-            self.failure = error
-            return
-        self.module = None if self._placeholders else module
-        self.kind = type(module)
-        self.defaults = constructor.defaults_for(module)
-        self.first = self._trial(arguments, module)
+            self.failure = str(error)
+        else:
+            self.defaults = constructor.defaults_for(self.module)
+            self.first = self._trial(arguments, self.module)
 
-    @cached_property
-    def hidden(self) -> list[str]:
-        """The required arguments that no shape shows."""
-        required = self._placeholders
-        if self.first is not None:
-            return [name for name in required if not self.shows(name)]
-        cause = self.failure and self.failure.__cause__
-        keys = cause.args if isinstance(cause, KeyError) else ()
-        blamed = [
-            name for name, each in required.items() if not each.is_number or any(k is each for k in keys)
-        ]
-        # The others may well show, once the model can be built.
-        if blamed:
-            return [name for name in required if name in blamed or _HIDDEN.search(name)]
-        return [name for name in required if not _SIZES.search(name)] or list(required)
+    def unseen(self, names: Collection[str]) -> list[str]:
+        """List those of `names` that no shape shows, or that show only together, as in a product."""
+        axes = {name: self._axes(name) for name in names}
+        return [name for name, own in axes.items() if not own or list(axes.values()).count(own) > 1]
 
-    def solve(self) -> Trial:
-        """Find the arguments that come nearest to the file's shapes."""
+    def blamed(self) -> list[str]:
+        """List the required arguments to ask for, if nothing could be built. The others may yet show."""
+        no_numbers = {name for name in self.constructor.non_numbers() if not _USUAL.search(name)}
+        names = [k for k in self.required if k in no_numbers or f"<{k}>" in self.failure or _FILES.search(k)]
+        if not names:
+            return [name for name in self.required if not _USUAL.search(name)] or self.required
+        return [name for name in self.required if name in names or _HIDDEN.search(name)]
+
+    def solve(self, hidden: Collection[str]) -> Trial:
+        """Vary all numbers but the `hidden`, and give those that come nearest to the file's shapes."""
         assert self.first is not None
-        best, names = self.first, self._numbers()
+        best = self.first
+        values = {**self.defaults, **best.arguments}
+        names = [k for k, v in values.items() if _is_number(k, v) and k not in (*self._pinned, *hidden)]
         for _ in range(_MAX_ROUNDS):
             better = self._improve(best, names) if any(best.distance) else None
             if better is None:
                 break
             best = better
-        logger.debug("For %s the weights give %s", self.constructor.spec, dict(best.arguments))
         arguments = {
-            name: int(value) if isinstance(value, _Number) else value
+            name: int(value) if isinstance(value, _Placeholder) else value
             for name, value in best.arguments.items()
             if name in self.given or not is_same(value, self.defaults.get(name, REQUIRED))
         }
@@ -198,80 +147,58 @@ class Solver:
         wrong = {axis for axis, length in ours.items() if axis[0] and wanted.get(axis, length) != length}
         return [name for name, axes in self._affected.items() if axes and 2 * len(axes & wrong) >= len(axes)]
 
-    def _numbers(self) -> list[str]:
-        """List what may be varied, with classes and input channels first."""
-        assert self.first is not None
-        names = []
-        for name, value in {**self.defaults, **self.first.arguments}.items():
-            # A zero may be a flag that is off.
-            is_number = type(value) in (int, float) and value != 0
-            is_unset = (value is None or type(value) is int) and _is_usual(name)
-            is_free = name not in self._pinned and name not in self.hidden and not ENVIRONMENT.search(name)
-            if is_free and (is_number or is_unset or name in self._placeholders):
-                names.append(name)
-        return sorted(names, key=lambda name: not _is_usual(name))
-
     def _improve(self, current: Trial, names: list[str]) -> Trial | None:
         """Make the best change of one argument, if any is an improvement."""
         better: dict[str, Trial] = {}
-        for name in names:
+        for name in sorted(names, key=lambda name: not _USUAL.search(name)):
             trials = (self._with(current, name, value) for value in self._proposals(current, name))
-            trial = min(filter(None, trials), key=lambda each: each.distance, default=None)
-            if trial is None or trial.distance >= current.distance:
-                continue
-            if self.constructor.is_library:  # Its classes and channels cannot stand in for each other.
-                return trial
-            better[name] = trial
-        if not better:
-            return None
-        best = min(better.values(), key=lambda each: each.distance)
-        rivals = {
-            name: trial.arguments[name] for name, trial in better.items() if trial.shapes == best.shapes
+            trial = min(filter(None, trials), key=lambda each: each.distance, default=current)
+            if trial.distance < current.distance:
+                if self.constructor.is_library:  # Its classes and channels cannot stand in for each other.
+                    return trial
+                better[name] = trial
+        best = min(better.values(), key=lambda each: each.distance, default=None)
+        alike = {
+            name: each.arguments[name] for name, each in better.items() if best and each.shapes == best.shapes
         }
-        if len(rivals) > 1:
-            self.rivals |= rivals
+        self.rivals |= alike if len(alike) > 1 else {}
         return best
 
     def _proposals(self, current: Trial, name: str) -> Iterator[object]:
-        value = current.arguments.get(name, self.defaults.get(name))
+        """Yield the values that would give most of the lengths that follow this number."""
         if current.distance[0] and CLASSES.search(name):
             yield 0  # no classifier
+        value, lengths = self._probe(current, name)
+        self._affected[name], wanted = set(lengths), _lengths(current.wanted)
+        votes: Counter[float] = Counter()
+        for axis in lengths.keys() & wanted.keys():
+            votes.update(_solutions(value, *lengths[axis], wanted[axis]))
+        yield from sorted(votes, key=lambda each: (-votes[each], each))[:3]
+
+    def _axes(self, name: str) -> set[Axis]:
+        assert self.first is not None
+        is_number = _is_number(name, self.first.arguments.get(name, self.defaults.get(name)))
+        return set(self._probe(self.first, name)[1]) if is_number else set()
+
+    def _probe(self, current: Trial, name: str) -> tuple[float, dict[Axis, tuple[int, int]]]:
+        """Double a number. Give its value, and each length that changes, before and after."""
+        value = current.arguments.get(name, self.defaults.get(name))
         low: Trial | None = current
         if not (isinstance(value, int | float) and value > 0):
-            value = _FIRST_GUESS
-            low = self._with(current, name, value)
+            value, low = _FIRST_GUESS, self._with(current, name, _FIRST_GUESS)
         high = self._with(current, name, 2 * value)
-        if low is None or high is None:
-            return
-        lows, highs, wanted = (_lengths(shapes) for shapes in (low.shapes, high.shapes, low.wanted))
-        self._affected[name] = {axis for axis in lows.keys() & highs.keys() if lows[axis] != highs[axis]}
-        votes: Counter[float] = Counter()
-        for axis in self._affected[name] & wanted.keys():
-            if lows[axis] and highs[axis]:
-                votes.update(_solutions(value, lows[axis], highs[axis], wanted[axis]))
-        ranked = sorted(votes, key=lambda each: (-votes[each], each))
-        yield from (each for each in ranked[:3] if each != value or low is not current)
-
-    def shows(self, name: str) -> bool:
-        """Whether an argument is a number that shows in the shapes. Finding out builds the model again."""
-        assert self.first is not None
-        value = self.first.arguments.get(name, self.defaults.get(name))
-        if isinstance(value, _Number) and value.is_number:
-            other: object = _placeholder(name, 2 * value)
-        elif type(value) in (int, float) and value:
-            other = 2 * value  # type: ignore[operator]
-        else:
-            return value is None and _is_usual(name)
-        doubled = None if ENVIRONMENT.search(name) else self._with(self.first, name, other)
-        return doubled is not None and doubled.shapes != self.first.shapes
+        lows, highs = (_lengths(each.shapes) if each else {} for each in (low, high))
+        return value, {
+            axis: (n, highs[axis]) for axis, n in lows.items() if n and highs.get(axis, 0) not in (0, n)
+        }
 
     def _with(self, current: Trial, name: str, value: object) -> Trial | None:
+        if isinstance(current.arguments.get(name), _Placeholder) and isinstance(value, int):
+            value = _placeholder(name, value)
         arguments = {**current.arguments, name: value}
-        try:
+        with suppress(BuildFailed):
             return self._trial(arguments, self.constructor.build(arguments, blank=True))
-        except BuildFailed as error:
-            logger.debug("%s", error)
-            return None
+        return None
 
     def _trial(self, arguments: Arguments, module: torch.nn.Module) -> Trial:
         shapes = shapes_in(module)
@@ -285,13 +212,15 @@ def is_same(value: object, other: object) -> bool:
     return value is other or (isinstance(value, str | int | float | dict) and (value == other) is True)
 
 
-def _placeholder(name: str, value: int) -> _Placeholder:
-    return _Placeholder() if _FILES.search(name) else _Number(value, is_true=bool(_SIZES.search(name)))
+def _placeholder(name: str, value: int) -> object:
+    return None if _FILES.search(name) else type(f"<{name}>", (_Placeholder,), {})(value)
 
 
-def _is_usual(name: str) -> bool:
-    """Whether it is named like one of the two things that fine-tuning changes."""
-    return bool(CLASSES.search(name) or _CHANNELS.search(name))
+def _is_number(name: str, value: object) -> bool:
+    """Whether an argument may be varied. A zero or None may be a flag that is off."""
+    if isinstance(value, bool) or not isinstance(value, int | float | None) or ENVIRONMENT.search(name):
+        return False
+    return value not in (0, None) or _USUAL.search(name) is not None
 
 
 def _lengths(shapes: Mapping[str, Shape | None]) -> dict[Axis, int]:
@@ -300,12 +229,12 @@ def _lengths(shapes: Mapping[str, Shape | None]) -> dict[Axis, int]:
 
 
 def _solutions(value: float, low: int, high: int, wanted: int) -> set[float]:
-    """Find values that may give the length `wanted`, which is `low` at `value` and `high` at twice that."""
-    found = {value + value * (wanted - low) / (high - low)}
+    """Find a value that may give the length `wanted`, which is `low` at `value` and `high` at twice that."""
+    found = value + value * (wanted - low) / (high - low)
     # An image's size enters a flattened length squared, and a reduction divides.
     power = round(math.log2(high / low))
     if power not in (0, 1) and wanted:
-        found = {value * (wanted / low) ** (1 / power)}
+        found = value * (wanted / low) ** (1 / power)
     if isinstance(value, float):
-        return {round(each, 2) for each in found if each > 0}
-    return {round(each) for each in found if each > 0 and abs(each - round(each)) < 1e-6}
+        return {round(found, 2)} if found > 0 else set()
+    return {round(found)} if found > 0 and abs(found - round(found)) < 1e-6 else set()

@@ -100,7 +100,7 @@ class FileWeights:
                 unexpected=[file_keys.get(key, key) for key in mismatch.unexpected],
                 misshapen={file_keys[key]: shapes for key, shapes in mismatch.misshapen.items()},
                 path=self._set.name,
-                cause=self._cause(mismatch, model, state, file_keys),
+                cause=self._cause(mismatch, model, state, prefix),
             )
         elif self._set.kind == "model":
             notes += self._follow_saved_layers(model, prefix)
@@ -197,9 +197,7 @@ class FileWeights:
                     changed.append(f"{path}.{name}={value}")
         return [Note("saved-settings", f"Took {listing(changed)} from the saved model.")] if changed else []
 
-    def _cause(
-        self, mismatch: Mismatch, model: torch.nn.Module, state: State, keys: Mapping[str, str]
-    ) -> str:
+    def _cause(self, mismatch: Mismatch, model: torch.nn.Module, state: State, prefix: str) -> str:
         """Explain a mismatch, given by the model's keys, if it is of a known kind."""
         missing, unexpected = mismatch.missing, mismatch.unexpected
         if unexpected and set(unexpected) <= _old_instance_statistics(model, state):
@@ -211,11 +209,9 @@ class FileWeights:
         if mismatch.looks_folded({key: value.shape for key, value in state.items() if _has_shape(value)}):
             return FOLDED
         if extra := extra_prefix(unexpected, missing):
-            inside = next(key for key in unexpected if key.startswith(f"{extra}."))
-            key = join_path(self._set.name, keys.get(inside, inside).removesuffix(inside[len(extra) :]))
             return (
                 f"The file has it as `{extra}` of a larger model. Name that model, or take this part alone "
-                f"with {key_option(key)}."
+                f"with {key_option(self._set, prefix + extra)}."
             )
         if lacking := extra_prefix(missing, unexpected):
             return f"The file has only the model's `{lacking}`: name what builds that part."
@@ -224,7 +220,12 @@ class FileWeights:
         return ""
 
 
-def key_option(key: str) -> str:
+def key_option(weights: WeightSet, path: str) -> str:
+    """Spell the `--key` for the module at `path`, with the prefixes of wrappers that the file has."""
+    keys = state_tensors(weights)
+    unwrap = unwrapper(keys)
+    inside = next((key for key in keys if unwrap(key).startswith(f"{path}.")), path)
+    key = join_path(weights.name, inside.removesuffix(unwrap(inside)[len(path) :]))
     return option(f"--key {shell_word(key)}", f"key={key!r}")
 
 

@@ -88,9 +88,11 @@ class TestTimm:
         with pytest.raises(SbnconvError, match=word):
             load_model(Source(tmp_path / "model.safetensors"))
 
-    def test_another_program_s_config_names_nothing(self, tmp_path):
-        (timm_folder(tmp_path, library_model(SMALL)) / "config.json").write_text('{"model_type": []}')
-        assert [each.proposal for each in load_model(Source(tmp_path)).unknowns] == [SMALL]
+    @pytest.mark.parametrize("text", ['{"model_type": []}', '{"model_type": "cnn", "image_size": 96}'])
+    def test_another_program_s_config_names_nothing(self, tmp_path, text):
+        (timm_folder(tmp_path, library_model(SMALL)) / "config.json").write_text(text)
+        model = load_model(Source(tmp_path))
+        assert ([each.proposal for each in model.unknowns], model.config.is_saved) == ([SMALL], False)
 
 
 @pytest.mark.slow

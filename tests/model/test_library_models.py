@@ -194,7 +194,7 @@ class TestNearest:
             """, name="own.py").Own()  # fmt: skip
         model.encoder, model.head = library_model("torchvision:resnet18"), nn.Linear(512, 2)
         model.encoder.conv1, model.encoder.fc = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
-        blanks = "return self.head(self.encoder(x))", "1", "1", "model.maxpool"
+        blanks = "return self.head(self.encoder(x))", "1", "1", "model.maxpool", "nn.Identity()"
         self.check(tmp_path, code, model, "torchvision:resnet18", *blanks)
 
     def test_a_stranger_has_none(self, tmp_path):

@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from sbnconv import SbnconvError
@@ -311,6 +312,9 @@ class TestArgumentsFromShapes:
             ({"kind": "b"}, "assert kind in ('a', 'b')", "nn.ELU() if kind == 'b' else nn.ReLU()"),
             ({"kernel": (3, 1), "seed": 0}, "", "nn.Conv2d(8, 8, kernel)"),
             ({"cfg": {"k": 3}}, "", "nn.Conv2d(8, 8, cfg['k'])"),
+            ({"nonlin": "ELU"}, "", "getattr(nn, nonlin)()"),
+            ({"sizes": [8]}, "a = ([8] + sizes)[1]", "nn.Conv2d(8, a, 1)"),
+            ({"v": "b", "leaky": True}, "k = {'b': 3}[v]", "nn.Conv2d(8, 8, k), nn.ELU(2 if leaky else 1)"),
             ({"widths": [4, 8]}, "a, b = widths", "nn.Conv2d(8, a, 1), nn.Conv2d(a, b, 1)"),
         ],
         ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
@@ -327,9 +331,11 @@ class TestArgumentsFromShapes:
             loaded(tmp_path, model.state_dict(), "net.py", model_args=given).module, model
         )
 
-    def test_a_required_flag_is_never_on_unasked(self, tmp_path, code):
-        own = code(model_of("width, wipe", "if wipe: open('wiped', 'w').close()", "nn.BatchNorm1d(width)"))
-        assert asked(tmp_path, own.Net(3, False).state_dict(), "net.py") == {"--model-arg wipe": None}
+    @pytest.mark.parametrize("flag", ["wipe", "clear_features", "relabel=None", "wipe=0"])
+    def test_a_flag_is_never_on_unasked(self, tmp_path, code, flag):
+        line = f"if {flag.partition('=')[0]}: open('wiped', 'w').close()"
+        state = code(model_of(f"width, {flag}", line, "nn.BatchNorm1d(width)")).Net(3, False).state_dict()
+        assert asked(tmp_path, state, "net.py") == ({} if "=" in flag else {f"--model-arg {flag}": None})
         assert not (tmp_path / "wiped").exists()
 
     @pytest.mark.parametrize(
@@ -341,6 +347,7 @@ class TestArgumentsFromShapes:
                 {"scale": 4},
             ),
             ("num_classes=10, latent=100", "nn.Linear(latent + num_classes, 4)", {"latent": 110}),
+            ("heads, size", "nn.GroupNorm(heads, heads * size)", {"heads": 4, "size": 64}),
         ],
     )
     def test_two_explanations_are_no_answer(self, tmp_path, code, parameters, layers, trained):
@@ -362,6 +369,17 @@ class TestArgumentsFromShapes:
         assert {each.option: each.proposal for each in found} == question
         assert ("0.bias" if "bias" in trained else "0.weight") in found[0].reason
 
+    @pytest.mark.slow
+    def test_a_hidden_argument_a_flag_and_the_input_take_two_questions(self, tmp_path, code):
+        own = code(model_of("seed, bias=True", "nn.Conv2d(3, 4, 3, bias=bias), nn.BatchNorm2d(4)"))
+        save(own.Net(0, False).state_dict(), "w.pt")
+        (tmp_path / "images").mkdir()
+        Image.new("RGB", (8, 8)).save("images/0.png")
+        call = "recalibrate", "w.pt", "--data", "images", "--model", "net.py"
+        assert cli_json(*call, status=2)["question"]["options"] == ["--model-arg seed"]
+        options = cli_json(*call, "--model-arg", "seed=0", status=2)["question"]["options"]
+        assert options == ["--model-arg bias", "--input", "--normalize"]
+
     def test_a_flag_for_batchnorm_is_asked_for_though_the_weights_look_folded(self, tmp_path, code):
         own = code(model_of("normed=True", "nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4) if normed else nn.ReLU()"))
         assert asked(tmp_path, own.Net(False).state_dict(), "net.py") == {"--model-arg normed": "False"}
@@ -374,6 +392,8 @@ class TestOtherArguments:
             {"act": "GELU"},
             {"hyper_parameters": {"act": "GELU", "lr": 0.1, "kinds": 99}},
             {"args": argparse.Namespace(act="GELU", width=64, dropout=0.1, bands=None)},
+            {"train_params": {"act": "GELU"}},
+            {"opt": {"act": None}},
             {"config": {"model": {"act": nn.GELU}}},
             "config.json",
         ],
@@ -388,6 +408,17 @@ class TestOtherArguments:
         assert [each.option for each in result.unknowns] == ["--model-arg act"]
         assert type(result.module.body[0][2]) is nn.ReLU
         assert_computes_the_same(loaded(tmp_path, value, "net.py", model_args={"act": "GELU"}).module, model)
+
+    def test_settings_that_the_shapes_show_only_together_are_asked_about(self, tmp_path, code):
+        state = code(model_of("heads=2, size=8", "nn.GroupNorm(heads, heads * size)")).Net(4, 4).state_dict()
+        value = {"model": state, "args": {"heads": 4, "size": 4}}
+        assert list(asked(tmp_path, value, "net.py")) == ["--model-arg heads", "--model-arg size"]
+
+    def test_arguments_that_are_read_from_keywords(self, tmp_path, code):
+        own = code(model_of("**more", "nn.BatchNorm1d(more.get('width', 8), more.get('eps', 0.1))"))
+        result = proposed(tmp_path, {"model": own.Net(width=3).state_dict(), "args": {"eps": 0.2}}, "net.py")
+        assert result.architecture.arguments == {"width": 3}
+        assert [each.option for each in result.unknowns] == ["--model-arg eps"]
 
     def test_a_script_s_namespace_is_proposed_for_a_required_one(self, tmp_path, code):
         own = code(NET, "def make(args):\n    return Net(act=args.activation)")

@@ -12,11 +12,10 @@ from torch import nn
 
 from sbnconv._layers import Contents
 from sbnconv._model.constructor import BlankParameters
-from sbnconv._model.nearest import part_builder
 from sbnconv._model.recognition import Part, Recognition, copy_keys, recognise, recognise_shapes
 from sbnconv._report import Architecture
 from tests.helpers import SAMPLES, load, save
-from tests.model.support import library_model, prefixed, recognised
+from tests.model.support import library_model, prefixed, recognised, unknowns
 
 
 def blank(spec, **arguments):
@@ -59,7 +58,7 @@ def test_twins_are_one_answer_and_rare_kin_are_named():
 
 def test_the_twin_that_has_the_argument_is_preferred():
     (choice,) = recognise_shapes(shapes(blank("timm:resnet18", in_chans=1))).choices
-    assert choice.flags == "--model timm:resnet18 --model-arg in_chans=1"
+    assert (choice.spec, choice.arguments) == ("timm:resnet18", {"in_chans": 1})
 
 
 @pytest.mark.parametrize("prefix", ["module.", "model.", "_orig_mod.", "module.net._orig_mod.", "a.b.c."])
@@ -137,38 +136,36 @@ def test_no_public_checkpoint_is_taken_for_a_library_model(public_checkpoints):
 
 @pytest.mark.slow
 class TestParts:
-    def completed(self, part, head=None):
-        """The model of the printed builder, with `head` for the blank that it leaves."""
-        scope = {"head": head}
-        with torch.device("meta"), BlankParameters():
-            exec(part_builder(part).replace("= ...", "= head").replace(", ...)", ", head)"), scope)
-            return scope["build"]()
+    def completed(self, tmp_path, state, blank):
+        """The model of the printed builder, with `blank` wherever it leaves a module open."""
+        (unknown,) = unknowns(tmp_path, state)
+        scope = {"blank": blank}
+        exec(unknown.template.replace("= ...", "= blank").replace(", ...", ", blank"), scope)
+        return scope["build"]()
 
-    def assert_builder_fits(self, model, words, head=None):
-        part = recognise_shapes(shapes(model))
-        assert isinstance(part, Part)
-        assert words in part.summary
-        assert shapes(self.completed(part, head)) == shapes(model)
-
-    def test_a_backbone_under_a_head(self):
+    def test_a_backbone_under_a_head(self, tmp_path):
         backbone = blank("torchvision:resnet18")
         backbone.fc = nn.Identity()
         model = nn.ModuleDict({"net": nn.ModuleDict({"body": backbone}), "head": nn.Linear(512, 3)})
-        self.assert_builder_fits(model, "the body of torchvision:resnet18 under net.body, beside 2 other")
+        match = recognise_shapes(shapes(model)).match
+        assert (match.path, match.rest) == ("net.body", ["head.weight", "head.bias"])
+        assert shapes(self.completed(tmp_path, model.state_dict(), nn.Identity())) == shapes(model)
 
-    def test_a_head_replaced_in_place(self):
+    def test_a_head_replaced_in_place(self, tmp_path):
         model = blank("torchvision:resnet18")
         model.fc = nn.Sequential(nn.Linear(512, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
-        self.assert_builder_fits(model, "the body of torchvision:resnet18, beside 8 other")
+        assert shapes(self.completed(tmp_path, model.state_dict(), nn.BatchNorm1d(8))) == shapes(model)
 
     def test_children_in_a_sequential(self):
         body = nn.Sequential(*list(blank("torchvision:resnet34").children())[:-2])
-        self.assert_builder_fits(nn.Sequential(body, nn.Linear(512, 2)), "resnet34 in a Sequential under 0")
+        part = recognise_shapes(shapes(nn.Sequential(body, nn.Linear(512, 2))))
+        assert isinstance(part, Part)
+        assert "resnet34 under 0" in part.summary
 
     @pytest.mark.parametrize("name", ["mobilenet_v2", "mobilenet_v3_small"])
     def test_features_under_another_name(self, name):
         model = nn.ModuleDict({"encoder": blank(f"torchvision:{name}").features, "top": nn.Linear(4, 2)})
-        self.assert_builder_fits(model, f"{name} under encoder")
+        assert f"{name} under encoder" in recognise_shapes(shapes(model)).summary
 
     @pytest.mark.parametrize("name", ["gloss_head", "loss3_classifier", "loss_head"])
     def test_a_head_that_is_named_a_little_like_a_loss(self, name):
@@ -180,9 +177,9 @@ class TestParts:
         found = recognise_shapes(shapes(nn.ModuleDict({"model": model, "ema": model})))
         assert found.summary == "timm:test_resnet under model, ema"
 
-    def test_a_key_stays_text_in_the_builder(self):
-        state = shapes(blank("timm:test_resnet")) | {"x\nimport os.a\nraise": (1,)}
-        model = self.completed(recognise_shapes(state), nn.Identity())
+    def test_a_key_stays_text_in_the_builder(self, tmp_path):
+        state = blank("timm:test_resnet").state_dict() | {"x\nimport os.a\nraise": torch.ones(1)}
+        model = self.completed(tmp_path, state, nn.Identity())
         assert "x\nimport os" in dict(model.named_children())
 
 
@@ -192,6 +189,7 @@ class TestParts:
         (("online_model", "ema_model"), ["ema_model", "online_model"]),
         (("ema.online_model", "ema.ema_model"), ["ema.ema_model", "ema.online_model"]),
         (("model", "model_ema.module"), ["model_ema.module", "model"]),
+        (("student", "teacher"), ["student", "teacher"]),
         (("left", "right"), []),
     ],
 )

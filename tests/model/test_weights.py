@@ -44,6 +44,12 @@ def test_of_several_sets_the_average_is_proposed(tmp_path, model, is_flat):
         assert_same(dict(sets[key]), dict(loaded(tmp_path, value, BUILD, key=key).module.state_dict()))
 
 
+def test_an_average_inside_the_model_s_own_state_dict_is_offered(tmp_path, model):
+    assert asked(tmp_path, model.state_dict() | prefixed("ema.", model.state_dict()), BUILD) == {
+        "--key": "ema"
+    }
+
+
 def test_a_model_that_holds_both_copies_needs_no_key(tmp_path, code):
     own = code("def pair():\n    return nn.ModuleDict({'net': nn.BatchNorm1d(2), 'ema': nn.BatchNorm1d(2)})")
     assert list(loaded(tmp_path, own.pair().state_dict(), "net.py:pair").module) == ["net", "ema"]

@@ -8,11 +8,11 @@ from sbnconv._checkpoint import WeightSet
 from sbnconv._layers import Contents
 from sbnconv._model.recognition.index import LibraryModel
 from sbnconv._model.recognition.keys import Shape, shapes_of
-from sbnconv._model.recognition.matching import Holding, Match, best_matches
+from sbnconv._model.recognition.matching import Match, best_matches
 from sbnconv._model.recognition.record import Record, read_record, spelling_of
 from sbnconv._question import Unknown
 from sbnconv._report import Architecture
-from sbnconv._text import count, listing, shell_line
+from sbnconv._text import count, listing
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,8 @@ class Candidate:
         return self.spec.rpartition(":")[2]
 
     @property
-    def flags(self) -> str:
-        """`--model timm:resnet18 --model-arg num_classes=10`, quoted for a shell."""
-        words = ["--model", self.spec]
-        for name, value in self.arguments.items():
-            words += ["--model-arg", f"{name}={value!r}"]
-        return shell_line(words)
-
-    @property
     def is_headless(self) -> bool:
         return self.arguments.get("num_classes") == 0 or "classifier" in self.arguments
-
-    @property
-    def is_altered(self) -> bool:
-        """Whether layers are replaced after building, since torchvision has no such argument."""
-        altered = {"in_chans", "aux_classes"} & self.arguments.keys()
-        return self.library == "torchvision" and (bool(altered) or self.is_headless)
 
 
 @dataclass(frozen=True)
@@ -103,40 +89,26 @@ class Recognition:
 
 @dataclass(frozen=True)
 class Part:
-    """Weights that are in part those of a library's model.
-
-    Attributes:
-        matches: Each place where the model is. The first is described.
-        shapes: All of the file's, by key.
-    """
+    """Weights that are in part those of a library's model, at each of `matches`. The first is described."""
 
     matches: list[Match]
-    shapes: Mapping[str, Shape]
 
     @property
     def match(self) -> Match:
         return self.matches[0]
 
     @property
-    def candidate(self) -> Candidate:
-        twins = _variants(self.match)[0]
-        # Most people take a backbone from torchvision, which cannot give it other input channels.
-        plain = (each for each in twins if each.library == "torchvision" and "in_chans" not in each.arguments)
-        return next(plain, twins[0])
-
-    @property
     def summary(self) -> str:
         """`the body of torchvision:resnet18 under backbone, beside 2 other tensors (head.weight, ...)`."""
-        text = f"the body of {self.candidate.spec}" if self.candidate.is_headless else self.candidate.spec
-        others = [twins[0].spec for twins in _variants(self.match)[1:]]
-        if others and not self.match.layout.has_usual:
-            text += f" (or {listing(others)})"
-        if self.match.holding is Holding.NUMBERED:
-            text += " in a Sequential"
-        if paths := list(dict.fromkeys(match.path for match in self.matches if match.path)):
+        match = self.match
+        first, *others = (Candidate(twins[0].spec, twins[0].arguments) for twins in match.layout.variants)
+        text = f"the body of {first.spec}" if first.is_headless else first.spec
+        if others and not match.layout.has_usual:
+            text += f" (or {listing(each.spec for each in others)})"
+        if paths := list(dict.fromkeys(each.path for each in self.matches if each.path)):
             text += f" under {listing(paths)}"
-        if self.match.rest and len(paths) < 2:
-            text += f", beside {count(len(self.match.rest), 'other tensor')} ({listing(self.match.rest, 2)})"
+        if match.rest and len(paths) < 2:
+            text += f", beside {count(len(match.rest), 'other tensor')} ({listing(match.rest, 2)})"
         return text
 
 
@@ -167,8 +139,8 @@ def recognise_shapes(shapes: Mapping[str, Shape]) -> Recognition | Part | None:
     if not matches:
         return None
     first = matches[0]
-    if first.rest or first.holding is not Holding.ITSELF:
-        return Part(matches, shapes)
+    if first.rest or first.is_renamed:
+        return Part(matches)
     variants = [twins for match in matches for twins in _variants(match)]
     return Recognition(variants, len(matches) == 1 and first.layout.has_usual, first.path)
 
@@ -198,7 +170,12 @@ def _as_recorded(found: Recognition, record: Record) -> Recognition:
 def _variants(match: Match) -> list[list[Candidate]]:
     """List the models with these keys and shapes, in groups that compute the same, the likeliest first."""
     groups = [[_candidate(model, match.values) for model in twins] for twins in match.layout.variants]
-    return [sorted(twins, key=lambda candidate: candidate.is_altered) for twins in groups]
+
+    def is_altered(each: Candidate) -> bool:  # torchvision has no such arguments, so its twin comes first.
+        altered = each.is_headless or {"in_chans", "aux_classes"} & each.arguments.keys()
+        return each.library == "torchvision" and bool(altered)
+
+    return [sorted(twins, key=is_altered) for twins in groups]
 
 
 def _candidate(model: LibraryModel, values: Mapping[str, int]) -> Candidate:

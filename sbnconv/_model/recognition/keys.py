@@ -73,12 +73,17 @@ def copy_keys(weights: WeightSet) -> list[str]:
         parts = key.split(".", _MAX_COPY_DEPTH)
         for depth in range(1, len(parts)):
             below[".".join(parts[:depth])].add((".".join(parts[depth:]), tensor.shape))
+    for path in filter(is_average, below):  # A model that holds its own average has no key for the rest.
+        if below[path] == {(k, v.shape) for k, v in tensors.items() if not k.startswith(f"{path}.")}:
+            return [join_path(weights.name, path)]
     alike: dict[frozenset[tuple[str, Shape]], list[str]] = defaultdict(list)
     for path, shapes in below.items():
         alike[frozenset(shapes)].append(path)
     for shared, paths in alike.items():
-        if len(paths) > 1 and len(shared) * len(paths) > 0.8 * len(tensors) and any(map(is_average, paths)):
-            return [join_path(weights.name, path) for path in sorted(paths, key=is_average, reverse=True)]
+        paths.sort(key=is_average, reverse=True)
+        is_copy = is_average(paths[0]) or any(re.search("teacher|target", path) for path in paths)
+        if len(paths) > 1 and len(shared) * len(paths) > 0.8 * len(tensors) and is_copy:
+            return [join_path(weights.name, path) for path in paths]
     return []
 
 

@@ -1,10 +1,8 @@
 """Finds the layouts of the index among a file's keys, wherever they lie."""
 
-import bisect
-import enum
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from sbnconv._model.recognition.index import (
     Layout,
@@ -22,16 +20,6 @@ _MAX_DEPTH = 6
 _MAX_MATCHES = 16
 
 
-class Holding(enum.Enum):
-    """How the file's model holds the library's."""
-
-    ITSELF = enum.auto()
-    # As `nn.Sequential(*list(model.children())[:n])`.
-    NUMBERED = enum.auto()
-    # Only its one child with weights, such as `model.features`.
-    CHILD = enum.auto()
-
-
 @dataclass(frozen=True)
 class Match:
     """A layout in a file.
@@ -39,14 +27,14 @@ class Match:
     Attributes:
         layout: What was found.
         path: The module that it is, in the file's keys.
-        holding: How that module holds it.
+        is_renamed: That module is a Sequential of the model's children, or its one child with weights.
         values: The arguments that the variable shapes give.
         rest: The file's keys that are no part of it, leftovers and batch counters aside.
     """
 
     layout: Layout
     path: str
-    holding: Holding
+    is_renamed: bool
     values: dict[str, int]
     rest: list[str]
 
@@ -54,13 +42,13 @@ class Match:
 def best_matches(shapes: Mapping[str, Shape]) -> list[Match]:
     """Find the layouts that explain the most keys: several, if the file holds a model twice."""
     shapes = model_shapes(shapes)
-    matches = _Search(shapes).best()
+    matches = _search(shapes)
     if not matches or matches[0].rest:
         renamed = {current_key(key): shape for key, shape in shapes.items()}
         if renamed != shapes and len(renamed) == len(shapes):
-            migrated = _Search(renamed).best()
-            if migrated and (not matches or len(migrated[0].rest) < len(matches[0].rest)):
-                return migrated
+            return min(
+                filter(None, (matches, _search(renamed))), key=lambda each: len(each[0].rest), default=[]
+            )
     return matches
 
 
@@ -74,7 +62,7 @@ def similar_layouts(shapes: Mapping[str, Shape]) -> list[tuple[Layout, str]]:
     for path, below in kernels.items():
         parent, _, child = path.rpartition(".")
         for layout in layouts_like(skeleton_digest(below)):
-            if child == layout.anchor:
+            if child == layout.anchor and "num_classes" not in layout.variants[0][0].arguments:
                 holders = {key.partition(".")[0] for key in kernels[parent]}
                 distance = len(holders - set(layout.holders)), abs(layout.kernel_count - len(kernels[parent]))
                 ranked.append((distance, layout, parent))
@@ -92,69 +80,51 @@ def _kernels_by_path(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]
     return kernels
 
 
-class _Search:
-    def __init__(self, shapes: Mapping[str, Shape]) -> None:
-        self._shapes = shapes
-        self._sorted = sorted(shapes)
-        self._below: dict[str, dict[str, Shape]] = {}
-
-    def best(self) -> list[Match]:
-        found: list[Match] = []
-        most = 0
-        for layout, path, holding in self._candidates():
-            own = self._as_the_library_names(layout, path, holding)
-            values = _solve(layout, own) if len(own) >= most else None
-            if values is not None and _has_layout(own, layout):
-                if len(own) > most:
-                    found, most = [], len(own)
-                found.append(Match(layout, path, holding, values, []))
-        # `features.*` is a model without its classifier sooner than a child that happens to have that name.
-        plain = [match for match in found if match.holding is Holding.ITSELF]
-        return [replace(match, rest=self._rest(match)) for match in (plain or found)[:_MAX_MATCHES]]
-
-    def _candidates(self) -> Iterator[tuple[Layout, str, Holding]]:
-        for path, below in _kernels_by_path(self._shapes).items():
-            parent, _, child = path.rpartition(".")
-            for layout in layouts_at(anchor_digest(below)):
-                if child == layout.anchor:
-                    yield layout, parent, Holding.ITSELF
-                elif layout.holders == [layout.anchor]:
-                    yield layout, path, Holding.CHILD
-                elif layout.anchor in layout.children and child == str(layout.children.index(layout.anchor)):
-                    yield layout, parent, Holding.NUMBERED
-
-    def _as_the_library_names(self, layout: Layout, path: str, holding: Holding) -> dict[str, Shape]:
-        return {
-            holder + suffix: shape
-            for holder, place in _places(layout, path, holding).items()
-            for suffix, shape in self._at(place).items()
-        }
-
-    def _at(self, place: str) -> dict[str, Shape]:
-        """Take the tensors at or below `place`, by what follows it in their keys."""
-        if not place:
-            return {f".{key}": shape for key, shape in self._shapes.items()}
-        if place not in self._below:
-            # "/" is the character after the dot.
-            start, stop = (bisect.bisect_left(self._sorted, place + end) for end in "./")
-            keys = [place] if place in self._shapes else self._sorted[start:stop]
-            self._below[place] = {key[len(place) :]: self._shapes[key] for key in keys}
-        return self._below[place]
-
-    def _rest(self, match: Match) -> list[str]:
-        places = _places(match.layout, match.path, match.holding).values()
-        own = {(place + suffix).removeprefix(".") for place in places for suffix in self._at(place)}
-        return [key for key in self._shapes if key not in own]
+def _search(shapes: Mapping[str, Shape]) -> list[Match]:
+    found = []
+    for path, below in _kernels_by_path(shapes).items():
+        parent, _, child = path.rpartition(".")
+        layouts = layouts_at(anchor_digest(below)) if path else []
+        children = _children(shapes, parent) if layouts else {}
+        for layout in layouts:
+            names = _holders(layout, child)
+            own = {new + end: shape for old, new in names.items() for end, shape in children[old].items()}
+            values = _solve(layout, own) if len(own) == layout.size else None
+            if (
+                values is not None
+                and digest({k: own[k] for k in own.keys() - layout.variable}) == layout.digest
+            ):
+                found.append(
+                    (layout, parent, child, values, {old + end for old in names for end in children[old]})
+                )
+    # `features.*` is a model without its classifier sooner than a child that happens to have that name.
+    ranks = [(layout.size, child == layout.anchor) for layout, _, child, *_ in found]
+    best = [each for each, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
+    matches = []
+    for layout, parent, child, values, keys in best[:_MAX_MATCHES]:
+        own_keys, is_renamed = {join_path(parent, key) for key in keys}, child != layout.anchor
+        path = join_path(parent, child) if is_renamed and len(layout.holders) == 1 else parent
+        matches.append(Match(layout, path, is_renamed, values, [k for k in shapes if k not in own_keys]))
+    return matches
 
 
-def _places(layout: Layout, path: str, holding: Holding) -> dict[str, str]:
-    """Say where in the file each of the layout's holders would be."""
-    if holding is Holding.CHILD:
-        return {layout.anchor: path}
-    if holding is Holding.ITSELF:
-        return {holder: join_path(path, holder) for holder in layout.holders}
-    numbered = enumerate(layout.children)
-    return {child: join_path(path, str(number)) for number, child in numbered if child in layout.holders}
+def _children(shapes: Mapping[str, Shape], parent: str) -> dict[str, dict[str, Shape]]:
+    """Group the tensors of the module at `parent` by its children, each by the rest of its key."""
+    prefix = f"{parent}." if parent else ""
+    children: dict[str, dict[str, Shape]] = defaultdict(dict)
+    for key, shape in shapes.items():
+        if key.startswith(prefix):
+            child, dot, rest = key[len(prefix) :].partition(".")
+            children[child][dot + rest] = shape
+    return children
+
+
+def _holders(layout: Layout, anchor: str) -> dict[str, str]:
+    """Give the layout's holders by their names in a file that calls its anchor so."""
+    if anchor == layout.anchor or layout.holders == [layout.anchor]:
+        return {name: name for name in layout.holders if name != layout.anchor} | {anchor: layout.anchor}
+    numbered = {str(number): name for number, name in enumerate(layout.children) if name in layout.holders}
+    return numbered if numbered.get(anchor) == layout.anchor else {}
 
 
 def _solve(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, int] | None:
@@ -171,8 +141,3 @@ def _solve(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, int] | None
             if length != expected:
                 return None
     return values
-
-
-def _has_layout(shapes: Mapping[str, Shape], layout: Layout) -> bool:
-    fixed = {key: shape for key, shape in shapes.items() if key not in layout.variable}
-    return len(shapes) == layout.size and digest(fixed) == layout.digest

@@ -15,8 +15,7 @@ CONFIG = "config.json"
 # What `save_pretrained` and timm call their weights: `model.safetensors`, `pytorch_model.fp16.bin`.
 _HUB_FILE = re.compile(r"(pytorch_)?model(\.[^.]+)?\.(safetensors|bin|pth)(\.index(\.[^.]+)?\.json)?")
 # Where training scripts keep their settings, and where those keep the model's.
-_SETTINGS = ("args", "config", "cfg", "opt", "settings", "meta")
-_MODEL_SETTINGS = ("model_args", "model_kwargs", "model_config", "model_cfg", "init_args", "model")
+_SETTINGS = re.compile(r"(args|arguments|conf|config|cfg|opts?|options|settings|params|hps|meta)$")
 _OWN_NAMES = ("arch", "architecture", "model_name")
 _NAMES = (*_OWN_NAMES, "model", "backbone", "encoder", "encoder_name", "net", "name")
 
@@ -52,15 +51,14 @@ def read_record(contents: Contents) -> Record:
         beside = _config_beside(contents)
     config = beside if _is_hub_file(contents) else {}
     hyper_parameters = fields_of(top.get("hyper_parameters", top.get("hparams")))
-    sections = [hyper_parameters, top, *(fields_of(top.get(key)) for key in _SETTINGS), beside]
-    nested = [fields_of(section.get(key)) for section in sections for key in _MODEL_SETTINGS]
-    sections[:0] = [each for each in nested if not any(isinstance(v, Tensor) for v in each.values())]
+    sections = [hyper_parameters, top, *_sections(top), beside]
+    sections[:0] = [each for section in sections[:1] + sections[2:] for each in _sections(section)]
     weights = {id(found.node) for found in contents.all_sets if found.kind != "loose"}
     settings = {
         name: value
         for section in reversed(sections)
         for name, value in section.items()
-        if not (value is None or isinstance(value, Tensor) or id(value) in weights)
+        if not (isinstance(value, Tensor) or id(value) in weights)
     }
     script = fields_of(top.get("args"))
     if "architecture" in config:
@@ -108,6 +106,12 @@ def fields_of(node: object) -> dict[str, Any]:
     return {
         key: value for key, value in (entries or {}).items() if isinstance(key, str) and key.isidentifier()
     }
+
+
+def _sections(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """Take those of `fields` that are named like settings, or like the model's, and hold no weights."""
+    found = (fields_of(node) for name, node in fields.items() if name == "model" or _SETTINGS.search(name))
+    return [each for each in found if not any(isinstance(value, Tensor) for value in each.values())]
 
 
 def _is_hub_file(contents: Contents) -> bool:
