@@ -6,8 +6,10 @@ It builds about 3,500 models without their weights, which takes some minutes.
 """
 
 import argparse
+import gzip
+import json
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from sbnconv._model.libraries import task_of
@@ -18,7 +20,6 @@ from sbnconv._model.recognition.index import (
     anchor_digest,
     digest,
     skeleton_digest,
-    write_index,
 )
 from sbnconv._model.recognition.keys import is_batch_counter
 from tools.survey import VERSIONS, surveying
@@ -154,6 +155,15 @@ def make_index(survey):
     for (anchor, *_), layouts in alike.items():
         index[anchor].append(with_variants(survey, layouts))
     return index
+
+
+def write_index(layouts):
+    """Write a line for each anchor: its `anchor_digest`, its `skeleton_digest`, and its layouts as JSON."""
+    lines = (
+        f"{anchor} {skeleton} {json.dumps([asdict(layout) for layout in found], separators=(',', ':'))}\n"
+        for (anchor, skeleton), found in layouts.items()
+    )
+    INDEX.write_bytes(gzip.compress("".join(lines).encode(), mtime=0))
 
 
 def main():

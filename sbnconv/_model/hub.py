@@ -18,11 +18,10 @@ from sbnconv._layers import Contents
 from sbnconv._log import quiet
 from sbnconv._model.arguments import Fitter
 from sbnconv._model.constructor import Constructor
-from sbnconv._model.libraries import default_input, timm_data_config, timm_input
+from sbnconv._model.libraries import timm_data_config, timm_input
 from sbnconv._model.mismatch import Mismatch
 from sbnconv._model.model import Model
-from sbnconv._model.recognition import Candidate
-from sbnconv._model.recognition.record import CONFIG, Record, fields_of
+from sbnconv._model.recognition.record import CONFIG, Record
 from sbnconv._model.specs import in_library
 from sbnconv._source import InputConfig, Normalization
 from sbnconv._user_code import require
@@ -44,28 +43,15 @@ class Library:
         """Build the model that the record names, if it names one."""
         return None
 
-    def input_config(self, model: Any, built_as: Candidate) -> InputConfig:
-        return default_input(model, built_as)
-
-    def metadata(self, model: Any) -> dict[str, str]:
-        """Give what the library's own tools expect to find in an ONNX file."""
-        return {}
-
-    def prepare_for_onnx(self, model: Any) -> None:
-        """Make the model return what those tools expect."""
+    def describe(self, model: Model) -> None:
+        """Add what the record says about the model's inputs and outputs."""
 
 
 class Timm(Library):
     """A hub folder, also one that transformers wrapped, or a checkpoint of timm's training script."""
 
     def wrote_it(self) -> bool:
-        config = self.record.config
-        if not config:
-            return bool(self.record.timm)
-        return isinstance(config.get("architecture"), str) and config.get("model_type") in (
-            None,
-            "timm_wrapper",
-        )
+        return bool(self.record.timm) and self.record.config.get("model_type") in (None, "timm_wrapper")
 
     def fit(self, fitter: Fitter) -> Model | None:
         # Another program's config may have an `architecture` too.
@@ -75,20 +61,21 @@ class Timm(Library):
         model.wrapper = model.wrapper.removeprefix("timm_model")  # That of transformers adds nothing.
         return model
 
-    def input_config(self, model: Any, built_as: Candidate) -> InputConfig:
-        recorded = timm_data_config(self.record)
-        config = timm_input(model, built_as.arguments, recorded)
+    def describe(self, model: Model) -> None:
+        recorded, names = timm_data_config(self.record), _class_names(self.record.timm.get("label_names"))
+        config = timm_input(model.module, model.built_as.arguments, recorded)
         # The training script leaves out what it took from the model's defaults. A config leaves out nothing.
-        is_script = not self.record.config and built_as.library == "timm"
+        is_script = not self.record.config and model.built_as.library == "timm"
         if config.shape is None or not (is_script or "input_size" in recorded):
-            return super().input_config(model, built_as)
-        names = _class_names(self.record.timm.get("label_names"))
+            return
+        model.config = InputConfig(config.shape, class_names=names, is_saved=True)
         if config.normalization is None or not (is_script or {"mean", "std"} <= recorded.keys()):
-            return InputConfig(config.shape, class_names=names, is_saved=True)
-        data = require("timm.data", "preparing images")
-        settings = data.resolve_data_config(
-            {**recorded, "input_size": config.shape[1:]}, getattr(model, "pretrained_cfg", None)
+            return
+        data, defaults = (
+            require("timm.data", "preparing images"),
+            getattr(model.module, "pretrained_cfg", None),
         )
+        settings = data.resolve_data_config({**recorded, "input_size": config.shape[1:]}, defaults)
         steps = data.create_transform(**settings).transforms
 
         def prepare(image: Any, resize: bool) -> Any:
@@ -96,7 +83,7 @@ class Timm(Library):
             return functools.reduce(lambda x, step: step(x), steps if resize else steps[-2:], image).numpy()
 
         processor = _for_channels(prepare, config.shape[1])
-        return replace(config, processor=processor, class_names=names, is_saved=True)
+        model.config = InputConfig(config.shape, config.normalization, processor, names, is_saved=True)
 
 
 class Transformers(Library):
@@ -121,25 +108,14 @@ class Transformers(Library):
         local = {key: value for key, value in config.items() if "_implementation" not in key}
         if "backbone" in local:
             local["use_pretrained_backbone"] = False
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
         state = dict(fitter.weights.values)
-        try:
-            with quiet(), _offline():
-                settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
-                    {**local, **fitter.overrides}
-                )
-                if name == "AutoModel":
-                    cls = transformers.MODEL_MAPPING[type(settings)]
-                model, loading = cls.from_pretrained(
-                    None,
-                    config=settings,
-                    state_dict=state,
-                    output_loading_info=True,
-                    ignore_mismatched_sizes=True,
-                )
-        except Exception as error:
-            raise SbnconvError(
-                f"transformers cannot build the model in {CONFIG} ({describe(error)})."
-            ) from error
+        with _offline(f"transformers cannot build the model in {CONFIG}"):
+            settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
+                {**local, **fitter.overrides}
+            )
+            cls = transformers.MODEL_MAPPING[type(settings)] if name == "AutoModel" else cls
+            model, loading = cls.from_pretrained(None, config=settings, state_dict=state, **options)
         misshapen = ((key, (), ()) if isinstance(key, str) else key for key in loading["mismatched_keys"])
         mismatch = Mismatch(
             missing=sorted(loading["missing_keys"]),
@@ -150,35 +126,31 @@ class Transformers(Library):
         )
         return Model(model, mismatch=mismatch)
 
-    def input_config(self, model: Any, built_as: Candidate) -> InputConfig:
+    def describe(self, model: Model) -> None:
         """Processors differ in ways that their JSON does not show, so the folder's own is run."""
         config, path = self.record.config, self.contents.path
         folder = path if path.is_dir() else path.parent
         channels = config.get("num_channels") or 3
         names = _class_names(config.get("id2label"))
-        if not ((folder / _PREPROCESSOR).is_file() and _takes_images(model)):
+        takes_images = getattr(model.module, "main_input_name", "pixel_values") == "pixel_values"
+        if not ((folder / _PREPROCESSOR).is_file() and takes_images):
             size: Any = config.get("image_size")
             shape = (1, channels, *([size] * 2 if isinstance(size, int) else size)) if size else None
-            return InputConfig(shape, class_names=names, is_saved=True)
+            model.config = InputConfig(shape, class_names=names, is_saved=True)
+            return
         transformers = require("transformers", "a Hugging Face folder")
-        try:
-            with quiet(), _offline():
-                own = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-                steps = [
-                    name for name in ("do_resize", "do_center_crop", "do_pad") if getattr(own, name, False)
-                ]
+        with _offline(f"transformers cannot use the folder's {_PREPROCESSOR}"):
+            own = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+            off = {k: False for k in ("do_resize", "do_center_crop", "do_pad") if getattr(own, k, False)}
 
-                def prepare(image: Any, resize: bool) -> Any:
-                    skipped = {} if resize else dict.fromkeys(steps, False)
-                    return own(image, return_tensors="pt", **skipped).pixel_values[0].float().numpy()
+            def prepare(image: Any, resize: bool) -> Any:
+                return (
+                    own(image, return_tensors="pt", **({} if resize else off)).pixel_values[0].float().numpy()
+                )
 
-                processor = _for_channels(prepare, channels)
-                shape, normalization = _measure(processor)
-        except Exception as error:
-            raise SbnconvError(
-                f"transformers cannot use the folder's {_PREPROCESSOR} ({describe(error)})."
-            ) from error
-        return InputConfig(shape, normalization, processor, names, is_saved=True)
+            processor = _for_channels(prepare, channels)
+            shape, normalization = _measure(processor) if processor else (None, None)
+        model.config = InputConfig(shape, normalization, processor, names, is_saved=True)
 
 
 class SegmentationModels(Library):
@@ -193,7 +165,7 @@ class SegmentationModels(Library):
         if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
             raise SbnconvError(f"the installed {package} has no model called {name}. Upgrade it.")
         fitter = replace(fitter, overrides={"encoder_weights": None, **fitter.overrides})
-        with _offline():
+        with _offline(f"{package} cannot build the model in {CONFIG}"):
             return fitter.fit(fitter.start(Constructor.of(f"{package}:{name}", cls)))
 
 
@@ -203,48 +175,33 @@ class Ultralytics(Library):
     def wrote_it(self) -> bool:
         weights = self.contents.weights
         is_its_class = weights.kind == "model" and weights.node.class_name.startswith("ultralytics.")
-        return is_its_class and self._size() is not None
+        return is_its_class and isinstance(self.record.settings.get("imgsz"), int)
 
-    def input_config(self, model: Any, built_as: Candidate) -> InputConfig:
-        channels = next(each for each in model.parameters() if each.dim() == 4).shape[1]
-        # Its training rounds the size up to a multiple of the largest stride.
-        shape = (1, channels, *(length + -length % self._stride(model) for length in self._size()))
-        names = _class_names(getattr(model, "names", None))
-        return InputConfig(shape, Normalization((0.0,), (1.0,)), class_names=names, is_saved=True)
-
-    def metadata(self, model: Any) -> dict[str, str]:
-        config = self.input_config(model, Candidate(""))
-        assert config.shape is not None
-        values = {
-            "task": self._settings().get("task"),
-            "stride": self._stride(model),
-            "batch": 1,
-            "channels": config.shape[1],
-            "imgsz": list(config.shape[2:]),
-            "names": dict(enumerate(config.class_names)),
-            "end2end": getattr(model, "end2end", False),
-            "kpt_shape": getattr(model, "kpt_shape", None),
+    def describe(self, model: Model) -> None:
+        module, settings = model.module, self.record.settings
+        channels = next(each for each in module.parameters() if each.dim() == 4).shape[1]
+        stride, names = int(max(getattr(module, "stride", [1]))), _class_names(getattr(module, "names", None))
+        size = settings["imgsz"] + -settings["imgsz"] % stride  # Its training rounds the size up.
+        model.config = InputConfig(
+            (1, channels, size, size), Normalization((0.0,), (1.0,)), None, names, True
+        )
+        values = {"task": settings.get("task"), "stride": stride, "batch": 1, "channels": channels}
+        values |= {"imgsz": [size, size], "names": dict(enumerate(names))}
+        values |= {
+            "end2end": getattr(module, "end2end", False),
+            "kpt_shape": getattr(module, "kpt_shape", None),
         }
-        return {name: str(value) for name, value in values.items() if value is not None}
+        model.metadata = {name: str(value) for name, value in values.items() if value is not None}
 
-    def prepare_for_onnx(self, model: Any) -> None:
-        """Its checkpoints are float16. In export mode its heads leave out what only training needs."""
-        for layer in model.float().modules():
-            if hasattr(type(layer), "export"):
-                layer.export, layer.format = True, "onnx"
-            if hasattr(type(layer), "dynamic"):  # Otherwise the grid of one size would become a constant.
-                layer.dynamic = True
+        def prepare_for_onnx() -> None:
+            """Its checkpoints are float16. In export mode its heads leave out what only training needs."""
+            for layer in module.float().modules():
+                if hasattr(type(layer), "export"):
+                    layer.export, layer.format = True, "onnx"
+                if hasattr(type(layer), "dynamic"):  # Otherwise the grid of one size would become a constant.
+                    layer.dynamic = True
 
-    def _settings(self) -> dict[str, Any]:
-        return fields_of(fields_of(self.contents.checkpoint.root).get("train_args"))
-
-    def _size(self) -> Any:
-        size = self._settings().get("imgsz")
-        return [size, size] if isinstance(size, int) else None
-
-    @staticmethod
-    def _stride(model: Any) -> int:
-        return int(max(getattr(model, "stride", [1])))
+        model.prepare_for_onnx = prepare_for_onnx
 
 
 _LIBRARIES = (Timm, Transformers, SegmentationModels, Ultralytics, Library)
@@ -262,21 +219,13 @@ def _class_names(names: object) -> Sequence[str]:
     return tuple(names) if isinstance(names, list) and is_usable and names[:1] != ["LABEL_0"] else ()
 
 
-def _takes_images(model: Any) -> bool:
-    return getattr(model, "main_input_name", "pixel_values") == "pixel_values"
-
-
 def _for_channels(prepare: Callable[[Any, bool], Any], channels: int) -> Callable[[Any, bool], Any] | None:
     mode = {1: "L", 3: "RGB"}.get(channels)
     return (lambda image, resize: prepare(image.convert(mode), resize)) if mode else None
 
 
-def _measure(
-    processor: Callable[[Any, bool], Any] | None,
-) -> tuple[tuple[int, ...] | None, Normalization | None]:
+def _measure(processor: Callable[[Any, bool], Any]) -> tuple[tuple[int, ...] | None, Normalization | None]:
     """Find the shape that a processor gives every image, and its scaling, as far as it has those."""
-    if processor is None:
-        return None, None
     new = require("PIL.Image", "preparing images").new
     wide, tall = (processor(new("RGB", size), True).shape for size in ((96, 64), (64, 96)))
     black, white, colour = (
@@ -290,11 +239,16 @@ def _measure(
 
 
 @contextmanager
-def _offline() -> Iterator[None]:
+def _offline(failure: str) -> Iterator[None]:
+    """Run a library's code with the hub out of its reach. `failure` begins the message if it raises."""
     constants = require("huggingface_hub", "a Hugging Face folder").constants
-    before = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = True
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
-        yield
+        with quiet():
+            yield
+    except SbnconvError:
+        raise
+    except Exception as error:
+        raise SbnconvError(f"{failure} ({describe(error)}).") from error
     finally:
         constants.HF_HUB_OFFLINE = before

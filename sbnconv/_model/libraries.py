@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,6 +26,11 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "timm": {"act_layer": None, "output_stride": 32, "bn_eps": None, "global_pool": "avg"},
     "torchvision": {"replace_stride_with_dilation": [False] * 3, "bn_eps": None},
 }
+# By torchvision's model: an argument, its value with the pretrained weights, and its value without them.
+_PRETRAINED = {
+    "googlenet|inception_v3": ("transform_input", "True", "False"),
+    ".*(rcnn|retinanet)_resnet50_fpn": ("bn_eps", "0.0", "1e-5"),
+}
 # These fetch or load weights, whatever a config says.
 _LOADERS = ("pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path")
 
@@ -34,7 +40,9 @@ def library_model(library: str, name: str, record: Record) -> Constructor:
     if library == "torchvision":
         call = functools.partial(build_torchvision, name)
     else:
-        call = functools.partial(_timm().create_model, name, pretrained=False, **_timm_config(name, record))
+        # timm works out `in_chans` and `img_size` from the input that the model was trained on.
+        overlay = timm_data_config(record) if _is_timms_own(f"timm:{name}", record) else {}
+        call = functools.partial(_timm().create_model, name, pretrained=False, pretrained_cfg_overlay=overlay)
     defaults = {"num_classes": None, "in_chans": None, **_DEFAULTS[library]}
     return Constructor(f"{library}:{name}", call, defaults, is_library=True)
 
@@ -134,17 +142,6 @@ def timm_data_config(record: Record) -> dict[str, Any]:
     return config | {key: settings[key] for key in others if settings.get(key)}
 
 
-def _timm_config(name: str, record: Record) -> dict[str, object]:
-    """Give timm the input that the model was trained on. It works out `in_chans` and `img_size` from it."""
-    config: dict[str, object] = {}
-    tagged = (spelling_of(name, record.names) or "").rpartition("/")[2]
-    if "." not in name and tagged in _timm().list_pretrained(f"{name}.*"):
-        config["pretrained_cfg"] = tagged.partition(".")[2]
-    if _is_timms_own(f"timm:{name}", record):
-        config["pretrained_cfg_overlay"] = timm_data_config(record)
-    return config
-
-
 def _torchvision() -> Any:
     return require("torchvision", "building this model").models
 
@@ -161,8 +158,7 @@ def build_torchvision(
 ) -> nn.Module:
     """Build the model called `name`, with nothing downloaded.
 
-    torchvision has no arguments for the usual changes of fine-tuning, so its users replace layers. These
-    arguments do the same, under timm's names where timm has one.
+    torchvision's users replace layers for fine-tuning. These arguments do the same, under timm's names.
 
     Args:
         name: One of `torchvision.models.list_models()`.
@@ -209,20 +205,13 @@ def task_of(name: str) -> str:
 
 def pretrained_settings(candidate: Candidate) -> list[Unknown]:
     """Ask for what torchvision sets only along with its pretrained weights, and no file records."""
-    if candidate.library != "torchvision":
-        return []
-    name = candidate.name
-    if name in ("googlenet", "inception_v3"):
-        argument, pretrained, plain = "transform_input", "True", "False"
-    elif name.endswith("_resnet50_fpn") and not name.startswith("fcos"):
-        argument, pretrained, plain = "bn_eps", "0.0", "1e-5"
-    else:
-        return []
-    reason = (
-        f"It is {pretrained} if training began from torchvision's pretrained {name}, and otherwise {plain}. "
-        "The weights do not show which."
-    )
-    return [] if argument in candidate.arguments else [Unknown(f"--model-arg {argument}", pretrained, reason)]
+    for pattern, (name, pretrained, plain) in _PRETRAINED.items():
+        if re.fullmatch(f"torchvision:({pattern})", candidate.spec) and name not in candidate.arguments:
+            reason = (
+                f"It is {pretrained} if training began from torchvision's weights, and otherwise {plain}."
+            )
+            return [Unknown(f"--model-arg {name}", pretrained, reason)]
+    return []
 
 
 def _resize(model: nn.Module, path: str, inputs: int | None = None, outputs: int | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 
@@ -14,7 +14,7 @@ from sbnconv._model import nearest
 from sbnconv._model.arguments import Fitter
 from sbnconv._model.constructor import Constructor
 from sbnconv._model.hub import library_of
-from sbnconv._model.libraries import LIBRARIES, library_model
+from sbnconv._model.libraries import LIBRARIES, default_input, library_model
 from sbnconv._model.model import Model
 from sbnconv._model.own_code import OwnCode
 from sbnconv._model.pickled import load_pickled, load_program
@@ -73,13 +73,11 @@ class _Loader:
             model.unknowns[:0] = model.mismatch.suspects  # The job adds what it lacks, and asks for all.
         if model.wrapper:
             model.notes.append(Note("wrapper-left-out", f"{wrapper_reason(model.wrapper)} That is left out."))
+        model.contents, model.config = self._contents, default_input(model.module, model.built_as)
         try:
-            model.config = self._library.input_config(model.module, model.built_as)
+            self._library.describe(model)
         except SbnconvError as error:  # The input is then asked for.
             model.notes.append(Note("unusable-processor", str(error)))
-        model.contents = self._contents
-        model.metadata = self._library.metadata(model.module)
-        model.prepare_for_onnx = partial(self._library.prepare_for_onnx, model.module)
         return model
 
     @cached_property
@@ -144,7 +142,7 @@ class _Loader:
             model.alternatives = found.alternatives_to(spec)
         elif not model.mismatch.cause:
             model.mismatch.cause = (
-                f"Their keys and shapes are those of {option('--model ', '')}{found.choices[0].spec}."
+                f"Their keys and shapes are those of {option('--model ', '')}{found.architecture.model}."
             )
         return model
 

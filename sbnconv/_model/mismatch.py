@@ -1,10 +1,11 @@
 """How a file's weights differ from a model's, and what to do about it."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from sbnconv._errors import SbnconvError
-from sbnconv._model.recognition.keys import Shape
+from sbnconv._model.recognition.keys import Shape, parents_of
 from sbnconv._question import Unknown
 from sbnconv._text import count, join_path, listing
 
@@ -37,19 +38,6 @@ class Mismatch:
     path: str = ""
     cause: str = ""
     suspects: list[Unknown] = field(default_factory=list)
-
-    @classmethod
-    def between(cls, saved: Mapping[str, Shape], own: Mapping[str, Shape | None]) -> "Mismatch":
-        """Compare a file's shapes with a model's. A lazy tensor, whose shape is None, takes any."""
-        return cls(
-            [key for key in own if key not in saved],
-            [key for key in saved if key not in own],
-            {
-                k: (saved[k], shape)
-                for k, shape in own.items()
-                if shape is not None and saved.get(k, shape) != shape
-            },
-        )
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.unexpected or self.misshapen)
@@ -86,10 +74,5 @@ class Mismatch:
 def extra_prefix(longer: Collection[str], shorter: Collection[str]) -> str | None:
     """Find the prefix whose removal turns most of the `longer` keys into `shorter` ones."""
     wanted = set(shorter)
-    hits: dict[str, int] = {}
-    for key in longer:
-        for dot, char in enumerate(key):
-            if char == "." and key[dot + 1 :] in wanted:
-                hits[key[:dot]] = hits.get(key[:dot], 0) + 1
-    best = max(hits, key=hits.__getitem__, default=None)
-    return best if best is not None and hits[best] > len(longer) / 2 else None
+    hits = Counter(path for key in longer for path in parents_of(key) if key[len(path) + 1 :] in wanted)
+    return next((path for path, number in hits.most_common(1) if number > len(longer) / 2), None)

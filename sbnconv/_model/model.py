@@ -2,8 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,10 +13,10 @@ from sbnconv._errors import naming
 from sbnconv._layers import Contents, Layer, find_layers, prefix_remover, unwrap
 from sbnconv._model.mismatch import Mismatch
 from sbnconv._model.recognition import Candidate
+from sbnconv._model.recognition.keys import densenet_key
 from sbnconv._question import Unknown
 from sbnconv._report import Architecture, FileReport, Note, Report
 from sbnconv._source import InputConfig, Source, as_call
-from sbnconv._text import join_path
 
 if TYPE_CHECKING:
     from sbnconv._runtime.torch_runner import TorchRunner
@@ -37,7 +36,6 @@ class Model:
         notes: Remarks for the report.
         unknowns: What was only proposed. A job that writes anything must ask for these first.
         mismatch: The keys that did not fit. If there are any, the model's outputs mean nothing.
-        file_keys: If it was built, each tensor's key in the file, by the model's key.
         wrapper: The path under which the file holds it, in a module that was left out. Usually "".
         metadata: What its library's own tools expect to find in an ONNX file.
         prepare_for_onnx: Makes the module return what those tools expect.
@@ -52,7 +50,6 @@ class Model:
     notes: list[Note] = field(default_factory=list)
     unknowns: list[Unknown] = field(default_factory=list)
     mismatch: Mismatch = field(default_factory=Mismatch)
-    file_keys: Mapping[str, str] = field(default_factory=dict)
     wrapper: str = ""
     metadata: Mapping[str, str] = field(default_factory=dict)
     prepare_for_onnx: Callable[[], None] = lambda: None
@@ -83,19 +80,14 @@ class Model:
         if self.contents is None:
             return {layer: [] for layer in self.layers}
         root = self.contents.weights.name
-        in_file = [
-            each for each in self.contents.layers if each.places[0].root == root and each.has_statistics
-        ]
-        by_key = {join_path(place.path, "running_mean"): each for each in in_file for place in each.places}
+        in_file = [k for k in self.contents.layers if k.places[0].root == root and k.has_statistics]
         by_name: dict[str, list[Layer]] = defaultdict(list)
         for each, names in _bare_names(in_file).items():
             for name in names:
-                by_name[name].append(each)
+                by_name[name.removeprefix(f"{self.wrapper}.")].append(each)
         saved = {}
         for layer, names in _bare_names(self.layers).items():
-            keys = [self.file_keys.get(join_path(place.path, "running_mean")) for place in layer.places]
-            own = [by_key[key] for key in keys if key in by_key]
-            own = own or [each for name in names for each in by_name[name]]
+            own = [each for name in names for each in by_name[name]]
             if not own and layer.has_statistics:  # The model has renamed its keys on loading.
                 alike = [each for each in in_file if _have_same_statistics(layer, each)]
                 own = alike if len(alike) == 1 else []
@@ -134,14 +126,6 @@ def load_model(source: Source, contents: Contents | None = None, *, strict: bool
         return load_file(source, contents, strict=strict)
 
 
-@contextmanager
-def open_model(source: Source, contents: Contents | None = None, *, strict: bool = True) -> Iterator[Model]:
-    """Load the model, and keep its runner open: in eval mode, and with the caller's own tensors untouched."""
-    model = load_model(source, contents, strict=strict)
-    with model.runner.opened():
-        yield model
-
-
 def _as_json(value: object) -> object:
     try:
         return json.loads(json.dumps(value, allow_nan=False))
@@ -151,7 +135,7 @@ def _as_json(value: object) -> object:
 
 def _bare_names(layers: list[Layer]) -> dict[Layer, list[str]]:
     remove = prefix_remover([f"{place.path}.weight" for layer in layers for place in layer.places])
-    return {layer: [remove(place.path) for place in layer.places] for layer in layers}
+    return {layer: [densenet_key(remove(f"{each.path}.weight")) for each in layer.places] for layer in layers}
 
 
 def _have_same_statistics(live: Layer, saved: Layer) -> bool:

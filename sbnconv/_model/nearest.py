@@ -15,7 +15,7 @@ from sbnconv._model.libraries import library_model
 from sbnconv._model.mismatch import FOLDED, Mismatch
 from sbnconv._model.recognition import Candidate, Part, Recognition
 from sbnconv._model.recognition.index import Layout
-from sbnconv._model.recognition.keys import Shape, model_shapes, shapes_of
+from sbnconv._model.recognition.keys import Shape, model_shapes, parents_of, shapes_of
 from sbnconv._model.recognition.matching import similar_layouts
 from sbnconv._model.recognition.record import Record
 from sbnconv._model.weights import key_option, shapes_in
@@ -93,10 +93,9 @@ class Nearest:
         body = [f"model = {function}({', '.join(words)})", *(x for _, lines in self.changes() for x in lines)]
         source = ["import torch", f"import {library}", "", ""]
         if path:
-            parents = [path[:dot] for dot, char in enumerate(path) if char == "."]
             lines = [
                 "super().__init__()",
-                *(_assignment("self", each, "torch.nn.Module()") for each in parents),
+                *(_assignment("self", each, "torch.nn.Module()") for each in parents_of(path)),
             ]
             lines += [_assignment("self", path, "model")]
             lines += _modules("self", [key for key in shapes if not key.startswith(f"{path}.")], shapes)
@@ -156,17 +155,20 @@ def _compare(layout: Layout, path: str, shapes: Mapping[str, Shape], record: Rec
                 {key for key, shape in each.items() if shape and shape[1:]} for each in (saved, own)
             )
             is_near = len(ours & theirs) >= _MIN_SHARED * max(len(ours), len(theirs))
-            return Nearest(candidate, path, saved, Mismatch.between(saved, own)) if is_near else None
+            wrong = {
+                key: (saved[key], each) for key, each in own.items() if each and saved.get(key, each) != each
+            }
+            mismatch = Mismatch([k for k in own if k not in saved], [k for k in saved if k not in own], wrong)
+            return Nearest(candidate, path, saved, mismatch) if is_near else None
     return None
 
 
 def _modules(owner: str, differing: list[str], shapes: Mapping[str, Shape]) -> list[str]:
     """Write a line for each outermost module whose keys all differ. `shapes` has all of the file's."""
-    others = shapes.keys() - set(differing)
-    kept = {key[:dot] for key in others for dot, char in enumerate(key) if char == "."}
+    kept = {path for key in shapes.keys() - set(differing) for path in parents_of(key)}
     modules: dict[str, dict[str, Shape]] = defaultdict(dict)
     for key in differing:
-        path = next((key[:dot] for dot, char in enumerate(key) if char == "." and key[:dot] not in kept), key)
+        path = next((path for path in parents_of(key) if path not in kept), key)
         modules[path] |= {key[len(path) + 1 :]: shapes[key]} if key in shapes else {}
     lines = []
     for path, own in list(modules.items())[:_MAX_MODULES]:

@@ -44,8 +44,6 @@ from sbnconv._user_code import make_importable, require
 
 logger = logging.getLogger(__name__)
 
-# They save a class by value, as calls of their own functions.
-_PICKLERS = ("dill", "cloudpickle")
 _MOVED = {"torch.tensor": "torch._tensor", "dill.dill": "dill._dill"}
 
 
@@ -82,19 +80,16 @@ def load_pickled(node: Object, *, trust: bool) -> tuple[torch.nn.Module, dict[st
     if names:
         logger.debug("Trusting %s", ", ".join(names))
         make_importable(Path.cwd())
-    for package in _PICKLERS:
-        if any(name.startswith(f"{package}.") for name in names):
-            require(package, "loading this model")
+    for package in {name.partition(".")[0] for name in names} & {"dill", "cloudpickle"}:
+        require(package, "loading this model")  # They save a class by value, as calls of their functions.
     try:
         loaded: tuple[torch.nn.Module, dict[str, torch.nn.Module]] = materialise(wanted, substitutes)
     except SbnconvError:
         raise
     except Exception as error:
-        lacks_code = isinstance(error, ImportError | AttributeError)
-        advice = "Run from the folder that holds its code, with" if lacks_code else "Use"
         raise SbnconvError(
-            f"the model cannot be loaded ({describe(error)}). {advice} the versions that saved it, or pass "
-            f"{_use_model()}."
+            f"the model cannot be loaded ({describe(error)}). Run from the folder that holds its code, with "
+            f"the packages and versions that saved it, or pass {_use_model()}."
         ) from error
     return loaded
 

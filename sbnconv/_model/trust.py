@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils.prune import BasePruningMethod
 
 from sbnconv._checkpoint import NO_STATE, REBUILDER_NAMES, Global, Object, Tensor, dtypes, module_attributes
 from sbnconv._user_code import require
@@ -69,18 +70,6 @@ _HELPERS = {
     *(
         f"torch.nn.utils.spectral_norm.SpectralNorm{name}"
         for name in ("", "StateDictHook", "LoadStateDictPreHook")
-    ),
-    *(
-        f"torch.nn.utils.prune.{name}"
-        for name in (
-            "PruningContainer",
-            "Identity",
-            "CustomFromMask",
-            "L1Unstructured",
-            "RandomUnstructured",
-            "LnStructured",
-            "RandomStructured",
-        )
     ),
 }
 
@@ -171,5 +160,7 @@ def _reviewed_class(name: Global) -> type | None:
         cls, torch.fx.GraphModule | torch.jit.ScriptModule | torch.nn.parallel.DistributedDataParallel
     ):
         return None
-    reviewed = issubclass(cls, torch.nn.Module | enum.Enum) or dataclasses.is_dataclass(cls)
+    reviewed = issubclass(cls, torch.nn.Module | enum.Enum | BasePruningMethod) or dataclasses.is_dataclass(
+        cls
+    )
     return cls if reviewed or str(name) in _HELPERS else None

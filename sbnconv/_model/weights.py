@@ -1,12 +1,10 @@
 """Gives a file's weights to a model, through prefixes, leftovers, pruning masks and module versions."""
 
 import inspect
-import logging
 import os
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -32,8 +30,6 @@ from sbnconv._model.recognition.keys import (
 from sbnconv._model.trust import unreviewed_names
 from sbnconv._report import Note
 from sbnconv._text import count, join_path, listing, shell_word
-
-logger = logging.getLogger(__name__)
 
 State = Mapping[str, Any]
 Versions = dict[str, dict[str, object]]
@@ -86,7 +82,6 @@ class FileWeights:
         # safetensors and whole models record no versions, and some modules refuse to load without theirs.
         saved = self._saved_versions(prefix)
         versions = [saved] if saved else [saved, _current_versions(own, state)]
-        logger.debug("Loading %s into a %s", count(len(state), "tensor"), type(model).__name__)
         with quiet():
             mismatch = _load(model, state, versions)
         notes = []
@@ -95,16 +90,12 @@ class FileWeights:
             text = f"Set aside {count(len(unused), 'key')} that cannot affect the outputs: {listing(unused)}."
             notes.append(Note("keys-set-aside", text))
         if mismatch:
-            mismatch = replace(
-                mismatch,
-                unexpected=[file_keys.get(key, key) for key in mismatch.unexpected],
-                misshapen={file_keys[key]: shapes for key, shapes in mismatch.misshapen.items()},
-                path=self._set.name,
-                cause=self._cause(mismatch, model, state, prefix),
-            )
+            mismatch.path, mismatch.cause = self._set.name, self._cause(mismatch, model, state, prefix)
+            mismatch.unexpected = [file_keys.get(key, key) for key in mismatch.unexpected]
+            mismatch.misshapen = {file_keys[key]: shapes for key, shapes in mismatch.misshapen.items()}
         elif self._set.kind == "model":
             notes += self._follow_saved_layers(model, prefix)
-        return Model(model, notes=notes, mismatch=mismatch, file_keys=file_keys, wrapper=prefix[:-1])
+        return Model(model, notes=notes, mismatch=mismatch, wrapper=prefix[:-1])
 
     @cached_property
     def values(self) -> dict[str, torch.Tensor]:
@@ -116,11 +107,20 @@ class FileWeights:
                 f"the file has no plain values for {listing(empty)} ({first.subclass or first.form}). "
                 "Save a full state_dict of ordinary tensors."
             )
-        if names := unreviewed_names(plain, {}):
+        return self._materialised(plain)
+
+    def _materialised(self, nodes: State) -> dict[str, Any]:
+        if not self._trust and (names := unreviewed_names(nodes, {})):
             raise UnloadableWeights(
-                f"its tensors carry code with them ({', '.join(names)}). Save plain tensors instead."
+                f"loading its weights would import and run code that sbnconv has not reviewed: "
+                f"{', '.join(names)}. Pass {trust_option()} if you trust the file."
             )
-        return _materialised(plain)
+        try:
+            return dict(materialise(copy_tree(nodes)))
+        except SbnconvError as error:
+            raise UnloadableWeights(*error.args) from error
+        except Exception as error:
+            raise UnloadableWeights(f"torch cannot rebuild its tensors ({describe(error)}).") from error
 
     def _names(self, own_keys: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
         """Give the file's key for each of a model's, without leftovers that it lacks. Then those of masks."""
@@ -154,12 +154,7 @@ class FileWeights:
             name = self._unwrap(key).removeprefix(prefix)
             if name in own_keys and not isinstance(node, Tensor):
                 nodes[own_keys[name]] = node
-        if not self._trust and (names := unreviewed_names(nodes, {})):
-            raise UnloadableWeights(
-                f"loading {listing(nodes)} would import and run code that sbnconv has not reviewed: "
-                f"{', '.join(names)}. Pass {trust_option()} if you trust the file."
-            )
-        return _materialised(nodes) if nodes else {}
+        return self._materialised(nodes) if nodes else {}
 
     def _saved_versions(self, prefix: str) -> Versions:
         """Read the versions that decide how old keys migrate, and whether a counter may be absent."""
@@ -180,15 +175,11 @@ class FileWeights:
             layer = built.get(path)
             if layer is None or children(found.module) or not type(layer).__module__.startswith("torch.nn."):
                 continue
-            ours, theirs = class_name(layer), class_name(found.module)
-            if (
-                ours != theirs
-                and theirs.startswith("torch.nn.")
-                and not (layer.state_dict() or "Drop" in ours)
-            ):
+            theirs = class_name(found.module)
+            is_replaced = theirs != class_name(layer) and theirs.startswith("torch.nn.")
+            if is_replaced and not (layer.state_dict() or "Drop" in class_name(layer)):
                 raise SbnconvError(
-                    f"the saved model has a {theirs.rpartition('.')[2]} at {path}, where this one has a "
-                    f"{type(layer).__name__}. Name the code that builds it as it was saved."
+                    f"the saved model has a {theirs} at {path}. Name the code that builds that."
                 )
             for name, value in attributes(found.module).items():
                 is_plain = isinstance(value, str | int | float | tuple) and not unreviewed_names(value, {})
@@ -200,7 +191,7 @@ class FileWeights:
     def _cause(self, mismatch: Mismatch, model: torch.nn.Module, state: State, prefix: str) -> str:
         """Explain a mismatch, given by the model's keys, if it is of a known kind."""
         missing, unexpected = mismatch.missing, mismatch.unexpected
-        if unexpected and set(unexpected) <= _old_instance_statistics(model, state):
+        if unexpected and all(_is_instance_statistic(model, key) for key in unexpected):
             return (
                 "These are InstanceNorm's running statistics, which torch kept and used until 0.4. "
                 "To use them, build those layers with track_running_stats=True. If the model was run without "
@@ -250,18 +241,17 @@ def _load(model: torch.nn.Module, state: State, versions: list[Versions]) -> Mis
     wrong = {
         key: (tuple(value.shape), tuple(own[key].shape))
         for key, value in state.items()
-        if torch.is_tensor(value) and _has_shape(own.get(key)) and not _shape_fits(value, own[key])
+        if torch.is_tensor(value) and _has_shape(own.get(key)) and value.shape != own[key].shape
     }
-    old = _old_instance_statistics(model, state)  # torch refuses these even without `strict`.
+    # InstanceNorm refuses these even without `strict`.
+    old = {key for key in state.keys() - own.keys() if _is_instance_statistic(model, key)}
     try:
         rest = {key: value for key, value in state.items() if key not in wrong and key not in old}
         result = _call_load(model, rest, versions[-1], strict=False)
         missing, unexpected = result.missing_keys, [*result.unexpected_keys, *sorted(old)]
     except Exception as error:
         cause = " ".join(str(error).split())[:400] or describe(error)
-        raise UnloadableWeights(
-            f"the model refuses the weights ({cause}). Check that it is theirs."
-        ) from error
+        raise UnloadableWeights(f"the model refuses the weights ({cause}). Is it theirs?") from error
     # safetensors stores a tied weight under one of its names only.
     filled = {id(own[key]) for key in state if key in own}
     return Mismatch(
@@ -284,23 +274,6 @@ def _has_shape(value: object) -> bool:
     return torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
 
 
-def _shape_fits(saved: torch.Tensor, own: torch.Tensor) -> bool:
-    # torch itself reads a one-element vector into a scalar, for files from before 0.4.
-    return saved.shape == own.shape or (own.dim() == 0 and saved.shape == (1,))
-
-
-def _materialised(nodes: State) -> dict[str, Any]:
-    try:
-        values: dict[str, Any] = materialise(copy_tree(nodes))
-    except SbnconvError as error:
-        raise UnloadableWeights(*error.args) from error
-    except Exception as error:
-        raise UnloadableWeights(
-            f"torch cannot rebuild its tensors ({describe(error)}). Save it again."
-        ) from error
-    return values
-
-
 def _current_versions(own: State, state: State) -> Versions:
     """Give today's versions to weights that record none, but to layers that predate their counter."""
     older = {key.rpartition(".")[0] for key in own.keys() - state.keys() if is_batch_counter(key)}
@@ -308,12 +281,9 @@ def _current_versions(own: State, state: State) -> Versions:
     return {path: entry for path, entry in versions.items() if path not in older}
 
 
-def _old_instance_statistics(model: torch.nn.Module, state: State) -> set[str]:
-    """Find the file's statistics for InstanceNorm layers that keep none."""
-    paths = (
-        path
-        for path, layer in model.named_modules()
-        if "InstanceNorm" in type(layer).__name__ and not getattr(layer, "track_running_stats", True)
-    )
-    roles = ("running_mean", "running_var", "num_batches_tracked")
-    return {join_path(path, role) for path in paths for role in roles} & state.keys()
+def _is_instance_statistic(model: torch.nn.Module, key: str) -> bool:
+    """Whether the key is that of an InstanceNorm layer's statistics."""
+    path, _, role = key.rpartition(".")
+    with suppress(AttributeError):
+        return role not in ("weight", "bias") and "InstanceNorm" in type(model.get_submodule(path)).__name__
+    return False

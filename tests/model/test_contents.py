@@ -8,7 +8,7 @@ from torch import nn
 
 from sbnconv._checkpoint import write_checkpoint
 from sbnconv._layers import Contents
-from sbnconv._model import UnloadableWeights, load_model, open_model
+from sbnconv._model import UnloadableWeights, load_model
 from sbnconv._source import Source
 from tests.helpers import SAMPLES, load, save
 
@@ -66,6 +66,13 @@ def test_layers_know_their_place_in_the_file():
     assert names == {name: [f"module.{name}"] for name in ("stem.bn", "block1.bn", "block2.bn", "head.bn")}
 
 
+def test_also_under_a_wrapper_and_with_equal_statistics(tmp_path, code):
+    own = code("def build():\n    return nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))")
+    state = nn.DataParallel(nn.ModuleDict({"net": own.build()})).state_dict()
+    model = load_model(Source(save(state, tmp_path / "in.pt"), "net.py:build"))
+    assert [each.places[0].path for (each,) in model.saved.values()] == ["module.net.0", "module.net.1"]
+
+
 def test_building_leaves_the_random_state_alone():
     before = torch.get_rng_state()
     load_model(Source(SAMPLES / "shapes_ddp.pt", BUILD))
@@ -74,7 +81,8 @@ def test_building_leaves_the_random_state_alone():
 
 def test_a_live_model_is_opened_in_eval_mode_and_given_back():
     live = nn.DataParallel(load(SAMPLES / "shapes.pt").train())
-    with open_model(Source(live)) as model:
+    model = load_model(Source(live))
+    with model.runner.opened():
         assert model.module is live.module
         assert not model.module.training
         assert len(model.layers) == 4

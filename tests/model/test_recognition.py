@@ -57,8 +57,7 @@ def test_twins_are_one_answer_and_rare_kin_are_named():
 
 
 def test_the_twin_that_has_the_argument_is_preferred():
-    (choice,) = recognise_shapes(shapes(blank("timm:resnet18", in_chans=1))).choices
-    assert (choice.spec, choice.arguments) == ("timm:resnet18", {"in_chans": 1})
+    assert recognise_shapes(shapes(blank("timm:resnet18", in_chans=1))).summary == "timm:resnet18(in_chans=1)"
 
 
 @pytest.mark.parametrize("prefix", ["module.", "model.", "_orig_mod.", "module.net._orig_mod.", "a.b.c."])
@@ -189,7 +188,7 @@ class TestParts:
         (("online_model", "ema_model"), ["ema_model", "online_model"]),
         (("ema.online_model", "ema.ema_model"), ["ema.ema_model", "ema.online_model"]),
         (("model", "model_ema.module"), ["model_ema.module", "model"]),
-        (("student", "teacher"), ["student", "teacher"]),
+        (("student", "teacher"), ["teacher", "student"]),
         (("left", "right"), []),
     ],
 )

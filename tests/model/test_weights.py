@@ -58,7 +58,6 @@ def test_a_model_that_holds_both_copies_needs_no_key(tmp_path, code):
 def test_a_prefix_on_every_key_is_taken_off(tmp_path, model):
     result = loaded(tmp_path, nn.ModuleDict({"net": model}).state_dict(), BUILD)
     assert_same(model.state_dict(), result.module.state_dict())
-    assert result.file_keys["stem.bn.bias"] == "net.stem.bn.bias"
     assert codes(result) == ["wrapper-left-out"]
 
 

@@ -33,10 +33,6 @@ class Candidate:
     def name(self) -> str:
         return self.spec.rpartition(":")[2]
 
-    @property
-    def is_headless(self) -> bool:
-        return self.arguments.get("num_classes") == 0 or "classifier" in self.arguments
-
 
 @dataclass(frozen=True)
 class Recognition:
@@ -55,14 +51,9 @@ class Recognition:
     is_named: bool = False
 
     @property
-    def choices(self) -> list[Candidate]:
-        """The one proposal, or the common look-alikes that the weights leave open."""
-        return [twins[0] for twins in (self.variants[:1] if self.is_decided else self.variants)]
-
-    @property
     def summary(self) -> str:
-        """`torchvision:resnet18(num_classes=10)`, or several joined by "or"."""
-        return " or ".join(map(str, self.choices))
+        """`torchvision:resnet18(num_classes=10)`, or the common look-alikes joined by "or"."""
+        return " or ".join(str(twins[0]) for twins in self.variants[: 1 if self.is_decided else None])
 
     @property
     def architecture(self) -> Architecture:
@@ -74,9 +65,9 @@ class Recognition:
         """The question about the model. There is none if the file names it."""
         if self.is_named:
             return []
-        first, *others = (each.spec for each in self.choices)
+        first, *others = (twins[0].spec for twins in self.variants)
         reason = "The keys and shapes fit, but weights do not show strides, pooling or activations."
-        if others:
+        if others and not self.is_decided:
             reason = f"The keys and shapes also fit {listing(others, 6)}, with other strides, padding or eps."
         if self.wrapper:
             reason += f" {wrapper_reason(self.wrapper)}"
@@ -101,10 +92,9 @@ class Part:
     def summary(self) -> str:
         """`the body of torchvision:resnet18 under backbone, beside 2 other tensors (head.weight, ...)`."""
         match = self.match
-        first, *others = (Candidate(twins[0].spec, twins[0].arguments) for twins in match.layout.variants)
-        text = f"the body of {first.spec}" if first.is_headless else first.spec
-        if others and not match.layout.has_usual:
-            text += f" (or {listing(each.spec for each in others)})"
+        usual = match.layout.variants[: 1 if match.layout.has_usual else 3]
+        text = " or ".join(twins[0].spec for twins in usual)
+        text = f"the body of {text}" if _is_headless(usual[0][0].arguments) else text
         if paths := list(dict.fromkeys(each.path for each in self.matches if each.path)):
             text += f" under {listing(paths)}"
         if match.rest and len(paths) < 2:
@@ -148,39 +138,36 @@ def recognise_shapes(shapes: Mapping[str, Shape]) -> Recognition | Part | None:
 def _as_recorded(found: Recognition, record: Record) -> Recognition:
     """Put the look-alike that the record names first. The file's own word counts for more than a setting."""
     for names in (record.own_names, record.names):
-        spellings = {each.spec: spelling_of(each.name, names) for twins in found.variants for each in twins}
-        named = [twins for twins in found.variants if any(spellings[each.spec] for each in twins)]
+        named = [twins for twins in found.variants if any(spelling_of(each.name, names) for each in twins)]
         if len(named) == 1:
-            break
-    else:
-        return found
-
-    def precedence(candidate: Candidate) -> tuple[bool, bool]:
-        spelling = spellings[candidate.spec] or ""
-        # Only timm's names have tags.
-        is_timms = "timm" in spelling or spelling.startswith(f"{candidate.name}.") or bool(record.timm)
-        return not spelling, is_timms and candidate.library != "timm"
-
-    variants = [sorted(named[0], key=precedence), *(each for each in found.variants if each is not named[0])]
-    return Recognition(
-        variants, True, found.wrapper, is_named=names is record.own_names and not found.wrapper
-    )
+            is_timms = bool(record.timm) or any("timm" in name or "." in name for name in names)  # or a tag
+            twins = sorted(
+                named[0], key=lambda k: (not spelling_of(k.name, names), is_timms and k.library != "timm")
+            )
+            variants = [twins, *(each for each in found.variants if each is not named[0])]
+            return Recognition(variants, True, found.wrapper, names is record.own_names and not found.wrapper)
+    return found
 
 
 def _variants(match: Match) -> list[list[Candidate]]:
     """List the models with these keys and shapes, in groups that compute the same, the likeliest first."""
-    groups = [[_candidate(model, match.values) for model in twins] for twins in match.layout.variants]
+
+    def candidate(model: LibraryModel) -> Candidate:
+        # Auxiliary heads follow the main one.
+        defaults = {
+            **model.defaults,
+            "aux_classes": match.values.get("num_classes", model.defaults.get("aux_classes")),
+        }
+        changed = {name: value for name, value in match.values.items() if value != defaults.get(name)}
+        return Candidate(model.spec, dict(sorted((changed | model.arguments).items(), reverse=True)))
 
     def is_altered(each: Candidate) -> bool:  # torchvision has no such arguments, so its twin comes first.
-        altered = each.is_headless or {"in_chans", "aux_classes"} & each.arguments.keys()
-        return each.library == "torchvision" and bool(altered)
+        return each.library == "torchvision" and (
+            "in_chans" in each.arguments or _is_headless(each.arguments)
+        )
 
-    return [sorted(twins, key=is_altered) for twins in groups]
+    return [sorted(map(candidate, twins), key=is_altered) for twins in match.layout.variants]
 
 
-def _candidate(model: LibraryModel, values: Mapping[str, int]) -> Candidate:
-    defaults = dict(model.defaults)
-    if "num_classes" in values:  # auxiliary heads follow the main one
-        defaults["aux_classes"] = values["num_classes"]
-    changed = {name: value for name, value in values.items() if value != defaults.get(name)}
-    return Candidate(model.spec, dict(sorted((changed | model.arguments).items(), reverse=True)))
+def _is_headless(arguments: Mapping[str, object]) -> bool:
+    return arguments.get("num_classes") == 0 or "classifier" in arguments

@@ -8,7 +8,7 @@ import gzip
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from sbnconv._model.recognition.keys import Shape
@@ -81,31 +81,21 @@ def _hashed(items: Iterable[str]) -> str:
     return hashlib.blake2b(text, digest_size=8).hexdigest()
 
 
-def layouts_at(anchor: str) -> list[Layout]:
-    """Find the layouts whose anchor has this `anchor_digest`."""
+def layouts_by(anchor: str) -> list[Layout]:
+    """Find the layouts whose anchor has this `anchor_digest` or `skeleton_digest`."""
     layouts = []
-    for fields in json.loads(_lines().get(anchor.encode(), (b"", b"[]"))[1]):
+    for fields in (each for line in _lines().get(anchor.encode(), ()) for each in json.loads(line)):
         variants = [[LibraryModel(**model) for model in twins] for twins in fields.pop("variants")]
         layouts.append(Layout(**fields, variants=variants))
     return layouts
 
 
-def layouts_like(skeleton: str) -> list[Layout]:
-    """Find the layouts whose anchor has this `skeleton_digest`."""
-    anchors = (anchor for anchor, (own, _) in _lines().items() if own == skeleton.encode())
-    return [layout for anchor in anchors for layout in layouts_at(anchor.decode())]
-
-
-def write_index(layouts: Mapping[tuple[str, str], list[Layout]], path: Path = INDEX) -> None:
-    """Write a line for each anchor: its `anchor_digest`, its `skeleton_digest`, and its layouts as JSON."""
-    lines = (
-        f"{anchor} {skeleton} {json.dumps([asdict(layout) for layout in found], separators=(',', ':'))}\n"
-        for (anchor, skeleton), found in layouts.items()
-    )
-    path.write_bytes(gzip.compress("".join(lines).encode(), mtime=0))
-
-
 @functools.cache
-def _lines() -> dict[bytes, tuple[bytes, bytes]]:
-    lines = (line.split(b" ", 2) for line in gzip.decompress(INDEX.read_bytes()).splitlines())
-    return {anchor: (skeleton, layouts) for anchor, skeleton, layouts in lines}
+def _lines() -> dict[bytes, list[bytes]]:
+    """Each line has an anchor's two digests, and its layouts as JSON."""
+    lines: dict[bytes, list[bytes]] = {}
+    for line in gzip.decompress(INDEX.read_bytes()).splitlines():
+        *digests, layouts = line.split(b" ", 2)
+        for each in digests:
+            lines.setdefault(each, []).append(layouts)
+    return lines

@@ -15,6 +15,7 @@ _SCRATCH = ("total_ops", "total_params", "_tmp_running_mean", "_tmp_running_var"
 # Of torch's AveragedModel, and of ema-pytorch.
 _STEP_COUNTERS = ("n_averaged", "initted", "step")
 _AVERAGE = re.compile(r"(?<![a-z])(emas?|swa|shadow|averaged?)(?![a-z])|emamodel|modelema", re.IGNORECASE)
+_COPY = re.compile(rf"{_AVERAGE.pattern}|teacher|target", re.IGNORECASE)
 _MAX_COPY_DEPTH = 3
 # All of `ce_loss`, `loss_fn` or `criterion`. Of `loss_ce`, which might be a head, only weights of classes.
 _LOSS = re.compile(
@@ -30,6 +31,21 @@ _OLD_DETECTORS: dict[re.Pattern[str], Callable[[re.Match[str]], str]] = {
     re.compile(r"mask_head\.mask_fcn(\d)\."): lambda old: f"mask_head.{int(old[1]) - 1}.0.",
     re.compile(r"_head\.conv\.(\d)\.(?=[wb])"): lambda old: f"_head.conv.{int(old[1]) // 2}.0.",
 }
+
+
+def parents_of(key: str) -> list[str]:
+    """List the paths of the modules that hold a key, the outermost first."""
+    return [key[:dot] for dot, char in enumerate(key) if char == "."]
+
+
+def grouped(shapes: Mapping[str, Shape], max_depth: int) -> dict[str, dict[str, Shape]]:
+    """Group shapes under each module that holds them, by their keys within it."""
+    groups: dict[str, dict[str, Shape]] = defaultdict(dict)
+    for key, shape in shapes.items():
+        parts = key.split(".", max_depth)
+        for depth in range(1, len(parts)):
+            groups[".".join(parts[:depth])][".".join(parts[depth:])] = shape
+    return groups
 
 
 def state_tensors(weights: WeightSet) -> dict[str, Tensor]:
@@ -67,23 +83,14 @@ def pruned_keys(keys: Collection[str]) -> list[str]:
 
 def copy_keys(weights: WeightSet) -> list[str]:
     """Give the `--key` of each copy, if a state_dict holds a model and its average. That comes first."""
-    tensors = {key: tensor for key, tensor in weights.tensors.items() if tensor.shape}
-    below: dict[str, set[tuple[str, Shape]]] = defaultdict(set)
-    for key, tensor in tensors.items():
-        parts = key.split(".", _MAX_COPY_DEPTH)
-        for depth in range(1, len(parts)):
-            below[".".join(parts[:depth])].add((".".join(parts[depth:]), tensor.shape))
-    for path in filter(is_average, below):  # A model that holds its own average has no key for the rest.
-        if below[path] == {(k, v.shape) for k, v in tensors.items() if not k.startswith(f"{path}.")}:
-            return [join_path(weights.name, path)]
-    alike: dict[frozenset[tuple[str, Shape]], list[str]] = defaultdict(list)
-    for path, shapes in below.items():
-        alike[frozenset(shapes)].append(path)
-    for shared, paths in alike.items():
-        paths.sort(key=is_average, reverse=True)
-        is_copy = is_average(paths[0]) or any(re.search("teacher|target", path) for path in paths)
-        if len(paths) > 1 and len(shared) * len(paths) > 0.8 * len(tensors) and is_copy:
-            return [join_path(weights.name, path) for path in paths]
+    shapes = {key: tensor.shape for key, tensor in weights.tensors.items() if tensor.shape}
+    below = {path: frozenset(each.items()) for path, each in grouped(shapes, _MAX_COPY_DEPTH).items()}
+    for path in sorted(filter(_COPY.search, below), key=is_average, reverse=True):
+        others = [other for other in below if other != path and below[other] == below[path]]
+        # A model that holds its own average has no key for the rest.
+        is_beside = below[path] == {each for each in shapes.items() if not each[0].startswith(f"{path}.")}
+        if is_beside or (others and len(below[path]) * (len(others) + 1) > 0.8 * len(shapes)):
+            return [join_path(weights.name, each) for each in (path, *others)]
     return []
 
 

@@ -4,15 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sbnconv._model.recognition.index import (
-    Layout,
-    anchor_digest,
-    digest,
-    layouts_at,
-    layouts_like,
-    skeleton_digest,
-)
-from sbnconv._model.recognition.keys import Shape, current_key, model_shapes
+from sbnconv._model.recognition.index import Layout, anchor_digest, digest, layouts_by, skeleton_digest
+from sbnconv._model.recognition.keys import Shape, current_key, grouped, model_shapes
 from sbnconv._text import join_path
 
 # How many modules deep an anchor may lie.
@@ -61,7 +54,7 @@ def similar_layouts(shapes: Mapping[str, Shape]) -> list[tuple[Layout, str]]:
     ranked = []
     for path, below in kernels.items():
         parent, _, child = path.rpartition(".")
-        for layout in layouts_like(skeleton_digest(below)):
+        for layout in layouts_by(skeleton_digest(below)):
             if child == layout.anchor and "num_classes" not in layout.variants[0][0].arguments:
                 holders = {key.partition(".")[0] for key in kernels[parent]}
                 distance = len(holders - set(layout.holders)), abs(layout.kernel_count - len(kernels[parent]))
@@ -70,21 +63,15 @@ def similar_layouts(shapes: Mapping[str, Shape]) -> list[tuple[Layout, str]]:
 
 
 def _kernels_by_path(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
-    """Group the kernels and matrices under each module that holds them, by their keys within it."""
-    kernels: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for key, shape in shapes.items():
-        if len(shape) > 1:
-            parts = key.split(".", _MAX_DEPTH)
-            for depth in range(len(parts) - 1):
-                kernels[".".join(parts[:depth])][".".join(parts[depth:])] = shape
-    return kernels
+    kernels = {key: shape for key, shape in shapes.items() if len(shape) > 1}
+    return {"": kernels, **grouped(kernels, _MAX_DEPTH)}
 
 
 def _search(shapes: Mapping[str, Shape]) -> list[Match]:
     found = []
     for path, below in _kernels_by_path(shapes).items():
         parent, _, child = path.rpartition(".")
-        layouts = layouts_at(anchor_digest(below)) if path else []
+        layouts = layouts_by(anchor_digest(below)) if path else []
         children = _children(shapes, parent) if layouts else {}
         for layout in layouts:
             names = _holders(layout, child)

@@ -61,10 +61,10 @@ def read_record(contents: Contents) -> Record:
         if not (isinstance(value, Tensor) or id(value) in weights)
     }
     script = fields_of(top.get("args"))
-    if "architecture" in config:
+    if isinstance(config.get("architecture"), str):
         timm = config | fields_of(config.get("pretrained_cfg"))
     else:
-        timm = script if {"gp", "crop_pct"} <= script.keys() else {}
+        timm = script if not config and {"gp", "crop_pct"} <= script.keys() else {}
     metadata = dict(contents.checkpoint.metadata or {})
     own_names = _names([top, metadata], _OWN_NAMES) + _names([timm], ("architecture", "model"))
     holder = top.get("hparams_name")
