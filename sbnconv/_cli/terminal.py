@@ -64,10 +64,10 @@ class Terminal:
         for number, line in enumerate(lines):
             self.line((" " * len(lead) if number else lead, style), line)
 
-    def notes(self, notes: Iterable[str], withheld: Iterable[str] = ()) -> None:
+    def notes(self, notes: Iterable[Note], withheld: Iterable[str] = ()) -> None:
         """Show the notes that matter. One line names the rest, and the findings that were `withheld`."""
         withheld = list(withheld)
-        for note in (each if isinstance(each, Note) else Note("", each) for each in notes):
+        for note in notes:
             if note.code in _MERELY_TRUE and not is_verbose():
                 withheld.append(note.code)
                 continue

@@ -9,7 +9,7 @@ from typing import TypeVar
 from sbnconv._audit.facts import Entry, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.remedies import Remedy
-from sbnconv._report import Severity
+from sbnconv._report import Note, Severity
 from sbnconv._text import count, listing
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -28,9 +28,9 @@ class Violation:
     severity: Severity | None = None
 
 
-# A string is a note: something that the rule could not judge, or chose not to.
-Results = Iterator[Violation | str]
-Check = Callable[[Facts, AuditOptions], Iterable[Violation | str]]
+# A note tells of something that the rule could not judge, or chose not to.
+Results = Iterator[Violation | Note]
+Check = Callable[[Facts, AuditOptions], Iterable[Violation | Note]]
 
 
 @dataclass(frozen=True)
