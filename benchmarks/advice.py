@@ -1,9 +1,9 @@
 """How often audit's advice to recalibrate helps, does harm, or is missing, on networks that are trained here.
 
-python -m benchmarks.advice [--seeds 4 5] [--cache FOLDER] [--cases]
+python -m benchmarks.advice [--seeds 8 9] [--cache FOLDER] [--cases]
 
 The truth is the held-out accuracy, before and after recalibrating without labels, which nothing stops. The
-thresholds were set on seeds 0 to 3.
+thresholds were set on seeds 0 to 7.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def trained(network: str, seed: int, cache: Path | None) -> list[Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[8, 9])
     parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
     parser.add_argument("--cases", action="store_true", help="print each harm, miss and other warning")
     options = parser.parse_args()

@@ -33,7 +33,7 @@ def cases(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, torch.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
-    print("| Model | Case | Highest score | In | Reported | Changed | Likely |\n" + "| --- " * 7 + "|")
+    print("| Model | Case | Highest score | In | Reported | Changed |\n" + "| --- " * 6 + "|")
     for name in parser.parse_args().models:
         for case, model, data in cases(timm.create_model(f"hf-hub:{name}", pretrained=True).eval()):
             run = gather_facts(Source.of(model, data=data), AuditOptions()).weights[0].run
@@ -47,7 +47,6 @@ def main() -> None:
                 layer.name,
                 ", ".join(reported) or "nothing",
                 f"{run.effect.changed:.0%}",
-                run.effect.hint,
             )
             print(f"| {' | '.join(row)} |", flush=True)
 

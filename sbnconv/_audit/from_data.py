@@ -91,28 +91,20 @@ def _judge(
     trials, drifts, effect = _measure(work, list(known), frozen, metric)
     stale = _stale(drifts, effect, frozen, work.samples.used)
     dependence, dropout, mismatch, remaining = trials.batch_dependence(), [], None, effect
-    first, its_drift = next(iter(drifts.items()), (None, None))
+    first = next((layer for layer in list(drifts)[:1] if drifts[layer].is_excessive), None)
     if dependence:
         stale = []
-    elif stale or (its_drift and its_drift.is_excessive):
+    elif stale or first:
         dropout = _behind_dropout(trials)
-        if (
-            its_drift
-            and its_drift.is_excessive
-            and first not in dropout
-            and (found := fitting_rescaling(work))
-        ):
-            rescaling, scaled = found
-            other, left, its_effect = _measure(scaled, list(known), frozen, None)
-            others = [
-                layer for layer in _stale(left, its_effect, frozen, work.samples.used) if layer != first
-            ]
-            gain = trials.compare(trials.as_stored, other.as_stored)
-            # A small change of scale is also what averaging or pruning leaves, but in other layers too.
-            is_cause = rescaling.is_telling or not (others or first in frozen)
-            matters = gain.matters or (gain.output_change or 0) > 1
-            if first and is_cause and matters and gain.hint != "worse" and not left[first].is_excessive:
-                mismatch, stale, remaining = (known[first], rescaling, gain), others, its_effect
+    if first and not (dependence or first in dropout) and (found := fitting_rescaling(work)):
+        rescaling, scaled = found
+        other, left, its_effect = _measure(scaled, list(known), frozen, None)
+        others = [layer for layer in _stale(left, its_effect, frozen, work.samples.used) if layer != first]
+        gain = trials.compare(trials.as_stored, other.as_stored)
+        # A small change of scale is also what averaging or pruning leaves, but in other layers too.
+        is_cause = rescaling.is_telling or not (others or first in frozen)
+        if is_cause and _may_help(gain) and first in left and not left[first].is_excessive:
+            mismatch, stale, remaining = (known[first], rescaling, gain), others, its_effect
     names = {layer.name: each.name for layer, each in known.items()}
     return DataRun(
         samples=work.samples.used,
@@ -125,6 +117,14 @@ def _judge(
         mismatch=mismatch,
         dependence=dependence and replace(dependence, where=[names[name] for name in dependence.where]),
     )
+
+
+def _may_help(rescaling: Comparison) -> bool:
+    """Tell whether to advise another scaling. A model that was tuned with frozen statistics needs its own."""
+    if rescaling.is_judged and rescaling.samples >= ENOUGH_SAMPLES:
+        return rescaling.shows_gain
+    is_gross = (rescaling.output_change or 0) > 1 and rescaling.verdict != "worse"
+    return is_gross or (rescaling.matters and rescaling.hint != "worse")
 
 
 def _measure(

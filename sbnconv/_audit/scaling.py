@@ -13,7 +13,6 @@ from sbnconv._source import USUAL_NORMALIZATIONS, Normalization
 from sbnconv._statistics import Workload
 
 _MAX_SAMPLES = 256
-_TIE = 0.15
 # Resampling overshoots, and half precision rounds.
 _PIXEL_SLACK = 0.05
 _MIN_PIXEL_RANGE = 0.25
@@ -46,20 +45,17 @@ def fitting_rescaling(work: Workload) -> tuple[Rescaling, Workload] | None:
         return None
     image = work.samples.image
     pixels = image.normalization if image and not image.processor else None
-    # The first layer's input is usually linear in the model's, so a wrong unit shows in its variance.
-    factor = float(f"{np.exp(-np.median(before.log_variance_ratios) / 2):.3g}")
-    fitting = [
-        (after.misfit, rescaling, scaled)
-        for rescaling, scaled in _rescalings(work, x, pixels, factor)
-        if (after := fit(scaled)) and after.misfit < before.misfit / 3
-    ]
-    # The usual scalings of pixels come first, and one that is nearly the best is likelier than the best.
-    best = min((misfit for misfit, _, _ in fitting), default=0)
-    return next(((rescaling, scaled) for misfit, rescaling, scaled in fitting if misfit < best + _TIE), None)
+    # A usual scaling that fits is likelier than any other that fits a little better.
+    for choices in (_usual_rescalings(work, x, pixels), _other_rescalings(work, x, pixels, before)):
+        misfits = [(after.misfit, each) for each in choices if (after := fit(each[1]))]
+        misfit, best = min(misfits, key=lambda pair: pair[0], default=(np.inf, None))
+        if misfit < before.misfit / 3:
+            return best
+    return None
 
 
-def _rescalings(
-    work: Workload, x: Array, pixels: Normalization | None, factor: float
+def _usual_rescalings(
+    work: Workload, x: Array, pixels: Normalization | None
 ) -> Iterator[tuple[Rescaling, Workload]]:
     current = pixels or _apparent_normalization(x)
     for wanted in (each for each in USUAL_NORMALIZATIONS if current not in (None, each)):
@@ -75,11 +71,18 @@ def _rescalings(
             shift = new_black - black * scale
             fix = f"Normalise the inputs as {wanted}: {_formula(scale, shift)}."
             yield Rescaling(cause, fix), _affine(work, scale, shift)
+
+
+def _other_rescalings(
+    work: Workload, x: Array, pixels: Normalization | None, fit: LayerFit
+) -> Iterator[tuple[Rescaling, Workload]]:
     if not pixels:
         mean, std = (each((0, *range(2, x.ndim)), np.float64, keepdims=True) for each in (x.mean, x.std))
         std[std == 0] = 1
         cause = "It would fit if each feature or channel were standardised to mean 0 and variance 1."
         yield Rescaling(cause, "Standardise the inputs."), _affine(work, 1 / std, -mean / std)
+    # The first layer's input is usually linear in the model's, so a wrong unit shows in its variance.
+    factor = float(f"{np.exp(-np.median(fit.log_variance_ratios) / 2):.3g}")
     formula, is_large = _formula(factor, 0), not 1 / 3 < factor < 3
     rescaling = Rescaling(f"As {formula} it would fit.", f"Scale the inputs as {formula}.", is_large)
     yield rescaling, _affine(work, factor, 0)

@@ -136,7 +136,12 @@ def _notes(trials: Trials, comparison: Comparison) -> list[Note]:
     samples, ranks = trials.work.samples, trials.work.ranks
     used, notes = sum(ranks.gather(samples.used)), []
     if not comparison.is_judged:
-        notes.append(Note("effect-unknown", f"It is not known to be better. {comparison.how_to_judge}"))
+        doubt = (
+            ", and its classes are less distinct" if comparison.matters and comparison.hint == "worse" else ""
+        )
+        notes.append(
+            Note("effect-unknown", f"It is not known to be better{doubt}. {comparison.how_to_judge}")
+        )
     if used != comparison.samples or ranks.size > 1:
         on_ranks = f" on {ranks.size} ranks" if ranks.size > 1 else ""
         notes.append(Note("samples-used", f"The statistics are from {count(used, 'sample')}{on_ranks}."))

@@ -20,8 +20,8 @@ _STANDARD_ERRORS = 2
 _METRIC_NOISE = 0.01
 # Less does not matter: of predictions that seem better, of others, and of outputs' error or spread.
 _MIN_GAIN, _MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.02, 0.1
-# Of `_clarity`, set with benchmarks.advice. Random scores seldom reach the first, and trained ones the others.
-_MIN_SEPARATION, _CLEAR_SEPARATION, _CLEAR_MARGIN = 0.66, 0.77, 1.3
+# Of `_clarity`, set with benchmarks.advice. Random scores seldom reach these, and trained ones do.
+_MIN_SEPARATION, _CLEAR_SEPARATION, _CLEAR_MARGIN = 0.66, 0.77, 1.15
 # Changes within these, a difference and a factor, are put down to chance.
 _SEPARATION_NOISE, _MARGIN_NOISE = 0.01, 1.04
 _MIN_DEGREES_OF_FREEDOM = 16
@@ -119,13 +119,17 @@ class Comparison:
 
     @property
     def shows_gain(self) -> bool:
-        """Whether the labels or the metric favour the second by enough to matter, if perhaps by chance."""
+        """Whether the labels or the metric favour the second by enough to matter.
+
+        A gain that chance could give counts only if the classes become clearer too, where that can be seen.
+        """
         if self.verdict == "worse":
             return False
         if self.metric and replace(self, gain=None).verdict == "better":
             return True
         is_notable = self.accuracy is None or self.accuracy.after - self.accuracy.before >= _MIN_GAIN
-        return is_notable and (self.gain or 0) > 0
+        is_backed = self.verdict == "better" or self.separation is None or self._by_clarity() == "better"
+        return is_notable and is_backed and (self.gain or 0) > 0
 
     @property
     def matters(self) -> bool:
@@ -141,13 +145,13 @@ class Comparison:
     @property
     def hint(self) -> Verdict:
         """The verdict, or failing that the likelier one by how clear the classes are."""
-        separation, margin = self.separation, self.margin
-        if (
-            self.verdict != "unknown"
-            or not (separation and margin)
-            or (self.is_judged and not self.shows_gain)
-        ):
+        if self.verdict != "unknown" or (self.is_judged and not self.shows_gain):
             return self.verdict
+        return self._by_clarity()
+
+    def _by_clarity(self) -> Verdict:
+        if (separation := self.separation) is None or (margin := self.margin) is None:
+            return "unknown"
         if separation.after < separation.before - _SEPARATION_NOISE:
             return "worse" if separation.before > _MIN_SEPARATION else "unknown"
         if separation.before < _MIN_SEPARATION and separation.after > _CLEAR_SEPARATION:

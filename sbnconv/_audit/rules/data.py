@@ -29,7 +29,7 @@ def input_mismatch(facts: Facts, _: AuditOptions) -> Results:
             f"BatchNorm, {_drift_text(layer, run)}. {rescaling.cause} Then {effect}."
         )
         remedy = Remedy(rescaling.fix)
-        if not (layer.is_left_alone or run.effect.hint == "worse"):
+        if not layer.is_left_alone and (run.effect.hint == "better" or run.effect.separation is None):
             first = f"{rescaling.fix} Or, if this data is as meant,"
             remedy = recalibration(facts, weights, [layer], first=first)
         yield Violation([layer.name], message, remedy)

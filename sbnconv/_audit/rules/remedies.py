@@ -49,8 +49,8 @@ def recalibration(facts: Facts, weights: WeightFacts, layers: list[LayerFacts], 
             asked = " ".join(f"{each}: {each.reason}" for each in run.unknowns)
             command = _command(source.answered(run.unknowns), "audit")
             return Remedy(advice(f"check what was only assumed, as it may be the cause. {asked}"), command)
-        if run.effect.verdict == "worse" or run.dependence:
-            return Remedy(advice(f"keep these statistics. New ones are no cure: {run.effect}."))
+        if run.dependence or (run.effect.is_judged and not run.effect.shows_gain):
+            return Remedy(advice(f"keep these statistics. New ones are no cure, as {run.effect}."))
         if not run.effect.is_judged and run.effect.hint == "worse" and run.effect.matters:
             doubt = "the classes are less distinct with new ones, so the data may be unlike the training data"
             return Remedy(advice(f"keep these statistics for now: {doubt}. {run.effect.how_to_judge}"))
