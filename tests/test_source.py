@@ -77,6 +77,7 @@ def test_a_python_caller_may_give_a_shape_as_it_is(given):
         ("ImageNet", IMAGENET),
         ("[0.485, 0.456, 0.406] / (0.229, 0.224, 0.225)", IMAGENET),
         ("0.485 0.456 0.406/0.229 0.224 0.225", IMAGENET),
+        (([0.485, 0.456, 0.406], (0.229, 0.224, 0.225)), IMAGENET),
         ("-1 .. 1", Normalization((0.5,), (0.5,))),
         ("127.5/127.5", Normalization((0.5,), (0.5,))),
         ("0/255", Normalization((0,), (1,))),

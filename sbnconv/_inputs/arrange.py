@@ -18,6 +18,7 @@ from sbnconv._inputs.images import MODES, ImageFormat, Layout, layout_of, open_i
 from sbnconv._inputs.known import Known
 from sbnconv._inputs.samples import Samples
 from sbnconv._inputs.signature import Shape, agree
+from sbnconv._inputs.synthetic import check_size
 from sbnconv._runtime import Batch, Outputs, Runner
 from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputSpec, Normalization
 from sbnconv._text import listing
@@ -132,7 +133,8 @@ def _ways_for_files(
         readings.append((readings[0][0], "NHWC", False))
     for as_nchw, layout, is_unbatched in readings:
         for sizes in known.likely_sizes([as_nchw], preferred):
-            _, channels, height, width = as_nchw.shape_at(sizes)
+            _, channels, height, width = shape = as_nchw.shape_at(sizes)
+            check_size(shape)
             # The processor's own resizing gives way only to a size that the user chose.
             is_chosen = given is not None and not as_nchw.dynamic_axes.keys() & {2, 3}
             resizes = scaling.processor is not None and not (is_chosen and (height, width) != default)

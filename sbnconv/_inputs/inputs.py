@@ -209,7 +209,7 @@ def _from_samples(samples: Samples, known: Known) -> Inputs:
     example, is_real = samples.first(), True
     for name, spec in known.specs.items():
         array = example.get(name)
-        if array is None or not array.ndim or (samples.store.holds_files and len(spec.shape) != array.ndim):
+        if array is None or not array.ndim or agree(array.shape[1:], spec.shape):  # It may lack the batch.
             continue
         if not agree(array.shape[1:], spec.shape[1:]):
             # Where there are several, `--input` may only be naming the inputs of data that varies in size.

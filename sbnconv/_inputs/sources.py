@@ -58,7 +58,7 @@ def _call(code: str, name: str) -> object:
 def _store_of(
     data: Any, known: Known, max_samples: int | None, max_bytes: int | None, *, is_file: bool = False
 ) -> Store:
-    if _is_one_batch(data, known):
+    if _is_one_batch(data, known, is_file):
         [batch] = _unpack(data, known)
         if batch.is_ragged:
             shapes = listing((f"{name} {list(array.shape)}" for name, array in batch.inputs.items()), 8)
@@ -72,7 +72,7 @@ def _store_of(
         return spool(_batches(data, known), max_samples, max_bytes)
 
 
-def _is_one_batch(data: Any, known: Known) -> bool:
+def _is_one_batch(data: Any, known: Known, is_file: bool) -> bool:
     """Tell tensors that are inputs and labels from tensors that are batches."""
     if not isinstance(data, tuple | list):
         return _is_array(data) or isinstance(data, Mapping)
@@ -81,7 +81,11 @@ def _is_one_batch(data: Any, known: Known) -> bool:
     first, rest = data[0], data[len(known.required) :]
     alike = [each for each in rest if (each.shape[1:], each.dtype) == (first.shape[1:], first.dtype)]
     if len(known.required) == 1 and len({len(each.shape) for each in data}) == 1:
-        if not (isinstance(data, tuple) and len(data) == 2 and first.shape[:1] == rest[0].shape[:1]):
+        is_pair = len(data) == 2 and first.shape[:1] == rest[0].shape[:1]
+        # A caller's list is a loader, and `Tensor.split` gives a tuple.
+        if not is_pair or (not is_file and (isinstance(data, list) or _are_adjacent(*data))):
+            return False
+        if not alike and isinstance(data, list):  # batches of different lengths
             return False
         if not alike:  # such as a mask
             return True
@@ -95,6 +99,13 @@ def _is_one_batch(data: Any, known: Known) -> bool:
             "the batches, or give a list with a tuple for each."
         )
     return True
+
+
+def _are_adjacent(first: Any, second: Any) -> bool:
+    first, second = (_as_array(each, "the model") for each in (first, second))
+    return (
+        bool(second.ctypes.data - first.ctypes.data == len(first) * first.strides[0]) if first.ndim else False
+    )
 
 
 def _unused(data: Any, batch: Stored) -> list[Note]:

@@ -122,13 +122,18 @@ def _standardised(values: Array) -> Array:
     return values
 
 
-def placeholder(shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """Make an example that stands for a shape and a type. Refuses a shape too large to test with."""
+def check_size(shape: Sequence[int]) -> None:
+    """Refuse an input that is too large to run a model on."""
     if math.prod(shape) > MAX_NUMBERS:
         raise SbnconvError(
             f"an input of {'x'.join(map(str, shape))} holds {math.prod(shape):,} numbers, which is too many "
             f"to run the model on. Choose a size with at most {MAX_NUMBERS:,}."
         )
+
+
+def placeholder(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Make an example that stands for a shape and a type."""
+    check_size(shape)
     dtype = np.dtype(dtype)
     if dtype.kind not in "biu":
         return np.zeros(shape, dtype)

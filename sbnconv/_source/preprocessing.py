@@ -22,6 +22,8 @@ class Normalization:
     @classmethod
     def parse(cls, text: str) -> "Normalization":
         """Read a usual name, or `MEAN/STD`. Large numbers, as in `0/255`, are on the scale of 0 to 255."""
+        if not isinstance(text, str):  # In Python, people write `(mean, std)`.
+            text = "/".join(map(str, text)) if isinstance(text, tuple | list) else str(text)
         for usual in USUAL_NORMALIZATIONS:
             if "".join(text.lower().split()).strip("()[]") == usual.name:
                 return usual

@@ -74,7 +74,7 @@ class Source:
             trust,
             parse_inputs(inputs),
             data,
-            None if normalize is None else Normalization.parse(str(normalize)),
+            None if normalize is None else Normalization.parse(normalize),
             metric,
             example,
         )

@@ -62,7 +62,7 @@ class InputSpec:
 
 def parse_inputs(given: str | Sequence[object] | None) -> tuple[InputSpec, ...]:
     """Read every `--input` of a command. In Python a shape may be a tuple, and one needs no list."""
-    if isinstance(given, str) or (given and any(isinstance(each, int) for each in given)):
+    if isinstance(given, str | int) or (given and any(isinstance(each, int) for each in given)):
         given = [given]
     texts = (str(each).replace("'", "") for each in given or ())
     specs = tuple(parse_input(text, position) for position, text in enumerate(texts))

@@ -31,6 +31,7 @@ OBJECTS = {
     "tensor": lambda: X.clone().requires_grad_(),
     "array": X.numpy,
     "list of batches": lambda: list(X.split(5)),
+    "halves": lambda: X.split(5),
     "detection": lambda: [(tuple(x), [{"boxes": Y}]) for x in X.split(4)],
     "labelled pair": lambda: (X, Y),
     "labelled loader": lambda: DataLoader(TensorDataset(X, Y), 3),
@@ -187,6 +188,7 @@ def test_arrays_are_rearranged_only_if_the_model_refuses_them():
 
 
 def test_a_flag_that_contradicts_the_arrays_is_refused():
+    assert opened(conv(), X, inputs="3x4x5").signature.shapes_at() == {"input": (1, 3, 4, 5)}
     for flags in ({"inputs": "1x3x8x8"}, {"normalize": "imagenet"}):
         with pytest.raises(SbnconvError):
             opened(conv(), X, **flags)
