@@ -29,7 +29,6 @@ from sbnconv.nn import SyncBatchNorm2d, SyncBatchNormAct2d
 CHANNELS = 64
 SMALL, LARGE = (2, CHANNELS, 14, 14), (32, CHANNELS, 56, 56)
 TINY = (2, CHANNELS, 2, 2)  # where CPU operators really touch the activation, so that doing so is free
-WORLD_SIZE = 2
 
 
 class Case(NamedTuple):
@@ -40,7 +39,7 @@ class Case(NamedTuple):
     setting: Callable[[], contextlib.AbstractContextManager[object]] = functools.partial(backend, "auto")
     depth: int = sum(RESNET50_LAYERS.values())  # layers in one backward pass
     echo: bool = False  # Without kernels the host's own operators read the packets, which must then be real.
-    has_peers: bool = True
+    ranks: int = 2
 
 
 def torchs_with_relu(channels: int) -> nn.Module:
@@ -56,7 +55,8 @@ def without_triton() -> Iterator[None]:
 
 CASES = {
     "small": Case("Small layer: two launches each way"),
-    "large": Case("Large layer: four launches forward, three backward", shape=LARGE),
+    "large": Case("Large layer: three launches each way", shape=LARGE),
+    "many_ranks": Case("Large layer on 16 ranks: four launches forward", shape=LARGE, ranks=16),
     "relu": Case("With ReLU", SyncBatchNormAct2d, torchs_with_relu, TINY),
     "alone": Case("Small layer, with a whole call of `autograd.grad` to itself", depth=1),
     "no_triton": Case("Without Triton: torch's primitives", setting=without_triton, echo=True),
@@ -64,7 +64,7 @@ CASES = {
         "The portable backend", shape=TINY, setting=functools.partial(backend, "torch"), echo=True
     ),
     "no_peers": Case(
-        "A lone process, beside torch's BatchNorm2d", torchs=nn.BatchNorm2d, shape=TINY, has_peers=False
+        "A lone process, beside torch's BatchNorm2d", torchs=nn.BatchNorm2d, shape=TINY, ranks=1
     ),
 }
 
@@ -90,12 +90,12 @@ def timed_steps(build: Callable[[int], nn.Module], case: Case, steps: int) -> Ca
 
 def measure(case: Case, rounds: int, steps: int) -> dict[str, float]:
     jobs = {"sbnconv": timed_steps(case.ours, case, steps), "torch": timed_steps(case.torchs, case, steps)}
-    if case.has_peers:
-        stub_gpu.join_fake_group(WORLD_SIZE)
+    if case.ranks > 1:
+        stub_gpu.join_fake_group(case.ranks)
         stub_gpu.set_gather(case.echo)
     with case.setting():
         times = interleaved_medians(jobs, rounds)
-    if case.has_peers:
+    if case.ranks > 1:
         dist.destroy_process_group()
     return {name: round(time, 1) for name, time in times.items()}
 
@@ -119,7 +119,7 @@ def main() -> None:
     if options.json:
         print(json.dumps({**results["small"], "cases": results, "self_check": "skipped"}))
         return
-    print(f"torch {torch.__version__}, float16, {CHANNELS} channels, {WORLD_SIZE} ranks")
+    print(f"torch {torch.__version__}, float16, {CHANNELS} channels")
     print("The self-check is skipped, since no kernel runs here. `make gpu` gives its verdicts.\n")
     rows = []
     for name, times in results.items():

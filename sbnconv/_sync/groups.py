@@ -16,8 +16,8 @@ SavedGroup: TypeAlias = "Group | DeviceMesh | tuple[int, ...] | None"
 OWN_NAME = "sbnconv"
 
 _AVAILABLE = dist.is_available()
-# By the default group of each job. torch holds both until `destroy_process_group`, and nothing here does.
-_own: "weakref.WeakKeyDictionary[Group, weakref.ref[Group]]" = weakref.WeakKeyDictionary()
+# The default group and the layers' copy of it. torch holds both until `destroy_process_group`.
+_own: "tuple[weakref.ref[Group], weakref.ref[Group]] | None" = None
 
 
 def world() -> "Group | None":
@@ -35,19 +35,19 @@ def own_group(everyone: Group) -> Group:
     The first call makes it, and must come just before an exchange between all ranks. That is the one place
     where they are sure to meet: a layer may be built, copied or loaded on only some of them, at any time.
     """
-    known = _own.get(everyone)
-    group = known() if known else None
+    global _own
+    group = _own[1]() if _own and _own[0]() is everyone else None
     if group is None:
         group = _copy_of(everyone)
         _torch_compat.name_group(OWN_NAME, group)
-        _own[everyone] = weakref.ref(group)
+        _own = weakref.ref(everyone), weakref.ref(group)
     return group
 
 
 def reserve_own_name() -> None:
     """Let a compiler look the own group up by name before it exists. This does not communicate."""
     everyone = world()
-    if everyone is not None and everyone not in _own:
+    if everyone is not None and not (_own and _own[0]() is everyone):
         _torch_compat.name_group(OWN_NAME, everyone)
 
 

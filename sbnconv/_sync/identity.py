@@ -139,12 +139,13 @@ def open_packets(packets: Tensor) -> tuple[Tensor, Tensor]:
     """Split gathered packets into their contents, which are NaN if the tags differ, and the tag."""
     contents, tags = packets.split_with_sizes([packets.shape[1] - 1, 1], 1)
     tags = tags.detach().abs()  # a compiled rank's is negative
-    return _screen(contents, tags.sum(0), tags[0], len(tags)), tags[0]
+    tag = tags[0]
+    return _screen(contents, tags.sum(0), tag, tags.shape[0]), tag
 
 
 def open_sums(sums: Tensor, tag: Tensor, world_size: int) -> Tensor:
     """Return the contents of summed packets, which are NaN unless all had this tag."""
-    contents, total = sums.split_with_sizes([len(sums) - 1, 1])
+    contents, total = sums.split_with_sizes([sums.shape[0] - 1, 1])
     return _screen(contents, total, tag, world_size)
 
 

@@ -31,11 +31,11 @@ class Moments(NamedTuple):
         running.update(buffers, self.mean, self.m2 / (self.size - 1))
 
 
-def rough_mean(x: Tensor, parts: int = 8) -> Tensor:
-    """Find a point to measure from: one part's mean is within `sqrt(parts)` deviations of the whole's."""
+def rough_mean(x: Tensor) -> Tensor:
+    """Find a point to measure from. An eighth of a batch has a mean within 3 deviations of the whole's."""
     if x.numel() == 0:
         return x.sum(other_axes(x), dtype=accumulator_dtype(x.dtype))
-    return x[: (x.shape[0] + parts - 1) // parts].mean(other_axes(x), dtype=accumulator_dtype(x.dtype))
+    return x[: (x.shape[0] + 7) // 8].mean(other_axes(x), dtype=accumulator_dtype(x.dtype))
 
 
 def pack(count: int, origin: Tensor, total: Tensor, squares: Tensor, *tag: Tensor) -> Tensor:

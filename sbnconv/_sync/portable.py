@@ -1,7 +1,8 @@
 """The backend in torch operators, for any device.
 
 Each direction allocates one activation and works on it in place. Sums and the output are computed from the
-centred input, so that a mean far larger than the spread costs them no precision.
+centred input, so that a mean far larger than the spread costs them no precision. A large channels-last input
+on the CPU is spared that pass if its means are moderate, as they are in nearly every real model.
 """
 
 from typing import NamedTuple
@@ -28,13 +29,17 @@ _MAX_PLANE = 8 * _MAX_SUM  # a plane is summed in at least eight lanes
 # Saving a pass is worth a few more calls once an activation outgrows the cache, unless its planes are tiny.
 _CACHED_VALUES = 2**19
 _MIN_PLANE = 32
+_MAX_MEAN = 16  # in deviations: up to here, not centring loses no more than torch's own layer does
 
 
 class Portable(NamedTuple):
     signature: Signature
 
     def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
-        origin = moments.rough_mean(x, 8 if x.numel() < _CACHED_VALUES else 32)
+        # With a ReLU, backward must repeat the very steps of forward, and it would not know which they were.
+        if not self.signature.relu and (sums := _sums_without_centering(x)):
+            return moments.pack(values_per_channel(x), *sums, tag), sums[:1]
+        origin = moments.rough_mean(x)
         centered = x - per_channel(origin, x)
         total, squares = _sums(centered, centered, torch.zeros_like(origin))
         return moments.pack(values_per_channel(x), origin, total, squares, tag), (origin, centered)
@@ -45,13 +50,13 @@ class Portable(NamedTuple):
         packets, tag = identity.open_packets(packets)
         batch = moments.merge(packets)
         batch.enter(state.running)
-        if reusable:
-            origin, centered = reusable
-        else:
-            origin = cast(batch.mean, accumulator_dtype(x.dtype))
-            centered = x - per_channel(origin, x)
+        origin = reusable[0] if reusable else cast(batch.mean, accumulator_dtype(x.dtype))
         table = _tabulate(batch, origin, state, tag)
-        y = _multiply_add(centered, table.scale, table.shift, out=centered)
+        if len(reusable) == 1:
+            y = _multiply_add(x, table.scale, table.shift - origin * table.scale, torch.empty_like(x))
+        else:
+            centered = reusable[1] if reusable else x - per_channel(origin, x)
+            y = _multiply_add(centered, table.scale, table.shift, out=centered)
         if z is not None:
             y.add_(z)
         if self.signature.relu:
@@ -132,6 +137,22 @@ def _multiply_add(x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> Tenso
         return torch.addcmul(shift, x, scale, out=out)
     # Two passes, but vectorised: addcmul is not when two of its operands are constant along a plane.
     return torch.mul(x, scale, out=out).add_(shift)
+
+
+def _sums_without_centering(x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return an origin and the sums about it in two reads and no write, where that is quicker and precise."""
+    is_plain = type(x) is Tensor and x.is_cpu and x.element_size() > 2 and not torch.jit.is_tracing()
+    if not is_plain or x.numel() < _CACHED_VALUES or not is_interleaved(x):
+        return None
+    stretches = x.movedim(1, -1).view(-1, x.shape[1]).split(_MAX_SUM // 4)
+    found = [torch.batch_norm_update_stats(stretch, None, None, 0.0) for stretch in stretches]
+    origin = found[0][0]
+    total, squares = torch.zeros_like(origin), found[0][1] * len(stretches[0])
+    for stretch, (mean, var) in zip(stretches[1:], found[1:], strict=True):
+        total.add_(mean.sub_(origin), alpha=len(stretch))
+        squares.add_(var.addcmul_(mean, mean), alpha=len(stretch))
+    is_precise = (origin * origin * (values_per_channel(x) / _MAX_MEAN**2) <= squares).all()
+    return (origin, total, squares) if is_precise else None
 
 
 def _sums(a: Tensor, b: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:

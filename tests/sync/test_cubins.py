@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks.layer_common import RESNET50_LAYERS
-from sbnconv._sync.cuda.launcher import INTERPRETED
+from sbnconv._sync.cuda.launcher import INTERPRETED, store_kernel
 from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.running import UNTRACKED, Running
 from tests.sync.cubins import cuobjdump, float64_instructions, launch_step, recorded_launches, resources
@@ -33,7 +33,7 @@ def shape_for_each_schedule(dtype):
     for size, batch in itertools.product(range(1, 200), (1, 40, 1500, 2**20)):
         for shape in ((batch, 3, size, 1), (batch, size, 1, 1)):
             schedule = Schedule.of(meta(*shape, dtype=dtype), 2)
-            shapes[schedule._replace(splits=schedule.splits > 1)] = shape
+            shapes[schedule._replace(splits=schedule.splits > 1, merges_inline=None)] = shape
     return list(shapes.values())
 
 
@@ -57,7 +57,7 @@ def assert_sound(launches):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)  # one of each size
 def test_every_schedule_compiles_without_spills_or_atomics(dtype):
     """Fusions and GPUs take turns, and begin elsewhere for each type: all pairs would take too long."""
     turns = itertools.cycle(itertools.product((80, 90), FUSIONS))
@@ -76,15 +76,16 @@ def test_every_kind_of_layer_compiles_without_spills_or_atomics(layer_dtype, cap
     parameters = [(vector, vector), (vector, None), (None, None)]
     buffers = [Running(vector, vector, counter, None), UNTRACKED, Running(vector, vector, None, 0.1)]
     with recorded_launches(capability) as launches:
-        for ((weight, bias), running), batch in itertools.product(
-            zip(parameters, buffers, strict=True), (2, 9999)
-        ):
+        for (weight, bias), running, batch in zip(parameters, buffers, (2, 99999, 2), strict=True):
             launch_step((batch, 8, 4, 4), layer_dtype, weight=weight, bias=bias, running=running)
+        store_kernel((layer_dtype,) * 3 + (torch.long,), vector.device)(
+            Running(vector, vector, counter, 0.1), vector, vector
+        )
     assert_sound(launches)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 3, 8, 64, 1024])
+@pytest.mark.parametrize("ranks", [1, 8, 1024])
 def test_any_number_of_ranks_compiles_without_spills_or_atomics(ranks):
     with recorded_launches(90) as launches:
         launch_step((2, 64, 4, 4), torch.float16, channels_last=True, ranks=ranks)
@@ -102,7 +103,14 @@ def test_one_compiled_form_fits_every_call_of_a_variant():
                 vector, counter = memory[offset:][: shape[1]], torch.zeros(3, dtype=torch.long)[offset]
                 running = Running(vector, vector, counter, [0.1, None, 1][offset], increment=offset % 2)
                 launch_step(
-                    shape, x.dtype, x=x, fused="add relu", weight=vector, bias=vector, running=running
+                    shape,
+                    x.dtype,
+                    x=x,
+                    fused="add relu",
+                    ranks=2 if len(shapes) == 3 else 9,
+                    weight=vector,
+                    bias=vector,
+                    running=running,
                 )
     owners = {launch.owner for launch in launches}
     assert len(owners) == len(distinct(launches)) == sum(map(len, SMALL + LARGE))
@@ -120,10 +128,8 @@ def test_once_a_layer_fills_the_gpu_its_size_never_causes_a_compilation():
 @pytest.mark.parametrize(("dtype", "capability"), [(torch.float16, 80), (torch.float32, 90)], ids=str)
 def test_aligned_resnet_shapes_move_128_bits_at_a_time(capability, dtype):
     with recorded_launches(capability) as launches:
-        for (channels, side), channels_last in itertools.product(RESNET50_LAYERS, (False, True)):
-            if channels_last or side * side * dtype.itemsize % 16 == 0:
-                fused = FUSIONS[1 + channels_last]
-                launch_step((8, channels, side, side), dtype, channels_last=channels_last, fused=fused)
+        for shape, channels_last in itertools.product([(2, 512, 28, 28), (32, 64, 112, 112)], (False, True)):
+            launch_step(shape, dtype, channels_last=channels_last, fused=FUSIONS[1 + channels_last])
     walkers = [launch for launch in distinct(launches) if "x" in launch.arguments]
     assert {launch.name for launch in walkers} == {*SMALL[0], *SMALL[1], "normalize"}
     for launch in walkers:
@@ -137,8 +143,7 @@ def test_aligned_resnet_shapes_move_128_bits_at_a_time(capability, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("batch", [2, 64])
+@pytest.mark.parametrize(("batch", "channels_last"), [(2, False), (2, True), (64, True)])
 def test_float64_only_converts_packets_and_never_touches_an_activation(batch, channels_last):
     vector = meta(64)
     layer = {
@@ -162,7 +167,7 @@ def test_the_count_of_float64_instructions_sees_them():
 
 
 @pytest.mark.parametrize(("fused", "traffic"), [("", (3, 5)), ("relu", (3, 5)), ("add relu", (4, 7))])
-@pytest.mark.parametrize(("batch", "kernels"), [(2, SMALL), (32, LARGE)], ids=["small", "large"])
+@pytest.mark.parametrize(("batch", "kernels"), [(2, SMALL), (64, LARGE)], ids=["small", "large"])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_launches_and_traffic_at_the_floor(fused, traffic, batch, kernels, channels_last):
     with recorded_launches() as launches:

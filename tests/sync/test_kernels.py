@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 _NO_WORK = {"new_empty", "empty_like", "unsqueeze", "view", "detach"}
 
 
-@pytest.mark.parametrize(("plane", "forward", "backward"), [(9, 2, 2), (4201, 4, 3)], ids=["small", "large"])
+@pytest.mark.parametrize(("plane", "forward", "backward"), [(9, 2, 2), (4201, 3, 3)], ids=["small", "large"])
 def test_a_step_of_the_layer_is_its_launches_and_nothing_else(on_kernels, plane, forward, backward):
     on_kernels(1, _count_launches, plane, forward, backward)
 

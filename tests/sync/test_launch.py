@@ -89,11 +89,20 @@ def _compare_launches():
             x = torch.empty(torch.Size(shape).numel() + offset).half()[offset:].view(shape)
             vector = torch.empty(9)[offset:][: shape[1]]
             running = Running(vector, vector, torch.tensor(0), [0.1, None][offset % 2])
-            launch_step(shape, x.dtype, x=x, fused="add relu", weight=vector, bias=vector, running=running)
+            launch_step(
+                shape,
+                x.dtype,
+                x=x,
+                fused="add relu",
+                ranks=shape[0] // 40 * 8 + 2,
+                weight=vector,
+                bias=vector,
+                running=running,
+            )
     assert len(driver.launches) == 2 * 2 * (4 + 7)
 
 
-@pytest.mark.parametrize("surprise", ["version", "attribute", "arguments", "profiler", "device"])
+@pytest.mark.parametrize("surprise", ["version", "rocm", "attribute", "arguments", "profiler", "device"])
 def test_the_public_launch_is_the_way_back(on_stub, surprise):
     on_stub(_surprised, surprise)
 
@@ -105,6 +114,7 @@ def _surprised(surprise):
         devices = mock.Mock(return_value=0)
         patch = {
             "version": mock.patch.object(launch, "_TRIED_VERSIONS", ("2.",)),
+            "rocm": mock.patch.object(torch.version, "hip", "7.0"),
             "attribute": mock.patch.object(launch, "_launch_function", side_effect=AttributeError),
             "arguments": mock.patch.object(launch, "_launch_function", return_value=(lambda: None, ())),
             "profiler": mock.patch.object(triton.knobs.runtime, "launch_enter_hook", hooked.append),
@@ -139,6 +149,6 @@ def _checked_launches():
             y.backward(y)
         functions = [function for _, _, function, _ in driver.launches]
         step = len(functions) // 3
-        assert step in (4, 7)
+        assert step in (4, 6)
         assert functions == functions[-step:] * 3  # two checks, then the real call
         assert public.call_count == 0

@@ -1,6 +1,7 @@
 """The layer against whole-batch BatchNorm in float64, on every backend."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -114,7 +115,7 @@ def test_a_half_model_with_more_values_than_half_can_count(on_backends, layout):
 
 def _large_half_batch(layout, device):
     # The interpreter is slow, so each layout gets the cheapest such shape.
-    channels, side = (16, 184) if layout == "channels_last" else (1, 264)
+    channels, side = (2, 184) if layout == "channels_last" else (1, 264)
     whole = (torch.randn(2, 1, channels, side, side) * 2 + 3).half()
     layer = SyncBatchNorm(channels, momentum=1.0).half().to(device)
     x = whole[rank()].to(device)
@@ -144,6 +145,10 @@ LARGE_CASES = {
     "float32": Case(LARGE, mean=3.0),
     "fused": Case(LARGE, torch.float64, residual=True, relu=True),
     "autocast": Case(LARGE, torch.bfloat16, torch.float32, autocast=True),
+    "channels-last": Case(
+        [(9, 32, 48, 48), (7, 32, 60, 60)], layout="channels_last", mean=10.0, residual=True
+    ),
+    "channels-last, a large mean": Case(LARGE, layout="channels_last", mean=1e4, gradient_tolerance=1e-3),
     "one channel": Case([(9, 1, 256, 256), (1, 1, 9, 9)], torch.float64),
     "a large mean": Case(LARGE, mean=1e4, options={"momentum": 1.0}, gradient_tolerance=1e-3),
 }
@@ -152,6 +157,16 @@ LARGE_CASES = {
 @pytest.mark.parametrize("name", LARGE_CASES)
 def test_activations_larger_than_the_cache_on_the_portable_backend(on_ranks, name):
     on_ranks(2, check, LARGE_CASES[name], target=Target("cpu", "torch"))
+
+
+@pytest.mark.parametrize("name", ["a large layer beside a small one", "a large layer, interleaved"])
+def test_layers_too_large_to_pool_the_ranks_in_every_program(on_kernels, name):
+    on_kernels(2, _pooled_apart, CASES[name])
+
+
+def _pooled_apart(case, device):
+    with mock.patch("sbnconv._sync.cuda.tiling._HOST_BOUND_BYTES", 0):
+        check(case, device)
 
 
 def test_nan_reaches_every_rank_through_the_relu_and_stays_in_its_channel(on_backends):

@@ -1,11 +1,11 @@
 """The Triton kernels that walk the activation (see `tiling`). `|` is the exchange:
 
-                small layer on few ranks            otherwise
-    forward     welford | merge_and_normalize       welford, pack_moments | merge_moments, normalize
-    backward    reduce_gradient | input_gradient    reduce_gradient, pack_gradient | input_gradient
+    forward     welford, (pack_moments) | (merge_moments), normalize
+    backward    reduce_gradient, (pack_gradient) | input_gradient
 
-The others are in `channel_kernels`. Programs write partial results to rows of their own, so there are no
-atomics and the order of every sum is fixed. An absent tensor is passed as None, which compiles its code away.
+A small layer needs no `pack_` kernel. Up to a medium one on few ranks, `merge_and_normalize` stands for two.
+Those in brackets are in `channel_kernels`. Programs write partial results to rows of their own, so there are
+no atomics and the order of every sum is fixed.
 
 The compiler is told not to fuse multiplications with additions, so that an expression gives the same bits in
 every kernel; the loops ask for it by name. They are `while` loops because Triton 3.6 cannot interpret a

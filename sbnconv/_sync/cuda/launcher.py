@@ -106,7 +106,9 @@ class Triton:
         dweight = None if dweight is None else dweight.new_empty(self._channels)
         dbias = None if dbias is None else dbias.new_empty(self._channels)
         masked_dy = None if y is None else torch.empty_like(x)
-        sources = (_aligned(dy), _aligned(x), None if y is None else _aligned(y), masked_dy, table)
+        if (dy.data_ptr() | x.data_ptr()) % _ALIGNMENT:
+            dy, x = _aligned(dy), _aligned(x)
+        sources = (dy, x, None if y is None else _aligned(y), masked_dy, table)
         programs, walk = self._reduction_programs, self._reduction
         if self._splits == 1:
             launch.reduce_gradient.run(programs, *sources, packet, None, dweight, dbias, *walk)
@@ -119,9 +121,11 @@ class Triton:
         return Reduction(packet, dweight, dbias, masked_dy)
 
     def backward_elementwise(self, dy: Tensor, masked: bool, x: Tensor, sums: Tensor, saved: Saved) -> Tensor:
+        if (dy.data_ptr() | x.data_ptr()) % _ALIGNMENT:
+            dy, x = _aligned(dy), _aligned(x)
         dx = torch.empty_like(x)
         if self._count:
-            tensors = (_aligned(dy), _aligned(x), dx, saved[0], sums, self._alarm, self._world_size)
+            tensors = (dy, x, dx, saved[0], sums, self._alarm, self._world_size)
             self._launch.input_gradient.run(self._elementwise_programs, *tensors, *self._elementwise)
         return dx
 

@@ -44,7 +44,7 @@ class Native(NamedTuple):
         # Unlike `batch_norm_stats`, this gives the variance itself. Without buffers it updates nothing.
         mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
         count = tag.new_full((1,), values_per_channel(x))
-        return torch.cat([count, mean, var * count, tag]).unsqueeze(0), ()
+        return torch.cat([count, cast(mean, tag.dtype), var * count, tag]).unsqueeze(0), ()
 
     def normalize(
         self, x: Tensor, z: Tensor | None, packets: Tensor, state: State, reusable: Saved
@@ -62,7 +62,7 @@ class Native(NamedTuple):
             y.add_(z)
         if self.signature.relu:
             y.relu_()
-        saved = (mean, invstd, counts.to(torch.int32), weight, bias, tag)
+        saved = (mean, invstd, counts.to(torch.int32), weight, bias, cast(tag, dtype))
         return y, (*saved, var >= eps.value) if eps.clamp else saved
 
     def backward_reduce(self, dy: Tensor, x: Tensor, y: Tensor | None, saved: Saved) -> Reduction:
@@ -75,7 +75,7 @@ class Native(NamedTuple):
             dy, x, kept.mean, kept.invstd, kept.weight, True, True, True
         )
         return Reduction(
-            torch.cat([total, products, kept.tag]),
+            cast(torch.cat([total, products, kept.tag]), torch.float64),
             cast(dweight, signature.weight) if signature.weight else None,
             cast(dbias, signature.bias) if signature.bias else None,
             dy if signature.relu else None,

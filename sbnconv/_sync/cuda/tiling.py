@@ -22,6 +22,7 @@ _TILE_BYTES = 4096  # for four warps; larger tiles make some versions of Triton 
 _TILES_PER_PROGRAM = 4  # spreads the cost of per-channel loads and of partial results
 _REDUCTION_PROGRAMS = 1024  # about eight on each multiprocessor of the largest GPUs
 _SMALL_LAYER_TILES = 16  # one program walks these in about the time that two more launches take
+_HOST_BOUND_BYTES = 2**24  # a fast GPU gets through a step on this much before the host has launched it
 _FEW_RANKS = 8  # as many as `channel_kernels._sum_rows` adds in a fixed order
 
 
@@ -78,12 +79,14 @@ class Schedule(NamedTuple):
         tiling = reduction = Tiling.of(x)
         if not tiling.planar and tiling.tiles(x) > _TILES_PER_PROGRAM:
             reduction = tiling.tall(x.element_size())
+        # Pooling the ranks in every program saves the host a launch, and costs the device a little.
+        merges_inline = world_size <= _FEW_RANKS and x.numel() * x.element_size() <= _HOST_BOUND_BYTES
         if reduction.tiles(x) <= _SMALL_LAYER_TILES:
-            return cls(reduction, tiling, 1, world_size <= _FEW_RANKS)
+            return cls(reduction, tiling, 1, merges_inline)
         # A power of two, so that the partial results fill the tile that pools them.
         by_work = power_of_two(tiling.tiles(x) // (2 * _TILES_PER_PROGRAM) + 1)
         by_room = power_of_two(ceil_div(_REDUCTION_PROGRAMS, tiling.blocks(x)))
-        return cls(tiling, tiling, min(by_work, by_room), False)
+        return cls(tiling, tiling, min(by_work, by_room), merges_inline)
 
     @classmethod
     def simplest(cls, x: Tensor) -> "Schedule":
