@@ -132,13 +132,8 @@ class _SyncBatchNormBase(_BatchNorm):
         _BatchNorm.reset_running_stats(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _STATISTICS or not self.frozen or not libraries.is_lightning_averaging():
+        if not (name in _STATISTICS and self.frozen and libraries.keeps_statistics(self, name, value)):
             super().__setattr__(name, value)
-        elif name == "running_mean" and self.num_batches_tracked is not None:
-            # Lightning goes on to zero the counter in place, and then assigns it.
-            vars(self)["_sbnconv_count"] = self.num_batches_tracked.clone()
-        elif name == "num_batches_tracked":
-            value.copy_(vars(self).pop("_sbnconv_count", value))
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
         # Opacus calls this just before it looks the class up, whichever of us was imported first.
@@ -329,7 +324,7 @@ class DataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]
     """`torch.nn.DataParallel` whose replicas share the batch statistics of this module's layers."""
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        return super().parallel_apply(replicas.synchronise_replicas(replicas), inputs, kwargs)
+        return super().parallel_apply(synchronise_replicas(replicas), inputs, kwargs)
 
 
 def make_process_group(group_size: int) -> "torch.distributed.ProcessGroup":

@@ -21,12 +21,21 @@ def register_with_opacus(layer: Layer) -> None:
             validator.FIXERS.setdefault(cls, validator.FIXERS[torch.nn.BatchNorm2d])
 
 
-def is_lightning_averaging() -> bool:
-    """Whether the caller's caller is Lightning's StochasticWeightAveraging, resetting every layer.
+def keeps_statistics(layer: Layer, name: str, value: Any) -> bool:
+    """Whether to ignore an assignment to a frozen layer's buffer, as it comes from a tool that redoes all.
 
-    It assigns new buffers instead of calling `reset_running_stats`, so only its name tells it from a user.
+    Lightning's weight averaging and fvcore's precise BatchNorm assign buffers instead of calling
+    `reset_running_stats`, so only their names tell them from a user.
     """
-    return sys._getframe(2).f_code.co_name == "reset_batch_norm_and_save_state"
+    caller = sys._getframe(2).f_code.co_name
+    if caller != "reset_batch_norm_and_save_state":
+        return caller == "update_bn_stats"
+    # Lightning assigns the mean first. Later it zeroes the counter in place, and assigns that.
+    if name == "running_mean" and layer.num_batches_tracked is not None:
+        vars(layer)["_sbnconv_count"] = layer.num_batches_tracked.clone()
+    elif name == "num_batches_tracked":
+        value.copy_(vars(layer).pop("_sbnconv_count", value))
+    return True
 
 
 def is_patched_by_fairscale(layer: Layer) -> bool:

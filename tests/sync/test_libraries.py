@@ -57,3 +57,11 @@ def test_lightnings_weight_averaging_keeps_frozen_statistics():
     assert model[1].num_batches_tracked == 0
     model[0].running_mean = torch.zeros(2)
     assert not model[0].running_mean.any()
+
+
+def test_fvcores_precise_batch_norm_keeps_frozen_statistics():
+    precise_bn = pytest.importorskip("fvcore.nn.precise_bn")
+    model = sbnconv.convert(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2)), freeze="0")
+    precise_bn.update_bn_stats(model, torch.randn(2, 4, 2) + 3, 2)
+    assert model[0].running_var.tolist() == [1, 1]
+    assert model[1].running_mean.min() > 1
