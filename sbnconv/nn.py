@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sbnconv._subclasses import derive_from_timm
 from sbnconv._sync import groups, identity, libraries
 from sbnconv._sync.local import check_eps_mode, check_input, check_ndim, eval_batch_norm
+from sbnconv._sync.replicas import synchronise_replicas
 from sbnconv._sync.training import ends_in_plain_relu, training_forward
 
 __all__ = [

@@ -64,7 +64,7 @@ class _Plan:
 
 
 # Past the Python layer of `Function.apply`, which serves only torch.func and takes as long as a launch.
-_apply = super(torch.autograd.Function, SyncBatchNormFunction).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, SyncBatchNormFunction).apply
 _plans: dict[tuple[object, ...], _Plan] = {}
 
 

@@ -76,8 +76,10 @@ def test_every_kind_of_layer_compiles_without_spills_or_atomics(layer_dtype, cap
     parameters = [(vector, vector), (vector, None), (None, None)]
     buffers = [Running(vector, vector, counter, None), UNTRACKED, Running(vector, vector, None, 0.1)]
     with recorded_launches(capability) as launches:
-        for (weight, bias), running, batch in zip(parameters, buffers, (2, 99999, 2), strict=True):
-            launch_step((batch, 8, 4, 4), layer_dtype, weight=weight, bias=bias, running=running)
+        for (weight, bias), running, batch in zip(parameters, buffers, (2, 9999, 2), strict=True):
+            launch_step(
+                (batch, 8, 4, 4), layer_dtype, weight=weight, bias=bias, running=running, ranks=min(batch, 9)
+            )
         store_kernel((layer_dtype,) * 3 + (torch.long,), vector.device)(
             Running(vector, vector, counter, 0.1), vector, vector
         )
