@@ -162,7 +162,7 @@ class Fitter:
         recorded = self._library_record(constructor)
         for name, off in _without_downloads({**constructor.defaults, **recorded}).items():
             if name not in self.overrides:
-                reason = "It would fetch weights that the file's replace. Does it change nothing else?"
+                reason = "It fetches weights that the file's replace. Off is right unless it changes more."
                 unknowns.append(_unknown(name, reason, off))
         nodes = {name: node for name, node in self.record.settings.items() if name in solver.defaults}
         differing = {

@@ -71,10 +71,8 @@ class Timm(Library):
         model.config = InputConfig(config.shape, class_names=names, is_saved=True)
         if config.normalization is None or not (is_script or {"mean", "std"} <= recorded.keys()):
             return
-        data, defaults = (
-            require("timm.data", "preparing images"),
-            getattr(model.module, "pretrained_cfg", None),
-        )
+        data = require("timm.data", "preparing images")
+        defaults = getattr(model.module, "pretrained_cfg", None)
         settings = data.resolve_data_config({**recorded, "input_size": config.shape[1:]}, defaults)
         steps = data.create_transform(**settings).transforms
 
@@ -108,12 +106,11 @@ class Transformers(Library):
         local = {key: value for key, value in config.items() if "_implementation" not in key}
         if "backbone" in local:
             local["use_pretrained_backbone"] = False
+        local |= fitter.overrides
         options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
         state = dict(fitter.weights.values)
         with _offline(f"transformers cannot build the model in {CONFIG}"):
-            settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
-                {**local, **fitter.overrides}
-            )
+            settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(local)
             cls = transformers.MODEL_MAPPING[type(settings)] if name == "AutoModel" else cls
             model, loading = cls.from_pretrained(None, config=settings, state_dict=state, **options)
         misshapen = ((key, (), ()) if isinstance(key, str) else key for key in loading["mismatched_keys"])
@@ -144,9 +141,8 @@ class Transformers(Library):
             off = {k: False for k in ("do_resize", "do_center_crop", "do_pad") if getattr(own, k, False)}
 
             def prepare(image: Any, resize: bool) -> Any:
-                return (
-                    own(image, return_tensors="pt", **({} if resize else off)).pixel_values[0].float().numpy()
-                )
+                batch = own(image, return_tensors="pt", **({} if resize else off))
+                return batch.pixel_values[0].float().numpy()
 
             processor = _for_channels(prepare, channels)
             shape, normalization = _measure(processor) if processor else (None, None)
@@ -182,12 +178,15 @@ class Ultralytics(Library):
         channels = next(each for each in module.parameters() if each.dim() == 4).shape[1]
         stride, names = int(max(getattr(module, "stride", [1]))), _class_names(getattr(module, "names", None))
         size = settings["imgsz"] + -settings["imgsz"] % stride  # Its training rounds the size up.
-        model.config = InputConfig(
-            (1, channels, size, size), Normalization((0.0,), (1.0,)), None, names, True
-        )
-        values = {"task": settings.get("task"), "stride": stride, "batch": 1, "channels": channels}
-        values |= {"imgsz": [size, size], "names": dict(enumerate(names))}
-        values |= {
+        shape, scaling = (1, channels, size, size), Normalization((0.0,), (1.0,))
+        model.config = InputConfig(shape, scaling, class_names=names, is_saved=True)
+        values = {
+            "task": settings.get("task"),
+            "stride": stride,
+            "batch": 1,
+            "channels": channels,
+            "imgsz": [size, size],
+            "names": dict(enumerate(names)),
             "end2end": getattr(module, "end2end", False),
             "kpt_shape": getattr(module, "kpt_shape", None),
         }

@@ -207,9 +207,7 @@ def pretrained_settings(candidate: Candidate) -> list[Unknown]:
     """Ask for what torchvision sets only along with its pretrained weights, and no file records."""
     for pattern, (name, pretrained, plain) in _PRETRAINED.items():
         if re.fullmatch(f"torchvision:({pattern})", candidate.spec) and name not in candidate.arguments:
-            reason = (
-                f"It is {pretrained} if training began from torchvision's weights, and otherwise {plain}."
-            )
+            reason = f"It is {pretrained} if training began from torchvision's weights, or else {plain}."
             return [Unknown(f"--model-arg {name}", pretrained, reason)]
     return []
 

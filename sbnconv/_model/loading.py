@@ -46,7 +46,9 @@ def load_file(source: Source, contents: Contents, *, strict: bool) -> Model:
                 if not (model := _Loader(source, contents).load(strict=False)).mismatch:
                     return model
     names = listing((key or "'' (the top of the file)" for key in keys), 20)
-    unknown = Unknown("--key", keys[0], f"The file holds several sets of weights: {names}.")
+    unknown = Unknown(
+        "--key", keys[0], f"The file holds several sets of weights. These can be taken: {names}."
+    )
     try:
         model = _Loader(source, contents.part(keys[0])).load(strict=True)
     except SbnconvError as error:
@@ -141,9 +143,7 @@ class _Loader:
         if known:
             model.alternatives = found.alternatives_to(spec)
         elif not model.mismatch.cause:
-            model.mismatch.cause = (
-                f"Their keys and shapes are those of {option('--model ', '')}{found.architecture.model}."
-            )
+            model.mismatch.cause = f"They fit {option('--model ', '')}{found.architecture.model}."
         return model
 
     def _refusal(self, model: Model) -> SbnconvError:

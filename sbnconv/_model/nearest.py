@@ -14,9 +14,8 @@ from sbnconv._layers import Contents
 from sbnconv._model.libraries import library_model
 from sbnconv._model.mismatch import FOLDED, Mismatch
 from sbnconv._model.recognition import Candidate, Part, Recognition
-from sbnconv._model.recognition.index import Layout
+from sbnconv._model.recognition.index import Layout, similar_layouts
 from sbnconv._model.recognition.keys import Shape, model_shapes, parents_of, shapes_of
-from sbnconv._model.recognition.matching import similar_layouts
 from sbnconv._model.recognition.record import Record
 from sbnconv._model.weights import key_option, shapes_in
 from sbnconv._question import Question, Unknown

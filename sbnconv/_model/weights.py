@@ -1,7 +1,7 @@
 """Gives a file's weights to a model, through prefixes, leftovers, pruning masks and module versions."""
 
 import inspect
-import os
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -23,6 +23,7 @@ from sbnconv._model.recognition.keys import (
     densenet_key,
     is_batch_counter,
     is_leftover,
+    parents_of,
     pruned_keys,
     state_tensors,
     unwrapper,
@@ -36,7 +37,9 @@ Versions = dict[str, dict[str, object]]
 
 _REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
 # What scripts change in torch's layers after building them, and no tensor shows.
-_LAYER_SETTINGS = ("eps", "stride", "padding", "dilation", "ceil_mode", "negative_slope", "padding_mode")
+_LAYER_SETTINGS = re.compile(
+    r"eps|stride|kernel_size|padding(_mode)?|dilation|ceil_mode|negative_slope|scale_factor|mode"
+)
 
 
 class FileWeights:
@@ -54,8 +57,8 @@ class FileWeights:
         self._unwrap = unwrapper(self._tensors)
         self._bare = renamed_keys(self._tensors, self._unwrap)
         self.keys = [key for key in self._bare.values() if not is_leftover(key)]
-        shared = os.path.commonprefix(self.keys).split(".")[:-1]  # noqa: RUF071
-        self._prefixes = ["".join(f"{part}." for part in shared[:depth]) for depth in range(len(shared) + 1)]
+        shared = [f"{path}." for key in self.keys[:1] for path in parents_of(key)]
+        self._prefixes = ["", *(each for each in shared if all(key.startswith(each) for key in self.keys))]
 
     def prefix_for(self, own_keys: Collection[str]) -> str:
         """Find what every key has in front of a model's own, such as Lightning's `model.`."""
@@ -173,17 +176,16 @@ class FileWeights:
         for found in find_modules({"": self._set.node}):
             path = self._module_path(found.name, prefix)
             layer = built.get(path)
-            if layer is None or children(found.module) or not type(layer).__module__.startswith("torch.nn."):
+            if layer is None or children(found.module):
                 continue
-            theirs = class_name(found.module)
-            is_replaced = theirs != class_name(layer) and theirs.startswith("torch.nn.")
-            if is_replaced and not (layer.state_dict() or "Drop" in class_name(layer)):
-                raise SbnconvError(
-                    f"the saved model has a {theirs} at {path}. Name the code that builds that."
-                )
+            ours, theirs = class_name(layer), class_name(found.module)
+            # The owner's own classes may have been renamed, and dropout does nothing in eval mode.
+            is_inert = all(re.search("Drop|Identity", name) for name in (ours, theirs))
+            if ours != theirs and "torch.nn." in ours + theirs and not (is_inert or layer.state_dict()):
+                raise SbnconvError(f"the saved model has a {theirs} at {path}. Name code that builds that.")
             for name, value in attributes(found.module).items():
                 is_plain = isinstance(value, str | int | float | tuple) and not unreviewed_names(value, {})
-                if name in _LAYER_SETTINGS and is_plain and getattr(layer, name, value) != value:
+                if _LAYER_SETTINGS.fullmatch(name) and is_plain and getattr(layer, name, value) != value:
                     setattr(layer, name, value)
                     changed.append(f"{path}.{name}={value}")
         return [Note("saved-settings", f"Took {listing(changed)} from the saved model.")] if changed else []

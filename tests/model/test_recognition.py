@@ -159,12 +159,13 @@ class TestParts:
         body = nn.Sequential(*list(blank("torchvision:resnet34").children())[:-2])
         part = recognise_shapes(shapes(nn.Sequential(body, nn.Linear(512, 2))))
         assert isinstance(part, Part)
-        assert "resnet34 under 0" in part.summary
+        assert ("torchvision:resnet34" in part.summary, part.match.path) == (True, "0")
 
     @pytest.mark.parametrize("name", ["mobilenet_v2", "mobilenet_v3_small"])
     def test_features_under_another_name(self, name):
         model = nn.ModuleDict({"encoder": blank(f"torchvision:{name}").features, "top": nn.Linear(4, 2)})
-        assert f"{name} under encoder" in recognise_shapes(shapes(model)).summary
+        part = recognise_shapes(shapes(model))
+        assert (name in part.summary, part.match.path) == (True, "encoder")
 
     @pytest.mark.parametrize("name", ["gloss_head", "loss3_classifier", "loss_head"])
     def test_a_head_that_is_named_a_little_like_a_loss(self, name):

@@ -127,6 +127,16 @@ def test_a_whole_model_shows_its_layers_settings(tmp_path, model):
         loaded(tmp_path, model, BUILD)
 
 
+def test_also_its_pooling_and_an_activation_of_the_owner_s(tmp_path, code):
+    own = code("def build():\n    return nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(2), nn.ReLU())")
+    model = own.build()
+    model[1] = nn.MaxPool2d(3)
+    assert_computes_the_same(loaded(tmp_path, model, "net.py:build").module, model)
+    model[2] = pytest.importorskip("timm.layers.activations").Swish()
+    with pytest.raises(SbnconvError, match="Swish at 2"):
+        loaded(tmp_path, model, "net.py:build")
+
+
 def folded(model):
     for parent in list(model.modules()):
         children = list(parent.named_children())

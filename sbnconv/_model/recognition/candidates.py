@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from sbnconv._caller import option
 from sbnconv._checkpoint import WeightSet
 from sbnconv._layers import Contents
-from sbnconv._model.recognition.index import LibraryModel
+from sbnconv._model.recognition.index import LibraryModel, Match, best_matches
 from sbnconv._model.recognition.keys import Shape, shapes_of
-from sbnconv._model.recognition.matching import Match, best_matches
 from sbnconv._model.recognition.record import Record, read_record, spelling_of
 from sbnconv._question import Unknown
 from sbnconv._report import Architecture
@@ -95,6 +94,7 @@ class Part:
         usual = match.layout.variants[: 1 if match.layout.has_usual else 3]
         text = " or ".join(twins[0].spec for twins in usual)
         text = f"the body of {text}" if _is_headless(usual[0][0].arguments) else text
+        text += " with other names for its layers" if match.is_renamed else ""
         if paths := list(dict.fromkeys(each.path for each in self.matches if each.path)):
             text += f" under {listing(paths)}"
         if match.rest and len(paths) < 2:
