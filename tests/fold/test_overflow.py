@@ -3,9 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
+from sbnconv import export_onnx
 from tests.fold.graphs import Graph, run
 from tests.helpers import cli_json
 
@@ -95,3 +97,26 @@ def test_a_step_that_cannot_is_refused_by_name(tmp_path, head, dtype):
     assert "culprit" in error
     assert "overflow" in error
     export(network(head, dtype, gamma=1), tmp_path)
+
+
+def test_a_value_without_elements(tmp_path):
+    def head(g, y):
+        nothing = g.op(
+            "Compress", y, g.op("Greater", g.op("Reshape", y, g.ints([-1])), g.constant(1e4)), axis=0
+        )
+        return g.op("Concat", root_mean_square_norm(g, y), g.op("Mul", nothing, nothing), axis=0)
+
+    assert "kept-in-float32" in export(network(head, np.float32), tmp_path)["note_codes"]
+
+
+@pytest.mark.slow
+def test_a_torch_model_that_is_float16_already(tmp_path):
+    class Normalised(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * 1000
+            return y / (y * y).mean(1, keepdim=True).sqrt()
+
+    model, x = Normalised(8, 8).half(), torch.randn(2, 8).half()
+    export_onnx(model, x, tmp_path / "m.onnx")
+    [actual] = ReferenceEvaluator(str(tmp_path / "m.onnx")).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(actual, model.float()(x.float()).detach(), atol=0.02)
