@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sbnconv._fold_torch.paths import Paths
+from sbnconv._fold_torch.paths import Paths, tensors_in
 from sbnconv._layers import Usage, has_forward_hooks
 from sbnconv._torch_compat import DispatchMode, pytree, version_of
 
@@ -79,7 +79,7 @@ class Flow(TorchFunctionMode):
         self.owners: dict[ir.Node, nn.Module] = {}
         self.obstacles: dict[nn.Module, str] = {}
         self.usages: dict[nn.Module, Usage] = defaultdict(Usage)
-        self.paths = Paths(self._expose, lambda: self._call is not None)
+        self.paths = Paths(self._expose, self._is_read, lambda: self._call is not None)
         self._modules = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
         self._hooked = set(filter(has_forward_hooks, self._modules))
         self._is_in_function = False
@@ -145,7 +145,7 @@ class Flow(TorchFunctionMode):
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running.append(module)
         self.paths.ran.add(module)
-        tensors = _tensors((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         usage, ndims = self.usages[module], {tensor.dim() for tensor in tensors[:1]}
         self.usages[module] = Usage(usage.ndims | ndims, usage.residual or len(args) + len(kwargs) > 1)
         self._show_to_hooks(module, tensors)
@@ -155,7 +155,7 @@ class Flow(TorchFunctionMode):
             self.calls[module].append(LayerCall(self._value(tensors[0])))
 
     def _exit(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        self._show_to_hooks(module, _tensors(result))
+        self._show_to_hooks(module, tensors_in(result))
         if (call := self._call) is not None and isinstance(result, Tensor) and args:
             call.result = self._values.get(result)
             call.changes_strides = result.stride() != args[0].stride()
@@ -179,6 +179,9 @@ class Flow(TorchFunctionMode):
         if tensor in self._values:
             self.graph.append(ir.node(reader, [self._values[tensor]]))
 
+    def _is_read(self, tensor: Tensor) -> bool:
+        return tensor in self._values and bool(self._values[tensor].uses())
+
     def _value(self, tensor: Tensor) -> ir.Value:
         if tensor not in self._values:
             self._values[tensor] = ir.Value(shape=_shape(tensor))
@@ -191,12 +194,14 @@ class Flow(TorchFunctionMode):
 
     def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         module, call = self._running[-1], self._call
-        tensors = _tensors(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs))
+        tensors = tensors_in(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs))
         data = [tensor for tensor in tensors if tensor in self._values]
         node, first = None, next(iter(args), None)
         if isinstance(result, Tensor) and isinstance(first, Tensor) and result.dtype == first.dtype:
             node = self._weighted(name, module, args, kwargs)
-            if node is None and len(data) == 1 and data[0] is args[0]:
+            # Where the model's own code asks for dropout, an argument may turn it on.
+            may_be_random = "dropout" in name and not isinstance(module, nn.modules.dropout._DropoutNd)
+            if node is None and len(data) == 1 and data[0] is args[0] and not may_be_random:
                 node = _operator(name, self._values[args[0]], args, kwargs, in_layer=call is not None)
         is_own_work = call is not None or node in self.owners
         for holders in (self._holders.get(id(tensor), ()) for tensor in tensors):
@@ -208,7 +213,7 @@ class Flow(TorchFunctionMode):
             return
         if call is not None and data and not call.nodes:
             self._versions.append((call, data[0].detach(), version_of(data[0])))
-        results = _tensors(result)
+        results = tensors_in(result)
         node.resize_outputs(len(results))
         node.meta["function"] = name
         for value, tensor in zip(node.outputs, results, strict=True):
@@ -243,6 +248,8 @@ class Flow(TorchFunctionMode):
             padding = given.get("padding", 0)
             pads = padding != "valid" and any(pytree.tree_leaves(padding))
             pads = pads and (padding != "same" or max(weight.shape[2:]) > 1)
+            # Padding that its code works out may not be zero at another size.
+            pads |= "padding" in given and padding is not module.padding and module.padding_mode == "zeros"
             kind = "ConvTranspose" if "transpose" in name else "Conv"
             # The rules ask only whether it pads.
             node = ir.node(kind, inputs, {"group": module.groups, "pads": [int(pads)]})
@@ -289,10 +296,6 @@ def _operator(name: str, x: ir.Value, args: Sequence[Any], kwargs: Any, *, in_la
 
 def _bind(names: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip(names.split(), args, strict=False)), **kwargs}
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _shape(tensor: Tensor) -> ir.Shape | None:

@@ -2,8 +2,8 @@
 
 A run shows one path. A branch whose condition depends on an argument can take another, on which a layer runs
 without its neighbour, or the tensor between them is read. So can a branch on a switch, such as
-`self.return_features`. Any other condition is configuration, and counts as fixed. Bytecode is read, not
-source, so that a model from a REPL works too.
+`self.return_features`, a look-up by an argument, and an `except`. Any other condition is configuration, and
+counts as fixed. Bytecode is read, not source, so that a model from a REPL works too.
 """
 
 import dis
@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise, takewhile
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal
@@ -27,12 +28,11 @@ _TRUSTED = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_CALLS = ("CALL", "PRECALL", "KW_NAMES", "PUSH_NULL")
 _ENDS = ("RETURN_", "RAISE_", "RERAISE")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _MAX_DEPTH = 4  # of methods that name methods
 
-_Use = Literal["call", "choose", "store", "other"]
+_Use = Literal["call", "choose", "index", "store", "other"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class _Mention:
     steps: tuple[object, ...]
     line: int
     use: _Use
+    chain: int = 0  # the same for calls of which each passes its result to the next alone
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class _Branch:
     arms: tuple[tuple[_Mention, ...], ...]  # what each outcome alone leads to
     variables: frozenset[str]  # those that may be read from here on
     is_loop: bool = False
-    # For the one arm behind a switch: the model's variable, the attribute, and the value that leads there.
+    # Behind a switch each chain is an arm. This has the variable, its attribute, and the value that leads in.
     switch: tuple[str, str, bool] | None = None
 
 
@@ -78,13 +79,19 @@ class Paths:
     """A trace function for `sys.settrace`, and what it found.
 
     Args:
-        expose: Called with each tensor that a branch could read, and the branch's name.
+        expose: Called with each tensor that other code could read, and that code's name.
+        is_read: Whether an operation has read the tensor so far.
         is_exempt: Whether the code that is now starting is known to be sound.
     """
 
-    def __init__(self, expose: Callable[[torch.Tensor, str], None], is_exempt: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        expose: Callable[[torch.Tensor, str], None],
+        is_read: Callable[[torch.Tensor], bool],
+        is_exempt: Callable[[], bool],
+    ) -> None:
         self.ran: set[Module] = set()
-        self._expose, self._is_exempt = expose, is_exempt
+        self._expose, self._is_read, self._is_exempt = expose, is_read, is_exempt
         self._lines: set[tuple[CodeType, int]] = set()
         self._parents: dict[Module, set[Module]] = defaultdict(set)
         self._functions: set[CodeType] = set()
@@ -92,7 +99,7 @@ class Paths:
             lambda: defaultdict(set)
         )
 
-    def __call__(self, frame: FrameType, event: str, _: object) -> Any:
+    def __call__(self, frame: FrameType, event: str, result: object) -> Any:
         code = frame.f_code
         if event == "call":
             self._functions.add(code)
@@ -101,6 +108,10 @@ class Paths:
             self._lines.add((code, frame.f_lineno))
             for branch in _read(code)[1].get(frame.f_lineno, ()):
                 self._meet(branch, frame)
+        elif event == "return":  # Another caller may use the results that this one drops.
+            for tensor in tensors_in(result):
+                if self._is_read(tensor) or code.co_flags & inspect.CO_GENERATOR:
+                    self._expose(tensor, f"the caller of {code.co_qualname}")
         return self
 
     def separation(self, first: Module, second: Module) -> str | None:
@@ -127,10 +138,8 @@ class Paths:
             # `forward_fuse` and its like expect a fold.
             is_candidate = isinstance(method, FunctionType) and "__" not in name and "fuse" not in name
             if is_candidate and _is_users(code := method.__code__) and code not in self._functions:
-                calls = [mention for mention in _read(code)[0] if mention.use == "call"]
-                found = _reaches(calls, dict.fromkeys(code.co_varnames[:1], owner), code)
-                arm = tuple(each for each in found if each.is_whole and each.module is not owner)
-                self._add(_Choice(f"the method {type(owner).__name__}.{name}", (arm,), needs_a_run=False))
+                arms = tuple(_arms_of_method(code, owner))
+                self._add(_Choice(f"the method {type(owner).__name__}.{name}", arms, needs_a_run=False))
 
     def _add(self, choice: _Choice) -> None:
         for arm, reaches in enumerate(choice.arms):
@@ -145,13 +154,39 @@ class Paths:
             if getattr(scope.get(owner), "__dict__", {}).get(attribute) is not (not value):
                 return
         name = f"the branch at {Path(code.co_filename).name}:{frame.f_lineno}"
-        for leaf in pytree.tree_leaves([scope.get(variable) for variable in branch.variables]):
-            if isinstance(leaf, torch.Tensor):
-                self._expose(leaf, name)
+        values = [scope.get(variable) for variable in (*branch.variables, *code.co_cellvars)]
+        holders = [getattr(value, "__dict__", {}) for value in values]
+        values += [each.get(read[1:]) for each in holders for read in branch.variables if read[0] == "."]
+        for tensor in tensors_in(values):
+            self._expose(tensor, name)
         # The branch's own line runs whichever way it goes.
         unproven = None if branch.is_loop else frame.f_lineno
         arms = tuple(tuple(_reaches(arm, scope, code, unproven)) for arm in branch.arms)
         self._add(_Choice(name, arms, needs_a_run=branch.switch is None))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _arms_of_method(code: CodeType, owner: Module) -> Iterator[tuple[_Reach, ...]]:
+    """Group the modules that a method which never ran uses together."""
+    scope, chains = dict.fromkeys(code.co_varnames[:1], owner), defaultdict(list)
+    for mention in _read(code)[0]:
+        if mention.use == "call":
+            found = _reaches([mention], scope, code)
+            chains[mention.chain] += [each for each in found if each.is_whole and each.module is not owner]
+        takes_apart = mention.use in ("choose", "index") or "weight" in mention.steps
+        if mention.steps and takes_apart and _computes(code):
+            yield from ((each,) for each in _reaches([mention], scope, code))
+    yield from map(tuple, chains.values())
+
+
+@lru_cache(maxsize=4096)
+def _computes(method: CodeType) -> bool:
+    """Whether it takes an argument and returns a result, unlike one that initialises or freezes weights."""
+    pairs = pairwise(each.opname for each in dis.get_instructions(method))
+    return method.co_argcount > 1 and any(b == "RETURN_VALUE" and a not in _CONSTANTS for a, b in pairs)
 
 
 def _is_users(code: CodeType) -> bool:
@@ -177,6 +212,7 @@ def _reaches(
                 value = member
                 continue
             use, method = "choose", getattr(type(value), str(step), None)
+            method = method.fget if isinstance(method, property) else method
             if not isinstance(value, Module):
                 break
             if isinstance(method, FunctionType) and _is_users(inner := method.__code__):
@@ -191,9 +227,8 @@ def _reaches(
             break
         if isinstance(value, Module):
             # Code that does not simply call a module, or hand a block on, may call any of its children.
-            is_block = (
-                use == "other" and value is not scope.get("self") and not hasattr(type(value), "__iter__")
-            )
+            is_own = any(value is scope.get(name) for name in ("self", *code.co_varnames[:1]))
+            is_block = use == "other" and not is_own and not hasattr(type(value), "__iter__")
             parts = [value] if use == "call" or is_block else list(Module.children(value)) or [value]
             yield from (_Reach(part, True, line) for part in parts)
         elif isinstance(value, list | tuple | dict):
@@ -219,8 +254,9 @@ def _read(code: CodeType) -> tuple[tuple[_Mention, ...], dict[int, list[_Branch]
     steps, (dependent, decisions) = function.steps, function.decisions()
     mentions = [function.mentions_at(index, dependent) for index in range(len(steps))]
     lines, branches = [step.line for step in steps], defaultdict(list)
-    for index in decisions:
+    for index in decisions | set({lines[at]: at for at in function.tried}.values()):
         arms = [*function.arms(index), function.handlers] if index in function.forks else []
+        arms += [function.tried, function.handlers] if index in function.tried else []
         later = function.reachable(lines.index(lines[index])) | function.handlers
         branches[lines[index]].append(
             _Branch(
@@ -231,12 +267,15 @@ def _read(code: CodeType) -> tuple[tuple[_Mention, ...], dict[int, list[_Branch]
         )
     for index in function.forks - decisions:
         for arm, switch in function.switched_arms(index):
-            named = tuple(each for at in sorted(arm) for each in mentions[at])
+            named = [each for at in arm for each in mentions[at]]
+            chains = tuple(tuple(each for each in named if each.chain == n) for n in {m.chain for m in named})
             read = frozenset(filter(None, (steps[at].loads for at in arm)))
-            branches[lines[index]].append(_Branch((named,), read, switch=switch))
+            branches[lines[index]].append(_Branch(chains, read, switch=switch))
     everything = tuple(mention for each in mentions for mention in each)
-    for mention in (each for each in everything if each.use == "choose"):
-        branches[mention.line].append(_Branch(((mention,),), frozenset()))
+    look_ups = {lines[index] for index in decisions - function.forks}
+    for mention in everything:
+        if mention.use == "choose" or (mention.steps[-1:] == ("children",) and mention.line in look_ups):
+            branches[mention.line].append(_Branch(((mention,),), frozenset()))
     return everything, branches
 
 
@@ -256,6 +295,10 @@ class _Step:
     @property
     def is_subscript(self) -> bool:
         return self.name in ("BINARY_SUBSCR", "BINARY_SLICE")
+
+    @property
+    def is_call(self) -> bool:
+        return self.name.startswith(("CALL", "PRECALL", "KW_NAMES", "PUSH_NULL"))
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:
@@ -298,6 +341,12 @@ class _Function:
             if len(targets) == 2 and all(map(self._can_return, targets))
         }
         self.handlers = set(range(len(self.steps))) - self.reachable(0)
+        self.tried: set[int] = set()  # what an `except` may cut short, and go on from
+        starts = (at + 1 for at in self.handlers if self.steps[at].name == "PUSH_EXC_INFO")
+        if any(self.steps[at].name != "WITH_EXCEPT_START" and self._can_return(at) for at in starts):
+            for entry in vars(dis.Bytecode(code))["exception_entries"]:
+                self.tried.update(range(bisect_left(offsets, entry.start), bisect_left(offsets, entry.end)))
+            self.tried -= self.handlers
 
     def reachable(self, start: int, barrier: int | None = None) -> set[int]:
         found, pending = set(), [start]
@@ -343,7 +392,7 @@ class _Function:
                 if index in self.forks and loaded & dependent:
                     decisions.add(index)
                     governed.update(*self.arms(index))
-                elif step.is_subscript and self.steps[index - 1].loads in dependent:
+                elif self._key_variables(index) & dependent:
                     decisions.add(index)
                 has_ended |= step.name.startswith(("STORE", "POP_TOP", *_ENDS))
                 loaded.update([step.loads] if step.loads else [])
@@ -376,14 +425,41 @@ class _Function:
         stop = next(stops, end) if head.column is not None else min(end + 1, len(steps) - 1)
         use: _Use = "store" if steps[end].stores else "other"
         if is_getattr or steps[stop].is_subscript:
-            use = "choose" if any(step.loads in dependent for step in steps[end:stop]) else "other"
-        elif (
-            head.column is not None
-            and steps[stop].column == head.column
-            and steps[stop].name.startswith(_CALLS)
-        ):
+            use = "choose" if any(step.loads in dependent for step in steps[end:stop]) else "index"
+        elif head.column is not None and steps[stop].column == head.column and steps[stop].is_call:
             use = "call"
-        return [_Mention(first.loads, tuple(path), first.line, use)]
+        calls = (at for at in stops if steps[at].is_call)  # From 3.13 on, a NULL comes before the arguments.
+        call = next(calls, stop) if steps[stop].name == "PUSH_NULL" else stop
+        return [
+            _Mention(first.loads, tuple(path), first.line, use, self._chain(call) if use == "call" else 0)
+        ]
+
+    def _key_variables(self, index: int) -> set[str | None]:
+        """The variables in the key, if the step picks from a container. A tuple indexes an array."""
+        step, before = self.steps[index], self.steps[index - 1]
+        if step.loads in (".get", ".pop"):
+            return {each.loads for each in takewhile(lambda each: not each.is_call, self.steps[index + 1 :])}
+        if not step.is_subscript or before.name == "BUILD_TUPLE":
+            return set()
+        start, earlier = (step.line, step.column or 0), reversed(self.steps[:index])
+        key = takewhile(lambda each: each.column is None or (each.line, each.column) > start, earlier)
+        return {each.loads for each in key}
+
+    def _chain(self, call: int) -> int:
+        """Follow a call's argument back, through `f(g(x))` and `x = g(x); x = f(x)`, to the first call."""
+        steps = self.steps
+        while steps[call].is_call and steps[call - 1].name in ("PRECALL", "KW_NAMES"):
+            call -= 1
+        if steps[call - 1].name == "CALL":
+            return self._chain(call - 1)
+        store = call - 1
+        while store > 0 and steps[store].name.startswith(("LOAD", "PUSH_NULL")):
+            store -= 1
+        if (name := steps[store].stores) and steps[call - 1].loads == name and steps[store - 1].is_call:
+            alive = takewhile(lambda step: step.stores != name, steps[store + 1 :])
+            if sum(step.loads == name for step in alive) == 1:
+                return self._chain(store - 1)
+        return call
 
     def _can_return(self, start: int) -> bool:
         return any(self.steps[index].name.startswith("RETURN_") for index in self.reachable(start))

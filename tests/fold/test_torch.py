@@ -5,6 +5,7 @@ import io
 import pickletools
 import shutil
 import sys
+import types
 import warnings
 import zipfile
 
@@ -106,6 +107,11 @@ class Padded(nn.Conv2d):
         return self._conv_forward(functional.pad(x, (0, 1, 0, 1)), self.weight, self.bias)
 
 
+class PaddedAtOddSizes(nn.Conv2d):
+    def forward(self, x):
+        return functional.conv2d(x, self.weight, self.bias, 2, x.shape[-1] % 2)
+
+
 FOLDS = {
     "grouped": lambda: [nn.Conv2d(4, 4, 3, padding=1, groups=2, bias=False), nn.BatchNorm2d(4)],
     "transposed": lambda: [nn.ConvTranspose2d(4, 6, 3, 2, groups=2), nn.BatchNorm2d(6, affine=False)],
@@ -128,6 +134,7 @@ STAYS = {
     "padding": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1)],
     "same padding": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding="same")],
     "padding in its own forward": lambda: [nn.BatchNorm2d(4), Padded(4, 4, 2)],
+    "padding at other sizes": lambda: [nn.BatchNorm2d(4), PaddedAtOddSizes(4, 4, 2)],
     "transposed, forwards": lambda: [nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 4, 3)],
     "another axis": lambda: [nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(4), nn.Linear(4, 4)],
     "no statistics": lambda: [nn.BatchNorm2d(4, track_running_stats=False), conv()],
@@ -271,6 +278,46 @@ def by_value(m, x, _):
     return y
 
 
+def by_a_computed_key(m, x, _):
+    y = m.conv(x)
+    return [m.bn(y), y][int(x.min() > 50)]
+
+
+def by_get(m, x, flag):
+    y = m.conv(x)
+    results = {True: y, False: m.bn(y)}
+    return results.get(flag)
+
+
+def from_a_helper(m, x, flag):
+    def stages():
+        y = m.conv(x)
+        return m.bn(y), y
+
+    return stages()[flag]
+
+
+def from_an_object(m, x, flag):
+    held = types.SimpleNamespace(raw=m.conv(x))
+    result = m.bn(held.raw)
+    return held.raw if flag else result
+
+
+def after_an_exception(m, x, flag):
+    try:
+        assert not flag
+        return m.bn(m.conv(x))
+    except AssertionError:
+        return m.conv(x)
+
+
+def through_a_function(m, x, flag):
+    y = m.bn(m.conv(x))
+    if flag:
+        return also_raw(m, x, flag)
+    return y
+
+
 TRAPS = {
     "the convolution runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.conv(x),
     "the layer runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.bn(x),
@@ -284,13 +331,16 @@ TRAPS = {
     "an attribute may be read": lambda m, x, flag: m.bn(m.conv(x)) * (m.bn.eps if flag else 1),
     "a keyword": lambda m, x, _: m.bn(input=m.conv(x)),
     "one line": lambda m, x, flag: m.bn(x) + m.conv(x) if flag else m.bn(m.conv(x)),
+    "dropout on request": lambda m, x, flag: m.bn(functional.dropout(m.conv(x), 1.0, flag)),
+    "some children": lambda m, x, flag: nn.Sequential(*list(m.children())[: 2 - flag])(x),
     "a name": lambda m, x, flag: m.bn(getattr(m, ["conv", "other"][flag])(x)),
     **{
         each.__name__: each
         for each in (
             *(also_raw, changed_in_place, input_changed_in_place, stored, read_by_torchscript, skipped),
             *(raw_on_request, early_return, another_source, by_alias, cut_short, from_a_list, from_a_dict),
-            *(by_size, by_value),
+            *(by_size, by_value, by_a_computed_key, by_get, from_a_helper, from_an_object),
+            *(after_an_exception, through_a_function),
         )
     },
 }
@@ -366,6 +416,35 @@ def test_layers_that_arguments_or_other_methods_can_part():
     model = Choosing()
     folded = fold(model, images(), (images(), 1, 1), kept=["domains.0", "domains.1", "body.1", "norm"])
     torch.testing.assert_close(folded.embed(images()), model.embed(images()))
+
+
+def side_by_side(m, x):
+    x = m.conv(x)
+    x = torch.relu(m.bn(x))
+    return m.other(m.bn(m.conv(x)))
+
+
+def initialise(m, x):
+    m.conv.weight.data.mul_(1)
+
+
+METHODS = {
+    "uses the weight": (lambda m, x: functional.conv_transpose2d(x, m.conv.weight), ["bn"]),
+    "reads the raw result": (lambda m, x: (y := m.conv(x), m.bn(y)), ["bn"]),
+    "has a step between": (lambda m, x: m.bn(m.conv(x).relu()), ["bn"]),
+    "takes a slice": (lambda m, x: m.steps[:1][0](x), ["bn"]),
+    "calls them side by side": (side_by_side, []),
+    "only initialises": (initialise, []),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_methods_that_did_not_run(name):
+    method, kept = METHODS[name]
+    model = type("WithMethod", (Net,), {"method": method})(lambda m, x, _: m.bn(m.conv(x)))
+    model.steps = [model.conv, model.bn]
+    folded = fold(model, images(), kept=kept)
+    torch.testing.assert_close(folded.method(images()), model.method(images()))
 
 
 def test_code_without_a_source_file():
