@@ -22,7 +22,7 @@ SIGNATURES = {
     "convert": "model, to='sync', process_group=None, include=None, exclude=None, eps_mode='plus', "
     "example_inputs=None, *, freeze=None, inputs=None",
     "export_onnx": "model, example_inputs, path, fold=True, *, opset=None, static=False, "
-    "dynamic_axes=None, data=None, precision=None, outputs=None",
+    "dynamic_axes=None, inputs=None, data=None, normalize=None, precision=None, outputs=None",
     "fold": "model, example_inputs, *, inputs=None, data=None, normalize=None",
     "recalibrate": "model, data, *, samples=None, include=None, exclude=None, local=False, "
     "inputs=None, normalize=None, metric=None",
