@@ -18,7 +18,7 @@ _MAX_POSITIONS = 1024
 _STANDARD_ERRORS = 2
 # A metric is one number, whose noise nothing shows. So this share of it is put down to chance.
 _METRIC_NOISE = 0.01
-# Less does not matter: of predictions that seem better, of others, and of outputs' error or spread.
+# The least change that matters: in predictions that seem better, in any others, and in an error or an output.
 _MIN_GAIN, _MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.02, 0.1
 # Of `_clarity`, set with benchmarks.advice. Random scores seldom reach these, and trained ones do.
 _MIN_SEPARATION, _CLEAR_SEPARATION, _CLEAR_MARGIN = 0.66, 0.77, 1.15
@@ -163,7 +163,7 @@ class Comparison:
         return "better" if is_clearer else "unknown"
 
     def __str__(self) -> str:
-        """`21% of predictions change; accuracy goes from 61.0% to 98.0%`."""
+        """`21% of predictions change and accuracy goes from 61.0% to 98.0%`."""
         parts = []
         if self.changed is not None:
             parts.append(f"{_percent(self.changed)} of predictions change")

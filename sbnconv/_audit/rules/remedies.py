@@ -12,8 +12,6 @@ from sbnconv._output import default_output
 from sbnconv._source import Source
 from sbnconv._text import printable, shell_line
 
-RECALIBRATE = "sbnconv.recalibrate(model, loader)"
-
 # Untouched statistics are replaced without labels only if the classes become this much clearer.
 _CLEAR_GAIN = 0.1
 

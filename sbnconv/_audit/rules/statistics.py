@@ -17,7 +17,7 @@ from sbnconv._audit.rules.registry import (
     verb,
     within,
 )
-from sbnconv._audit.rules.remedies import RECALIBRATE, Remedy, export_command, recalibration
+from sbnconv._audit.rules.remedies import Remedy, export_command, recalibration
 from sbnconv._audit.scan import channel_list, vector
 from sbnconv._text import count, join_path, listing
 
@@ -115,7 +115,7 @@ def missing_statistics(facts: Facts, _: AuditOptions) -> Results:
                 Remedy(
                     "Save the whole state_dict() again. Or load the rest into a new model with strict=False, "
                     "then estimate the statistics from training data:",
-                    RECALIBRATE,
+                    "sbnconv.recalibrate(model, loader)",
                 ),
             )
 
