@@ -8,6 +8,7 @@ counts as fixed. Bytecode is read, not source, so that a model from a REPL works
 
 import dis
 import inspect
+import re
 import sysconfig
 from bisect import bisect_left
 from collections import defaultdict
@@ -30,9 +31,10 @@ _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ENDS = ("RETURN_", "RAISE_", "RERAISE")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_CHECKPOINTING = re.compile(r"\..*(checkpoint|memory_efficient|with_cp)")  # as an attribute
 _MAX_DEPTH = 4  # of methods that name methods
 
-_Use = Literal["call", "choose", "index", "store", "other"]
+_Use = Literal["call", "choose", "store", "other"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class _Mention:
     steps: tuple[object, ...]
     line: int
     use: _Use
-    chain: int = 0  # the same for calls of which each passes its result to the next alone
+    # None unless it, or what is picked from it, is called. Calls that feed only one another have the same.
+    chain: int | None = None
 
 
 @dataclass(frozen=True)
@@ -135,8 +138,8 @@ class Paths:
             self._parents[child].add(owner)
         members = {name: each for cls in reversed(type(owner).__mro__) for name, each in vars(cls).items()}
         for name, method in members.items():
-            # `forward_fuse` and its like expect a fold.
-            is_candidate = isinstance(method, FunctionType) and "__" not in name and "fuse" not in name
+            # `forward_fuse` and its like expect a fold, and checkpointing only repeats a part of `forward`.
+            is_candidate = isinstance(method, FunctionType) and not re.search("__|fuse|checkpoint", name)
             if is_candidate and _is_users(code := method.__code__) and code not in self._functions:
                 arms = tuple(_arms_of_method(code, owner))
                 self._add(_Choice(f"the method {type(owner).__name__}.{name}", arms, needs_a_run=False))
@@ -176,8 +179,8 @@ def _arms_of_method(code: CodeType, owner: Module) -> Iterator[tuple[_Reach, ...
         if mention.use == "call":
             found = _reaches([mention], scope, code)
             chains[mention.chain] += [each for each in found if each.is_whole and each.module is not owner]
-        takes_apart = mention.use in ("choose", "index") or "weight" in mention.steps
-        if mention.steps and takes_apart and _computes(code):
+        calls_a_part = mention.steps and mention.use != "call" and mention.chain is not None
+        if (calls_a_part or "weight" in mention.steps) and _computes(code):
             yield from ((each,) for each in _reaches([mention], scope, code))
     yield from map(tuple, chains.values())
 
@@ -334,11 +337,15 @@ class _Function:
             + ([bisect_left(offsets, step.argument)] if step.jumps else [])
             for index, step in enumerate(self.steps)
         ]
-        # A check that can only raise decides nothing.
+        # A check that can only raise decides nothing, and checkpointing changes no result.
+        idle = {step.line for step in self.steps if _CHECKPOINTING.match(step.loads or "")}
+        idle -= {step.line for step in self.steps if step.stores or step.name.startswith("RETURN_")}
         self.forks = {
             index
             for index, targets in enumerate(self._next)
-            if len(targets) == 2 and all(map(self._can_return, targets))
+            if len(targets) == 2
+            and self.steps[index].line not in idle
+            and all(map(self._can_return, targets))
         }
         self.handlers = set(range(len(self.steps))) - self.reachable(0)
         self.tried: set[int] = set()  # what an `except` may cut short, and go on from
@@ -362,10 +369,10 @@ class _Function:
         return [first - second, second - first]
 
     def switched_arms(self, fork: int) -> list[tuple[set[int], tuple[str, str, bool]]]:
-        """Return the arms of `if self.flag`, each with its switch. Checkpointing changes no result."""
+        """Return the arms of `if self.flag`, each with its switch."""
         *_, owner, flag, jump = (step for step in self.steps[: fork + 1] if step.name != "TO_BOOL")
         is_attribute = owner.loads and (flag.loads or "").startswith(".")
-        if not is_attribute or not jump.name.endswith(("TRUE", "FALSE")) or "checkpoint" in flag.argument:
+        if not is_attribute or not jump.name.endswith(("TRUE", "FALSE")):
             return []
         values = (False, True) if jump.name.endswith("TRUE") else (True, False)
         arms = zip(self.arms(fork), values, strict=True)
@@ -425,14 +432,13 @@ class _Function:
         stop = next(stops, end) if head.column is not None else min(end + 1, len(steps) - 1)
         use: _Use = "store" if steps[end].stores else "other"
         if is_getattr or steps[stop].is_subscript:
-            use = "choose" if any(step.loads in dependent for step in steps[end:stop]) else "index"
+            use = "choose" if any(step.loads in dependent for step in steps[end:stop]) else "other"
         elif head.column is not None and steps[stop].column == head.column and steps[stop].is_call:
             use = "call"
-        calls = (at for at in stops if steps[at].is_call)  # From 3.13 on, a NULL comes before the arguments.
-        call = next(calls, stop) if steps[stop].name == "PUSH_NULL" else stop
-        return [
-            _Mention(first.loads, tuple(path), first.line, use, self._chain(call) if use == "call" else 0)
-        ]
+        # From Python 3.13 on, a NULL comes before the arguments.
+        calls = (at for at in (stop, *stops) if steps[at].is_call and steps[at].name != "PUSH_NULL")
+        chain = next(map(self._chain, calls), None)
+        return [_Mention(first.loads, tuple(path), first.line, use, chain)]
 
     def _key_variables(self, index: int) -> set[str | None]:
         """The variables in the key, if the step picks from a container. A tuple indexes an array."""

@@ -378,13 +378,22 @@ def inside_a_branch(m, x, flag):
     return x
 
 
+def checkpointed(m, x, _):
+    m.memory_efficient = False
+    if m.memory_efficient and x.requires_grad:  # noqa: SIM108
+        x = torch.utils.checkpoint.checkpoint(m.conv, x)
+    else:
+        x = m.conv(x)
+    return m.bn(x)
+
+
 HARMLESS = {
     "both run twice": lambda m, x, _: m.bn(m.conv(m.bn(m.conv(x)).relu())),
     "one layer after two convolutions": lambda m, x, _: m.bn(m.conv(x)) * m.bn(m.other(x)),
     "forwards into two": lambda m, x, _: m.conv(y := m.bn(x)) * m.other(y),
     "each of a list": lambda m, x, _: [m.bn(m.conv(part)) for part in x.chunk(2, dim=2)],
     "only types are read": lambda m, x, _: m.bn(m.conv(x.to(m.conv.weight.dtype))) * m.conv.out_channels,
-    **{each.__name__: each for each in (branch_after, branch_before, inside_a_branch)},
+    **{each.__name__: each for each in (branch_after, branch_before, inside_a_branch, checkpointed)},
 }
 
 
@@ -434,6 +443,7 @@ METHODS = {
     "has a step between": (lambda m, x: m.bn(m.conv(x).relu()), ["bn"]),
     "takes a slice": (lambda m, x: m.steps[:1][0](x), ["bn"]),
     "calls them side by side": (side_by_side, []),
+    "looks up by name": (lambda m, x: getattr(m, "other" if x.dim() else "")(x), []),
     "only initialises": (initialise, []),
 }
 
