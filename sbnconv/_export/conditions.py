@@ -17,8 +17,7 @@ from torch.export import ExportedProgram
 from sbnconv._inputs import BATCH, Signature, Sizes
 from sbnconv._torch_compat import recorded_conditions, size_symbol
 
-# Beyond these, a bound comes from the limits of torch's kernels rather than from the model's code.
-AMPLE_BATCH = 1024
+# Beyond this, a bound comes from the limits of torch's kernels rather than from the model's code.
 _AMPLE_ELEMENTS = 2**26
 # Every size up to this is tried against each condition, and larger ones in steps.
 _DENSE = 1024
@@ -139,7 +138,7 @@ def _candidates(conditions: Sequence[Condition], signature: Signature, start: Si
     for names in groups:
         for value in sorted(value for value in values if value > 0):
             sizes = start | dict.fromkeys(names, value)
-            if sizes.get(BATCH, 1) >= AMPLE_BATCH or element_count(signature, sizes) > _AMPLE_ELEMENTS:
+            if element_count(signature, sizes) > _AMPLE_ELEMENTS:
                 break
             yield sizes
 

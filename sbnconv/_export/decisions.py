@@ -13,6 +13,8 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -125,6 +127,8 @@ class _Reads(TorchFunctionMode):
             self._inherit([args[0], base_of(args[0])], args)  # The graph shows no write through a view.
         if name == "__len__" and isinstance(args[0], torch.Tensor):
             self._record(self._origin_of([args[0].size(0)]), str(result))
+        elif name == "unbind" and args[1:] == (0,) and self._origin_of(args).is_ragged:  # a loop over it
+            self._record(Origin(count=True), str(len(args[0])))  # type: ignore[arg-type]
         elif name in _BRANCHES or name in _NUMBERS:
             self._record(self._origin_of(args), bool(result) if name in _BRANCHES else reprlib.repr(result))
         return result
@@ -203,19 +207,36 @@ def _is_harmless(frame: FrameType, answer: bool | str) -> bool:
         return answer is not False
     if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("FORMAT_"):
         return True
-    return frame.f_code.co_name != "<lambda>" and frame.f_lineno in _lines_without_choice(
-        frame.f_code.co_filename
-    )
+    code = frame.f_code
+    is_check = code.co_name != "<lambda>" and frame.f_lineno in _lines_without_choice(code.co_filename)
+    return is_check and not _is_caught(frame)
+
+
+def _is_caught(frame: FrameType) -> bool:
+    """Tell whether the model's own code would go on after an exception in `frame`."""
+    callers = takewhile(lambda each: each[0].f_globals is not globals(), walk_stack(frame))
+    return any(line in _forgiving_lines(caller.f_code.co_filename) for caller, line in callers)
+
+
+@cache
+def _forgiving_lines(file: str) -> frozenset[int]:
+    blocks = (node for node in ast.walk(_parsed(file)) if isinstance(node, ast.Try))
+    forgiving = (each for each in blocks if any(not isinstance(h.body[-1], ast.Raise) for h in each.handlers))
+    return frozenset(line for block in forgiving for each in block.body for line in _lines_of(each))
+
+
+@cache
+def _parsed(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # The file has changed since it was imported.
+        return ast.Module([], [])
 
 
 @cache
 def _lines_without_choice(file: str) -> frozenset[int]:
     """Find the lines of checks that only raise or warn, and of the variables that only such checks read."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:  # The file has changed since it was imported.
-        return frozenset()
-    lines: set[int] = set()
+    tree, lines = _parsed(file), set[int]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _offers_no_choice(node)):
             lines.update(_lines_of(node if isinstance(node, ast.Assert) else node.test))

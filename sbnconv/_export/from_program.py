@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
-from sbnconv._export.conditions import AMPLE_BATCH, fixed_axes, program_inputs
+from sbnconv._export.conditions import fixed_axes, program_inputs
 from sbnconv._export.locate import blame_tracing
 from sbnconv._export.original import Original
 from sbnconv._export.pipeline import Job, TracedWrongly, fold_verify_write
@@ -21,8 +21,8 @@ from sbnconv._text import listing
 from sbnconv._torch_compat import argument_names, input_guards, pytree
 from sbnconv._verify import OutputCheck, VerificationFailed, make_cases
 
-# Each size up to this is put to the program's conditions, for an axis other than the batch.
-_AMPLE_SIZE = 8192
+# Each size up to these is put to the program's conditions, for the batch and for other axes.
+_AMPLE_BATCH, _AMPLE_SIZE = 1024, 8192
 _MAX_KERNEL = 64
 
 
@@ -89,10 +89,10 @@ def _with_dynamic_axes(
         ]
     ranges = program.range_constraints.items()
     limit = min(
-        (each.upper for symbol, each in ranges if str(symbol) in symbols.values()), default=AMPLE_BATCH
+        (each.upper for symbol, each in ranges if str(symbol) in symbols.values()), default=_AMPLE_BATCH
     )
     text = f"The program is for batch sizes up to {limit}. The graph does not check that."
-    return batched, [Note("batch-limit", text)] if limit < AMPLE_BATCH else []
+    return batched, [Note("batch-limit", text)] if limit < _AMPLE_BATCH else []
 
 
 def _obstacle(program: ExportedProgram, original: Original, signature: Signature, name: str) -> str | None:
@@ -117,7 +117,7 @@ def _obstacle(program: ExportedProgram, original: Original, signature: Signature
             return False
         return True
 
-    refused = [size for size in range(2, AMPLE_BATCH if name == BATCH else _AMPLE_SIZE) if not accepts(size)]
+    refused = [size for size in range(2, _AMPLE_BATCH if name == BATCH else _AMPLE_SIZE) if not accepts(size)]
     if name != BATCH:  # The smallest sizes are refused because the kernels do not fit in them.
         refused = [size for least, size in enumerate(refused, 2) if size != least or size > _MAX_KERNEL]
     if refused:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -32,6 +32,8 @@ from sbnconv._text import listing
 from sbnconv._torch_compat import DispatchMode, pytree
 from sbnconv._verify import Case
 
+Result = TypeVar("Result")
+
 _CALLS_IN_A_ROW = 4
 # Operators that do not read the values of their first argument.
 _IGNORING_FIRST = re.compile(r"aten\.(\w+_like|new_\w+|copy_|fill_|zero_)\.")
@@ -54,6 +56,7 @@ class Original(TorchRunner):
         self._changed: dict[str, None] = {}
         self._widened: set[str] = set()
         self._provenance = _Provenance()
+        self._read_each_time: set[SourceLine | None] = set()
         self._may_write_parameters = True
 
     @property
@@ -80,6 +83,23 @@ class Original(TorchRunner):
         return {new: outputs[name] for name, new in self.kept.items()}
 
     def trial(self, batch: Batch) -> Outputs:
+        return self._without_memory(lambda: self._trial(batch))
+
+    def first_layer_fit(self, batch: Batch) -> LayerFit | None:
+        with self._provenance:
+            return self._without_memory(functools.partial(super().first_layer_fit, batch))
+
+    def _without_memory(self, run: Callable[[], Result]) -> Result:
+        """A number that one call takes from its input, and its repeat does not, was kept somewhere."""
+        result, first = run(), self._provenance.numbers_read
+        if first - self._read_each_time:
+            run()
+            if once := first - self._provenance.numbers_read:
+                raise _remembers(f"only the first one reads a number at {once.pop()}")
+            self._read_each_time |= first
+        return result
+
+    def _trial(self, batch: Batch) -> Outputs:
         before = attributes_of(self.module)
         with self.opened():
             outputs = self.run(batch)
@@ -88,10 +108,6 @@ class Original(TorchRunner):
         if self._provenance.has_remembered:  # in a place that is not undone, such as a global
             raise _remembers(f"a tensor from one is read at {self._provenance.first_read}")
         return outputs
-
-    def first_layer_fit(self, batch: Batch) -> LayerFit | None:
-        with self._provenance:
-            return super().first_layer_fit(batch)
 
     def call_with(self, batch: Mapping[str, Array | torch.Tensor]) -> Call:
         call = super().call_with({name: self._in_float32(values) for name, values in batch.items()})
@@ -159,6 +175,7 @@ class _Provenance(DispatchMode):
     Attributes:
         has_remembered: The last outputs came partly from the inputs of an earlier call.
         first_read: Where the last call first used a value from an earlier one.
+        numbers_read: Where it made a Python float of a value from its inputs.
     """
 
     supports_higher_order_operators = True
@@ -167,11 +184,12 @@ class _Provenance(DispatchMode):
         super().__init__()
         self.has_remembered = False
         self.first_read: SourceLine | None = None
+        self.numbers_read: set[SourceLine | None] = set()
         self._call = 0
         self._earliest: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
     def note_inputs(self, call: Call) -> None:
-        self._call, self.first_read = self._call + 1, None
+        self._call, self.first_read, self.numbers_read = self._call + 1, None, set()
         self._earliest.update(dict.fromkeys(_storages(call), self._call))
 
     def note_outputs(self, result: object) -> None:
@@ -185,6 +203,8 @@ class _Provenance(DispatchMode):
             self._earliest.update(dict.fromkeys(_storages(result), min(calls)))
             if min(calls) < self._call and self.first_read is None:
                 self.first_read = users_line(inspect.currentframe())
+            if isinstance(result, float):
+                self.numbers_read.add(users_line(inspect.currentframe()))
         return result
 
     def _calls_behind(self, tree: object) -> list[int]:
@@ -213,6 +233,9 @@ class _StableTies(DispatchMode):
     ) -> Any:
         if func is torch.ops.aten.topk.default and args[0].dim():
             func = _stable_top
+        elif func in (torch.ops.aten.sort.default, torch.ops.aten.sort.stable):
+            options = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
+            func, args, kwargs = torch.ops.aten.sort.stable, args[:1], options | {"stable": True}
         return func(*args, **(kwargs or {}))
 
 

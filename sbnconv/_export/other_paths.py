@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -63,7 +63,7 @@ class OtherPaths:
     cases: list[Case]
     conditions: list[str] = field(default_factory=list)
     reads_values: Decision | None = None
-    # The reads that gave every input the same answer, and whether real data was among those.
+    # The reads that no input was seen to flip, and whether real data was among those.
     _one_sided: list[tuple[Decision, bool]] = field(default_factory=list)
     _refused: list[Sizes] = field(default_factory=list)
 
@@ -124,7 +124,7 @@ class OtherPaths:
 
         own = learn(traced)
         for case in sorted(self.cases, key=lambda case: not case.real_samples):
-            if any(len(seen) == 1 and read not in in_data for read, seen in answers.items()):
+            if any(_is_unproven(seen) and read not in in_data for read, seen in answers.items()):
                 with suppress(CannotTrace):
                     reads = learn(record_decisions(self.original, case.inputs))
                     in_data.update(reads if case.real_samples else ())
@@ -140,10 +140,9 @@ class OtherPaths:
             sizes = self.signature.sizes_of(probe)
             self.cases.append(Case(probe, expected, sizes, "an input that takes another branch"))
         self._one_sided = [
-            (each, read in in_data)
+            (next(iter(seen.values())), read in in_data)
             for read, seen in answers.items()
-            if len(seen) == 1
-            for each in seen.values()
+            if _is_unproven(seen)
         ]
 
     def _read_of_dynamic_size(self, batch: Batch, decisions: list[Decision]) -> Decision | None:
@@ -199,6 +198,11 @@ class OtherPaths:
             _logger.info("The code tests whether %s, so %s is compared too", condition, case.sizes)
             self.conditions.append(str(condition))
         return case
+
+
+def _is_unproven(answers: Collection[bool | str]) -> bool:
+    """That a number varied says nothing of the tests that Python then makes of it."""
+    return not (True in answers and False in answers)
 
 
 def _probes(batch: Batch) -> Iterator[Batch]:

@@ -59,6 +59,11 @@ class Traced:
         if original.kept and (original.is_script or isinstance(original.module, torch.fx.GraphModule)):
             model.graph.outputs[:] = [model.graph.outputs[at] for at in original.positions]
             passes.RemoveUnusedNodesPass()(model)
+        for node in model.graph.all_nodes():
+            if (
+                node.op_type == "TopK"
+            ):  # Of the orders that `sorted=False` allows, only this one can be compared.
+                node.attributes.pop("sorted", None)
         _name_interface(model, signature, cases)
         # The older exporter makes up names for the outputs' sizes. Inferring them again finds the right ones.
         has_shapes = self.program is not None and _name_dynamic_axes(model, signature)

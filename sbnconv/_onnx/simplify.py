@@ -41,6 +41,7 @@ _logger = logging.getLogger(__name__)
 
 _NO_LIMIT = 2**62
 _SMALL = 2**18
+_NEARLY = 2e-5  # covers the tolerance with which onnxscript matches constants
 _HIDDEN = "sbnconv"
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a Dropout that is off.
@@ -134,12 +135,12 @@ def compute_constants(model: ir.Model, *, copy_shared: bool, keep_narrow: bool =
 
 @contextmanager
 def hidden_from_onnxscript(model: ir.Model, *operators: str) -> Iterator[None]:
-    """Keep onnxscript from these operators, and from splits by one computed size, on which 0.7 crashes.
+    """Keep onnxscript from these operators, and from nodes that 0.7 crashes on or gets wrong.
 
     It does not touch an operator from a domain that it does not know.
     """
     for node in model.graph.all_nodes():
-        if operator(node) in operators or _splits_by_computed_size(node):
+        if operator(node) in operators or _splits_by_computed_size(node) or _is_nearly_idle(node):
             node.domain = _HIDDEN
     yield
     for node in model.graph.all_nodes():
@@ -150,6 +151,15 @@ def hidden_from_onnxscript(model: ir.Model, *operators: str) -> Iterator[None]:
 def _splits_by_computed_size(node: ir.Node) -> bool:
     size = input_of(node, 1) if operator(node) == "SplitToSequence" else None
     return size is not None and constant_tensor(size) is None and not size.shape
+
+
+def _is_nearly_idle(node: ir.Node) -> bool:
+    """onnxscript takes `x + 1e-8` for `x + 0`, and so removes the epsilon that keeps a divisor from zero."""
+    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(operator(node))
+    if neutral is None:
+        return False
+    scalars = (tensor for tensor in map(constant_tensor, node.inputs) if tensor and tensor.size == 1)
+    return any(0 < abs(tensor.numpy().item() - neutral) < _NEARLY for tensor in scalars)
 
 
 def suits_the_reference(node: ir.Node, opset: int) -> bool:

@@ -93,10 +93,21 @@ def test_a_branch_on_values_is_put_to_the_test(out):
         export_onnx(TakesBytesToo(nn.ReLU()), images(), out, static=True)
 
 
+def caught_check(y):
+    try:
+        assert y.max() < 1e9
+    except AssertionError:
+        return -y
+    return y
+
+
 NEVER_FLIPPED = {
     "a branch": lambda y: y if y.max() < 1e9 else -y,
     "a check of finiteness": lambda y: y if y.isfinite().all() else y.nan_to_num(),
     "a number": lambda y: y * float(y.max().clamp(min=1e9)),
+    "a branch on a number": lambda y: y if y.max().item() < 1e9 else -y,
+    "a branch in numpy": lambda y: y if y.detach().numpy().max() < 1e9 else -y,
+    "a loop over what was found": lambda y: y + sum(1 for _ in (y > 1e9).nonzero()),
     "the second of two": lambda y: y if y.max() > -1e9 and len(y[y > 1e9]) == 0 else -y,
 }
 
@@ -110,6 +121,38 @@ def test_a_branch_that_no_input_flips_is_refused_unless_real_inputs_take_it(out,
     assert not out.exists()
     assert codes(export_onnx(model, images(), out, data=images(4))) == ["one-path"]
     assert_matches(out, model, images(2))
+
+
+def test_a_check_whose_exception_is_caught_is_a_branch(out):
+    with pytest.raises(SbnconvError, match=r"assert y\.max"):
+        export_onnx(Custom(caught_check), images(), out, opset=17)
+
+
+def test_a_number_that_is_cached_outside_the_model_is_refused(out):
+    cache = []
+
+    def centred(y):
+        if not cache:
+            cache.append(y.mean().item())
+        return y - cache[0]
+
+    with pytest.raises(SbnconvError, match=r"cache\.append"):
+        export_onnx(Custom(centred), images(), out)
+
+
+def test_a_tiny_epsilon_stays_in_the_graph(out):
+    class Weighted(nn.Module):
+        def forward(self, x):
+            return (x - 7).abs() / ((x - 7).abs().sum() + 1e-9)
+
+    export_onnx(Weighted(), images(), out, static=True)
+    [actual] = onnxruntime.InferenceSession(out).run(None, {"x": np.full((1, 3, 8, 8), 7, np.float32)})
+    assert not actual.any()
+
+
+def test_chunks_of_thousands_fix_the_batch(out):
+    model = Custom(lambda y: torch.cat([part.tanh() for part in y.split(2000)]))
+    assert codes(quick_export(model, images(), out)) == ["fixed-batch"]
 
 
 def test_a_branch_whose_sides_agree_needs_no_data(out):

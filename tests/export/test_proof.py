@@ -234,6 +234,8 @@ TIES = {
     "peaks among zeros": peaks,
     "only the indices": lambda y: y.relu().flatten(1).topk(130).indices,
     "what they pick": lambda y: y.flatten(1).gather(1, y.round().flatten(1).topk(40, largest=False).indices),
+    "in no order": lambda y: y.flatten(1).topk(20, sorted=False),
+    "the order of a sort": lambda y: y.relu().flatten(1).argsort()[:, :50],
     "a sort": lambda y: y.relu().flatten(1).sort(descending=True),
 }
 
