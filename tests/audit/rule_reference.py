@@ -1,6 +1,5 @@
 """Writes docs/rules.md from the rules' own text: `python -m tests.audit.rule_reference`."""
 
-import textwrap
 from pathlib import Path
 
 from sbnconv._audit.rules import rules_by_severity
@@ -11,19 +10,13 @@ PATH = Path(__file__).parents[2] / "docs" / "rules.md"
 def markdown():
     rules = rules_by_severity()
     table = ["| Rule | Severity | Finds |", "| --- | --- | --- |"]
-    table += [f"| [`{rule.name}`](#{rule.name}) | {rule.severity} | {rule.summary} |" for rule in rules]
+    table += [f"| `{rule.name}` | {rule.severity} | {rule.summary} |" for rule in rules]
     blocks = [
         "<!-- Written by `python -m tests.audit.rule_reference`. Edit sbnconv/_audit/rules/ instead. -->",
         "# Audit rules",
-        "What [`sbnconv audit`](audit.md) looks for. `sbnconv rules RULE` prints the same text.",
+        "What [`sbnconv audit`](audit.md) looks for. `sbnconv rules RULE` explains a rule and its usual causes.",
         "\n".join(table),
     ]
-    for rule in rules:
-        paragraphs = (f"**{rule.severity.capitalize()}.** {rule.summary}", *rule.paragraphs)
-        blocks += [
-            f"## {rule.name}",
-            *(textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs),
-        ]
     return "\n\n".join(blocks) + "\n"
 
 
