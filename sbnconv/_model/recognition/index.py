@@ -144,7 +144,7 @@ def similar_layouts(shapes: Mapping[str, Shape]) -> list[tuple[Layout, str]]:
 
     Those with the file's top-level modules come first, and of them those with most nearly its kernels.
     """
-    kernels = _kernels_by_path(shapes)
+    kernels = {"": _kernels(shapes), **grouped(_kernels(shapes), _MAX_DEPTH)}
     ranked = []
     for path, below in kernels.items():
         parent, _, child = path.rpartition(".")
@@ -156,21 +156,20 @@ def similar_layouts(shapes: Mapping[str, Shape]) -> list[tuple[Layout, str]]:
     return [(layout, parent) for _, layout, parent in sorted(ranked, key=lambda each: each[0])]
 
 
-def _kernels_by_path(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
-    kernels = {key: shape for key, shape in shapes.items() if len(shape) > 1}
-    return {"": kernels, **grouped(kernels, _MAX_DEPTH)}
+def _kernels(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {key: shape for key, shape in shapes.items() if len(shape) > 1}
 
 
 def _search(shapes: Mapping[str, Shape]) -> list[Match]:
     hits = []
-    for path, below in _kernels_by_path(shapes).items():
+    for path, below in grouped(_kernels(shapes), _MAX_DEPTH).items():
         parent, _, child = path.rpartition(".")
-        hits += [(layout, parent, child) for layout in _layouts_by(anchor_digest(below)) if path]
-    children = {parent: _children(shapes, parent) for parent in {hit[1] for hit in hits}}
+        hits += [(layout, parent, child) for layout in _layouts_by(anchor_digest(below))]
+    children = functools.cache(lambda parent: _children(shapes, parent))
     matches: list[Match] = []
     # `features.*` is a model without its classifier sooner than a child that happens to have that name.
     for layout, parent, child in sorted(hits, key=lambda hit: (-hit[0].size, hit[2] != hit[0].anchor)):
-        is_renamed, names, held = child != layout.anchor, _holders(layout, child), children[parent]
+        is_renamed, names, held = child != layout.anchor, _holders(layout, child), children(parent)
         if matches and (layout.size, is_renamed) != (matches[0].layout.size, matches[0].is_renamed):
             break
         if sum(len(held[old]) for old in names) != layout.size or len(matches) == _MAX_MATCHES:
@@ -178,9 +177,10 @@ def _search(shapes: Mapping[str, Shape]) -> list[Match]:
         own = {new + end: shape for old, new in names.items() for end, shape in held[old].items()}
         values = _solve(layout, own)
         if values is not None and digest({k: own[k] for k in own.keys() - layout.variable}) == layout.digest:
-            keys = {join_path(parent, old + end) for old in names for end in held[old]}
+            places = tuple(f"{join_path(parent, old)}." for old in names)
+            rest = [key for key in shapes if not f"{key}.".startswith(places)]
             path = join_path(parent, child) if is_renamed and len(layout.holders) == 1 else parent
-            matches.append(Match(layout, path, is_renamed, values, [k for k in shapes if k not in keys]))
+            matches.append(Match(layout, path, is_renamed, values, rest))
     return matches
 
 
