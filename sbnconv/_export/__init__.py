@@ -20,20 +20,8 @@ __all__ = ["ExportOptions", "export_file", "export_onnx", "parse_outputs", "pars
 
 # Whatever opens a file of one of these names would not take it for ONNX.
 _OTHER_SUFFIXES = (
-    *(
-        ".pt",
-        ".pth",
-        ".pt2",
-        ".th",
-        ".ckpt",
-        ".bin",
-        ".safetensors",
-        ".pkl",
-        ".pickle",
-        ".tar",
-        ".zip",
-        ".gz",
-    ),
+    *(".pt", ".pth", ".pt2", ".th", ".jit", ".ckpt", ".bin", ".safetensors"),
+    *(".pkl", ".pickle", ".tar", ".zip", ".gz"),
     *(".npy", ".npz", ".json", ".py", ".torchscript", ".ptl", ".pte", ".ort", ".tflite", ".engine", ".h5"),
 )
 

@@ -11,7 +11,9 @@ from sbnconv._source import InputConfig
 
 _PREFIX = "sbnconv."
 # The module that each node came from, which names layers in reports and in viewers.
-_KEPT_KEYS = ("pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy")
+_SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
+# In that list of classes. A package of the user's is named after their folders.
+_PACKAGE = re.compile(r"(?<=[\[ ]')(?!torch\.|aten\.)[^']*\.")
 _EXPORTERS_KEYS = ("pkg.torch.", "pkg.onnxscript.", "namespace")
 # As Python prints a frame, and as the TorchScript exporter does.
 _STACK_TRACE = re.compile(r'File ".+", line \d+|\.py(\(\d+\)|:\d+):')
@@ -54,5 +56,7 @@ def drop_stack_traces(model: ir.Model) -> None:
             if _STACK_TRACE.search(part.doc_string or ""):
                 part.doc_string = None
             for key in list(part.metadata_props):
-                if key.startswith(_EXPORTERS_KEYS) and key not in _KEPT_KEYS:
+                if key == _CLASSES:
+                    part.metadata_props[key] = _PACKAGE.sub("", part.metadata_props[key])
+                elif key.startswith(_EXPORTERS_KEYS) and key != _SCOPES:
                     del part.metadata_props[key]

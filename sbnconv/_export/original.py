@@ -175,7 +175,7 @@ class _Provenance(DispatchMode):
     Attributes:
         has_remembered: The last outputs came partly from the inputs of an earlier call.
         first_read: Where the last call first used a value from an earlier one.
-        numbers_read: Where it made a Python float of a value from its inputs.
+        numbers_read: Where it made a Python float or an array of values from its inputs.
     """
 
     supports_higher_order_operators = True
@@ -203,7 +203,7 @@ class _Provenance(DispatchMode):
             self._earliest.update(dict.fromkeys(_storages(result), min(calls)))
             if min(calls) < self._call and self.first_read is None:
                 self.first_read = users_line(inspect.currentframe())
-            if isinstance(result, float):
+            if isinstance(result, float) or func is torch.ops.aten.detach.default:  # as in `numpy()`
                 self.numbers_read.add(users_line(inspect.currentframe()))
         return result
 

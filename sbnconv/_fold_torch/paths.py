@@ -174,7 +174,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def _arms_of_method(code: CodeType, owner: Module) -> Iterator[tuple[_Reach, ...]]:
     """Group the modules that a method which never ran uses together."""
-    scope, chains = dict.fromkeys(code.co_varnames[:1], owner), defaultdict(list)
+    scope = dict.fromkeys(code.co_varnames[:1], owner)
+    chains: dict[int | None, list[_Reach]] = defaultdict(list)
     for mention in _read(code)[0]:
         if mention.use == "call":
             found = _reaches([mention], scope, code)

@@ -128,13 +128,14 @@ def test_a_check_whose_exception_is_caught_is_a_branch(out):
         export_onnx(Custom(caught_check), images(), out, opset=17)
 
 
-def test_a_number_that_is_cached_outside_the_model_is_refused(out):
+@pytest.mark.parametrize("read", ["item", "numpy"])
+def test_a_number_that_is_cached_outside_the_model_is_refused(out, read):
     cache = []
 
     def centred(y):
         if not cache:
-            cache.append(y.mean().item())
-        return y - cache[0]
+            cache.append(getattr(y.mean(), read)())
+        return y - float(cache[0])
 
     with pytest.raises(SbnconvError, match=r"cache\.append"):
         export_onnx(Custom(centred), images(), out)
@@ -148,6 +149,12 @@ def test_a_tiny_epsilon_stays_in_the_graph(out):
     export_onnx(Weighted(), images(), out, static=True)
     [actual] = onnxruntime.InferenceSession(out).run(None, {"x": np.full((1, 3, 8, 8), 7, np.float32)})
     assert not actual.any()
+
+
+def test_the_package_of_a_class_does_not_show_the_users_folders(out):
+    model = type("Net", (Custom,), {"__module__": "home.someone.net"})(nn.ReLU())
+    export_onnx(model, images(), out, static=True)
+    assert [text in out.read_bytes() for text in (b"someone", b"['Net', 'torch.nn.")] == [False, True]
 
 
 def test_chunks_of_thousands_fix_the_batch(out):
