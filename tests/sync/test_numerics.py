@@ -115,7 +115,7 @@ def test_a_half_model_with_more_values_than_half_can_count(on_backends, layout):
 
 def _large_half_batch(layout, device):
     # The interpreter is slow, so each layout gets the cheapest such shape.
-    channels, side = (2, 184) if layout == "channels_last" else (1, 264)
+    channels, side = (16, 184) if layout == "channels_last" else (1, 264)
     whole = (torch.randn(2, 1, channels, side, side) * 2 + 3).half()
     layer = SyncBatchNorm(channels, momentum=1.0).half().to(device)
     x = whole[rank()].to(device)
