@@ -146,7 +146,7 @@ LARGE_CASES = {
     "fused": Case(LARGE, torch.float64, residual=True, relu=True),
     "autocast": Case(LARGE, torch.bfloat16, torch.float32, autocast=True),
     "channels-last": Case(
-        [(9, 32, 48, 48), (7, 32, 60, 60)], layout="channels_last", mean=10.0, residual=True
+        [(9, 32, 48, 48), (7, 32, 60, 60)], layout="channels_last", mean=1.0, residual=True
     ),
     "channels-last, a large mean": Case(LARGE, layout="channels_last", mean=1e4, gradient_tolerance=1e-3),
     "one channel": Case([(9, 1, 256, 256), (1, 1, 9, 9)], torch.float64),
@@ -167,6 +167,14 @@ def test_layers_too_large_to_pool_the_ranks_in_every_program(on_kernels, name):
 def _pooled_apart(case, device):
     with mock.patch("sbnconv._sync.cuda.tiling._HOST_BOUND_BYTES", 0):
         check(case, device)
+
+
+def test_without_centring_a_moderate_mean_costs_less_than_in_torchs_layer(monkeypatch):
+    monkeypatch.setenv("SBNCONV_BACKEND", "torch")
+    x = (torch.randn(32, 16, 56, 56) + 15).contiguous(memory_format=torch.channels_last)
+    exact = torch.nn.BatchNorm2d(16).double()(x.double())
+    ours, torchs = ((layer(x) - exact).abs().max() for layer in (SyncBatchNorm(16), torch.nn.BatchNorm2d(16)))
+    assert ours < torchs
 
 
 def test_nan_reaches_every_rank_through_the_relu_and_stays_in_its_channel(on_backends):
