@@ -258,7 +258,8 @@ class _Pass:
                     self._check(lanes[0])
                     self._check(lanes[-1])
         except (CannotRun, MemoryError, RuntimeError) as error:
-            if isinstance(error, CannotRun) or is_shortage(error):
+            is_own = error is not self.work.ranks.shared_error
+            if is_own and (isinstance(error, CannotRun) or is_shortage(error)):
                 raise self.work.cannot_run(error) from error
             raise
         return {tuple(lane.path) for lane in lanes}

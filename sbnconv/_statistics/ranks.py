@@ -30,8 +30,8 @@ class Ranks:
 
     size: int = 1
     group: Any = None
-    # The last error of which all ranks know.
-    _shared: Exception | None = None
+    # The last error of which all ranks know. It must be raised as it is, or it would be shared again.
+    shared_error: Exception | None = None
 
     def gather(self, value: T) -> list[T]:
         """Collect every rank's value, in the order of the ranks. Raise if one has failed instead."""
@@ -45,8 +45,10 @@ class Ranks:
         if isinstance(value, _Failure) and value.is_the_models == worst.is_the_models:
             return values
         kind = CannotRun if worst.is_the_models else SbnconvError
-        self._shared = kind(f"recalibrate failed on rank {rank}, so nothing was changed: {worst.message}")
-        raise self._shared
+        self.shared_error = kind(
+            f"recalibrate failed on rank {rank}, so nothing was changed: {worst.message}"
+        )
+        raise self.shared_error
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -54,10 +56,10 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if self.size > 1 and error is not self._shared:
+            if self.size > 1 and error is not self.shared_error:
                 message = str(error) if isinstance(error, SbnconvError) else describe(error)
                 self.gather(_Failure(message, isinstance(error, CannotRun)))
-                self._shared = error
+                self.shared_error = error
             raise
         self.gather(None)
 
