@@ -41,7 +41,6 @@ _logger = logging.getLogger(__name__)
 
 _NO_LIMIT = 2**62
 _SMALL = 2**18
-_NEARLY = 2e-5  # covers the tolerance with which onnxscript matches constants
 _HIDDEN = "sbnconv"
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a Dropout that is off.
@@ -156,10 +155,10 @@ def _splits_by_computed_size(node: ir.Node) -> bool:
 def _is_nearly_idle(node: ir.Node) -> bool:
     """onnxscript takes `x + 1e-8` for `x + 0`, and so removes the epsilon that keeps a divisor from zero."""
     neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(operator(node))
-    if neutral is None:
+    constants = [] if neutral is None else list(filter(None, map(constant_tensor, node.inputs)))
+    if len(constants) != 1 or constants[0].size != 1:
         return False
-    scalars = (tensor for tensor in map(constant_tensor, node.inputs) if tensor and tensor.size == 1)
-    return any(0 < abs(tensor.numpy().item() - neutral) < _NEARLY for tensor in scalars)
+    return bool(0 < abs(constants[0].numpy().item() - neutral) < (2e-5 if neutral else 2e-8))
 
 
 def suits_the_reference(node: ir.Node, opset: int) -> bool:
