@@ -14,7 +14,7 @@ def markdown():
     blocks = [
         "<!-- Written by `python -m tests.audit.rule_reference`. Edit sbnconv/_audit/rules/ instead. -->",
         "# Audit rules",
-        "What [`sbnconv audit`](audit.md) looks for. `sbnconv rules RULE` explains a rule and its usual causes.",
+        "What [`sbnconv audit`](audit.md) looks for. `sbnconv rules RULE` explains each one.",
         "\n".join(table),
     ]
     return "\n\n".join(blocks) + "\n"
