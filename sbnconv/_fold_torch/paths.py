@@ -98,6 +98,7 @@ class Paths:
         self._lines: set[tuple[CodeType, int]] = set()
         self._parents: dict[Module, set[Module]] = defaultdict(set)
         self._functions: set[CodeType] = set()
+        self._callbacks: set[CodeType] = set()
         self._reaches: dict[Module, dict[_Choice, set[tuple[int, _Reach]]]] = defaultdict(
             lambda: defaultdict(set)
         )
@@ -106,6 +107,7 @@ class Paths:
         code = frame.f_code
         if event == "call":
             self._functions.add(code)
+            self._watch_callbacks(frame)
             return self if _is_users(code) and not self._is_exempt() else None
         if event == "line":
             self._lines.add((code, frame.f_lineno))
@@ -143,6 +145,16 @@ class Paths:
             if is_candidate and _is_users(code := method.__code__) and code not in self._functions:
                 arms = tuple(_arms_of_method(code, owner))
                 self._add(_Choice(f"the method {type(owner).__name__}.{name}", arms, needs_a_run=False))
+
+    def _watch_callbacks(self, frame: FrameType) -> None:
+        """A function that was passed to `forward` may be another next time, which reads what it is given."""
+        code = frame.f_code
+        if code in self._callbacks:
+            for tensor in tensors_in(list(frame.f_locals.values())):
+                self._expose(tensor, f"the function {code.co_qualname}")
+        elif code.co_name == "forward" and _is_users(code):
+            given = map(frame.f_locals.get, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+            self._callbacks.update(each.__code__ for each in given if isinstance(each, FunctionType))
 
     def _add(self, choice: _Choice) -> None:
         for arm, reaches in enumerate(choice.arms):
@@ -248,6 +260,8 @@ def _member(value: object, step: Any) -> object:
     if isinstance(value, list | tuple) and isinstance(step, int) and -len(value) <= step < len(value):
         value = {step: value[step]}
     member = value.get(step) if isinstance(value, dict) else None
+    if inspect.ismethod(member) and member.__name__ == "forward":
+        member = member.__self__
     return member if isinstance(member, Module | list | tuple | dict) else None
 
 
@@ -277,6 +291,10 @@ def _read(code: CodeType) -> tuple[tuple[_Mention, ...], dict[int, list[_Branch]
             branches[lines[index]].append(_Branch(chains, read, switch=switch))
     everything = tuple(mention for each in mentions for mention in each)
     look_ups = {lines[index] for index in decisions - function.forks}
+    # As in `for layer in islice(self.layers, depth)`. Two containers on one line run in step.
+    for line in {lines[index] for index in decisions if steps[index].name == "FOR_ITER"}:
+        if len(sources := [each for each in everything if each.line == line and each.steps]) == 1:
+            branches[line].append(_Branch(((replace(sources[0], use="choose"),),), frozenset()))
     for mention in everything:
         if mention.use == "choose" or (mention.steps[-1:] == ("children",) and mention.line in look_ups):
             branches[mention.line].append(_Branch(((mention,),), frozenset()))

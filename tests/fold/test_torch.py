@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickletools
 import shutil
 import sys
@@ -350,6 +351,37 @@ TRAPS = {
 def test_traps(name):
     calls = (images(), True), (images(24),), (images() + 60,)
     fold(Net(TRAPS[name]), images(), *calls, kept=["bn"])
+
+
+def test_a_function_that_is_passed_in_may_read_the_raw_result():
+    def forward(m, x, function):
+        return m.bn(function(m.conv(x)))
+
+    model = Net(forward)
+    with pytest.warns(UserWarning, match="bn"):
+        folded = sbnconv.fold(seasoned(model), (images(), lambda y: y))
+    torch.testing.assert_close(folded(images(), torch.relu), model.eval()(images(), torch.relu))
+
+
+def test_a_loop_that_an_argument_may_cut_short():
+    def forward(m, x, flag):
+        for layer in itertools.islice(m.block, 2 - flag):
+            x = layer(x)
+        return x
+
+    model = Net(forward, block=nn.Sequential(conv(), nn.BatchNorm2d(4)))
+    fold(model, images(), (images(), True), kept=["bn", "block.1"])
+
+
+def test_a_stored_forward():
+    def forward(m, x, flag):
+        if flag:
+            return m.raw(x)
+        return m.bn(m.conv(x))
+
+    model = Net(forward)
+    model.raw = model.conv.forward
+    fold(model, images(), (images(), True), kept=["bn"])
 
 
 def branch_after(m, x, flag):
