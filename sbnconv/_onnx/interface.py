@@ -37,7 +37,7 @@ def open_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int | str | None]
 
 
 def node_with_a_size_written_in(model: ir.Model) -> ir.Node | None:
-    """A node that runs at any size of an open axis, but gives the result that suits only one."""
+    """A node that runs at any size of a dynamic axis, but gives the result that suits only one."""
     model = model.clone()
     with same_interface(model), distinct_unknowns(model):
         complete_shapes(model)
@@ -65,7 +65,7 @@ def declare_seen_sizes(
     Args:
         output: An output of the graph.
         seen: Its shape in each of several runs.
-        axes: The size of each open axis in the same runs. A size that goes with one of them gets its name.
+        axes: The size of each dynamic axis in the same runs. A size that goes with one of them gets its name.
     """
     if output.shape is None or not isinstance(output.type, ir.TensorType):
         return
