@@ -20,12 +20,15 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal
 
+import onnx_ir
 import torch
 from torch.nn import Module
 
 from sbnconv._torch_compat import pytree
 
-_TRUSTED = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<frozen ")
+# The recording itself runs in the last two packages.
+_PACKAGES = (Path(torch.__file__).parent, Path(onnx_ir.__file__).parent, Path(__file__).parents[1])
+_TRUSTED = (*(f"{folder}/" for folder in _PACKAGES), "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
