@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +17,13 @@ from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs.images import MODES, ImageFormat, Layout, layout_of, open_image
 from sbnconv._inputs.known import Known
 from sbnconv._inputs.samples import Samples
-from sbnconv._inputs.signature import Shape, agree
+from sbnconv._inputs.signature import Shape, agree, repeat_to
 from sbnconv._inputs.synthetic import check_size
-from sbnconv._runtime import Batch, Outputs, Runner
+from sbnconv._runtime import Batch, Outputs, Runner, rows_of
 from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputSpec, Normalization
 from sbnconv._text import listing
 
-_LAYOUTS: tuple[Layout, ...] = ("NCHW", "NHWC", "NHW")
+_WITH_CHANNELS: tuple[Layout, ...] = ("NCHW", "NHWC")
 _TRIAL_ROWS = 3
 _ROWS_SEARCHED = 256
 # A data set that runs in no smaller batches is tried whole, up to this size.
@@ -90,7 +90,7 @@ def _ways_for_arrays(
     if first.dtype == np.uint8 and len(first.shape) > 2 and scaling.is_scaled:
         own = 1 if source == "NHW" else first.shape[source.index("C")]
         samples = replace(samples, image=replace(scaling, channels=own))
-    targets = [source, *(each for each in _LAYOUTS[:2] if each != source and len(first.shape) in (3, 4))]
+    targets = [source, *(each for each in _WITH_CHANNELS if each != source and len(first.shape) in (3, 4))]
     ways = [replace(samples, layouts=(source, target)) for target in targets]
     if spec is not None and len(spec.shape) < len(first.shape):
         ways += [replace(way, rows=1, is_unbatched=True) for way in ways]
@@ -177,7 +177,7 @@ def _trial_batch(samples: Samples) -> Batch:
     if samples.rows and not samples.is_unbatched:
         batch = samples.first()
         return {
-            name: x.take(range(samples.rows), 0, mode="wrap") if x.ndim else x for name, x in batch.items()
+            name: repeat_to(x, (samples.rows, *x.shape[1:])) if x.ndim else x for name, x in batch.items()
         }
     group = samples.groups()[0][:_ROWS_SEARCHED]
     stored = samples.store.holding(group[0])
@@ -192,7 +192,7 @@ def _trial_batch(samples: Samples) -> Batch:
 
 def _is_rowwise(batch: Batch, outputs: Outputs, runner: Runner) -> bool:
     """Tell whether the rows are independent samples: without the first, the others get the same outputs."""
-    rows = max((len(array) for array in batch.values() if array.ndim), default=1)
+    rows = rows_of(batch)
     try:
         fewer = runner.trial({name: x[1:] if x.ndim else x for name, x in batch.items()}) if rows > 1 else {}
     except CannotRun:
@@ -218,7 +218,7 @@ def propose_normalization(samples: Samples, known: Known) -> tuple[Normalization
     misfits = {}
     for choice in dict.fromkeys(filter(None, (default, *USUAL_NORMALIZATIONS))):
         scaled = samples.with_normalization(choice).subset(_SAMPLES_FOR_SCALING)
-        fits = map(runner.first_layer_fit, islice(scaled.batches(_SAMPLES_FOR_SCALING), _SAMPLES_FOR_SCALING))
+        fits = map(runner.first_layer_fit, scaled.batches(_SAMPLES_FOR_SCALING))
         if not (each := [fit.misfit for fit in fits if fit is not None and fit.is_trained]):
             break
         misfits[choice] = sum(each) / len(each) - _BENEFIT_OF_THE_DOUBT * (choice == default)

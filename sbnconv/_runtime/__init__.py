@@ -18,6 +18,11 @@ Batch = dict[str, Array]
 Outputs = dict[str, Array]
 
 
+def rows_of(batch: Batch) -> int:
+    """Count a batch's samples, along the first axis that there is."""
+    return next((len(array) for array in batch.values() if array.ndim), 1)
+
+
 @dataclass(frozen=True)
 class Parameter:
     """One input that a model accepts. A graph, or a caller's example, also gives its type and shape."""

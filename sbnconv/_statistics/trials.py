@@ -17,7 +17,7 @@ from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs import Samples
 from sbnconv._layers import Layer
 from sbnconv._report import Finding
-from sbnconv._runtime import Batch
+from sbnconv._runtime import rows_of
 from sbnconv._runtime.drift import MIN_SAMPLES, Array, Moments, drift, pooled
 from sbnconv._runtime.torch_runner import TorchRunner
 from sbnconv._runtime.user_traceback import explain
@@ -195,7 +195,7 @@ class Trials:
             watching(runner.module, list(self.statistics) if watcher else [], watcher or (lambda *_: None)),
         ):
             for batch, labels in work.batches(size):
-                on_batch(rows := 1 if work.samples.is_unbatched else _rows(batch))
+                on_batch(rows := 1 if work.samples.is_unbatched else rows_of(batch))
                 try:
                     outputs = runner.run(batch)
                 except CannotRun as error:
@@ -272,7 +272,3 @@ def _with_statistics(runner: TorchRunner, statistics: Mapping[Layer, Statistics]
 def _finding(layers: list[Layer], cause: str, remedy: str) -> Finding:
     message = f"The model needs each batch's own statistics, so no running statistics can serve it. {cause}"
     return Finding("batch-dependent", "warning", [layer.name for layer in layers], message, remedy)
-
-
-def _rows(batch: Batch) -> int:
-    return next((len(array) for array in batch.values() if array.ndim), 1)

@@ -15,7 +15,7 @@ import numpy as np
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs import BATCH, Inputs, Sizes
 from sbnconv._inputs.synthetic import Recipe, Synthesizer, has_nan, natural_like, noise
-from sbnconv._runtime import Batch, Outputs, Runner
+from sbnconv._runtime import Batch, Outputs, Runner, rows_of
 from sbnconv._runtime.drift import Array
 from sbnconv._text import count, listing
 from sbnconv._verify.compare import finite, is_ranked, largest
@@ -99,7 +99,7 @@ class Case:
 
     @property
     def batch_size(self) -> int:
-        return self.sizes.get(BATCH) or _rows(self.inputs)
+        return self.sizes.get(BATCH) or rows_of(self.inputs)
 
     @property
     def is_real(self) -> bool:
@@ -243,7 +243,7 @@ class _CaseMaker:
         for batch in self._inputs.fitting_batches(rows):
             sizes = signature.sizes_of(batch)
             fitted = signature.resized(batch, sizes | {BATCH: max(sizes.get(BATCH, 0), min_rows)})
-            used = 1 if samples.is_unbatched else min(_rows(batch), _rows(fitted))
+            used = 1 if samples.is_unbatched else min(rows_of(batch), rows_of(fitted))
             try:
                 yield self.real(fitted, "the data", used)
                 has_run = True
@@ -286,10 +286,6 @@ class _CaseMaker:
                 f"and {len(outputs)} for another ({listing(outputs) or 'none'})"
             )
         return Case(batch, outputs, self._signature.sizes_of(batch), origin, samples, at)
-
-
-def _rows(batch: Batch) -> int:
-    return next((len(array) for array in batch.values() if array.ndim), 1)
 
 
 def _numbers(case: Case) -> int:
