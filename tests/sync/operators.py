@@ -40,7 +40,7 @@ class Operators(TorchDispatchMode):
 
 def intercepted_launches(intercept):
     """Within it, `intercept(launch, run, programs, *args)` replaces each `run(programs, *args)`."""
-    from sbnconv._sync.cuda.launch import Launch
+    from sbnconv._sync.cuda.launcher import Launch
 
     run = property(
         lambda launch: functools.partial(intercept, launch, vars(launch)["run"]),

@@ -12,7 +12,7 @@ triton = pytest.importorskip("triton")
 
 from benchmarks import stub_gpu  # noqa: E402
 from sbnconv._sync import selection  # noqa: E402
-from sbnconv._sync.cuda import launch, launcher  # noqa: E402
+from sbnconv._sync.cuda import launcher  # noqa: E402
 from sbnconv._sync.running import Running  # noqa: E402
 from sbnconv.nn import SyncBatchNorm  # noqa: E402
 from tests.sync.cubins import launch_step  # noqa: E402
@@ -53,7 +53,7 @@ class Driver:
 
 def public_launches():
     return mock.patch.object(
-        launch.Launch, "_run_publicly", autospec=True, side_effect=launch.Launch._run_publicly
+        launcher.Launch, "_run_publicly", autospec=True, side_effect=launcher.Launch._run_publicly
     )
 
 
@@ -64,7 +64,7 @@ def on_stub(pools):
 
 
 def test_the_driver_cannot_tell_the_two_apart(on_stub):
-    if not triton.__version__.startswith(launch._TRIED_VERSIONS):
+    if not triton.__version__.startswith(launcher._TRIED_VERSIONS):
         pytest.skip("this version of Triton gets the public launch")
     on_stub(_compare_launches)
 
@@ -113,10 +113,10 @@ def _surprised(surprise):
         active, hooked = triton.runtime.driver.active, []
         devices = mock.Mock(return_value=0)
         patch = {
-            "version": mock.patch.object(launch, "_TRIED_VERSIONS", ("2.",)),
+            "version": mock.patch.object(launcher, "_TRIED_VERSIONS", ("2.",)),
             "rocm": mock.patch.object(torch.version, "hip", "7.0"),
-            "attribute": mock.patch.object(launch, "_launch_function", side_effect=AttributeError),
-            "arguments": mock.patch.object(launch, "_launch_function", return_value=(lambda: None, ())),
+            "attribute": mock.patch.object(launcher, "_launch_function", side_effect=AttributeError),
+            "arguments": mock.patch.object(launcher, "_launch_function", return_value=(lambda: None, ())),
             "profiler": mock.patch.object(triton.knobs.runtime, "launch_enter_hook", hooked.append),
             "device": mock.patch.object(active, "get_current_device", devices),
         }[surprise]
@@ -131,7 +131,7 @@ def _surprised(surprise):
 
 
 def test_the_self_check_runs_the_very_launches_that_training_would(on_stub):
-    if not triton.__version__.startswith(launch._TRIED_VERSIONS):
+    if not triton.__version__.startswith(launcher._TRIED_VERSIONS):
         pytest.skip("this version of Triton gets the public launch")
     on_stub(_checked_launches)
 

@@ -1,4 +1,4 @@
 """The backends for CUDA tensors: Triton kernels (`launcher`), and torch's primitives (`native`) without them.
 
-Only `kernels`, `channel_kernels`, `launch` and `launcher` import Triton.
+Only `kernels`, `channel_kernels` and `launcher` import Triton.
 """

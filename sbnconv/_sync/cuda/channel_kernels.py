@@ -17,7 +17,7 @@ from sbnconv._sync.backend import Table
 ORIGIN, REST, INVSTD, SCALE, SHIFT, PER_SUM, THROUGH_VAR, TAG = map(tl.constexpr, range(len(Table._fields)))
 TAGS = tl.constexpr(identity.TAGS)
 
-# Only the types of the arguments may select a compiled form, or `launch` would run the wrong one. So Triton
+# Only the types of the arguments may select a compiled form, or `Launch` would run the wrong one. So Triton
 # must ignore the values of numbers, and the addresses of all but activations, which are always aligned.
 kernel = triton.jit(
     do_not_specialize=[
