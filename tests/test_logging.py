@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import sbnconv
-from sbnconv._cli.verbose import logged_to_stderr
+from sbnconv._cli.running import logged_to_stderr
 from sbnconv._log import quiet
 from tests.helpers import SAMPLES, cli
 

@@ -80,11 +80,10 @@ def test_at_a_terminal_one_enter_accepts(trained, typed, status):
 
 def test_proposals_take_the_place_of_what_was_typed():
     typed = "sbnconv export --model=auto --model-arg a=1 --model-arg=seed=x --input Nx3xHxW -- -w.pt"
-    questions.typed_call.set(typed.split())
     unknowns = [Unknown("--model", "resnet18", ""), Unknown("--model-arg seed", None, "")]
     unknowns += [Unknown("--input", None, "x"), Unknown("--input", None, "mask")]
     expected = "--model-arg a=1 --model resnet18 --model-arg seed=SEED --input SHAPE --input SHAPE -- -w.pt"
-    assert questions.call_with(unknowns) == ["sbnconv", "export", *expected.split()]
+    assert questions.call_with(typed.split(), unknowns) == ["sbnconv", "export", *expected.split()]
 
 
 @pytest.mark.parametrize("error", [None, Question([Unknown("--input", None, "")]), sbnconv.SbnconvError()])

@@ -1,26 +1,26 @@
 """A linter for checkpoints: facts are gathered once, and each rule looks at them."""
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from sbnconv._audit.facts import DataRun, Entry, Facts, LayerFacts, WeightFacts
-from sbnconv._audit.folders import checkpoints_in
+from sbnconv import _progress
+from sbnconv._audit.facts import AuditOptions, Facts
 from sbnconv._audit.gather import check_source, gather_facts
-from sbnconv._audit.job import AuditResult, run_rules
-from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules import choose_rules, rule_named, rules_by_severity
-from sbnconv._audit.rules.registry import RULES, SEVERITIES
-from sbnconv._audit.rules.remedies import Remedy
-from sbnconv._audit.scan import Spread
+from sbnconv._audit.rules import RULES, SEVERITIES, ignored_rules
 from sbnconv._errors import SbnconvError, naming
 from sbnconv._layers import is_module
-from sbnconv._report import Report
+from sbnconv._model.recognition import Recognition
+from sbnconv._report import FileReport, LayerReport, Note, Report
 from sbnconv._source import Source
 
 if TYPE_CHECKING:
     import torch
+
+_logger = logging.getLogger(__name__)
 
 
 def audit(
@@ -75,6 +75,56 @@ def audit(
         normalize=normalize,
         metric=metric,
     )
-    options = AuditOptions(rules=choose_rules(select, ignore, source), strict=strict)
+    options = AuditOptions(ignored_rules=ignored_rules(select, ignore, source), strict=strict)
     with naming(source.path) if source.path else nullcontext():
-        return run_rules(gather_facts(source, options), options).report
+        return run_rules(gather_facts(source, options))
+
+
+def run_rules(facts: Facts) -> Report:
+    """Apply the chosen rules to the facts. The findings come worst first.
+
+    Raises:
+        SbnconvError: The model could not be loaded or run, and no finding says why.
+    """
+    report = _describe(facts)
+    with _progress.task("Applying the rules"):
+        for rule in RULES.values():
+            if rule.name in facts.options.ignored_rules:
+                _logger.debug("Left out the rule %s", rule.name)
+                continue
+            for result in rule.check(facts):
+                if isinstance(result, Note):
+                    report.notes.append(result)
+                else:
+                    report.findings.append(result.as_finding(rule))
+    report.notes = list(dict.fromkeys(report.notes))
+    report.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    errors = [finding.rule for finding in report.findings if finding.severity == "error"]
+    if failure := facts.run_failure:
+        if not (causes := [name for name in errors if RULES[name].is_fatal]):
+            raise failure
+        skipped = "checked against the weights" if facts.source.data is None else "run on the data"
+        text = f"The model was not {skipped}. Repair {causes[0]} first: {facts.reason(failure)}"
+        report.notes.append(Note("not-run", text))
+    has_warnings = any(finding.severity == "warning" for finding in report.findings)
+    report.ok = not (errors or (facts.options.strict and has_warnings))
+    return report
+
+
+def _describe(facts: Facts) -> Report:
+    """Start a report with what was audited."""
+    report = Report(
+        command="audit",
+        input=FileReport(
+            str(facts.path) if facts.path else None, facts.format.name if facts.format else None
+        ),
+        devices={} if facts.is_graph else dict(Counter(entry.device for entry in facts.tensors)),
+        layers=[LayerReport(each.name, each.layer.class_name, each.channels) for each in facts.layers],
+        notes=list(facts.notes),
+    )
+    built = facts.model and not facts.model.mismatch and facts.model.architecture
+    known = (each.recognition for each in facts.weights if isinstance(each.recognition, Recognition))
+    report.architecture = built or next((each.architecture for each in known), None)
+    if runs := [weights.run for weights in facts.weights if weights.run]:
+        report.effect = max(runs, key=lambda run: bool(run.at_fault)).effect.effect
+    return report

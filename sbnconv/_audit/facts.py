@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sbnconv._audit.scan import Scan, Spread
-from sbnconv._checkpoint import Format, Storage, Tensor, belongs_on_cpu
+from sbnconv._checkpoint import Format, Tensor, belongs_on_cpu
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import Contents, Family, Layer, prefix_remover
+from sbnconv._layers import Contents, FoundModule, Layer, prefix_remover
+from sbnconv._model import Model
 from sbnconv._model.recognition import Part, Recognition
 from sbnconv._model.recognition.keys import is_average
 from sbnconv._question import Unknown
-from sbnconv._report import Architecture, Finding, Note
+from sbnconv._report import Finding, Note
 from sbnconv._source import Source
 
-if TYPE_CHECKING:  # An audit of plain weights starts sooner for not importing these.
-    from sbnconv._audit.activations import LostActivation
+if TYPE_CHECKING:  # These are imported only with data.
     from sbnconv._audit.scaling import Rescaling
-    from sbnconv._model import Model
     from sbnconv._runtime.drift import LayerDrift
     from sbnconv._statistics import Comparison
 
@@ -29,6 +28,20 @@ COUNTER = "num_batches_tracked"
 # The default of torch and of ONNX.
 USUAL_EPS = 1e-5
 _INITIAL = [Spread(low=value, median=value, high=value, all_finite=True) for value in (0, 1)]
+
+# What the data says that new statistics would bring.
+Outlook = Literal["no change", "no gain", "likely loss", "unknown", "likely gain", "gain"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions:
+    """Which checks an audit was asked for."""
+
+    ignored_rules: frozenset[str] = frozenset()
+    # Warnings fail the audit too.
+    strict: bool = False
+    # As a file would tag it, or without an index for any device of that type.
+    expected_device: str | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -49,9 +62,13 @@ class Entry:
         return self.name.rpartition(".")[2]
 
     @property
+    def device(self) -> str:
+        return self.tensor.device
+
+    @property
     def is_placed(self) -> bool:
-        """It has values, on a real device."""
-        return self.tensor.device != "meta" and self.tensor.form != "uninitialised"
+        """Whether it has values, on a real device."""
+        return self.device != "meta" and self.tensor.form != "uninitialised"
 
 
 @dataclass(eq=False)
@@ -70,20 +87,17 @@ class LayerFacts:
     doubtful: bool = False
     # The version in `_metadata` makes a strict load demand its counter.
     counter_promised: bool = False
-    # The channels that reach it, where a Sequential shows that.
-    incoming: int | None = None
-    # In a graph: why its node cannot take the input that it gets.
+    # Why it cannot take the input that it gets, where a graph or a Sequential shows that.
     misfit: str | None = None
     # In a graph: `spatial=0` asks for parameters for each position, and it has them for each channel.
     wrongly_per_position: bool = False
-    lost_activation: "LostActivation | None" = None
     eps: float | None = None
     # In torch's sense: the weight of the newest batch.
     momentum: float | None = None
     training: bool | None = None
     # It is in eval mode while its model trains.
     held_in_eval: bool = False
-    # By role, for the vectors whose values could be read.
+    # By role, for the statistics whose values could be read.
     spreads: dict[str, Spread] = field(default_factory=dict)
 
     @cached_property
@@ -91,33 +105,32 @@ class LayerFacts:
         return self.layer.name
 
     @property
-    def class_name(self) -> str | None:
-        return self.layer.class_name
-
-    @property
-    def family(self) -> Family | None:
-        return self.layer.family
-
-    @property
     def has_statistics(self) -> bool:
         return all(role in self.entries for role in STATISTICS)
 
     @property
     def is_initial(self) -> bool:
-        """Its statistics are still mean 0 and variance 1."""
+        """Whether its statistics are still mean 0 and variance 1."""
         return [self.spreads.get(role) for role in STATISTICS] == _INITIAL
 
     @property
-    def is_frozen(self) -> bool:
-        return self.layer.is_frozen
-
-    @property
     def is_left_alone(self) -> bool:
-        """Training does not update its statistics, and neither does recalibrate unless it is named."""
-        return self.is_frozen or self.held_in_eval
+        """Whether training leaves its statistics alone, as recalibrate does too unless it is named."""
+        return self.layer.is_frozen or self.held_in_eval
 
 
-@dataclass(frozen=True, kw_only=True)
+class WrongScaling(NamedTuple):
+    """Data that is scaled differently from the training data, as the first layer shows."""
+
+    layer: LayerFacts
+    rescaling: "Rescaling"
+    # What the rescaling does to the model's answers.
+    effect: "Comparison"
+    # The run on the rescaled data, which shows any other fault.
+    rerun: "DataRun"
+
+
+@dataclass(kw_only=True)
 class DataRun:
     """What a set of weights did on real inputs."""
 
@@ -125,23 +138,21 @@ class DataRun:
     # The layers that could be compared with the data, in the order in which they ran.
     drifts: "dict[LayerFacts, LayerDrift]"
     idle: list[LayerFacts]
-    # What recalibrating on this data would do.
+    # What recalibrating on this data would do. Rules quote the effect, and go by the outlook.
     effect: "Comparison"
-    # The first layer, if it shows the data to be scaled wrongly, the scaling that fits, and what that does.
-    mismatch: "tuple[LayerFacts, Rescaling, Comparison] | None"
-    # The layers in which a fault begins, and what recalibrating would do, once the data is scaled to fit.
-    stale: list[LayerFacts]
-    stale_effect: "Comparison"
-    # Those whose drift is explained by dropout.
-    behind_dropout: list[LayerFacts]
-    # Why no running statistics can serve the model.
-    dependence: Finding | None
+    outlook: Outlook
     # What was only proposed about the model and the images.
-    unknowns: Sequence[Unknown] = ()
+    unknowns: Sequence[Unknown]
+    # The layers in which a fault begins, and those whose drift is explained by dropout.
+    stale: list[LayerFacts]
+    behind_dropout: Sequence[LayerFacts] = ()
+    mismatch: WrongScaling | None = None
+    # Why no running statistics can serve the model.
+    dependence: Finding | None = None
 
     @cached_property
     def at_fault(self) -> set[LayerFacts]:
-        return {*self.stale, self.mismatch[0]} if self.mismatch else set(self.stale)
+        return {*self.stale, self.mismatch.layer} if self.mismatch else set(self.stale)
 
 
 class TensorGroup(NamedTuple):
@@ -160,15 +171,12 @@ class WeightFacts:
     kind: Literal["model", "state_dict", "graph", "tensors"]
     entries: list[Entry] = field(default_factory=list)
     layers: list[LayerFacts] = field(default_factory=list)
+    # Those of a whole model.
+    modules: list[FoundModule] = field(default_factory=list)
     # Its name says that it is an averaged copy, and the file has other weights too.
     is_copy: bool = False
-    # The path and class of each DataParallel, DDP and `torch.compile` wrapper.
-    wrappers: dict[str, str] = field(default_factory=dict)
-    # The device that each DataParallel demands, by its path.
-    home_devices: dict[str, str] = field(default_factory=dict)
-    # What `.to()` and `state_dict()` miss: tensors, outermost modules, and the tensors of those.
+    # What `.to()` and `state_dict()` miss: plain attributes, and the tensors of modules in those.
     unregistered_tensors: list[Entry] = field(default_factory=list)
-    unregistered_modules: list[str] = field(default_factory=list)
     in_unregistered_modules: list[Entry] = field(default_factory=list)
     # The library model whose keys and shapes it has, in whole or in part.
     recognition: Recognition | Part | None = None
@@ -178,29 +186,29 @@ class WeightFacts:
     def all_entries(self) -> list[Entry]:
         return [*self.entries, *self.unregistered_tensors, *self.in_unregistered_modules]
 
-    @cached_property
-    def devices(self) -> set[str]:
-        return {entry.tensor.device for entry in self.entries}
-
     def key(self, name: str) -> str:
-        """A path from the top of the file, as a key within these weights."""
+        """Turn a path from the top of the file into a key within these weights."""
         return name[len(self.name) + 1 :] if self.name else name
 
     @cached_property
     def groups(self) -> list[TensorGroup]:
         """The entries without bookkeeping, and with any averaged copy held as a child set apart."""
         entries = [entry for entry in self.entries if entry.is_placed and not self._is_bookkeeping(entry)]
-        unwrapped = prefix_remover([self.key(entry.name) for entry in entries])
         own: list[Entry] = []
         averaged: list[Entry] = []
-        for entry in entries:
-            child = unwrapped(self.key(entry.name)).rpartition(".")[0].partition(".")[0]
+        for entry, key in self.bare_keys(entries).items():
+            child = key.rpartition(".")[0].partition(".")[0]
             (averaged if is_average(child) else own).append(entry)
         shapes = {entry.tensor.shape for entry in own}
         # The name is not enough: EMA is also an attention block.
         if sum(entry.tensor.shape in shapes for entry in averaged) > 0.75 * len(averaged):
             return [TensorGroup(own, self.is_copy), TensorGroup(averaged, True)]
         return [TensorGroup(entries, self.is_copy)]
+
+    def bare_keys(self, entries: list[Entry]) -> dict[Entry, str]:
+        """Give each entry its key without the prefixes of DataParallel, DDP and `torch.compile`."""
+        keys = [self.key(entry.name) for entry in entries]
+        return dict(zip(entries, map(prefix_remover(keys), keys), strict=True))
 
     def _is_bookkeeping(self, entry: Entry) -> bool:
         # A step or a metric that a script has put in beside the layers.
@@ -235,20 +243,15 @@ class Facts:
     others: list[Entry] = field(default_factory=list)
     # Where the numpy arrays are, if they may be weights. Nothing in them is checked.
     arrays: list[str] = field(default_factory=list)
-    # Each name that unpickling would import, and where it is first used.
-    imports: dict[str, str] = field(default_factory=dict)
-    # Where each storage is first met. Some hold no tensor's own values, such as sparse indices.
-    storages: dict[Storage, str] = field(default_factory=dict)
     # The open checkpoint. None for a live model and for an ONNX file.
     contents: Contents | None = None
     # Another rank's file, to compare with.
     reference: "Facts | None" = None
-    # What the user said about the model and the data.
+    # What the user said about the model, the data and the checks.
     source: Source = field(default_factory=lambda: Source(None))
+    options: AuditOptions = field(default_factory=AuditOptions)
     # What was loaded for `--model` or `--data`. Of several sets, the first that fits.
-    model: "Model | None" = None
-    # The model that the keys and shapes show.
-    architecture: Architecture | None = None
+    model: Model | None = None
     # Why the model could not be loaded, or run on the data.
     run_failure: SbnconvError | None = None
     scan: Scan = field(default_factory=Scan)
@@ -263,19 +266,13 @@ class Facts:
         return self.format is None or self.format.records_devices
 
     @property
-    def hidden_layers(self) -> str | None:
-        """Why there may be layers beyond those that were found, if there may."""
-        return self.contents.checkpoint.hidden_layers if self.contents else None
-
-    @property
-    def has_numpy_weights(self) -> bool:
-        """They come from another framework, or from a converter, and torch's remedies do not apply."""
-        return self.contents is not None and bool(self.contents.checkpoint.arrays)
-
-    @property
     def rewritable(self) -> bool:
         return self.contents is not None and self.contents.checkpoint.unwritable is None
 
     @property
     def layers(self) -> Iterator[LayerFacts]:
         return (layer for weights in self.weights for layer in weights.layers)
+
+    def reason(self, failure: SbnconvError) -> str:
+        """Give a failure's message without the file's name in front."""
+        return str(failure).removeprefix(f"{self.path}: ")

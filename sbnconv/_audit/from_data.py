@@ -1,20 +1,21 @@
 """Gathers facts by running the model on real inputs, as training would. Importing this imports torch."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sbnconv._audit.facts import DataRun, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.facts import DataRun, Facts, LayerFacts, Outlook, WeightFacts, WrongScaling
 from sbnconv._audit.scaling import fitting_rescaling
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
 from sbnconv._inputs import Inputs, Samples, open_inputs
 from sbnconv._layers import Layer
 from sbnconv._model import Model
+from sbnconv._question import Unknown
 from sbnconv._report import Note
 from sbnconv._runtime.drift import ENOUGH_SAMPLES, MIN_SAMPLES, LayerDrift, Moments, assess, drift, pooled
 from sbnconv._runtime.watch import eps_of, moments_of, set_statistics, statistics_of, watching
@@ -29,6 +30,8 @@ _MAX_VALUES, _MAX_SAMPLES = 256 * 3 * 224 * 224, 4096
 _SHARES = 16
 # Where small drifts add up, the layers with this share of the largest are named.
 _CONTRIBUTING = 0.5
+# Without labels, a gain is taken as shown only if the classes become this much clearer.
+_CLEAR_GAIN = 0.1
 
 
 def run_on_data(facts: Facts, weights: WeightFacts, model: Model, inputs: Inputs | None) -> Inputs:
@@ -46,10 +49,9 @@ def run_on_data(facts: Facts, weights: WeightFacts, model: Model, inputs: Inputs
         values = max(sum(array.size for array in inputs.samples.first().values()), 1)
         samples = inputs.samples.subset(min(max(_MAX_VALUES // values, 2 * ENOUGH_SAMPLES), _MAX_SAMPLES))
         frozen = _frozen_layers(model, known)
-        run = _judge(Workload(runner, samples), known, frozen, metric)
-    # The key of a set is no guess here, since each set gets a verdict of its own.
-    unknowns = [each for each in (*model.unknowns, *inputs.unknowns) if each.option != "--key"]
-    weights.run = replace(run, unknowns=unknowns)
+        # The key of a set is no guess here, since each set gets a verdict of its own.
+        unknowns = [each for each in (*model.unknowns, *inputs.unknowns) if each.option != "--key"]
+        weights.run = run = _diagnose(Workload(runner, samples), known, frozen, metric, unknowns)
     facts.notes += [*inputs.notes, *_limits(run, weights, [known[layer] for layer in frozen], inputs.samples)]
     return inputs
 
@@ -84,78 +86,90 @@ def _frozen_layers(model: Model, known: dict[Layer, LayerFacts]) -> list[Layer]:
     return [layer for layer in known if layer.is_frozen or (is_meant and layer.module in held)]
 
 
-def _judge(
-    work: Workload, known: dict[Layer, LayerFacts], frozen: list[Layer], metric: Metric | None
+def _diagnose(
+    work: Workload,
+    known: dict[Layer, LayerFacts],
+    frozen: list[Layer],
+    metric: Metric | None,
+    unknowns: Sequence[Unknown],
 ) -> DataRun:
     """Measure the drift and the effect, and look for their cause."""
-    trials, drifts, effect = _measure(work, list(known), frozen, metric)
-    stale = _stale(drifts, effect, frozen, work.samples.used)
-    dependence, dropout, mismatch, remaining = trials.batch_dependence(), [], None, effect
-    first = next((layer for layer in list(drifts)[:1] if drifts[layer].is_excessive), None)
-    if dependence:
-        stale = []
-    elif stale or first:
-        dropout = _behind_dropout(trials)
-    if first and not (dependence or first in dropout) and (found := fitting_rescaling(work)):
+
+    def measure(work: Workload, metric: Metric | None) -> tuple[Trials, DataRun]:
+        trials = Trials(work, estimate(work, list(known), frozen, _SHARES), frozen)
+        drifts = {
+            layer: found
+            for depth, (layer, parts) in enumerate(trials.found.shares.items())
+            if (found := assess(parts, *statistics_of(layer), eps_of(layer), work.samples.used, depth))
+        }
+        effect = trials.compare(trials.as_stored, trials.recalibrated)
+        if metric is not None:
+            effect = replace(effect, metric=run_metric(metric, work.runner, trials.statistics))
+        updated = {known[layer]: each for layer, each in drifts.items() if layer not in frozen}
+        return trials, DataRun(
+            samples=work.samples.used,
+            drifts={known[layer]: each for layer, each in drifts.items()},
+            idle=[each for layer, each in known.items() if layer not in trials.found.moments],
+            effect=effect,
+            outlook=_outlook(effect),
+            unknowns=unknowns,
+            stale=_stale(updated, effect, work.samples.used),
+        )
+
+    trials, run = measure(work, metric)
+    if dependence := trials.batch_dependence():
+        names = {layer.name: each.name for layer, each in known.items()}
+        return replace(
+            run, stale=[], dependence=replace(dependence, where=[names[n] for n in dependence.where])
+        )
+    first = next((layer for layer in list(run.drifts)[:1] if run.drifts[layer].is_excessive), None)
+    if run.stale or first:
+        run.behind_dropout = [known[layer] for layer in _behind_dropout(trials)]
+    if first and first not in run.behind_dropout and (found := fitting_rescaling(work)):
         rescaling, scaled = found
-        other, left, its_effect = _measure(scaled, list(known), frozen, None)
-        others = [layer for layer in _stale(left, its_effect, frozen, work.samples.used) if layer != first]
-        gain = trials.compare(trials.as_stored, other.as_stored)
+        other, rerun = measure(scaled, None)
+        others = [layer for layer in rerun.stale if layer is not first]
+        effect = trials.compare(trials.as_stored, other.as_stored)
         # A small change of scale is also what averaging or pruning leaves, but in other layers too.
-        is_cause = rescaling.is_telling or not (others or first in frozen)
-        if is_cause and _may_help(gain) and first in left and not left[first].is_excessive:
-            mismatch, stale, remaining = (known[first], rescaling, gain), others, its_effect
-    names = {layer.name: each.name for layer, each in known.items()}
-    return DataRun(
-        samples=work.samples.used,
-        drifts={known[layer]: each for layer, each in drifts.items()},
-        idle=[each for layer, each in known.items() if layer not in trials.found.moments],
-        effect=effect,
-        stale=[known[layer] for layer in stale],
-        stale_effect=remaining,
-        behind_dropout=[known[layer] for layer in dropout],
-        mismatch=mismatch,
-        dependence=dependence and replace(dependence, where=[names[name] for name in dependence.where]),
-    )
+        is_cause = rescaling.is_telling or not (others or first in [known[layer] for layer in frozen])
+        fits = first in rerun.drifts and not rerun.drifts[first].is_excessive
+        if is_cause and fits and _rescaling_helps(effect):
+            run.mismatch, run.stale = WrongScaling(first, rescaling, effect, rerun), others
+    return run
 
 
-def _may_help(rescaling: Comparison) -> bool:
-    """Tell whether to advise another scaling. A model that was tuned with frozen statistics needs its own."""
-    if rescaling.is_judged and rescaling.samples >= ENOUGH_SAMPLES:
-        return rescaling.shows_gain
-    is_gross = (rescaling.output_change or 0) > 1 and rescaling.verdict != "worse"
-    return is_gross or (rescaling.matters and rescaling.hint != "worse")
+def _outlook(effect: Comparison) -> Outlook:
+    """Decide what the data says for new statistics. Every rule's advice to recalibrate goes by this."""
+    if not effect.matters:
+        return "no change"
+    if effect.is_judged and not effect.shows_gain:
+        return "no gain"
+    if effect.hint != "better":
+        return "likely loss" if effect.hint == "worse" and not effect.is_judged else "unknown"
+    is_clearer = effect.separation and effect.separation.after - effect.separation.before > _CLEAR_GAIN
+    return "gain" if effect.verdict == "better" or is_clearer else "likely gain"
 
 
-def _measure(
-    work: Workload, layers: list[Layer], frozen: list[Layer], metric: Metric | None
-) -> tuple[Trials, dict[Layer, LayerDrift], Comparison]:
-    trials = Trials(work, estimate(work, layers, frozen, _SHARES), frozen)
-    drifts = {
-        layer: found
-        for depth, (layer, parts) in enumerate(trials.found.shares.items())
-        if (found := assess(parts, *statistics_of(layer), eps_of(layer), work.samples.used, depth))
-    }
-    effect = trials.compare(trials.as_stored, trials.recalibrated)
-    if metric is not None:
-        effect = replace(effect, metric=run_metric(metric, work.runner, trials.statistics))
-    return trials, drifts, effect
-
-
-def _stale(
-    drifts: dict[Layer, LayerDrift], effect: Comparison, frozen: Collection[Layer], samples: int
-) -> list[Layer]:
+def _stale(drifts: dict[LayerFacts, LayerDrift], effect: Comparison, samples: int) -> list[LayerFacts]:
     """Find the layers whose drift costs the model something, as far as the evidence shows."""
-    drifts = {layer: each for layer, each in drifts.items() if layer not in frozen}
-    if samples < MIN_SAMPLES or not effect.matters or (effect.is_judged and not effect.shows_gain):
+    outlook = _outlook(effect)
+    if samples < MIN_SAMPLES or outlook in ("no change", "no gain"):
         return []
     if excessive := [layer for layer, each in drifts.items() if each.is_excessive]:
         return excessive
     # Outputs that were NaN have a cause of their own.
-    if samples < ENOUGH_SAMPLES or effect.hint != "better" or effect.output_change == math.inf:
+    if samples < ENOUGH_SAMPLES or outlook not in ("likely gain", "gain") or effect.output_change == math.inf:
         return []
     largest = max((sum(each.drift) for each in drifts.values()), default=0)
     return [layer for layer, each in drifts.items() if sum(each.drift) >= _CONTRIBUTING * largest]
+
+
+def _rescaling_helps(effect: Comparison) -> bool:
+    """Tell whether to advise another scaling. A model that was tuned with frozen statistics needs its own."""
+    if effect.is_judged and effect.samples >= ENOUGH_SAMPLES:
+        return effect.shows_gain
+    is_gross = (effect.output_change or 0) > 1 and effect.verdict != "worse"
+    return is_gross or (effect.matters and effect.hint != "worse")
 
 
 class _WithDropout(TorchFunctionMode):

@@ -1,8 +1,8 @@
 """Facts from a checkpoint file or folder."""
 
 from collections import Counter
+from collections.abc import Iterator
 
-from sbnconv._audit import conventions
 from sbnconv._audit.facts import (
     COUNTER,
     STATISTICS,
@@ -13,6 +13,7 @@ from sbnconv._audit.facts import (
     OptimizerFacts,
     WeightFacts,
 )
+from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
     Tensor,
     WeightSet,
@@ -25,10 +26,10 @@ from sbnconv._checkpoint import (
     walk,
 )
 from sbnconv._layers import ROLES, Contents, is_module, layers_from_keys
-from sbnconv._model.recognition import Recognition, recognise
+from sbnconv._model.recognition import recognise
 from sbnconv._model.recognition.keys import is_average
 from sbnconv._report import Note
-from sbnconv._text import join_path
+from sbnconv._text import count, join_path
 
 # The "class" of a layer in a frozen program.
 _FROZEN_CALL = "torch.batch_norm"
@@ -39,6 +40,7 @@ _MAX_RECOGNISED_TENSORS = 10_000
 
 
 def gather_file(contents: Contents) -> Facts:
+    """Sort a checkpoint's tensors into sets of weights, optimizers and the rest."""
     checkpoint = contents.checkpoint
     seen_states: set[int] = set()
     facts = Facts(
@@ -47,25 +49,35 @@ def gather_file(contents: Contents) -> Facts:
         _sets_of_weights(contents),
         [Entry(name, tensor) for name, tensor in checkpoint.inventory.tensors],
         [_optimizer(found, seen_states) for found in contents.sets if found.kind == "optimizer"],
-        imports=checkpoint.inventory.imports,
-        storages=checkpoint.inventory.storages,
         contents=contents,
     )
     _place_remaining_tensors(facts, contents.key)
     if not all(is_average(weights.name) for weights in facts.weights):
         for weights in facts.weights:
             weights.is_copy = is_average(weights.name)
-    if fragment := contents.fragment:
-        text = f"It is {fragment.description}, so only a part of the model was checked. {fragment.remedy}"
-        facts.notes.append(Note(fragment.kind, text))
     facts.arrays = _unchecked_arrays(facts, contents)
-    known = (each.recognition for each in facts.weights if isinstance(each.recognition, Recognition))
-    facts.architecture = next((each.architecture for each in known), None)
+    facts.notes += _limits_of_knowledge(facts, contents)
     return facts
 
 
+def _limits_of_knowledge(facts: Facts, contents: Contents) -> Iterator[Note]:
+    if fragment := contents.fragment:
+        text = f"It is {fragment.description}, so only a part of the model was checked. {fragment.remedy}"
+        yield Note(fragment.kind, text)
+    if facts.arrays:
+        text = f"Nothing in {count(len(facts.arrays), 'numpy array')} was checked."
+        where = ", ".join(path or "(top level)" for path in facts.arrays)
+        yield Note("unchecked-arrays", f"{text} Save any weights with torch: {where}")
+    if (reason := contents.checkpoint.hidden_layers) and facts.tensors and not any(facts.layers):
+        yield Note("hidden-layers", f"No BatchNorm was found, but there may be some: {reason}.")
+    if any(each.layer.module is None and not each.layer.class_name for each in facts.layers):
+        yield Note("layers-from-keys", "Layers are inferred from keys, which record no class, eps or mode.")
+
+
 def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
-    models = _whole_models(contents) if contents.models else {}
+    models = gather_models(
+        contents.models, contents.modules, lambda each: each if isinstance(each, Tensor) else None
+    )
     sets = []
     for found in candidates(contents.sets):
         if found.kind == "state_dict":
@@ -78,18 +90,9 @@ def _sets_of_weights(contents: Contents) -> list[WeightFacts]:
     return sets
 
 
-def _whole_models(contents: Contents) -> dict[str, WeightFacts]:
-    from sbnconv._audit.from_modules import gather_models
-
-    found = gather_models(
-        contents.models, contents.modules, lambda each: each if isinstance(each, Tensor) else None
-    )
-    return {each.name: each for each in found}
-
-
 def _unchecked_arrays(facts: Facts, contents: Contents) -> list[str]:
     """Locate the numpy arrays that may be weights, and were not read as tensors."""
-    if not any(name.startswith("numpy.") for name in facts.imports):
+    if not any(name.startswith("numpy.") for name in contents.checkpoint.inventory.imports):
         return []
     nodes = walk(contents.checkpoint.root, outside_tensors)
     arrays = [where for where, node in nodes if is_array(node) and _is_chosen(where, contents.key)]
@@ -158,7 +161,7 @@ def _optimizer(found: WeightSet, seen: set[int]) -> OptimizerFacts:
 
 
 def _place_remaining_tensors(facts: Facts, key: str | None) -> None:
-    """Tensors outside any model or state_dict are weights too, if they are all there is or say so."""
+    """Take tensors outside any model or state_dict as weights too, if they are all there is or say so."""
     claimed = {entry.tensor for optimizer in facts.optimizers for entry in optimizer.entries}
     claimed |= {entry.tensor for weights in facts.weights for entry in weights.all_entries}
     extras = {entry.tensor for optimizer in facts.optimizers for entry in optimizer.extras}
@@ -166,7 +169,8 @@ def _place_remaining_tensors(facts: Facts, key: str | None) -> None:
     for entry in facts.tensors:
         if entry.tensor in claimed or not _is_chosen(entry.name, key):
             continue
-        says_so = entry.tensor.is_parameter or conventions.names_loose_weights(entry.owner)
+        # An average's `shadow_params` and a program's constants are weights without their keys.
+        says_so = entry.tensor.is_parameter or is_average(entry.owner) or entry.owner.endswith("<constants>")
         if entry.tensor.shape and (says_so or not (facts.weights or entry.tensor in extras)):
             loose.setdefault(entry.owner if facts.weights else "", []).append(entry)
         else:

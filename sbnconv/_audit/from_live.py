@@ -24,7 +24,7 @@ def gather_live(model: torch.nn.Module) -> Facts:
             known[id(value)][1].is_parameter = isinstance(value, torch.nn.Parameter)
         return known[id(value)][1]
 
-    (weights,) = gather_models([""], find_modules({"": model}), stand_in)
+    weights = gather_models([""], find_modules({"": model}), stand_in)[""]
     once = {entry.tensor: entry for entry in weights.all_entries}
     facts = Facts(None, None, [weights], list(once.values()))
     packed = [

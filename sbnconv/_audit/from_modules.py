@@ -1,12 +1,11 @@
 """Facts from whole models. The same code serves live ones and pickled ones."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from sbnconv._audit import conventions
-from sbnconv._audit.activations import lost_activations
-from sbnconv._audit.facts import STATISTICS, Entry, LayerFacts, WeightFacts
+from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, LayerFacts, WeightFacts
 from sbnconv._checkpoint import Tensor, limits
 from sbnconv._layers import (
     ROLES,
@@ -15,12 +14,10 @@ from sbnconv._layers import (
     attributes,
     children,
     class_name,
-    home_device,
     layers_among,
     plain_attributes,
     registry,
     unwrap,
-    wrapper_of,
 )
 from sbnconv._text import join_path
 
@@ -31,9 +28,16 @@ StandIn = Callable[[object], Tensor | None]
 _MAX_ENTRIES = 1_000_000
 _SEQUENTIAL = "torch.nn.modules.container.Sequential"
 _CONVOLUTIONS = frozenset(f"torch.nn.modules.conv.Conv{dims}d" for dims in (1, 2, 3))
+# These move their plain tensors themselves, or compute them again.
+_SELF_MANAGED_CLASSES = ("torchmetrics.", "torchvision.models.detection.anchor_utils.")
+# YOLO's own `_apply` moves its grids, and the class weights serve only the training script.
+_YOLO_CLASSES = ("ultralytics.", "models.yolo.")
+_YOLO_ATTRIBUTES = ("stride", "strides", "anchors", "grid", "anchor_grid", "class_weights")
 
 
-def gather_models(models: Iterable[str], found: list[FoundModule], stand_in: StandIn) -> list[WeightFacts]:
+def gather_models(
+    models: Iterable[str], found: list[FoundModule], stand_in: StandIn
+) -> dict[str, WeightFacts]:
     """Gather one set of weights for each model.
 
     Args:
@@ -51,25 +55,18 @@ def gather_models(models: Iterable[str], found: list[FoundModule], stand_in: Sta
             listed += len(entries)
             if listed > _MAX_ENTRIES:
                 raise limits.exceeded(f"its models have more than {_MAX_ENTRIES:,} parameters and buffers")
-        _note_wrapper(each, sets[each.places[0].root])
+        sets[each.places[0].root].modules.append(each)
     _note_unregistered_tensors(found, sets, stand_in)
-    _note_unregistered_modules(found, sets)
     incoming = dict(pair for each in found for pair in _fed_by_convolutions(each.module, stand_in))
-    layers = layers_among(found)
-    lost = lost_activations(layers, found)
-    in_training = {each.places[0].root for each in found if _is_training_model(each)}
-    for layer in layers:
-        known = _layer_facts(layer, stand_in)
-        known.held_in_eval = known.training is False and layer.places[0].root in in_training
-        known.lost_activation = lost.get(layer)
-        if layer.family and not layer.subclass and layer.attributes.get("channel_last") is not True:
-            known.incoming = incoming.get(id(layer.module))
-        sets[layer.places[0].root].layers.append(known)
-    return list(sets.values())
-
-
-def _is_training_model(found: FoundModule) -> bool:
-    return not found.places[0].path and attributes(unwrap(found.module)).get("training") is True
+    for weights in sets.values():
+        tops = (attributes(unwrap(each.module)) for each in weights.modules if not each.places[0].path)
+        is_training = any(top.get("training") is True for top in tops)
+        for layer in layers_among(weights.modules):
+            known = _layer_facts(layer, stand_in)
+            known.held_in_eval = is_training and known.training is False
+            known.misfit = _misfit(known, incoming.get(id(layer.module)))
+            weights.layers.append(known)
+    return sets
 
 
 def _own_entries(module: Any, path: str, stand_in: StandIn) -> list[Entry]:
@@ -112,12 +109,16 @@ def _fed_by_convolutions(module: Any, stand_in: StandIn) -> Iterator[tuple[int, 
             yield id(after), weight.shape[0]
 
 
-def _note_wrapper(found: FoundModule, weights: WeightFacts) -> None:
-    name = class_name(found.module)
-    if wrapper_of(name):
-        weights.wrappers[found.name] = name
-    if home := home_device(found.module):
-        weights.home_devices[found.name] = home
+def _misfit(known: LayerFacts, incoming: int | None) -> str | None:
+    """Say how a layer differs from the convolution before it, unless its own tensors disagree too."""
+    layer = known.layer
+    if incoming is None or not layer.family or layer.subclass or layer.attributes.get("channel_last") is True:
+        return None
+    tensors = [entry.tensor for role, entry in known.entries.items() if role in VECTORS]
+    sizes = {math.prod(tensor.shape) for tensor in tensors if tensor.form != "uninitialised"}
+    if len(sizes) != 1 or incoming in sizes:
+        return None
+    return f"it has {sizes.pop():,} channels and gets {incoming:,} from the convolution before"
 
 
 def _note_unregistered_tensors(
@@ -127,34 +128,21 @@ def _note_unregistered_tensors(
     known = {entry.tensor for weights in sets.values() for entry in weights.all_entries}
     searched: set[int] = set()
     for each in found:
-        name, parameters = class_name(each.module), registry(each.module, "_parameters")
         for path, value in plain_attributes(each.module, searched):
             tensor = stand_in(value)
-            if tensor is None or tensor in known:
-                continue
-            if not conventions.is_derived_attribute(name, path.partition(".")[0], parameters):
+            if tensor and tensor not in known and not _is_derived(each.module, path.partition(".")[0]):
                 known.add(tensor)
                 entry = Entry(join_path(each.name, path), tensor, tensor.is_parameter)
                 sets[each.places[0].root].unregistered_tensors.append(entry)
 
 
-def _note_unregistered_modules(found: list[FoundModule], sets: dict[str, WeightFacts]) -> None:
-    """Record those with tensors somewhere inside: a list of activations loses nothing."""
-    hidden = [each for each in found if not each.registered]
-    outermost: dict[int, FoundModule] = {}
-    holding: dict[FoundModule, None] = {}
-    registered = {entry.tensor for weights in sets.values() for entry in weights.entries}
-    with_tensors = {
-        entry.owner
-        for weights in sets.values()
-        for entry in weights.in_unregistered_modules
-        if entry.tensor not in registered
-    }
-    for each in hidden:  # parents come first
-        top = outermost.setdefault(id(each.module), each)
-        for child in children(each.module).values():
-            outermost.setdefault(id(child), top)
-        if each.name in with_tensors:
-            holding[top] = None
-    for top in holding:
-        sets[top.places[0].root].unregistered_modules.append(top.name)
+def _is_derived(module: Any, attribute: str) -> bool:
+    """Tell a plain attribute that loses nothing when `.to()` and `state_dict()` miss it."""
+    name, parameters = class_name(module), registry(module, "_parameters")
+    return (
+        "cache" in attribute
+        or name.startswith(_SELF_MANAGED_CLASSES)
+        or (attribute in _YOLO_ATTRIBUTES and name.startswith(_YOLO_CLASSES))
+        # Pruning, weight_norm and spectral_norm compute `weight` from these before each forward.
+        or any(attribute + suffix in parameters for suffix in ("_orig", "_v"))
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from sbnconv._audit.facts import STATISTICS, USUAL_EPS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
-from sbnconv._checkpoint import ONNX, Data, File, Memory, Tensor, dense_tensor, dtypes, parsing
+from sbnconv._checkpoint import ONNX, File, Memory, Tensor, dense_tensor, dtypes, parsing
 from sbnconv._layers import Layer, Place
 from sbnconv._log import quiet
 from sbnconv._onnx import Site, attribute, batchnorm_nodes, load_onnx, misfit_layers, node_name, operator
@@ -22,6 +22,7 @@ _STEPS_TO_A_VARIANCE = 8
 
 
 def gather_onnx(path: Path) -> Facts:
+    """Describe a graph's constants as one set of weights, and its BatchNormalization nodes as layers."""
     with quiet():  # The parser logs the file's names as they are.
         model = load_onnx(path)
     with parsing("its graph"):
@@ -29,9 +30,7 @@ def gather_onnx(path: Path) -> Facts:
             value: Entry(str(value.name or ""), _stand_in(tensor), _is_learnt(value) or None)
             for value, tensor in _constants(model)
         }
-        layers = [_layer_facts(site, entries) for site in _layer_sites(model)]
-        if layers:
-            _note_misfits(model, layers)
+        layers = _layers(model, entries)
     weights = WeightFacts("", "graph", list(entries.values()), layers)
     facts = Facts(path, ONNX, [weights], weights.entries)
     if computed := [layer.name for layer in layers if layer.waived]:
@@ -40,20 +39,23 @@ def gather_onnx(path: Path) -> Facts:
     return facts
 
 
-def _note_misfits(model: ir.Model, layers: list[LayerFacts]) -> None:
-    """A layer is judged at each of its uses."""
+def _layers(model: ir.Model, entries: dict[ir.Value, Entry]) -> list[LayerFacts]:
+    """Describe each layer by its first use, and judge it at all. Then add the nodes that lack an input."""
     sites = batchnorm_nodes(model)
     with quiet():
-        misfits = misfit_layers(model)
-    reasons = {site.name: misfits[site.nodes[0]] for site in reversed(sites) if site.nodes[0] in misfits}
-    per_position = {site.name for site in sites if _is_wrongly_per_position(site.nodes[0])}
-    for layer in layers:
-        layer.misfit = reasons.get(layer.name)
-        layer.wrongly_per_position = layer.name in per_position
+        misfits = misfit_layers(model) if sites else {}
+    layers: dict[str, LayerFacts] = {}
+    for site in sites:
+        layer = layers.setdefault(site.name, _layer_facts(site, entries))
+        layer.misfit = layer.misfit or misfits.get(site.nodes[0])
+        layer.wrongly_per_position |= _is_wrongly_per_position(site.nodes[0])
+    whole = {site.nodes[0] for site in sites}
+    broken = (node for node in _nodes(model) if operator(node) == "BatchNormalization" and node not in whole)
+    return [*layers.values(), *(_layer_facts(Site(node_name(n), None, None, (n,)), entries) for n in broken)]
 
 
 def _is_wrongly_per_position(node: ir.Node) -> bool:
-    """MXNet wrote `spatial=0` on ordinary layers. That is harmless only where the input has no positions."""
+    """Tell the `spatial=0` that MXNet wrote on ordinary layers. It is harmless on input without positions."""
     if operator(node) != "BatchNormalization" or attribute(node, "spatial", 1):
         return False
     data, *parameters = (len(each.shape) if each and each.shape is not None else 0 for each in node.inputs)
@@ -75,17 +77,6 @@ def _nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from body.all_nodes()
 
 
-def _layer_sites(model: ir.Model) -> list[Site]:
-    """List the first use of each layer, then the nodes that lack an input."""
-    sites = batchnorm_nodes(model)
-    first_uses: dict[str, Site] = {}
-    for site in sites:
-        first_uses.setdefault(site.name, site)
-    whole = {site.nodes[0] for site in sites}
-    broken = (n for n in _nodes(model) if operator(n) == "BatchNormalization" and n not in whole)
-    return [*first_uses.values(), *(Site(node_name(node), None, None, (node,)) for node in broken)]
-
-
 def _is_learnt(value: ir.Value) -> bool:
     return any(node.op_type in _WEIGHTED for node, _ in value.uses())
 
@@ -99,7 +90,7 @@ def _stand_in(tensor: ir.TensorProtocol) -> Tensor:
         )
     if isinstance(tensor, ir.ExternalTensor):
         return dense_tensor(File(Path(tensor.path)).part(tensor.offset or 0, tensor.nbytes), dtype, shape)
-    return dense_tensor(_Inline(tensor), dtype, shape)
+    return dense_tensor(Memory(tensor.tobytes()), dtype, shape)
 
 
 def _layer_facts(site: Site, entries: dict[ir.Value, Entry]) -> LayerFacts:
@@ -134,7 +125,7 @@ def _source(value: ir.Value) -> ir.Value:
 
 
 def _comes_from(value: ir.Value, origin: ir.Value | None) -> bool:
-    """Whether `value` is computed from `origin`, within the few steps of a mean or a variance."""
+    """Tell whether `value` is computed from `origin`, within the few steps of a mean or a variance."""
     sources = {value}
     for _ in range(_STEPS_TO_A_VARIANCE):
         producers = filter(None, (each.producer() for each in sources))
@@ -142,14 +133,3 @@ def _comes_from(value: ir.Value, origin: ir.Value | None) -> bool:
         if origin in sources:
             return True
     return False
-
-
-class _Inline(Data):
-    """A tensor inside the protobuf. It is copied out only while it is read."""
-
-    def __init__(self, tensor: ir.TensorProtocol) -> None:
-        self._tensor = tensor
-        self.size = len(tensor.tobytes())
-
-    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        return Memory(self._tensor.tobytes()).chunks(start, stop)

@@ -1,12 +1,11 @@
 """Gathers the facts about a file or a live model, so that no rule has to open it again."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from sbnconv._audit.facts import VECTORS, Facts, WeightFacts
+from sbnconv._audit.facts import STATISTICS, AuditOptions, Facts, WeightFacts
 from sbnconv._audit.from_file import gather_file
-from sbnconv._audit.options import DATA_RULES, AuditOptions
+from sbnconv._audit.rules import RULES
 from sbnconv._caller import option
 from sbnconv._checkpoint import MISSING_RANK, is_onnx_file
 from sbnconv._errors import SbnconvError
@@ -21,18 +20,20 @@ def gather_facts(source: Source, options: AuditOptions) -> Facts:
     """Find out all there is to know about a checkpoint, an ONNX file or a live model."""
     check_source(source)
     facts = _gather_structure(source)
-    facts.source = source
-    _scan_values(facts)
-    facts.notes += _limits_of_knowledge(facts)
+    facts.source, facts.options = source, options
     if facts.is_graph and (source.data is not None or source.model):
         unused = option("--model", "model") if source.model else option("--data", "data")
         raise SbnconvError(
             f"an ONNX graph cannot be built anew or run as in training. Leave {unused} out, or audit the "
             "checkpoint that it was exported from."
         )
-    if source.data is not None and any(map(options.applies, DATA_RULES)):
+    if not (facts.tensors or facts.arrays):
+        facts.notes.append(Note("no-tensors", "It holds no tensors, so there were no weights to check."))
+    _scan_values(facts)
+    needs = {rule.needs for rule in RULES.values() if rule.name not in options.ignored_rules}
+    if source.data is not None and "data" in needs:
         _run_on_data(facts)
-    if source.model and options.applies("model-mismatch") and not (facts.model or facts.run_failure):
+    if source.model and "model" in needs and not (facts.model or facts.run_failure):
         try:
             facts.model = load_model(source, facts.contents, strict=False)
         except SbnconvError as error:  # A rule may yet find the cause.
@@ -98,8 +99,8 @@ def _run_on_data(facts: Facts) -> None:
         facts.run_failure = failures[sets[0].name]
         return
     for name, failure in failures.items():
-        reason = str(failure).removeprefix(f"{facts.path}: ")
-        facts.notes.append(Note("not-run", f"The weights in {name} were not run on the data: {reason}"))
+        text = f"The weights in {name} were not run on the data: {facts.reason(failure)}"
+        facts.notes.append(Note("not-run", text))
 
 
 def _load(facts: Facts, weights: WeightFacts) -> Model:
@@ -118,44 +119,21 @@ def _load(facts: Facts, weights: WeightFacts) -> Model:
 
 
 def _scan_values(facts: Facts) -> None:
-    entries = list(facts.tensors)
-    for weights in facts.weights:
-        entries += weights.all_entries
+    """Check every tensor's bytes, summarise the statistics, and note what could not be read."""
+    entries = [*facts.tensors, *(entry for layer in facts.layers for entry in layer.entries.values())]
+    judged = [entry for weights in facts.weights for entry in weights.all_entries]
+    storages = facts.contents.checkpoint.inventory.storages if facts.contents else {}
+    facts.scan.run(
+        dict.fromkeys(entry.tensor for entry in entries + judged), [each.data for each in storages]
+    )
     for layer in facts.layers:
-        entries += layer.entries.values()
-    facts.scan.run(dict.fromkeys(entry.tensor for entry in entries), facts.storages)
-    vectors = [
-        (layer, role, entry.tensor)
-        for layer in facts.layers
-        for role, entry in layer.entries.items()
-        if role in VECTORS
-    ]
-    spreads = facts.scan.spreads([tensor for _, _, tensor in vectors])
-    for (layer, role, _), spread in zip(vectors, spreads, strict=True):
-        if spread:
-            layer.spreads[role] = spread
-
-
-def _limits_of_knowledge(facts: Facts) -> Iterator[Note]:
-    if facts.arrays:
-        arrays = ", ".join(where or "(top level)" for where in facts.arrays)
-        text = (
-            f"Nothing in {count(len(facts.arrays), 'numpy array')} was checked. Save any weights with torch"
-        )
-        yield Note("unchecked-arrays", f"{text}: {arrays}")
-    elif not facts.tensors:
-        yield Note("no-tensors", "It holds no tensors, so there were no weights to check.")
-    if facts.hidden_layers and facts.tensors and not any(facts.layers):
-        yield Note("hidden-layers", f"No BatchNorm was found, but there may be some: {facts.hidden_layers}.")
-    if (
-        any(layer.layer.module is None and not layer.class_name for layer in facts.layers)
-        and not facts.is_graph
-    ):
-        yield Note("layers-from-keys", "Layers are inferred from keys, which record no class, eps or mode.")
+        for role in STATISTICS:
+            if role in layer.entries and (spread := facts.scan.spread(layer.entries[role].tensor)):
+                layer.spreads[role] = spread
     unchecked: dict[str, dict[str, None]] = {}
-    for entry in (*facts.tensors, *(entry for layer in facts.layers for entry in layer.entries.values())):
+    for entry in entries:
         if reason := facts.scan.unchecked.get(entry.tensor):
             unchecked.setdefault(reason, {})[entry.name] = None
     for reason, names in unchecked.items():
         text = f"The values of {count(len(names), 'tensor')} were not checked ({reason})"
-        yield Note("unchecked-values", f"{text}: {', '.join(names)}")
+        facts.notes.append(Note("unchecked-values", f"{text}: {', '.join(names)}"))

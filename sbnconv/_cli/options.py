@@ -1,14 +1,12 @@
-"""Options that several commands share."""
+"""The parameters that several commands share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sbnconv._cli.verbose import logged_to_stderr
-from sbnconv._source import Source
+from sbnconv._caller import user_path
+from sbnconv._cli.running import logged_to_stderr
 
 _LOADING = "Finding the model"
 _DATA = "Real inputs"
@@ -19,6 +17,15 @@ def _start_logging(context: typer.Context, wanted: bool) -> None:
         context.with_resource(logged_to_stderr())
 
 
+def expand_home(path: Path | None) -> Path | None:
+    """Expand `~`, which a shell leaves alone in quotes, after `--output=`, and on Windows."""
+    return path and user_path(path)
+
+
+Checkpoint = Annotated[
+    Path,
+    typer.Argument(metavar="PATH", help="A checkpoint file or folder.", readable=False, callback=expand_home),
+]
 Verbose = Annotated[
     bool,
     typer.Option(
@@ -31,7 +38,12 @@ Verbose = Annotated[
 Output = Annotated[
     Path | None,
     typer.Option(
-        "--output", "-o", metavar="OUT", help="Where to write. Default: beside the input.", readable=False
+        "--output",
+        "-o",
+        metavar="OUT",
+        help="Where to write. Default: beside the input.",
+        readable=False,
+        callback=expand_home,
     ),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
@@ -108,27 +120,3 @@ Trust = Annotated[
         "--trust", help="Let a pickled model import and run its own code.", rich_help_panel=_LOADING
     ),
 ]
-
-
-@dataclass(frozen=True)
-class SourceFlags:
-    """The shared options as they were typed. A job reads them as it starts, so that a slip gets a report."""
-
-    path: Path
-    model: str | None
-    model_args: Sequence[str] | None
-    key: str | None
-    trust: bool
-    inputs: Sequence[str] | None
-    data: str | None = None
-    normalize: str | None = None
-    metric: str | None = None
-
-    def parse(self) -> Source:
-        flags = dict(vars(self))
-        return Source.of(flags.pop("path"), **flags)
-
-
-def examples(*lines: str) -> str:
-    """The end of a command's help."""
-    return "\n\n".join(["Examples:", *lines])

@@ -1,4 +1,4 @@
-"""Prepares the process: its standard streams, its signals and its garbage collector."""
+"""Makes the process end cleanly, with the right status: on a signal, a full stream or a native crash."""
 
 import atexit
 import gc
@@ -6,18 +6,36 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn, TextIO
 
 from sbnconv._cli.running import UNUSABLE, print_error
+from sbnconv._scratch import clear_abandoned
+
+_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_SECONDS_TO_STOP = 3
+
+# A program that calls a command in its own process must not be forked.
+_may_fork = False
+
+
+class Crashed(Exception):
+    """The child process ended without a result. The message says how."""
 
 
 @contextmanager
 def command_process() -> Iterator[None]:
     """Run a command in this block, and nothing after it."""
-    _exit_on_signals()
+    global _may_fork
+    _may_fork = hasattr(os, "fork")
+    for number in _STOPS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as `nohup` asks
+            signal.signal(number, _stop)
     # Most of a short command is start-up. Collections during imports and at exit find nothing to free.
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
@@ -25,22 +43,74 @@ def command_process() -> Iterator[None]:
         yield
 
 
-def _exit_on_signals() -> None:
-    """As exceptions, so that a job ended by a scheduler or a closed terminal removes its partial output."""
-    signal.signal(signal.SIGTERM, _exit)
-    # `nohup` has asked for it to be ignored.
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, _hang_up)
-
-
-def _exit(number: int, _: FrameType | None) -> NoReturn:
+def _stop(number: int, _: FrameType | None) -> NoReturn:
+    """Exit by an exception, so that a job ended by a scheduler or a closed terminal removes its output."""
+    # The terminal, the shell and a parent may each send one, and the second must not interrupt that.
+    for each in _STOPS:
+        signal.signal(each, signal.SIG_IGN)
     sys.exit(128 + number)
 
 
-def _hang_up(number: int, frame: FrameType | None) -> NoReturn:
-    # The terminal and the shell each send one, and the second must not interrupt the cleaning up.
-    signal.signal(number, signal.SIG_IGN)
-    _exit(number, frame)
+def supervised(command: Callable[[], int], beside: Path) -> int:
+    """Run a command in a child process, so that a crash in native code still ends with a message.
+
+    No handler inside a process can be trusted after a segmentation fault, and none runs when the system ends
+    it for want of memory.
+
+    Args:
+        command: Does the work, prints its result, and returns the exit status.
+        beside: Its output, or a file beside that. What a crash leaves there is removed.
+
+    Raises:
+        Crashed: A signal that this process did not send ended the child.
+    """
+    if not _may_fork:
+        return command()
+    import multiprocessing
+
+    child = multiprocessing.get_context("fork").Process(target=_run_as_child, args=[command])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the child's status would be lost.
+    try:
+        child.start()
+    except OSError:  # The command will name the shortage, if it meets it too.
+        return command()
+    try:
+        child.join()
+    finally:
+        # This process may have been told to stop. Inside native code the child cannot answer.
+        child.terminate()
+        child.join(_SECONDS_TO_STOP)
+        child.kill()
+        child.join()
+        with suppress(OSError):
+            clear_abandoned(Path(os.path.realpath(beside)).parent)
+            clear_abandoned(Path(tempfile.gettempdir()))
+    if (status := child.exitcode or 0) >= 0:
+        return status
+    if -status == signal.SIGKILL:
+        raise Crashed(
+            "the export was killed, most likely for want of memory. Nothing was written. "
+            "Try a smaller --input, or a machine with more memory."
+        )
+    raise Crashed(
+        f"onnxruntime or another native library crashed ({signal.Signals(-status).name}). Nothing was "
+        "written. Run it again with --verbose to see the step."
+    )
+
+
+def _run_as_child(command: Callable[[], int]) -> None:
+    import multiprocessing
+
+    def stop_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and passes it on as SIGTERM.
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115 (multiprocessing closed it, and questions need it)
+    with _watched_streams():
+        sys.exit(command())
 
 
 class _WatchedFile(io.FileIO):
@@ -62,7 +132,7 @@ class _WatchedFile(io.FileIO):
 
 @contextmanager
 def _watched_streams() -> Iterator[None]:
-    """A stream that is closed or full gives exit status 2."""
+    """Exit with 2 if standard output or error is closed or full."""
     _fill_closed_descriptors()
     result, log = (_WatchedFile(number, "w", closefd=False) for number in (1, 2))
     result.stops_the_command = True
@@ -81,7 +151,7 @@ def _watched_streams() -> Iterator[None]:
 
 
 def _fill_closed_descriptors() -> None:
-    """Otherwise the next file to be opened would become standard output. Writing to these still fails."""
+    """Keep the next file that is opened from becoming standard output. Writing to these still fails."""
     while (number := os.open(os.devnull, os.O_RDONLY)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)

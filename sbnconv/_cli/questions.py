@@ -4,29 +4,18 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import replace
-from pathlib import Path
 
 from sbnconv._question import Unknown
 from sbnconv._report import QuestionReport
 from sbnconv._text import printable, shell_line
 
-# The words of the user's own call.
-typed_call: ContextVar[list[str]] = ContextVar("typed_call")
-# The question that the user has read and declined, which need not be explained again.
-_declined: ContextVar[list[Unknown] | None] = ContextVar("declined", default=None)
 
-
-def call_with(*rounds: Sequence[Unknown]) -> list[str]:
-    """Spell out the user's call with each round of answers in place of what it said of the same options."""
-    call = typed_call.get()
+def call_with(call: list[str], unknowns: Sequence[Unknown]) -> list[str]:
+    """Spell out the user's call with these answers in place of what it said of the same options."""
     end = call.index("--") if "--" in call else len(call)
-    words = call[:end]
-    for unknowns in rounds:
-        words = _without(words, {unknown.option for unknown in unknowns})
-        words += [word for unknown in unknowns for word in unknown.words]
-    return words + call[end:]
+    kept = _without(call[:end], {unknown.option for unknown in unknowns})
+    return [*kept, *(word for unknown in unknowns for word in unknown.words), *call[end:]]
 
 
 def _without(words: Sequence[str], options: set[str]) -> list[str]:
@@ -43,10 +32,8 @@ def _without(words: Sequence[str], options: set[str]) -> list[str]:
     return kept
 
 
-def show(path: str | None, question: QuestionReport) -> None:
-    """Say what is lacking, and the command that supplies it."""
-    if _declined.get() != question.unknowns:
-        _explain(path, question.unknowns)
+def show_command(question: QuestionReport) -> None:
+    """Print the command that supplies what is lacking."""
     if all(unknown.proposal is not None for unknown in question.unknowns):
         _say("Nothing was written. Correct what is wrong in this command, if anything, and run it:")
     else:
@@ -54,10 +41,9 @@ def show(path: str | None, question: QuestionReport) -> None:
     _say(f"  {shell_line(question.command)}")
 
 
-def prompt(path: Path, unknowns: list[Unknown], earlier: Sequence[Unknown]) -> list[Unknown]:
+def prompt(path: str, unknowns: list[Unknown], call: list[str]) -> list[Unknown]:
     """Ask at the terminal. Return the unknowns with their answers, or none if the user declines."""
-    _explain(str(path), unknowns)
-    _declined.set(unknowns)
+    explain(path, unknowns)
     answers = []
     for unknown in unknowns:
         if unknown.proposal is None:
@@ -68,11 +54,12 @@ def prompt(path: Path, unknowns: list[Unknown], earlier: Sequence[Unknown]) -> l
     has_proposals = any(unknown.proposal is not None for unknown in unknowns)
     if has_proposals and _read("Is that right? [Y/n] ") not in ("", "y", "Y", "yes", "Yes"):
         return []
-    _say(f"Next time, run:\n  {shell_line(call_with(earlier, answers))}\n")
+    _say(f"Next time, run:\n  {shell_line(call_with(call, answers))}\n")
     return answers
 
 
-def _explain(path: str | None, unknowns: Sequence[Unknown]) -> None:
+def explain(path: str | None, unknowns: Sequence[Unknown]) -> None:
+    """Say what is lacking, what is proposed, and why it cannot be known."""
     _say(printable(f"sbnconv: {path}: the result depends on something that is not known."))
     width = shutil.get_terminal_size().columns if sys.stderr.isatty() else sys.maxsize
     for unknown, following in zip(unknowns, [*unknowns[1:], None], strict=True):
@@ -85,7 +72,7 @@ def _explain(path: str | None, unknowns: Sequence[Unknown]) -> None:
 
 
 def _read(label: str) -> str | None:
-    """None at the end of input."""
+    """Read a line from the user. None at the end of input."""
     print(label, end="", file=sys.stderr, flush=True)
     line = sys.stdin.readline()
     return line.strip() if line else None

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import sys
 import traceback
 import warnings
@@ -9,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
-from sbnconv import _progress
+import typer
+
 from sbnconv._caller import from_command_line
 from sbnconv._cli import questions
-from sbnconv._cli.options import SourceFlags
 from sbnconv._errors import SbnconvError, describe, naming
 from sbnconv._log import is_verbose, without_native_stdout
 from sbnconv._question import Question, Unknown
@@ -22,53 +23,61 @@ from sbnconv._source import Source
 from sbnconv._text import printable
 
 DONE, FAILED, UNUSABLE = 0, 1, 2
+# The key in `context.meta` for the words of the user's own call.
+TYPED_CALL = "sbnconv.typed_call"
+_SOURCE_FLAGS = ("model", "model_args", "key", "trust", "inputs", "data", "normalize", "metric")
 
 Job = Callable[[Source], Report]
 
 
-def run(command: str, source: SourceFlags, job: Job, show: Callable[[Report], None], *, as_json: bool) -> int:
-    """Return the exit status. A report that is not `ok` gives 1; its `error`, if any, goes to stderr."""
-    report, status = attempt(command, source, job, as_json=as_json)
-    present(report, show, as_json=as_json)
-    return status
+class Failure(Report):
+    """The report of a job that could not be done. Its notes are lines for the user to copy."""
 
 
-def attempt(command: str, source: SourceFlags, job: Job, *, as_json: bool) -> tuple[Report, int]:
+def run(context: typer.Context, path: Path, job: Job) -> int:
+    """Run a job on one path, print its report, and return the exit status."""
+    return present(context, attempt(context, path, job))
+
+
+def source_for(context: typer.Context, path: Path) -> Source:
+    """Read what the command's flags say about the model and its inputs."""
+    return Source.of(path, **{name: context.params[name] for name in _SOURCE_FLAGS if name in context.params})
+
+
+def attempt(context: typer.Context, path: Path, job: Job) -> Report:
     """Run `job`. At a terminal its questions are put to the user, and it runs again with the answers."""
-    path = source.path
-    interactive = not as_json and all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+    call, interactive = context.meta[TYPED_CALL], _is_interactive(context)
     answers: list[Unknown] = []
     while True:
         try:
             with naming(path), from_command_line(interactive=interactive), _working():
-                report = job(source.parse().answered(answers))
-            return report, DONE if report.ok else FAILED
+                return job(source_for(context, path).answered(answers))
         except Question as question:
-            if interactive and (more := questions.prompt(path, question.unknowns, answers)):
-                answers += more
+            if interactive and (more := questions.prompt(str(path), question.unknowns, call)):
+                answers, call = answers + more, questions.call_with(call, more)
                 continue
-            report = failure(command, path, str(question))
+            report = failure(context, path, str(question))
             report.notes += [Note("template", each.template) for each in question.unknowns if each.template]
-            report.question = QuestionReport(
-                question.unknowns, questions.call_with(answers, question.unknowns)
-            )
+            report.question = QuestionReport(question.unknowns, questions.call_with(call, question.unknowns))
         except SbnconvError as error:
-            report = failure(command, path, str(error))
+            report = failure(context, path, str(error))
             report.notes += [Note("advice", note) for note in getattr(error, "__notes__", ())]
         except Exception as error:
             # Python's own status would be 1, which a script would read as "the audit found errors".
-            message = _shortage(error)
-            if message is None or is_verbose():
+            shortage = _shortage(error)
+            if shortage is None or is_verbose():
                 traceback.print_exc()
-            message = (
-                message or f"sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
-            )
-            report = failure(command, path, f"{path}: {message}")
-        return report, UNUSABLE
+            bug = f"sbnconv failed unexpectedly ({describe(error)}). Please report this as a bug."
+            report = failure(context, path, f"{path}: {shortage or bug}")
+        return report
+
+
+def _is_interactive(context: typer.Context) -> bool:
+    return not context.params["as_json"] and all(s and s.isatty() for s in (sys.stdin, sys.stderr))
 
 
 def _shortage(error: Exception) -> str | None:
-    """What the machine ran out of, if that is the cause. torch, for one, makes files as it is imported."""
+    """Say what the machine ran out of, if that is the cause. Even importing torch makes files."""
     if isinstance(error, MemoryError):
         return "there is not enough memory."
     if not isinstance(error, OSError):
@@ -80,29 +89,36 @@ def _shortage(error: Exception) -> str | None:
     return None
 
 
-def present(report: Report, show: Callable[[Report], None], *, as_json: bool) -> None:
-    if as_json:
-        print_json(report)
-    elif not report.error:
-        show(report)
-    if report.question:
-        questions.show(report.input.path, report.question)
-    elif report.error:
-        print_error(report.error)
-        # Those of an error, as against those of a finished job, may have lines to copy.
-        for note in report.notes if report.input.format is None else ():
-            print("", *map(printable, note.split("\n")), sep="\n", file=sys.stderr, flush=True)
-
-
-def show_result(report: Report) -> None:
+def _show_result(report: Report) -> None:
     from sbnconv._cli import terminal  # rich is slow to import, and `--json` does without it
 
     terminal.show_result(report)
 
 
-def failure(command: str, path: Path | None, message: str) -> Report:
-    source = FileReport(None if path is None else str(path), None)
-    return Report(command=command, input=source, ok=False, error=message)
+def present(context: typer.Context, report: Report, show: Callable[[Report], None] = _show_result) -> int:
+    """Print a report, with any error or question on standard error, and return its exit status."""
+    if context.params["as_json"]:
+        print_json(report)
+    elif not report.error:
+        show(report)
+    if report.question:
+        if not _is_interactive(context):  # Otherwise the user has read it, and declined.
+            questions.explain(report.input.path, report.question.unknowns)
+        questions.show_command(report.question)
+    elif report.error:
+        print_error(report.error)
+        for note in report.notes if isinstance(report, Failure) else ():
+            print("", *map(printable, note.split("\n")), sep="\n", file=sys.stderr, flush=True)
+    return exit_status(report)
+
+
+def exit_status(report: Report) -> int:
+    return UNUSABLE if isinstance(report, Failure) else DONE if report.ok else FAILED
+
+
+def failure(context: typer.Context, path: Path | None, message: str) -> Failure:
+    source = FileReport(str(path) if path else None, None)
+    return Failure(command=context.command.name or "", input=source, ok=False, error=message)
 
 
 def print_json(report: Report) -> None:
@@ -115,11 +131,12 @@ def print_error(message: str) -> None:
 
 @contextmanager
 def _working() -> Iterator[None]:
+    """Show a job's progress on a terminal, and keep its noise out of the result."""
     with ExitStack() as stack:
         if sys.stderr.isatty() and not is_verbose():
-            from sbnconv._cli.progress import display
+            from sbnconv._cli.terminal import progress_display
 
-            stack.enter_context(_progress.reported_to(stack.enter_context(display())))
+            stack.enter_context(progress_display())
         # A model's own code may print, and standard output belongs to the result.
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(without_native_stdout())
@@ -127,3 +144,23 @@ def _working() -> Iterator[None]:
         if not (sys.warnoptions or is_verbose()):
             warnings.simplefilter("ignore")
         yield
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+@contextmanager
+def logged_to_stderr() -> Iterator[None]:
+    """Show the library's log. At this level it also stops silencing torch and onnxruntime."""
+    logger, handler = logging.getLogger("sbnconv"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter("[{asctime}] {message}", "%H:%M:%S", style="{"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)

@@ -1,15 +1,18 @@
 """Prints to the terminal. Every string goes in as text, never as markup."""
 
 import re
+import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from sbnconv import _progress
 from sbnconv._log import is_verbose
 from sbnconv._report import Note, Report, Verification
 from sbnconv._text import count, listing, printable, shell_line
@@ -86,6 +89,29 @@ class Terminal:
         return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
+@contextmanager
+def progress_display() -> Iterator[None]:
+    """Show the steps of the job in this block on standard error."""
+    from rich import progress
+
+    text = progress.TextColumn("{task.description}", markup=False)
+    measures = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+    # The stream is fixed now, because the exporter's noise is silenced by swapping sys.stderr.
+    console = Console(file=sys.stderr)
+    display = progress.Progress(progress.SpinnerColumn(), text, *measures, console=console, transient=True)
+
+    @contextmanager
+    def listen(description: str, total: int | None) -> Iterator[_progress.Advance]:
+        task = display.add_task(printable(description), total=total)
+        try:
+            yield lambda done: display.advance(task, done)
+        finally:
+            display.remove_task(task)
+
+    with display, _progress.reported_to(listen):
+        yield
+
+
 def shortened(text: str) -> str:
     """Give torch's classes their short names, and cut what would fill a screen."""
     text = _TORCH_INTERNAL_PATH.sub("torch.nn.", text[: 4 * _MAX_PROSE])
@@ -158,6 +184,6 @@ def _show_verification(terminal: Terminal, check: Verification) -> None:
 
 
 def _in_words(sizes: list[int]) -> str:
-    """`1, 2 and 3`."""
+    """Join sizes as in `1, 2 and 3`."""
     *others, last = map(str, sizes)
     return f"{', '.join(others)} and {last}" if others else last

@@ -15,7 +15,6 @@ from torch.nn.utils import prune
 import sbnconv
 from sample_models.shapes import build
 from sbnconv._audit import AuditOptions, gather_facts, run_rules
-from sbnconv._audit.options import DATA_RULES
 from sbnconv._source import Source
 from tests.audit.support import images, rules, trained
 from tests.audit.test_command import Page
@@ -26,6 +25,7 @@ from tests.recalibrate.support import as_one_batch
 datasets = pytest.importorskip("sklearn.datasets")
 pytestmark = pytest.mark.slow
 
+DATA_RULES = ("batch-dependent", "input-mismatch", "stale-statistics")
 SHAPES = ("--model", "sample_models.shapes:build")
 
 
@@ -131,11 +131,10 @@ class TestStaleStatistics:
     def test_small_drifts_that_add_up(self, net, x):
         for layer in net[1:8:3]:
             layer.running_mean += 0.17 * layer.running_var.sqrt()
-        options = AuditOptions()
-        result = run_rules(gather_facts(Source.of(net, data=x), options), options)
-        assert not any(drift.is_excessive for drift in result.facts.weights[0].run.drifts.values())
-        assert rules(result.report) == ["stale-statistics"]
-        assert advises(result.report)
+        facts = gather_facts(Source.of(net, data=x), AuditOptions())
+        assert not any(drift.is_excessive for drift in facts.weights[0].run.drifts.values())
+        assert rules(report := run_rules(facts)) == ["stale-statistics"]
+        assert advises(report)
 
     def test_drift_that_changes_no_prediction_is_only_noted(self, net, x):
         net[7].running_var *= 4
@@ -393,6 +392,14 @@ class TestRunning:
         net[4].running_var[0] = torch.nan
         report = sbnconv.audit(net, data=[digits])
         assert (rules(report, "error", "warning"), report.effect.accuracy_before) == (["nonfinite-values"], 0)
+
+    def test_an_error_gets_its_repair_though_no_prediction_changes(self, net, digits):
+        net[7].weight.data[0] = 0
+        model = as_one_batch(net, digits[0]).float()
+        model[7].running_var[0] = torch.inf
+        report = sbnconv.audit(model, data=[digits])
+        assert (rules(report, "error"), report.effect.changed_predictions) == (["nonfinite-values"], 0)
+        assert advises(report)
 
     def test_a_layer_that_never_runs_is_noted(self, net, x):
         net[0].spare = nn.BatchNorm1d(2)

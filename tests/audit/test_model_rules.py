@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import sbnconv
-from sbnconv._audit.activations import ACTIVATING_LAYERS
+from sbnconv._audit.rules.structure import ACTIVATING_LAYERS
 from tests.audit.support import absent, borrowed_class, faults, found, images, paste, trained
 from tests.helpers import ROOT, cli, cli_error, cli_json, load, save
 
@@ -206,9 +206,10 @@ class TestRankDrift:
         assert "was off" not in finding["message"]
         assert "convert" not in finding["remedy"]
 
-    def test_weights_that_differ_beside_equal_statistics(self, model, tmp_path):
+    @pytest.mark.parametrize("factor", [1.01, torch.nan, torch.inf])
+    def test_weights_that_differ_beside_equal_statistics(self, model, tmp_path, factor):
         first = save(model.state_dict(), tmp_path / "0.pt")
-        model.stem.conv.weight.data *= 1.01
+        model.stem.conv.weight.data[0] *= factor
         (finding,) = self.compare(first, save(model.state_dict(), tmp_path / "1.pt"))[1]["findings"]
         assert finding["where"] == ["stem.conv.weight"]
 

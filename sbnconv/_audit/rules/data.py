@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from sbnconv._audit.facts import DataRun, Facts, LayerFacts, WeightFacts
-from sbnconv._audit.options import AuditOptions
 from sbnconv._audit.rules.registry import Results, Violation, first_few, names, rule, within
 from sbnconv._audit.rules.remedies import Remedy, recalibration
 from sbnconv._report import Note
@@ -13,30 +12,30 @@ from sbnconv._text import count, listing
 _NOTABLE_DRIFT = 0.1
 
 
-@rule("warning")
-def input_mismatch(facts: Facts, _: AuditOptions) -> Results:
+@rule("warning", needs="data")
+def input_mismatch(weights: WeightFacts, facts: Facts) -> Results:
     """With `--data`: inputs that are scaled differently from the training data.
 
     The first BatchNorm's statistics record how the training data was scaled. The finding names the scaling
     that fits them, unless the model does no better with it. The order of the colour channels does not show.
     """
-    for weights in facts.weights:
-        if (run := weights.run) is None or run.mismatch is None:
-            continue
-        layer, rescaling, effect = run.mismatch
-        message = (
-            f"The data is not scaled as the training data was{within(weights, 'for')}: at the first "
-            f"BatchNorm, {_drift_text(layer, run)}. {rescaling.cause} Then {effect}."
+    if (run := weights.run) is None or run.mismatch is None:
+        return
+    layer, rescaling, effect, _ = run.mismatch
+    message = (
+        f"The data is not scaled as the training data was{within(weights, 'for')}: at the first "
+        f"BatchNorm, {_drift_text(layer, run)}. {rescaling.cause} Then {effect}."
+    )
+    remedy: Remedy = rescaling.fix, None
+    if not layer.is_left_alone and run.outlook in ("likely gain", "gain"):
+        remedy = recalibration(
+            facts, weights, [layer], first=f"{rescaling.fix} Or, if this data is as meant,"
         )
-        remedy = Remedy(rescaling.fix)
-        if not layer.is_left_alone and (run.effect.hint == "better" or run.effect.separation is None):
-            first = f"{rescaling.fix} Or, if this data is as meant,"
-            remedy = recalibration(facts, weights, [layer], first=first)
-        yield Violation([layer.name], message, remedy)
+    yield Violation([layer], message, *remedy)
 
 
-@rule("warning")
-def stale_statistics(facts: Facts, options: AuditOptions) -> Results:
+@rule("warning", needs="data")
+def stale_statistics(weights: WeightFacts, facts: Facts) -> Results:
     """With `--data`: running statistics that do not fit what their layer receives, and change predictions.
 
     The model then trains well and is bad in eval. The usual causes are pruning, averaged weights (EMA, SWA, a
@@ -46,33 +45,29 @@ def stale_statistics(facts: Facts, options: AuditOptions) -> Results:
     Drift that changes no prediction is only noted. So is drift that the model relies on, where the labels or
     `--metric` show no gain from new statistics. Frozen layers are let off.
     """
-    for weights in facts.weights:
-        if (run := weights.run) is None:
-            continue
-        if run.mismatch and not options.applies("input-mismatch"):
-            text = f"{run.mismatch[0].name} does not fit the data's scaling. input-mismatch would say how."
-            yield Note("scaling-ignored", text)
-        drifted = [
-            each for each, found in run.drifts.items() if found.is_excessive and not each.is_left_alone
-        ]
-        if run.stale:
-            yield _stale(facts, weights, run)
-        elif drifted and not (run.mismatch or run.dependence):
-            drift = f"The statistics of {listing(names(drifted))} do not fit the data"
-            if run.effect.matters:
-                yield Note("drift-relied-on", f"{drift}, but new ones are not shown to help.")
-            else:
-                yield Note("harmless-drift", f"{drift}, but that hardly changes the model's answers.")
-        if run.unknowns:
-            fit = "do not fit" if run.stale or drifted else "fit"
-            assumed = " ".join(map(str, run.unknowns))
-            yield Note(
-                "assumed", f"The statistics{within(weights, 'of')} {fit} with {assumed}, which was assumed."
-            )
+    if (run := weights.run) is None:
+        return
+    if run.mismatch and "input-mismatch" in facts.options.ignored_rules:
+        text = f"{run.mismatch.layer.name} does not fit the data's scaling. input-mismatch would say how."
+        yield Note("scaling-ignored", text)
+    drifted = [each for each, found in run.drifts.items() if found.is_excessive and not each.is_left_alone]
+    if run.stale:
+        yield _stale(facts, weights, run)
+    elif drifted and not (run.mismatch or run.dependence):
+        drift = f"The statistics of {listing(names(drifted))} do not fit the data"
+        if run.outlook == "no change":
+            yield Note("harmless-drift", f"{drift}, but that hardly changes the model's answers.")
+        else:
+            yield Note("drift-relied-on", f"{drift}, but new ones are not shown to help.")
+    if assumed := " ".join(map(str, run.unknowns)):
+        fit = "do not fit" if run.stale or drifted else "fit"
+        yield Note(
+            "assumed", f"The statistics{within(weights, 'of')} {fit} with {assumed}, which was assumed."
+        )
 
 
-@rule("warning")
-def batch_dependent(facts: Facts, _: AuditOptions) -> Results:
+@rule("warning", needs="data")
+def batch_dependent(weights: WeightFacts, _: Facts) -> Results:
     """With `--data`: a model that needs each batch's own statistics.
 
     It is good in train mode and bad in eval, and no running statistics can serve it, so recalibrating is no
@@ -80,16 +75,14 @@ def batch_dependent(facts: Facts, _: AuditOptions) -> Results:
     as at two depths. Once a model of the first kind has been recalibrated, it shows only if the outputs are
     class scores or the data has labels.
     """
-    for weights in facts.weights:
-        if weights.run and (found := weights.run.dependence):
-            yield Violation(found.where, found.message, Remedy(found.remedy))
+    if weights.run and (found := weights.run.dependence):
+        yield Violation(found.where, found.message, found.remedy)
 
 
 def _stale(facts: Facts, weights: WeightFacts, run: DataRun) -> Violation:
     worst = sorted(run.stale, key=lambda layer: (run.drifts[layer].score, sum(run.drifts[layer].drift)))[::-1]
-    fault = (
-        f"In {len(worst):,} of {count(len(run.drifts), 'layer')}{within(weights, 'of')} the statistics do not"
-    )
+    share = f"{len(worst):,} of {count(len(run.drifts), 'layer')}"
+    fault = f"In {share}{within(weights, 'of')} the statistics do not"
     if not run.mismatch and not run.drifts[worst[0]].is_excessive:
         fault = f"Small drifts{within(weights)} add up, and the statistics do not quite"
     sentences = [f"{fault} fit the data: {first_few(worst, lambda layer: _drift_text(layer, run))}."]
@@ -102,16 +95,11 @@ def _stale(facts: Facts, weights: WeightFacts, run: DataRun) -> Violation:
     first = ""
     if run.mismatch:  # The wrong scaling must not get into the new statistics.
         sentences.append("That is so even when the data is scaled to fit.")
-        first, wanted = "Scale the data as it should be. Then", run.mismatch[1].normalization
+        first, wanted = "Scale the data as it should be. Then", run.mismatch.rescaling.normalization
         source = replace(facts.source, normalize=wanted, data=facts.source.data if wanted else None)
-        facts, weights = (
-            replace(facts, source=source),
-            replace(weights, run=replace(run, effect=run.stale_effect)),
-        )
-    sentences.append(f"With new statistics, {run.stale_effect}.")
-    return Violation(
-        names(run.stale), " ".join(sentences), recalibration(facts, weights, run.stale, first=first)
-    )
+        facts, weights = replace(facts, source=source), replace(weights, run=run.mismatch.rerun)
+    sentences.append(f"With new statistics, {(weights.run or run).effect}.")
+    return Violation(run.stale, " ".join(sentences), *recalibration(facts, weights, run.stale, first=first))
 
 
 def _drift_text(layer: LayerFacts, run: DataRun) -> str:

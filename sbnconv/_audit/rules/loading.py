@@ -1,31 +1,23 @@
 """What stands between the file and a loaded model."""
 
-from sbnconv._audit.facts import Facts
-from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, names, rule
-from sbnconv._audit.rules.remedies import Remedy, rewrite_command
+import re
+
+from sbnconv._audit.facts import Facts, WeightFacts
+from sbnconv._audit.rules.registry import Results, Violation, file_rule, rule
+from sbnconv._audit.rules.remedies import convert_command
 from sbnconv._checkpoint import COMPILED_CHILD, REBUILDER_NAMES, dtypes
-from sbnconv._layers import prefix_remover
-from sbnconv._model import UnloadableWeights
+from sbnconv._layers import class_name, wrapper_of
 from sbnconv._report import Note
 from sbnconv._source import AUTO
 from sbnconv._text import count
 
-_NOT_IN_TORCHS_LIST = (
-    "torch.tensor.",
-    "torch.nn.parameter.Uninitialized",
-    "._rebuild_from_type",
-    "._rebuild_sparse_csr_tensor",
-    "._rebuild_xla_tensor",
+_NOT_IN_TORCHS_LIST = re.compile(
+    r"^torch\.tensor\.|Uninitialized|_rebuild_(from_type|sparse_csr_tensor|xla_tensor)$"
 )
 # What `torch.load` allows with `weights_only=True`.
 _DATA_NAMES = frozenset(
     {
-        *(
-            n
-            for n in REBUILDER_NAMES
-            if not n.startswith(_NOT_IN_TORCHS_LIST) and not n.endswith(_NOT_IN_TORCHS_LIST)
-        ),
+        *(name for name in REBUILDER_NAMES if not _NOT_IN_TORCHS_LIST.search(name)),
         *(f"torch.{name}" for name in (*dtypes.BY_NAME, "Size", "Tensor", "device")),
         *(f"torch.per_{what}_{how}" for what in ("tensor", "channel") for how in ("affine", "symmetric")),
         *(f"builtins.{name}" for name in ("set", "bytearray", "complex")),
@@ -33,14 +25,10 @@ _DATA_NAMES = frozenset(
         *("torch.per_channel_affine_float_qparams", "torch.serialization._get_layout"),
     }
 )
-_UNSAFE_LOADERS: dict[str | None, str] = {
-    "pickle.load": "pickle.load",
-    "torch.load": "torch.load with weights_only=False",
-}
 
 
-@rule("error")
-def model_mismatch(facts: Facts, _: AuditOptions) -> Results:
+@file_rule("error", needs="model", fatal=True)
+def model_mismatch(facts: Facts) -> Results:
     """With `--model`: missing, unexpected and misshapen keys.
 
     The model is built and the weights are really loaded into it, so its own migrations of old keys apply.
@@ -49,14 +37,7 @@ def model_mismatch(facts: Facts, _: AuditOptions) -> Results:
     reports those.
     """
     spec, model = facts.source.model, facts.model
-    if spec is None:
-        return
-    is_damaged = facts.scan.damaged or any(entry.tensor.device == "meta" for entry in facts.tensors)
-    if model is None and isinstance(facts.run_failure, UnloadableWeights) and is_damaged:
-        reason = str(facts.run_failure).removeprefix(f"{facts.path}: ")
-        message = f"The weights cannot be loaded into {spec}: {reason}"
-        yield Violation([facts.weights[0].name], message, Remedy("Repair the file first."))
-    if model is None:
+    if spec is None or model is None:
         return
     yield from model.notes
     key = model.contents and model.contents.key
@@ -64,13 +45,13 @@ def model_mismatch(facts: Facts, _: AuditOptions) -> Results:
     name = model.architecture or ("their model" if spec == AUTO else spec)
     if mismatch := model.mismatch:
         message = f"{weights} do not fit {name}, so a strict load fails: {mismatch.summary}."
-        yield Violation(list(mismatch.keys), message, Remedy(mismatch.remedy))
+        yield Violation(mismatch.keys, message, mismatch.remedy)
     else:
         yield Note("weights-fit", f"{weights} fit {name}.")
 
 
 @rule("info")
-def wrapper_prefix(facts: Facts, _: AuditOptions) -> Results:
+def wrapper_prefix(weights: WeightFacts, facts: Facts) -> Results:
     """Keys that start with `module.` or hold `_orig_mod.`.
 
     The model was saved inside DataParallel, DDP or `torch.compile`. A strict load into the bare model fails,
@@ -78,28 +59,22 @@ def wrapper_prefix(facts: Facts, _: AuditOptions) -> Results:
 
     `module.` counts only if every key has it. Otherwise it is a real child.
     """
-    for weights in facts.weights:
-        if not (weights.kind == "state_dict" or weights.wrappers):
-            continue
-        if not any("module." in entry.name or COMPILED_CHILD in entry.name for entry in weights.entries):
-            continue
-        keys = {entry: weights.key(entry.name) for entry in weights.entries}
-        unwrapped = prefix_remover(keys.values())
-        wrapped = [entry for entry, key in keys.items() if unwrapped(key) != key]
-        if not wrapped:
-            continue
-        command = rewrite_command(facts, ".bare", "--strip-prefix")
-        yield Violation(
-            names(wrapped),
-            f"With a wrapper's prefix, {count(len(wrapped), 'key')} will not load into the bare model.",
-            Remedy(
-                "Take it off:" if command else "Save the state_dict of the model inside the wrapper.", command
-            ),
-        )
+    if weights.kind != "state_dict" and not any(
+        wrapper_of(class_name(each.module)) for each in weights.modules
+    ):
+        return
+    if not any("module." in entry.name or COMPILED_CHILD in entry.name for entry in weights.entries):
+        return
+    keys = weights.bare_keys(weights.entries)
+    if wrapped := [entry for entry, key in keys.items() if key != weights.key(entry.name)]:
+        message = f"With a wrapper's prefix, {count(len(wrapped), 'key')} will not load into the bare model."
+        command = convert_command(facts, ".bare", "--to", "same", "--strip-prefix")
+        advice = "Take it off:" if command else "Save the state_dict of the model inside the wrapper."
+        yield Violation(wrapped, message, advice, command)
 
 
-@rule("info")
-def needs_trust(facts: Facts, _: AuditOptions) -> Results:
+@file_rule("info")
+def needs_trust(facts: Facts) -> Results:
     """The names that loading the file would import.
 
     Unpickling can run any code, so `torch.load` refuses these names unless it has `weights_only=False` or
@@ -108,26 +83,19 @@ def needs_trust(facts: Facts, _: AuditOptions) -> Results:
 
     The list is for you to read. A short one does not prove that a file is safe.
     """
-    if facts.format is None:
+    if facts.contents is None:
         return
-    if facts.format.program:
+    checkpoint, advice = facts.contents.checkpoint, "Load it only if you trust its source."
+    if checkpoint.format.program:
         message = "It is a program, and loading it runs the code inside."
-        yield Violation(
-            [""],
-            message,
-            Remedy("Load it only if you trust its source. `sbnconv export` needs --trust for it."),
-        )
-        return
-    imports = {name: where for name, where in facts.imports.items() if name not in _DATA_NAMES}
-    if imports:
+        yield Violation([""], message, f"{advice} `sbnconv export` needs --trust for it.")
+    elif imports := checkpoint.inventory.imports.keys() - _DATA_NAMES:
         # The least familiar first, since a terminal shows only the start.
         ordered = sorted(imports, key=lambda name: (name.startswith("torch.nn."), name))
-        if loader := _UNSAFE_LOADERS.get(facts.format.loader):
-            advice = f"Only if you trust its source, use {loader}."
-        else:
-            advice = "Load it only if you trust its source."
         yield Violation(
-            list(dict.fromkeys(imports[name] for name in ordered)),
+            [checkpoint.inventory.imports[name] for name in ordered],
             f"Loading it imports {count(len(ordered), 'name')} beyond plain data: {', '.join(ordered)}.",
-            Remedy(advice),
+            f"{advice} torch.load needs weights_only=False."
+            if checkpoint.format.loader == "torch.load"
+            else advice,
         )

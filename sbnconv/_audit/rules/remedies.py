@@ -1,32 +1,19 @@
-"""What to do about a finding, and the commands that several rules suggest."""
+"""The advice to recalibrate, and the commands that several rules suggest."""
 
 import glob
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sbnconv._audit.facts import Facts, LayerFacts, WeightFacts
 from sbnconv._audit.scan import vector
 from sbnconv._caller import option
-from sbnconv._layers import Layer
+from sbnconv._layers import Contents, Layer
 from sbnconv._model.recognition import Recognition, copy_keys
 from sbnconv._output import default_output
 from sbnconv._source import Source
-from sbnconv._text import printable, shell_line
+from sbnconv._text import shell_line
 
-# Untouched statistics are replaced without labels only if the classes become this much clearer.
-_CLEAR_GAIN = 0.1
-
-
-@dataclass(frozen=True)
-class Remedy:
-    advice: str
-    # One line of code, or a command, in which every name from the file is quoted.
-    paste: str | None = None
-
-    @property
-    def text(self) -> str:
-        """As a Finding has it: a line of advice, then any line to paste. No name from a file can add one."""
-        advice = printable(self.advice)
-        return f"{advice}\n{self.paste}" if self.paste else advice
+# A line of advice, and any line to paste.
+Remedy = tuple[str, str | None]
 
 
 def recalibration(facts: Facts, weights: WeightFacts, layers: list[LayerFacts], *, first: str = "") -> Remedy:
@@ -35,61 +22,65 @@ def recalibration(facts: Facts, weights: WeightFacts, layers: list[LayerFacts], 
     Args:
         first: What to do before, or instead. The advice goes on from it.
     """
-
-    def advice(text: str) -> str:
-        return f"{first} {text}" if first else text[0].upper() + text[1:]
-
-    if facts.has_numpy_weights:
-        return Remedy("Estimate the statistics again from training data, in the framework that wrote them.")
+    if facts.contents and facts.contents.checkpoint.arrays:
+        return "Estimate the statistics again from training data, in the framework that wrote them.", None
     source, blanks = _source_for(facts, weights, layers)
-    if (run := weights.run) is not None:
-        if run.unknowns:
-            asked = " ".join(f"{each}: {each.reason}" for each in run.unknowns)
-            command = _command(source.answered(run.unknowns), "audit")
-            return Remedy(advice(f"check what was only assumed, as it may be the cause. {asked}"), command)
-        if run.dependence or (run.effect.is_judged and not run.effect.shows_gain):
-            return Remedy(advice(f"keep these statistics. New ones are no cure, as {run.effect}."))
-        if not run.effect.is_judged and run.effect.hint == "worse" and run.effect.matters:
-            doubt = "the classes are less distinct with new ones, so the data may be unlike the training data"
-            return Remedy(advice(f"keep these statistics for now: {doubt}. {run.effect.how_to_judge}"))
-    if any(layer.is_initial for layer in layers) and not _needs_new_statistics(facts, weights, layers):
-        doubt = (
-            "find out first whether the model was trained in eval mode, as new statistics would then ruin it."
-        )
-        if run is not None:
-            return Remedy(advice(f"{doubt} {run.effect.how_to_judge}"))
-        how = option("DATA is inputs with labels", "The loader gives labels")
-        command = _command(source, "audit") or "sbnconv.audit(model, data=loader)"
-        return Remedy(advice(f"{doubt} {'; '.join([how, *blanks[1:]])}:"), command)
     patterns = _patterns(weights, layers)
-    if patterns and not first:
-        first = "Frozen layers are best loaded again from the pretrained weights. Failing that,"
-    if not facts.rewritable or weights.kind not in ("model", "state_dict"):
+    if objection := _objection(facts, weights, layers, source, blanks):
+        advice, paste = objection
+    elif facts.rewritable and weights.kind in ("model", "state_dict"):
+        flags = [word for pattern in patterns for word in ("--include", pattern)]
+        advice = f"estimate the statistics again{'. ' if blanks else ''}{'; '.join(blanks)}:"
+        paste = command(source, "recalibrate", *flags, tag=".recalibrated")
+    else:
         where = " in the model that it was made from," if facts.path else ""
         include = f", include={patterns!r}" if patterns else ""
-        code = f"sbnconv.recalibrate(model, loader{include})"
-        return Remedy(advice(f"estimate the statistics again{where} from training data:"), code)
-    flags = [word for pattern in patterns for word in ("--include", pattern)]
-    text = f"estimate the statistics again{'. ' if blanks else ''}{'; '.join(blanks)}:"
-    return Remedy(advice(text), _command(source, "recalibrate", *flags, tag=".recalibrated"))
+        advice = f"estimate the statistics again{where} from training data:"
+        paste = f"sbnconv.recalibrate(model, loader{include})"
+    if patterns and not (first or objection):
+        first = "Frozen layers are best loaded again from the pretrained weights. Failing that,"
+    return f"{first} {advice}" if first else advice[0].upper() + advice[1:], paste
 
 
-def _needs_new_statistics(facts: Facts, weights: WeightFacts, layers: list[LayerFacts]) -> bool:
-    """Look for evidence that untouched statistics are a fault, rather than what the weights rely on."""
-    if weights.run is not None:
-        effect = weights.run.effect
-        is_clearer = effect.separation and effect.separation.after - effect.separation.before > _CLEAR_GAIN
-        if effect.verdict == "better" or (is_clearer and effect.hint == "better"):
-            return True
-    if facts.contents is None:
-        return False
-    # Another copy of the model whose statistics have moved shows that they did in training.
-    copies: dict[str, list[Layer]] = {}
-    keys = [key for each in facts.contents.all_sets for key in copy_keys(each)]
-    for layer in facts.contents.part(None).layers:
-        copies.setdefault(_key_of(layer.name, keys) or layer.places[0].root, []).append(layer)
-    own = next((each for each in copies.values() if layers[0].name in {layer.name for layer in each}), [])
+def _objection(
+    facts: Facts, weights: WeightFacts, layers: list[LayerFacts], source: Source, blanks: list[str]
+) -> Remedy | None:
+    """Say what speaks against new statistics, or must be settled before. None if nothing does."""
+    if run := weights.run:
+        if run.unknowns:
+            asked = " ".join(f"{each}: {each.reason}" for each in run.unknowns)
+            advice = f"check what was only assumed, as it may be the cause. {asked}"
+            return advice, command(source.answered(run.unknowns), "audit")
+        is_needless = run.outlook == "no change" and all(map(_has_usable_statistics, layers))
+        if run.dependence or run.outlook == "no gain" or is_needless:
+            return f"keep these statistics. New ones are no cure, as {run.effect}.", None
+        if run.outlook == "likely loss":
+            doubt = "the classes are less distinct with new ones, so the data may be unlike the training data"
+            return f"keep these statistics for now: {doubt}. {run.effect.how_to_judge}", None
+        if run.outlook == "gain":
+            return None
     untouched = {layer.name for layer in layers if layer.is_initial}
+    if not untouched or (facts.contents and _have_moved_in_a_copy(facts.contents, untouched)):
+        return None
+    doubt = "find out first whether the model was trained in eval mode, as new statistics would then ruin it."
+    if run:
+        return f"{doubt} {run.effect.how_to_judge}", None
+    how = "; ".join([option("DATA is inputs with labels", "The loader gives labels"), *blanks[1:]])
+    return f"{doubt} {how}:", command(source, "audit") or "sbnconv.audit(model, data=loader)"
+
+
+def _has_usable_statistics(layer: LayerFacts) -> bool:
+    spreads = layer.spreads
+    return [each.all_finite for each in spreads.values()] == [True, True] and spreads["running_var"].low >= 0
+
+
+def _have_moved_in_a_copy(contents: Contents, untouched: set[str]) -> bool:
+    """Look for another copy of the model in the file, whose statistics show that these moved in training."""
+    copies: dict[str, list[Layer]] = {}
+    keys = [key for each in contents.all_sets for key in copy_keys(each)]
+    for layer in contents.part(None).layers:
+        copies.setdefault(_key_of(layer.name, keys) or layer.places[0].root, []).append(layer)
+    own = next((each for each in copies.values() if any(layer.name in untouched for layer in each)), [])
     return any(
         [layer.channels for layer in other] == [layer.channels for layer in own]
         and any(layer.name in untouched and _has_moved(twin) for layer, twin in zip(own, other, strict=True))
@@ -137,7 +128,8 @@ def _source_for(facts: Facts, weights: WeightFacts, layers: list[LayerFacts]) ->
     return source, blanks
 
 
-def _command(source: Source, name: str, *flags: str, tag: str | None = None) -> str | None:
+def command(source: Source, name: str, *flags: str, tag: str | None = None) -> str | None:
+    """Write a command to paste, whose output has `tag` in its name. None for a live model."""
     if source.path is None:
         return None
     # What a folder's output is called depends on what it holds, so that is left to the command.
@@ -147,16 +139,6 @@ def _command(source: Source, name: str, *flags: str, tag: str | None = None) -> 
     return shell_line(source.command(name, *flags))
 
 
-def export_command(facts: Facts, tag: str) -> str | None:
-    """For an ONNX file, which `export` mends and folds."""
-    return _command(Source(facts.path), "export", "--onnx", tag=tag)
-
-
 def convert_command(facts: Facts, tag: str, *flags: str) -> str | None:
-    """None where `convert` cannot rewrite the input."""
-    return _command(Source(facts.path), "convert", *flags, tag=tag) if facts.rewritable else None
-
-
-def rewrite_command(facts: Facts, tag: str, *flags: str) -> str | None:
-    """A `convert` that leaves the layers as they are."""
-    return convert_command(facts, tag, "--to", "same", *flags)
+    """Write a `convert` to paste. None where that cannot rewrite the input."""
+    return command(Source(facts.path), "convert", *flags, tag=tag) if facts.rewritable else None

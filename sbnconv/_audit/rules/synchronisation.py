@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from sbnconv._audit.facts import STATISTICS, Entry, Facts, LayerFacts
-from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, names, rule, some_layers, verb, within
-from sbnconv._audit.rules.remedies import Remedy, convert_command
-from sbnconv._audit.scan import vector
-from sbnconv._checkpoint import Tensor, read_array
+from sbnconv._audit.facts import STATISTICS, Entry, Facts, WeightFacts
+from sbnconv._audit.rules.registry import Results, Violation, agreeing, file_rule, rule, subject
+from sbnconv._audit.rules.remedies import convert_command
+from sbnconv._checkpoint import read_array
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import INPLACE_ABN, prefix_remover, wrapper_of
+from sbnconv._layers import INPLACE_ABN, class_name, wrapper_of
 from sbnconv._report import Note
 from sbnconv._text import count, join_path
 
@@ -18,38 +16,33 @@ _AGREEMENT = 1e-5
 
 
 @rule("warning")
-def mixed_sync(facts: Facts, _: AuditOptions) -> Results:
+def mixed_sync(weights: WeightFacts, facts: Facts) -> Results:
     """A model in which only some layers are synchronised.
 
     The others normalise by each rank's own share of the batch. The usual cause is a head added after
     converting. Frozen layers do not count, and a state_dict cannot show this.
     """
-    for weights in facts.weights:
-        active = [
-            each for each in weights.layers if not (each.is_left_alone or (each.family and each.family.keep))
-        ]
-        shared = [each for each in active if each.layer.synchronised]
-        local = [each for each in active if each.layer.synchronised is False]
-        unknown = [each for each in active if each.layer.synchronised is None and each.class_name]
-        if shared and unknown:
-            yield Note(
-                "sync-unknown",
-                f"Whether {count(len(unknown), 'layer')}{within(weights)} {verb(unknown, 'is', 'are')} "
-                "synchronised like the rest is not known, since the class has a forward that sbnconv has not "
-                f"seen ({unknown[0].class_name}): {', '.join(names(unknown))}",
-            )
-        if local and shared:
-            yield Violation(
-                names(local),
-                f"{some_layers(local, weights, 'is', 'are')} not synchronised, beside "
-                f"{len(shared):,} that {verb(shared, 'is', 'are')}. "
-                "Each rank normalises there by its own share of the batch.",
-                Remedy("Convert the model once it is complete:", _conversion(facts)),
-            )
+    layers = [each.layer for each in weights.layers if not each.is_left_alone]
+    layers = [layer for layer in layers if not (layer.family and layer.family.keep)]
+    if not (shared := [layer for layer in layers if layer.synchronised]):
+        return
+    if unknown := [layer for layer in layers if layer.synchronised is None and layer.class_name]:
+        yield Note(
+            "sync-unknown",
+            f"Whether {subject(unknown, weights, 'is')} synchronised like the rest is not known, since the "
+            f"class has a forward that sbnconv has not seen ({unknown[0].class_name}): "
+            + ", ".join(layer.name for layer in unknown),
+        )
+    if local := [layer.name for layer in layers if layer.synchronised is False]:
+        message = (
+            f"{subject(local, weights, 'is')} not synchronised, beside {len(shared):,} that "
+            f"{agreeing('is', shared)}. Each rank normalises there by its own share of the batch."
+        )
+        yield Violation(local, message, "Convert the model once it is complete:", _conversion(facts))
 
 
-@rule("warning")
-def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
+@file_rule("warning")
+def foreign_syncbn(facts: Facts) -> Results:
     """Layers whose class needs a third-party package.
 
     A pickled model loads only where its classes can be imported. `sbnconv convert` replaces them without the
@@ -57,31 +50,27 @@ def foreign_syncbn(facts: Facts, _: AuditOptions) -> Results:
     """
     users: dict[str, list[str]] = {}
     for weights in (weights for weights in facts.weights if weights.kind == "model"):
-        parts = [(layer.name, layer.family) for layer in weights.layers]
-        for name, known in (*parts, *((path, wrapper_of(cls)) for path, cls in weights.wrappers.items())):
+        parts = [(each.name, each.layer.family) for each in weights.layers]
+        wrappers = [(each.name, wrapper_of(class_name(each.module))) for each in weights.modules]
+        for name, known in (*parts, *wrappers):
             if known and known.package:
                 users.setdefault(known.package, []).append(name)
     for package, where in users.items():
-        yield Violation(
-            where,
+        message = (
             f"The model has {count(len(where), 'module')} from {package}. Pickled, it loads only where that "
-            "is installed under the same path.",
-            Remedy("Replace them with the bundled layers:", _conversion(facts)),
+            "is installed under the same path."
         )
-    if layers := [layer for layer in facts.layers if layer.family is INPLACE_ABN]:
+        yield Violation(where, message, "Replace them with the bundled layers:", _conversion(facts))
+    if layers := [each for each in facts.layers if each.layer.family is INPLACE_ABN]:
         yield Violation(
-            names(layers),
-            f"The model has {count(len(layers), 'layer')} from inplace_abn, and runs only where that is "
-            "installed.",
-            Remedy(
-                "Keep that package. These layers compute something else than BatchNorm, so convert "
-                "keeps them."
-            ),
+            layers,
+            f"The model has {count(len(layers), 'layer')} from inplace_abn, and needs that package to run.",
+            "Keep that package. These layers compute something else than BatchNorm, so convert keeps them.",
         )
 
 
-@rule("warning")
-def rank_drift(facts: Facts, _: AuditOptions) -> Results:
+@file_rule("warning", needs="compare")
+def rank_drift(facts: Facts) -> Results:
     """With `--compare`: running statistics or weights that differ between ranks' files.
 
     Synchronised layers end every step with the same statistics on all ranks. If the weights agree and the
@@ -91,109 +80,81 @@ def rank_drift(facts: Facts, _: AuditOptions) -> Results:
 
     Each file is compared with the first, and wrapper prefixes are set aside.
     """
-    reference = facts.reference
-    if reference is None:
+    if (reference := facts.reference) is None:
         return
-    ours, theirs = _by_bare_name(facts), _by_bare_name(reference)
-    pairs = [(layer, theirs[name]) for name, layer in ours.items() if name in theirs]
-    if not pairs:
+    ours, theirs = _shared_by_ranks(facts), _shared_by_ranks(reference)
+    gaps = {entry: _difference(entry, theirs[name]) for name, entry in ours.items() if name in theirs}
+    statistics = gaps.keys() & _statistics(facts)
+    if not statistics:
         raise SbnconvError(
             f"it has no BatchNorm statistics in common with {reference.path}. Give --compare the files that "
             "the ranks of one run saved."
         )
     if unmatched := sorted(ours.keys() ^ theirs.keys()):
-        text = f"Not compared, since only it or {reference.path} has their statistics"
+        text = f"Not compared, since only it or {reference.path} has their values"
         yield Note("not-compared", f"{text}: {', '.join(unmatched)}")
-    gaps = {
-        layer.entries[role]: gap
-        for layer, other in pairs
-        for role in STATISTICS
-        if (gap := _difference(layer, other, role)) > _AGREEMENT
-    }
-    if apart := _weights_that_differ(facts, reference):
-        statistics = "as do the statistics" if gaps else "though the statistics agree"
+    layers = count(len({entry.owner for entry in statistics}), "layer")
+    apart = [entry for entry, gap in gaps.items() if gap > _AGREEMENT]
+    drifted = [entry for entry in apart if entry in statistics]
+    if learnt := [entry for entry in apart if entry not in statistics]:
         yield Violation(
-            [*names(gaps), *apart],
-            f"{count(len(apart), 'weight')} {verb(apart, 'differs', 'differ')} from {reference.path}, "
-            f"{statistics}. The files are from different steps or runs, or gradients were not shared.",
-            Remedy(
-                "Compare what the ranks saved at one step. If these are, check that the model is trained "
-                "through its DistributedDataParallel wrapper."
-            ),
+            drifted + learnt,
+            f"{count(len(learnt), 'weight')} {agreeing('differs', learnt)} from {reference.path}, "
+            f"{'as do the statistics' if drifted else 'though the statistics agree'}. The files are from "
+            "different steps or runs, or gradients were not shared.",
+            "Compare what the ranks saved at one step. If these are, check that the model is trained "
+            "through its DistributedDataParallel wrapper.",
         )
-    elif gaps:
-        drifted = [layer for layer, _ in pairs if any(layer.entries[role] in gaps for role in STATISTICS)]
+    elif drifted:
         yield Violation(
-            names(gaps),
-            f"The statistics of {len(drifted):,} of {count(len(pairs), 'layer')} differ from those in "
+            drifted,
+            f"The statistics of {len({entry.owner for entry in drifted}):,} of {layers} differ from those in "
             f"{reference.path}, by up to {100 * max(gaps.values()):.2g}% of their range. Synchronisation was "
             "off for them, or covered only some ranks.",
-            Remedy(
-                "Convert the model before wrapping it in DistributedDataParallel:",
-                "model = sbnconv.convert(model)",
-            ),
+            "Convert the model before wrapping it in DistributedDataParallel:",
+            "model = sbnconv.convert(model)",
         )
     else:
-        agreed = f"The weights, and the statistics of {count(len(pairs), 'layer')},"
-        yield Note("ranks-agree", f"{agreed} match those in {reference.path}.")
+        yield Note(
+            "ranks-agree", f"The weights, and the statistics of {layers}, match those in {reference.path}."
+        )
 
 
 def _conversion(facts: Facts) -> str:
     return convert_command(facts, ".sync") or "model = sbnconv.convert(model)"
 
 
-def _by_bare_name(facts: Facts) -> dict[str, LayerFacts]:
-    """The layers whose statistics can be read."""
-    layers = {}
+def _statistics(facts: Facts) -> set[Entry]:
+    """Find the running statistics, under any framework's names."""
+    tensors = {
+        each.entries[role].tensor for each in facts.layers for role in STATISTICS if role in each.entries
+    }
+    return {entry for weights in facts.weights for entry in weights.entries if entry.tensor in tensors}
+
+
+def _shared_by_ranks(facts: Facts) -> dict[str, Entry]:
+    """Name the weights and statistics without wrappers. Other buffers, such as queues, may well differ."""
+    statistics, found = _statistics(facts), {}
     for weights in facts.weights:
-        unwrapped = prefix_remover([weights.key(entry.name) for entry in weights.entries])
-        for layer in weights.layers:
-            if layer.spreads.keys() >= set(STATISTICS):
-                layers[join_path(weights.name, unwrapped(weights.key(layer.name)))] = layer
-    return layers
+        for entry, key in weights.bare_keys(weights.entries).items():
+            is_named_so = entry.is_parameter is None and ("weight" in entry.leaf or "bias" in entry.leaf)
+            is_readable = entry.is_placed and entry.tensor not in facts.scan.unchecked
+            if is_readable and (entry in statistics or entry.is_parameter or is_named_so):
+                found[join_path(weights.name, key)] = entry
+    return found
 
 
-def _weights_that_differ(first: Facts, second: Facts) -> list[str]:
-    """Name the weights of `first` that have other values in `second`, in BatchNorm or elsewhere."""
-    ours, theirs = _learnt_tensors(first), _learnt_tensors(second)
-    shared = ((entry, theirs[name]) for name, entry in ours.items() if name in theirs)
-    return [entry.name for entry, other in shared if _values_differ(entry.tensor, other.tensor)]
-
-
-def _learnt_tensors(facts: Facts) -> dict[str, Entry]:
-    """By their names without wrappers. Other buffers, such as queues, may well differ between ranks."""
-    tensors = {}
-    for weights in facts.weights:
-        unwrapped = prefix_remover([weights.key(entry.name) for entry in weights.entries])
-        for entry in weights.entries:
-            is_learnt = entry.is_parameter or (
-                entry.is_parameter is None and ("weight" in entry.leaf or "bias" in entry.leaf)
-            )
-            if is_learnt and entry.tensor not in facts.scan.unchecked:
-                tensors[join_path(weights.name, unwrapped(weights.key(entry.name)))] = entry
-    return tensors
-
-
-def _values_differ(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return True
-    ours, theirs = read_array(first), read_array(second)
-    if ours is None or theirs is None or np.array_equal(ours, theirs):
-        return False
-    with np.errstate(all="ignore"):
-        ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
-        return bool(np.abs(ours - theirs).max() > _AGREEMENT * np.abs(ours).max())
-
-
-def _difference(first: LayerFacts, second: LayerFacts, role: str) -> float:
-    """The largest difference, as a share of the largest magnitude. Unlike shapes differ wholly."""
-    if role not in first.spreads or role not in second.spreads:
-        return 0.0
-    ours, theirs = vector(first.entries[role].tensor), vector(second.entries[role].tensor)
-    if ours is None or theirs is None or ours.shape != theirs.shape:
+@np.errstate(all="ignore")
+def _difference(first: Entry, second: Entry) -> float:
+    """Measure the largest difference, as a share of the largest magnitude. Unlike shapes differ wholly."""
+    if first.tensor.shape != second.tensor.shape:
         return 1.0
+    ours, theirs = read_array(first.tensor), read_array(second.tensor)
+    if ours is None or theirs is None or np.array_equal(ours, theirs):
+        return 0.0
     finite = np.isfinite(ours)
     if (finite != np.isfinite(theirs)).any():
         return 1.0
-    size = max(np.abs(ours[finite]).max(), np.abs(theirs[finite]).max()) or 1.0
-    return min(1.0, float(np.abs(ours[finite] / size - theirs[finite] / size).max()))
+    ours, theirs = (each[finite].astype(np.promote_types(each.dtype, np.float32)) for each in (ours, theirs))
+    size = max(np.abs(ours).max(initial=0), np.abs(theirs).max(initial=0)) or 1.0
+    return min(1.0, float(np.abs(ours / size - theirs / size).max(initial=0)))

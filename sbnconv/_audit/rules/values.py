@@ -1,11 +1,10 @@
 """The numbers in the tensors, and their precision."""
 
+import re
 from collections import Counter
 
-from sbnconv._audit import conventions
 from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
-from sbnconv._audit.options import AuditOptions
-from sbnconv._audit.rules.registry import Results, Violation, first_few, names, rule, verb, within
+from sbnconv._audit.rules.registry import Results, Violation, file_rule, first_few, names, rule, subject
 from sbnconv._audit.rules.remedies import Remedy, recalibration
 from sbnconv._audit.scan import Nonfinite
 from sbnconv._report import Note
@@ -13,10 +12,24 @@ from sbnconv._text import count, listing
 
 _HALVES = ("float16", "bfloat16")
 _PRECISIONS = (*_HALVES, "float32", "float64")
+# The names of masks, observers' ranges and bounds, and of metrics. They are seldom needed, so not compiled.
+_UNBOUNDED = (
+    r"mask|observer|activation_post_process|fake_quant"
+    r"|(?<![a-z])(a?min|a?max|best|bins?|bounds?|boundaries|edges|limits?|low(er)?|high|upper|inf)(?![a-z])"
+)
+_METRIC = (
+    r"loss|metric|score|best|acc|err|precision|recall|iou|psnr|ssim|dice"
+    r"|(?<![a-z])(m?ap|auc|f1|fid|[cw]er|r?mse|mae|ppl|val(id)?|test)(?![a-z])"
+)
+# What torch calls a weight or bias in recurrent and attention layers, and under pruning or a weight norm.
+_OTHER_WEIGHTS = re.compile(
+    r"(weight|bias)_([gkuv]|orig|[ih][hr](_l\d+(_reverse)?)?)|(in|[qkv])_proj_(weight|bias)"
+)
+_PARAMETRIZED = re.compile(r"(?:(.*)\.)?parametrizations\.(?:weight|bias)\.original\d*")
 
 
-@rule("error")
-def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
+@file_rule("error", fatal=True)
+def checksum_mismatch(facts: Facts) -> Results:
     """Tensor bytes that were damaged after the file was written.
 
     `torch.load` ignores a zip's checksums, so a flipped bit loads in silence. The legacy format, safetensors
@@ -28,17 +41,18 @@ def checksum_mismatch(facts: Facts, _: AuditOptions) -> Results:
     judged = (entry for weights in facts.weights for entry in weights.all_entries)
     owners = [e for e in (*facts.tensors, *judged) if e.tensor.view and e.tensor.view.storage.data in damaged]
     unowned = damaged - {entry.tensor.view.storage.data for entry in owners if entry.tensor.view}
-    where = names(owners) + [path for each, path in facts.storages.items() if each.data in unowned]
+    storages = facts.contents.checkpoint.inventory.storages if facts.contents else {}
+    where = names(owners) + [path for each, path in storages.items() if each.data in unowned]
     yield Violation(
         where,
         f"The bytes of {count(len(where), 'tensor')} do not match their checksum. torch loads them without "
         "a word, with wrong values.",
-        Remedy("Download or copy the file again. Saving it again would only hide the damage."),
+        "Download or copy the file again. Saving it again would only hide the damage.",
     )
 
 
-@rule("error")
-def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
+@file_rule("error")
+def nonfinite_values(facts: Facts) -> Results:
     """NaN or Inf in parameters, statistics or optimizer state.
 
     One bad batch is enough, even if a gradient scaler skipped that step. A bad running mean or variance shows
@@ -58,35 +72,29 @@ def nonfinite_values(facts: Facts, _: AuditOptions) -> Results:
             is_fault = entry.tensor in statistics or _is_fault(entry, weights, found[entry.tensor])
             (faults if is_fault else excused).append(entry)
         if faults and all(entry.tensor in statistics for entry in faults):
-            if any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults):
-                remedy = _in_float32(weights, [statistics[entry.tensor] for entry in faults])
-            else:
-                remedy = recalibration(facts, weights, [statistics[e.tensor] for e in faults])
-            yield _nonfinite(facts, faults, "Training can hide it, but eval gives wrong outputs.", remedy)
+            layers = [statistics[entry.tensor] for entry in faults]
+            overflowed = any(e.tensor.dtype == "float16" and found[e.tensor].infinities for e in faults)
+            remedy = _in_float32(weights, layers) if overflowed else recalibration(facts, weights, layers)
+            message = f"{_details(facts, faults)}. Training can hide it, but eval gives wrong outputs."
+            yield Violation(faults, message, *remedy)
         elif faults:
-            advice = "Go back to a checkpoint from before training diverged."
-            yield _nonfinite(facts, faults, "It spreads to every output that depends on it.", Remedy(advice))
+            message = f"{_details(facts, faults)}. It spreads to every output that depends on it."
+            yield Violation(faults, message, "Go back to a checkpoint from before training diverged.")
     for optimizer in facts.optimizers:
         if faults := [entry for entry in optimizer.entries if entry.tensor in found and entry.tensor.shape]:
-            advice = "Resume with a new optimizer, or from an earlier checkpoint."
-            yield _nonfinite(
-                facts, faults, "Resuming from it ruins or freezes those parameters.", Remedy(advice)
-            )
+            message = f"{_details(facts, faults)}. Resuming from it ruins or freezes those parameters."
+            yield Violation(faults, message, "Resume with a new optimizer, or from an earlier checkpoint.")
     if excused:
-        where = ", ".join(names(excused))
-        yield Note(
-            "nonfinite-excused", f"NaN or Inf was taken as intended, as in a mask or a metric, in: {where}"
-        )
+        text = "NaN or Inf was taken as intended, as in a mask or a metric"
+        yield Note("nonfinite-excused", f"{text}, in: {', '.join(names(excused))}")
 
 
 def _in_float32(weights: WeightFacts, layers: list[LayerFacts]) -> Remedy:
-    """The command keeps a file's types, so this takes Python."""
+    """Advise recalibrating in Python, since the command keeps a file's types."""
     where = ", in the model that it was exported from" if weights.kind == "graph" else ""
     include = ", include=['*']" if any(layer.is_left_alone for layer in layers) else ""
-    return Remedy(
-        f"float16 ends at 65,504. Estimate the statistics again in float32{where}, and keep them so:",
-        f"sbnconv.recalibrate(model.float(), loader{include})",
-    )
+    advice = f"float16 ends at 65,504. Estimate the statistics again in float32{where}, and keep them so:"
+    return advice, f"sbnconv.recalibrate(model.float(), loader{include})"
 
 
 def _is_fault(entry: Entry, weights: WeightFacts, found: Nonfinite) -> bool:
@@ -99,19 +107,19 @@ def _is_fault(entry: Entry, weights: WeightFacts, found: Nonfinite) -> bool:
         return not (is_mask and entry.leaf == "bias" and len(entry.tensor.shape) > 1)
     if found.nans:
         return bool(entry.tensor.shape) or _is_learnt_scalar(key, weights)
-    return entry.is_parameter is None and not is_mask and not conventions.may_be_infinite(key)
+    return entry.is_parameter is None and not is_mask and not re.search(_UNBOUNDED, key, re.IGNORECASE)
 
 
 def _is_learnt_scalar(key: str, weights: WeightFacts) -> bool:
-    """As against a metric kept beside the layers, or a literal in a graph."""
+    """Tell a learnt scalar from a metric kept beside the layers, or a literal in a graph."""
     if weights.kind == "graph":
         # An exporter names a literal after its scope: `/layer1.0/Constant_output_0`.
         return "." in key and not key.startswith("/")
     # At the top of a state_dict only the name tells CLIP's `logit_scale` from a loss.
-    return "." in key or (weights.kind == "state_dict" and not conventions.names_metric(key))
+    return "." in key or (weights.kind == "state_dict" and not re.search(_METRIC, key, re.IGNORECASE))
 
 
-def _nonfinite(facts: Facts, faults: list[Entry], consequence: str, remedy: Remedy) -> Violation:
+def _details(facts: Facts, faults: list[Entry]) -> str:
     def detail(entry: Entry) -> str:
         found = facts.scan.nonfinite[entry.tensor]
         counts = {"NaN": found.nans, "Inf": found.infinities}
@@ -119,47 +127,42 @@ def _nonfinite(facts: Facts, faults: list[Entry], consequence: str, remedy: Reme
         channels = "" if found.channels is None else f" ({found.channels})"
         return f"{entry.name or 'The tensor'} has {kinds}{channels}"
 
-    return Violation(names(faults), f"{first_few(faults, detail)}. {consequence}", remedy)
+    return first_few(faults, detail)
 
 
 @rule("warning")
-def mixed_dtypes(facts: Facts, _: AuditOptions) -> Results:
+def mixed_dtypes(weights: WeightFacts, _: Facts) -> Results:
     """A stray precision that fails in forward.
 
     The usual cause is a layer added after `.half()`, or weights made from a float64 array. A float32 norm in
     a half model is normal, as are other buffers, 8-bit weights and LoRA adapters. A model that casts in its
     own forward can ignore this rule.
     """
-    for weights in facts.weights:
-        precisions = {entry.tensor.dtype for entry in weights.entries}.intersection(_PRECISIONS)
-        if len(precisions) < 2 or weights.kind not in ("model", "state_dict"):
-            continue
-        for group in weights.groups:
-            usual, strays = _stray_precisions(group.entries)
-            if not strays:
-                continue
+    precisions = {entry.tensor.dtype for entry in weights.entries}.intersection(_PRECISIONS)
+    if len(precisions) < 2 or weights.kind not in ("model", "state_dict"):
+        return
+    for group in weights.groups:
+        usual, strays = _stray_precisions(group.entries)
+        if strays:
             found = listing(dict.fromkeys(entry.tensor.dtype for entry in strays))
-            cast = " load_state_dict hides this by casting, unless it has assign=True."
-            yield Violation(
-                names(strays),
-                f"{count(len(strays), 'tensor')}{within(weights)} {verb(strays, 'is', 'are')} {found} among "
-                f"{usual} weights, so forward fails.{cast if weights.kind == 'state_dict' else ''}",
-                Remedy(
-                    "Cast the model after its last layer is added or replaced:", f"model.to(torch.{usual})"
-                ),
+            message = (
+                f"{subject(strays, weights, 'is', 'tensor')} {found} among {usual} weights, so forward fails."
             )
+            if weights.kind == "state_dict":
+                message += " load_state_dict hides this by casting, unless it has assign=True."
+            advice = "Cast the model after its last layer is added or replaced:"
+            yield Violation(strays, message, advice, f"model.to(torch.{usual})")
 
 
 def _stray_precisions(entries: list[Entry]) -> tuple[str, list[Entry]]:
+    """Find the precision of most weights, and the tensors that cannot run beside those."""
     layers: dict[str, list[Entry]] = {}
     counted = set()
     for entry in entries:
-        if (leaf := entry.leaf) == COUNTER:
+        if entry.leaf == COUNTER:
             counted.add(entry.owner)
-        elif "lora_" not in entry.name:
-            owner = entry.owner if leaf in VECTORS else conventions.owner_of_other_weight(entry.name)
-            if owner is not None:
-                layers.setdefault(owner, []).append(entry)
+        elif "lora_" not in entry.name and (owner := _layer_of(entry)) is not None:
+            layers.setdefault(owner, []).append(entry)
     judged = [
         layer
         for owner, layer in layers.items()
@@ -178,6 +181,13 @@ def _stray_precisions(entries: list[Entry]) -> tuple[str, list[Entry]]:
         if not (float32_norm and usual in _HALVES):
             strays += [entry for entry in layer if entry.tensor.dtype != usual]
     return usual, strays
+
+
+def _layer_of(entry: Entry) -> str | None:
+    """Name the layer of a weight, bias or statistic, also under another name such as `weight_ih_l0`."""
+    if entry.leaf.startswith("original") and (found := _PARAMETRIZED.fullmatch(entry.name)):
+        return found[1] or ""
+    return entry.owner if entry.leaf in VECTORS or _OTHER_WEIGHTS.fullmatch(entry.leaf) else None
 
 
 def _is_matrix(entry: Entry) -> bool:

@@ -1,9 +1,8 @@
 """What the terminal and the page both say about an audit."""
 
 from collections import Counter
-from typing import NamedTuple
 
-from sbnconv._audit import SEVERITIES, AuditResult, Facts
+from sbnconv._audit import SEVERITIES, Facts
 from sbnconv._checkpoint import Tensor
 from sbnconv._report import Finding, Report
 from sbnconv._text import byte_size, count, listing
@@ -12,32 +11,10 @@ _KINDS = {"model": "whole model", "state_dict": "state_dict", "graph": "graph", 
 _MAX_LISTED = 6
 
 
-class Summary(NamedTuple):
-    """One input's row in the closing table."""
-
-    path: str
-    status: int
-    # None if it could not be audited.
-    layers: int | None
-    verdict: str
-    tone: str
-    # Those behind its errors and warnings.
-    rules: list[str]
-
-
-def summary(report: Report, result: AuditResult | None, status: int) -> Summary:
-    path = report.input.path or ""
-    if result is None:
-        return Summary(path, status, None, "Could not be audited", "error", [])
-    text, tone = verdict(report, result.facts)
-    rules = dict.fromkeys(finding.rule for finding in report.findings if finding.severity != "info")
-    return Summary(path, status, len(report.layers), text, tone, list(rules))
-
-
 def rows(facts: Facts) -> list[tuple[str, str]]:
     """Describe what was audited, in a few labelled lines."""
     checksums = (
-        "damaged" if facts.scan.damaged else "checksums match" if facts.scan.checksums else "no checksums"
+        "damaged" if facts.scan.damaged else "checksums match" if facts.scan.has_checksums else "no checksums"
     )
     runs = {weights.name: weights.run for weights in facts.weights if weights.run}
     effects = (
@@ -57,7 +34,7 @@ def rows(facts: Facts) -> list[tuple[str, str]]:
 
 
 def _contents(facts: Facts) -> str:
-    """`state_dict under 'model', optimizer`."""
+    """List what the file holds: `state_dict under 'model', optimizer`."""
     parts = [(weights.name, _KINDS[weights.kind]) for weights in facts.weights]
     parts += [(optimizer.name, "optimizer") for optimizer in facts.optimizers]
     texts = [
@@ -83,7 +60,7 @@ def _models(facts: Facts) -> list[str]:
 
 
 def _sizes(facts: Facts) -> str:
-    """`22 float32 on cpu (60.2 KiB)` for each dtype and device, largest first. Tied weights count once."""
+    """Count tensors by dtype and device: `22 float32 on cpu (60.2 KiB)`. Tied weights' bytes count once."""
     groups: dict[str, list[Tensor]] = {}
     for tensor in (entry.tensor for entry in facts.tensors):
         where = f" on {tensor.device[:40]}" if facts.records_devices else ""
@@ -96,28 +73,31 @@ def _sizes(facts: Facts) -> str:
 
 
 def _layers(facts: Facts) -> str:
-    """`4 BatchNorm, 116 channels`, and the classes if any is recorded."""
+    """Count the layers, as in `4 BatchNorm, 116 channels`, and their classes if any is recorded."""
     if layers := list(facts.layers):
         total = f"{len(layers):,} BatchNorm, {count(sum(layer.channels or 0 for layer in layers), 'channel')}"
-        classes = Counter(layer.class_name for layer in layers)
+        classes = Counter(layer.layer.class_name for layer in layers)
         texts = (f"{number:,} {name or 'of no recorded class'}" for name, number in classes.most_common())
         return f"{total}: {listing(texts, _MAX_LISTED)}" if any(classes) else total
     # Only a model or a graph shows that there is none.
     kinds = {weights.kind for weights in facts.weights}
-    is_fragment = facts.contents is not None and facts.contents.fragment is not None
-    if facts.hidden_layers or facts.arrays or is_fragment or not kinds or "tensors" in kinds:
+    is_partial = facts.contents and (facts.contents.fragment or facts.contents.checkpoint.hidden_layers)
+    if is_partial or facts.arrays or not kinds or "tensors" in kinds:
         return "not known"
     return "none that the keys show" if "state_dict" in kinds else "no BatchNorm"
 
 
-def verdict(report: Report, facts: Facts) -> tuple[str, str]:
-    """`2 errors, 1 warning`, and its tone: error, warning or ok."""
+def verdict(report: Report) -> tuple[str, str]:
+    """Sum a report up, as in `2 errors, 1 warning`, and give the tone of that: error, warning or ok."""
     found = Counter(finding.severity for finding in report.findings)
+    codes = {note.code for note in report.notes}
+    if report.error:
+        return "Could not be audited", "error"
     if levels := [level for level in SEVERITIES[:2] if found[level]]:
         return ", ".join(count(found[level], level) for level in levels), levels[0]
-    if not facts.tensors:
+    if "no-tensors" in codes or ("unchecked-arrays" in codes and not report.devices):
         return "No weights were checked", "warning"
-    if facts.arrays:
+    if "unchecked-arrays" in codes:
         return "No errors or warnings, but its numpy arrays were not checked", "warning"
     return "No errors or warnings", "ok"
 

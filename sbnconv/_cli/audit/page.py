@@ -1,7 +1,6 @@
 """The audit as one page, with its map of devices and its plots. It loads and runs nothing."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
@@ -10,7 +9,9 @@ import jinja2
 from markupsafe import Markup
 
 import sbnconv
-from sbnconv._audit import RULES, AuditResult, DataRun, Entry, Facts, LayerFacts, Spread, WeightFacts
+from sbnconv._audit.facts import DataRun, Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.rules import RULES
+from sbnconv._audit.scan import Spread
 from sbnconv._cli.audit import overview
 from sbnconv._report import Report
 from sbnconv._text import byte_size, count, join_path, listing, natural_order, printable
@@ -25,8 +26,8 @@ _MAX_VALUE = 1e38
 _MAX_SCORE = 8
 
 
-def page(audits: list[tuple[Report, AuditResult | None]]) -> str:
-    """Write an article for each report. One without a result is of an input that could not be used."""
+def page(audits: list[tuple[Report, Facts | None]]) -> str:
+    """Write an article for each report. One without facts is of an input that could not be used."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -39,8 +40,10 @@ def page(audits: list[tuple[Report, AuditResult | None]]) -> str:
     environment.filters.update(byte_size=byte_size, counted=count, listing=listing)
     environment.globals.update(
         overview=overview,
-        device_map=device_map,
-        drift_plots=drift_plots,
+        device_colours=device_colours,
+        device_rows=device_rows,
+        device_runs=device_runs,
+        drift_plot=drift_plot,
         statistics_plots=statistics_plots,
         rules=RULES,
     )
@@ -56,37 +59,17 @@ def _as_text(value: object) -> object:
     return value
 
 
-class DeviceRun(NamedTuple):
-    """Consecutive tensors on one device."""
-
-    device: str
-    names: list[str]
-
-
-class MapRow(NamedTuple):
-    name: str
-    runs: list[DeviceRun]
-    nbytes: int
+def device_colours(facts: Facts) -> dict[str, str]:
+    """Choose the stylesheet's class for each device."""
+    accelerators = sorted({entry.device for entry in facts.tensors} - {"cpu", "meta"})
+    return {"cpu": "cpu", "meta": "meta"} | {name: f"d{n % _COLOURS}" for n, name in enumerate(accelerators)}
 
 
-class DeviceMap(NamedTuple):
-    # How many tensors each device has, most first.
-    totals: list[tuple[str, int]]
-    # The stylesheet's class for each device.
-    colours: dict[str, str]
-    rows: list[MapRow]
-
-
-def device_map(facts: Facts) -> DeviceMap:
-    """Make a row for each part of each set of weights, coloured by where its tensors are."""
-    totals = Counter(entry.tensor.device for entry in facts.tensors)
-    accelerators = sorted(totals.keys() - {"cpu", "meta"})
-    colours = {name: f"d{number % _COLOURS}" for number, name in enumerate(accelerators)}
-    colours |= {"cpu": "cpu", "meta": "meta"}
+def device_rows(facts: Facts) -> list[tuple[str, list[Entry]]]:
+    """List the rows of the map of devices: the parts of each set of weights, the optimizers and the rest."""
     parts = [part for weights in facts.weights for part in _parts(weights).items()]
     parts += [(optimizer.name or "optimizer", optimizer.entries) for optimizer in facts.optimizers]
-    parts.append(("other tensors", facts.others))
-    return DeviceMap(totals.most_common(), colours, [_row(*part) for part in parts if part[1]])
+    return [(name, entries) for name, entries in (*parts, ("other tensors", facts.others)) if entries]
 
 
 def _parts(weights: WeightFacts) -> dict[str, list[Entry]]:
@@ -105,10 +88,9 @@ def _parts(weights: WeightFacts) -> dict[str, list[Entry]]:
     return parts
 
 
-def _row(name: str, entries: list[Entry]) -> MapRow:
-    by_device = groupby(entries, lambda entry: entry.tensor.device)
-    runs = [DeviceRun(device, [entry.name for entry in run]) for device, run in by_device]
-    return MapRow(name, runs, sum(entry.tensor.nbytes for entry in entries))
+def device_runs(entries: list[Entry]) -> list[tuple[str, list[str]]]:
+    """Name the consecutive tensors on each device."""
+    return [(device, [entry.name for entry in run]) for device, run in groupby(entries, lambda e: e.device)]
 
 
 class Axis(NamedTuple):
@@ -137,11 +119,11 @@ class Plot(NamedTuple):
     limit: float | None = None
 
 
-def statistics_plots(result: AuditResult, weights: WeightFacts) -> list[Plot]:
+def statistics_plots(report: Report, facts: Facts, weights: WeightFacts) -> list[Plot]:
     """Plot each vector of the layers by depth, in red where an error or a warning names it."""
-    faulty = {path for each in result.report.findings if each.severity != "info" for path in each.where}
+    faulty = {path for each in report.findings if each.severity != "info" for path in each.where}
     layers = weights.layers
-    if result.facts.format and result.facts.format.sorts_keys:  # That puts layer10 before layer2.
+    if facts.format and facts.format.sorts_keys:  # That puts layer10 before layer2.
         layers = sorted(layers, key=lambda layer: natural_order(layer.name))
     plots = []
     for role, title, make_axis in (
@@ -149,47 +131,40 @@ def statistics_plots(result: AuditResult, weights: WeightFacts) -> list[Plot]:
         ("running_var", "Running variance, on a log scale", _log_axis),
         ("weight", "Scale (weight)", _linear_axis),
     ):
-        bars = [_range_bar(layer, role, faulty) for layer in layers]
+        bars = [_range_bar(facts, layer, role, faulty) for layer in layers]
         if values := [value for bar in bars if bar.spread for value in (bar.spread.low, bar.spread.high)]:
             plots.append(Plot(title, make_axis(values), bars))
     return plots
 
 
-def drift_plots(run: DataRun) -> list[Plot]:
+def drift_plot(run: DataRun) -> Plot:
     """Plot how far each layer is from the data, in the order in which the layers ran."""
-    if not run.drifts:
-        return []
-
-    def bars(values: list[float], floor: float) -> list[Bar]:
-        return [
-            Bar(layer.name, Spread(floor, value, value, True), layer in run.at_fault, f"{value:.3g}")
-            for layer, value in zip(run.drifts, values, strict=True)
-        ]
-
-    scores = [each.score for each in run.drifts.values()]
-    means = [each.drift.mean for each in run.drifts.values()]
-    factors = [each.variance_factor for each in run.drifts.values()]
+    bars = []
+    for layer, found in run.drifts.items():
+        tip = (
+            f"means off by {found.drift.mean:.2g} standard deviations, variances {found.variance_factor:.3g}x"
+        )
+        bars.append(Bar(layer.name, Spread(0, found.score, found.score), layer in run.at_fault, tip))
     # One wild layer must not press the limit down to the floor.
-    score_axis = _linear_axis([min(max(*scores, 1.5), _MAX_SCORE)])
-    factor_axis = _log_axis([1, *factors]) if max(factors) > 10 else _linear_axis([*factors, 2], start=1)
-    return [
-        Plot("Drift beyond sampling noise, where 1 is the limit", score_axis, bars(scores, 0), limit=1),
-        Plot("Mean, off by standard deviations", _linear_axis([*means, 0.5]), bars(means, 0)),
-        Plot("Variance, off by a factor", factor_axis, bars(factors, 1)),
-    ]
+    top = min(max(1.5, *(found.score for found in run.drifts.values())), _MAX_SCORE)
+    return Plot("Drift beyond sampling noise, where 1 is the limit", _linear_axis([top]), bars, limit=1)
 
 
-def _range_bar(layer: LayerFacts, role: str, faulty: set[str]) -> Bar:
-    spread = layer.spreads.get(role)
-    is_faulty = layer.name in faulty or (role in layer.entries and layer.entries[role].name in faulty)
-    tip = (
-        f"{spread.low:.3g} to {spread.high:.3g}, median {spread.median:.3g}" if spread else "no finite values"
-    )
-    return Bar(layer.name, spread, is_faulty, tip)
+def _range_bar(facts: Facts, layer: LayerFacts, role: str, faulty: set[str]) -> Bar:
+    entry = layer.entries.get(role)
+    is_faulty = layer.name in faulty or (entry is not None and entry.name in faulty)
+    if spread := entry and (layer.spreads.get(role) or facts.scan.spread(entry.tensor)):
+        return Bar(
+            layer.name,
+            spread,
+            is_faulty,
+            f"{spread.low:.3g} to {spread.high:.3g}, median {spread.median:.3g}",
+        )
+    return Bar(layer.name, None, is_faulty, "no finite values")
 
 
-def _linear_axis(values: list[float], start: float = 0) -> Axis:
-    low, high = max(min(*values, start), -_MAX_VALUE), min(max(*values, start), _MAX_VALUE)
+def _linear_axis(values: list[float]) -> Axis:
+    low, high = max(min(*values, 0), -_MAX_VALUE), min(max(*values, 0), _MAX_VALUE)
     rough = max(high - low, 1e-6) / 4 if high > low else 0.25
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

@@ -1,18 +1,19 @@
-"""The terminal view of an audit, and its table of layers."""
+"""The terminal view of an audit, its table of layers, and the rules."""
 
 import math
 import os
-from pathlib import Path
+from collections import Counter
 
 from rich.cells import cell_len
 from rich.table import Column
 
-from sbnconv._audit import AuditResult, DataRun, Facts, LayerFacts, Remedy, Spread
+from sbnconv._audit.facts import DataRun, Facts, LayerFacts
+from sbnconv._audit.rules import rule_named, rules_by_severity
 from sbnconv._cli import running
 from sbnconv._cli.audit import overview
 from sbnconv._cli.terminal import Span, Terminal, shortened
 from sbnconv._log import is_verbose
-from sbnconv._report import FileReport, Finding
+from sbnconv._report import Finding, Report
 from sbnconv._text import count, listing, printable
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
@@ -28,68 +29,84 @@ _OTHER_COLUMNS = 55
 _MIN_NAME_WIDTH = 16
 
 
-def show_audit(result: AuditResult, *, with_layers: bool, with_info: bool, follows_another: bool) -> None:
-    report, facts = result.report, result.facts
+def show_audit(report: Report, facts: Facts, *, with_layers: bool, with_info: bool) -> None:
+    """Print what was audited, the findings, the notes and the verdict."""
     terminal = Terminal(wrap_when_piped=True)
-    if follows_another:
-        terminal.line()
     terminal.line((report.input.path or "", "bold"))
     for label, text in overview.rows(facts):
         terminal.paragraph(shortened(text), f"  {label:9}", "dim")
     if with_layers and report.layers:
         _show_layers(terminal, facts)
     withheld = []
-    for finding, remedy in result.findings:
+    for finding in report.findings:
         if finding.severity == "info" and not (with_info or is_verbose()):
             withheld.append(finding.rule)
         else:
             terminal.line()
-            _show_finding(terminal, finding, remedy)
+            _show_finding(terminal, finding)
     terminal.line()
     terminal.notes(report.notes, withheld)
-    verdict, tone = overview.verdict(report, facts)
+    verdict, tone = overview.verdict(report)
     terminal.line((verdict, STYLES.get(tone, "green")))
 
 
-def show_end(summaries: list[overview.Summary], page: FileReport | None, *, with_table: bool) -> None:
+def show_end(reports: list[Report], *, with_table: bool) -> None:
+    """Print a row for each input, and the name of any page."""
     terminal = Terminal()
     if with_table:
         terminal.line()
-        _show_summaries(terminal, summaries)
-        statuses = [each.status for each in summaries]
+        _show_table(terminal, reports)
+        statuses = Counter(map(running.exit_status, reports))
         labels = {running.DONE: "passed", running.FAILED: "failed", running.UNUSABLE: "could not be audited"}
-        tally = (
-            f"{statuses.count(status):,} {label}" for status, label in labels.items() if status in statuses
-        )
-        terminal.line((f"{count(len(statuses), 'input')}: {', '.join(tally)}", "bold"))
-    if page:
+        tally = (f"{statuses[status]:,} {labels[status]}" for status in sorted(statuses))
+        terminal.line((f"{count(len(reports), 'input')}: {', '.join(tally)}", "bold"))
+    if page := reports[0].output:
         terminal.line("Wrote ", (page.path or "", "bold"))
 
 
-def _show_summaries(terminal: Terminal, summaries: list[overview.Summary]) -> None:
-    above = (f"{parent}{os.sep}" for parent in Path(summaries[0].path).parents)
-    folder = next((start for start in above if all(each.path.startswith(start) for each in summaries)), "")
-    rows: list[list[Span]] = []
-    for each in summaries:
-        layers = "" if each.layers is None else f"{each.layers:,}"
-        verdict = "ok" if each.tone == "ok" else each.verdict
-        style = STYLES.get(each.tone, "green")
-        rows.append([each.path.removeprefix(folder), layers, (verdict, style), listing(each.rules)])
-    if folder:
+def show_rules(name: str | None) -> None:
+    """Explain the rule of this name, or else list them all."""
+    terminal = Terminal(wrap_when_piped=True)
+    if name is None:
+        rows = (
+            [(each.name, STYLES[each.severity]), each.severity, each.summary] for each in rules_by_severity()
+        )
+        terminal.table([Column(no_wrap=True), Column(no_wrap=True), Column()], rows)
+        terminal.line()
+        terminal.line("`sbnconv rules RULE` explains one.")
+        return
+    rule = rule_named(name)
+    terminal.line((rule.name, "bold"), " ", (f"({rule.severity})", STYLES[rule.severity]))
+    for paragraph in (rule.summary, *rule.paragraphs):
+        terminal.line()
+        terminal.paragraph(paragraph)
+
+
+def _show_table(terminal: Terminal, reports: list[Report]) -> None:
+    paths = [report.input.path or "" for report in reports]
+    if folder := "".join(os.path.commonprefix(paths).rpartition(os.sep)[:2]):  # noqa: RUF071 (cut back)
         terminal.line("In ", (folder, "bold"))
+    rows: list[list[Span]] = []
+    for path, report in zip(paths, reports, strict=True):
+        verdict, tone = overview.verdict(report)
+        result = "ok" if tone == "ok" else verdict, STYLES.get(tone, "green")
+        rules = dict.fromkeys(finding.rule for finding in report.findings if finding.severity != "info")
+        layers = "" if report.error else f"{len(report.layers):,}"
+        rows.append([path.removeprefix(folder), layers, result, listing(rules)])
     terminal.table(
         [Column("Input"), Column("Layers", justify="right"), Column("Result"), Column("Rules")], rows
     )
 
 
-def _show_finding(terminal: Terminal, finding: Finding, remedy: Remedy) -> None:
+def _show_finding(terminal: Terminal, finding: Finding) -> None:
     lead = f"{finding.severity}[{finding.rule}] "
     terminal.paragraph(shortened(listing(overview.places(finding), 2)), lead, STYLES[finding.severity])
     terminal.paragraph(shortened(finding.message), "  ")
     label = "  Tip: " if finding.severity == "info" else "  Fix: "
-    terminal.paragraph(shortened(remedy.advice), label, "green")
-    if remedy.paste:
-        terminal.line(" " * len(label), (remedy.paste, "bold"))
+    advice, _, paste = finding.remedy.partition("\n")
+    terminal.paragraph(shortened(advice), label, "green")
+    if paste:
+        terminal.line(" " * len(label), (paste, "bold"))
 
 
 def _show_layers(terminal: Terminal, facts: Facts) -> None:
@@ -104,30 +121,44 @@ def _show_layers(terminal: Terminal, facts: Facts) -> None:
 
 def _show_variances(terminal: Terminal, layers: list[LayerFacts]) -> None:
     terminal.line()
-    names = _fitted_names(terminal, layers)
+    rows = []
+    for name, layer in zip(_fitted_names(terminal, layers), layers, strict=True):
+        cells: list[Span | list[Span]]
+        if spread := layer.spreads.get("running_var"):
+            style = "" if spread.all_finite and spread.low >= 0 else "red"
+            bar = _bar(terminal, _cell(spread.low), _cell(spread.high) + 1, _CELLS, style)
+            cells = [
+                (f"{spread.low:.2g}", style),
+                (f"{spread.high:.2g}", style),
+                [*bar, ("!" if style else "", style)],
+            ]
+        else:
+            cells = ["", "", ("no finite variance" if "running_var" in layer.entries else "none", "dim")]
+        rows.append([name, f"{layer.channels or 0:,}", *cells])
     numbers = [Column(header, justify="right") for header in ("Channels", "Min var", "Max var")]
-    rows = (
-        [name, f"{layer.channels or 0:,}", *_variance_cells(layer, _marks(terminal))]
-        for name, layer in zip(names, layers, strict=True)
-    )
     terminal.table([Column("Layer"), *numbers, Column(_SCALE)], rows, indent=2)
+
+
+def _cell(variance: float) -> int:
+    position = 2 * (math.log10(variance) - _MIN_EXPONENT) if variance > 0 else 0
+    return min(max(int(position), 0), _CELLS - 1)
 
 
 def _show_drifts(terminal: Terminal, run: DataRun) -> None:
     terminal.line()
-    names = _fitted_names(terminal, list(run.drifts))
-    empty, full = _marks(terminal)
     rows: list[list[Span | list[Span]]] = []
-    for name, (layer, found) in zip(names, run.drifts.items(), strict=True):
-        verdict = _drift_verdict(run, layer)
-        style = "red" if layer in run.at_fault else ""
-        length = round(min(found.score / 2, 1) * _DRIFT_CELLS)
-        bar: list[Span] = [(full * length, style or "cyan"), (empty * (_DRIFT_CELLS - length), "dim")]
-        mean, factor = (
-            f"{found.drift.mean:.2f}",
-            f"{found.variance_factor:.{2 if found.variance_factor < 100 else 0}f}x",
+    for name, (layer, found) in zip(
+        _fitted_names(terminal, list(run.drifts)), run.drifts.items(), strict=True
+    ):
+        if layer in run.at_fault:
+            verdict, style = "stale" if layer in run.stale else "input scale", "red"
+        else:
+            verdict, style = "frozen" if layer.is_left_alone and found.is_excessive else "", ""
+        factor = f"{found.variance_factor:.{2 if found.variance_factor < 100 else 0}f}x"
+        bar = _bar(terminal, 0, round(min(found.score / 2, 1) * _DRIFT_CELLS), _DRIFT_CELLS, style)
+        rows.append(
+            [name, (f"{found.drift.mean:.2f}", style), (factor, style), bar, (verdict, style or "dim")]
         )
-        rows.append([name, (mean, style), (factor, style), bar, (verdict, style or "dim")])
     numbers = [Column(header, justify="right") for header in ("Mean off", "Var off")]
     terminal.table([Column("Layer"), *numbers, Column(_DRIFT_SCALE), Column()], rows, indent=2)
     terminal.paragraph(
@@ -137,18 +168,10 @@ def _show_drifts(terminal: Terminal, run: DataRun) -> None:
     )
 
 
-def _drift_verdict(run: DataRun, layer: LayerFacts) -> str:
-    """Give a word for a layer that does not fit the data, and nothing for one that does."""
-    if layer in run.stale:
-        return "stale"
-    if layer in run.at_fault:
-        return "input scale"
-    return "frozen" if layer.is_left_alone and run.drifts[layer].is_excessive else ""
-
-
-def _marks(terminal: Terminal) -> tuple[str, str]:
-    """Choose the empty and the full cell of a bar."""
-    return ("-", "=") if terminal.console.options.ascii_only else ("·", "█")
+def _bar(terminal: Terminal, start: int, stop: int, cells: int, style: str) -> list[Span]:
+    """Draw a row of cells, of which those from `start` up to `stop` are full."""
+    empty, full = ("-", "=") if terminal.console.options.ascii_only else ("·", "█")
+    return [(empty * start, "dim"), (full * (stop - start), style or "cyan"), (empty * (cells - stop), "dim")]
 
 
 def _fitted_names(terminal: Terminal, layers: list[LayerFacts]) -> list[str]:
@@ -160,28 +183,3 @@ def _fitted_names(terminal: Terminal, layers: list[LayerFacts]) -> list[str]:
         terminal.paragraph(f"In {shortened(shared)}", "  ")
         names = [name[len(shared) + 1 :] for name in names]
     return [name if cell_len(name) <= room else "..." + name[3 - room :] for name in names]
-
-
-def _variance_cells(layer: LayerFacts, marks: tuple[str, str]) -> list[Span | list[Span]]:
-    spread = layer.spreads.get("running_var")
-    if spread is None:
-        return ["", "", ("no finite variance" if "running_var" in layer.entries else "none", "dim")]
-    empty, full = marks
-    first, last = _cells(spread)
-    sound = spread.all_finite and spread.low >= 0
-    bar: list[Span] = [
-        (empty * first, "dim"),
-        (full * (last - first + 1), "cyan" if sound else "red"),
-        (empty * (_CELLS - last - 1), "dim"),
-        ("" if sound else "!", "red"),
-    ]
-    style = "" if sound else "red"
-    return [(f"{spread.low:.2g}", style), (f"{spread.high:.2g}", style), bar]
-
-
-def _cells(spread: Spread) -> tuple[int, int]:
-    def cell(value: float) -> int:
-        position = 2 * (math.log10(value) - _MIN_EXPONENT) if value > 0 else 0
-        return min(max(int(position), 0), _CELLS - 1)
-
-    return cell(spread.low), cell(spread.high)
