@@ -4,6 +4,7 @@ It is called damaged only on evidence: bytes that no writer could have produced,
 a checksum. Anything else that we cannot follow may be healthy, and is called unsupported.
 """
 
+import pickle
 import struct
 import zlib
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from sbnconv._errors import SbnconvError, describe
 # What the standard parsers, and unpacking a structure of the wrong shape, can raise.
 MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, EOFError, RuntimeError),
-    *(struct.error, zlib.error),
+    *(struct.error, zlib.error, pickle.UnpicklingError),
 )
 _SAVE_AGAIN = "If the program that wrote it can load it, save the state_dict from there with torch.save."
 

@@ -1,8 +1,6 @@
 """Bytes that stay on disk until they are wanted."""
 
-import functools
 import io
-import itertools
 import os
 import weakref
 import zlib
@@ -10,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import truncated, unreadable
@@ -18,8 +16,8 @@ from sbnconv._errors import SbnconvError
 from sbnconv._scratch import Scratch, using_temporary_space
 
 CHUNK = 1 << 20
-# Reads up to this size come from a cache of whole blocks: a file may hold many thousands of tiny tensors.
-_BLOCK = 1 << 15
+# A smaller read fetches this much, for the next: a file may hold many thousands of tiny tensors.
+_READ_AHEAD = 1 << 15
 
 
 class Data(ABC):
@@ -75,77 +73,57 @@ class Memory(Data):
         return content.encode("latin-1", "replace") if isinstance(content, str) else bytes(content)
 
 
-class _Version(NamedTuple):
-    """A file as it was when it was opened. The serial keeps two openings apart in the cache."""
-
-    path: str
-    size: int
-    modified: int
-    serial: int
-
-
 class File(Data):
     """A whole file. It is opened for each read: a checkpoint may have more shards than we have handles."""
-
-    _serials = itertools.count()
 
     def __init__(self, path: Path) -> None:
         self.path = path
         status = path.stat()
-        self.size = status.st_size
-        self._version = _Version(str(path), status.st_size, status.st_mtime_ns, next(self._serials))
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self._read_ahead = (0, b"")
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         stop = self.size if stop is None else stop
-        if 0 < stop - start <= _BLOCK:
+        if 0 < stop - start <= _READ_AHEAD:
             return iter((self.read(start, stop),))
-        return _read_chunks(self._version, start, stop)
+        return self._from_disk(start, stop)
+
+    def _from_disk(self, start: int, stop: int) -> Iterator[bytes]:
+        try:
+            with self.stream() as file:
+                file.seek(start)
+                for at in range(start, stop, CHUNK):
+                    wanted = min(CHUNK, stop - at)
+                    chunk = file.read(wanted)
+                    if len(chunk) < wanted:
+                        raise _changed()
+                    yield chunk
+        except OSError as error:
+            raise unreadable(error) from error
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         stop = self.size if stop is None else stop
-        if not 0 < stop - start <= _BLOCK:
-            return b"".join(_read_chunks(self._version, start, stop))
-        number, at = divmod(start, _BLOCK)
-        end = at + stop - start
-        content = _block(self._version, number)[at:end]
-        return content if end <= _BLOCK else content + _block(self._version, number + 1)[: end - _BLOCK]
+        if not 0 < stop - start <= _READ_AHEAD:
+            return b"".join(self._from_disk(start, stop))
+        at, content = self._read_ahead
+        if start < at or stop > at + len(content):
+            end = max(stop, min(start + _READ_AHEAD, self.size))
+            at, content = self._read_ahead = start, b"".join(self._from_disk(start, end))
+        return content[start - at : stop - at]
 
     def stream(self) -> IO[bytes]:
-        return _open(self._version)
+        try:
+            file = self.path.open("rb")
+        except OSError as error:
+            raise unreadable(error) from error
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            file.close()
+            raise _changed()
+        return file
 
     def require_unchanged(self) -> None:
-        _open(self._version).close()
-
-
-@functools.lru_cache(maxsize=256)
-def _block(version: _Version, number: int) -> bytes:
-    return b"".join(_read_chunks(version, number * _BLOCK, min((number + 1) * _BLOCK, version.size)))
-
-
-def _read_chunks(version: _Version, start: int, stop: int) -> Iterator[bytes]:
-    try:
-        with _open(version) as file:
-            file.seek(start)
-            for at in range(start, stop, CHUNK):
-                wanted = min(CHUNK, stop - at)
-                chunk = file.read(wanted)
-                if len(chunk) < wanted:
-                    raise _changed()
-                yield chunk
-    except OSError as error:
-        raise unreadable(error) from error
-
-
-def _open(version: _Version) -> IO[bytes]:
-    try:
-        file = open(version.path, "rb")  # noqa: PTH123, SIM115
-    except OSError as error:
-        raise unreadable(error) from error
-    status = os.fstat(file.fileno())
-    if (status.st_size, status.st_mtime_ns) != (version.size, version.modified):
-        file.close()
-        raise _changed()
-    return file
+        self.stream().close()
 
 
 def inflated(chunks: Iterable[bytes], compressed_size: int, remedy: str) -> File:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import damaged
 from sbnconv._checkpoint.tree import NO_STATE, Global, Object, Python2String, Storage, Tensor
-from sbnconv._checkpoint.unpickle import Unpickler, python3_name
+from sbnconv._checkpoint.unpickle import python3_name, unpickle
 
 _FRAMES_PER_LEVEL = 6
 
@@ -35,7 +35,7 @@ def copy_tree(root: Any) -> Any:
     numbers: dict[Storage, int] = {}
     instructions = pickle_tree(root, lambda storage: numbers.setdefault(storage, len(numbers)))
     storages = [replace(storage) for storage in numbers]
-    return Unpickler(storages.__getitem__).load(io.BytesIO(instructions))
+    return unpickle(io.BytesIO(instructions), storages.__getitem__).root
 
 
 class _NeedsProtocol4(Exception):

@@ -1,18 +1,17 @@
 """Reads a whole tensor in one step, where its instructions are exactly those that `torch.save` repeats.
 
-This is only for speed. Whatever does not match is left to the unpickler's own loop.
+This is only for speed: it saves a sixth of an audit of many small tensors. Whatever does not match is left to
+the unpickler.
 """
 
 import functools
 import io
 import re
-import struct
 from collections.abc import Callable
 from typing import Any
 
-from sbnconv._checkpoint import dtypes
 from sbnconv._checkpoint.tensors import REBUILD_V2, stand_in
-from sbnconv._checkpoint.tree import ORDERED_DICT, Global, Object, Tensor, View, span_of
+from sbnconv._checkpoint.tree import ORDERED_DICT, Global, Object
 
 _NUMBER = r"(?:K.|M..|J...[\0-\x7f])"
 _GET, _PUT = r"(h.|j....)", r"r(....)"
@@ -23,14 +22,10 @@ _DEVICE = rf"(?:{_GET}|X\x06\0\0\0(cuda:[0-9]){_PUT})"
 _STORAGE = rf"\({_GET}{_GET}X(.)\0\0\0([0-9]+){_PUT}{_DEVICE}({_NUMBER})t{_PUT}Q"
 # Then the offset, size and stride, requires_grad=False, an empty OrderedDict of hooks, and the call.
 _TENSOR = rf"{_STORAGE}({_NUMBER}){_SIZES}{_SIZES}\x89{_GET}\)R{_PUT}t{_PUT}R"
-_uint4 = struct.Struct("<I").unpack
 
 
 class Shortcut:
     """For one pickle that is held in memory. `memo` and `persistent` are its unpickler's."""
-
-    # How many containers and objects one tensor's instructions make.
-    OBJECTS = 6
 
     def __init__(self, file: io.BytesIO, memo: dict[int, Any], persistent: Callable[[Any], Any]) -> None:
         self._file = file
@@ -54,23 +49,18 @@ class Shortcut:
             return None
         if key_size[0] != len(key) or type(mapping) is not Global or mapping.path != ORDERED_DICT.path:
             return None
-        offset, shape, stride, needed = _layout(offset, shape, stride)
+        shape, stride = _numbers(shape), _numbers(stride)
         identifier = (tag, kind, key.decode(), device, _number(length))
         storage, hooks = self._persistent(identifier), Object(mapping, ())
-        args = (storage, offset, shape, stride, False, hooks)
+        args = (storage, _number(offset), shape, stride, False, hooks)
         places = (key_at, gpu_at, identifier_at, shape_at, stride_at, hooks_at, args_at)
         for place, value in zip(
             places, (identifier[2], device, identifier, shape, stride, hooks, args), strict=True
         ):
             if place:
-                memo[_uint4(place)[0]] = value
+                memo[int.from_bytes(place, "little")] = value
         self._file.seek(found.end())
-        dtype = getattr(storage, "dtype", None)
-        size = needed * dtypes.BY_NAME[dtype].itemsize if dtype else 0
-        if not dtype or device == "meta" or not 0 < size <= storage.data.size:
-            return stand_in(func, args)  # It has the rules for every other case.
-        view = View(storage, offset, shape, stride)
-        return Tensor(func, args, form="dense", dtype=dtype, shape=shape, device=storage.device, view=view)
+        return stand_in(func, args)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -79,13 +69,5 @@ def _number(instruction: bytes) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(
-    start: bytes, sizes: bytes | None, steps: bytes | None
-) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
-    """Read the offset, shape and stride, and how many elements they reach over: 0 if that is not plain."""
-    shape, stride = (
-        tuple(map(_number, re.findall(_NUMBER.encode(), each or b"", re.DOTALL))) for each in (sizes, steps)
-    )
-    offset = _number(start)
-    is_plain = len(shape) == len(stride) and all(shape)
-    return offset, shape, stride, offset + span_of(shape, stride) if is_plain else 0
+def _numbers(instructions: bytes | None) -> tuple[int, ...]:
+    return tuple(map(_number, re.findall(_NUMBER.encode(), instructions or b"", re.DOTALL)))

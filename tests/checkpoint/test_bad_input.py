@@ -1,4 +1,5 @@
 import contextlib
+import copyreg
 import gzip
 import json
 import lzma
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from sbnconv import SbnconvError
-from sbnconv._checkpoint import limits, read_checkpoint, unpickle, write_checkpoint
+from sbnconv._checkpoint import limits, read_checkpoint, write_checkpoint
 from sbnconv._convert import ConvertOptions, convert_file
 from sbnconv._layers import Goal
 from sbnconv._source import Source
@@ -40,7 +41,7 @@ SAMPLE = (SAMPLES / "shapes.pt").read_bytes()
         (b"epoch,loss\n1,0.5\n", "not a checkpoint"),
         (b"<\0\0\0PTMF" + bytes(40), "unsupported: it is TorchScript in the flatbuffer format"),
         (b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81\xff\xff.", "unsupported: joblib"),
-        (b"\x80\x02\x82\x01.", "unsupported: its pickle uses EXT1"),
+        (b"\x80\x02\x82\x01.", "unsupported: its pickle uses an extension code"),
         (b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nN\x85R.", "unsupported: a call of torch._utils"),
         (b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n)R.", "unsupported: a call of torch._utils"),
     ],
@@ -152,6 +153,24 @@ def test_nothing_in_a_file_runs(tmp_path):
     assert marker.exists()
 
 
+@pytest.mark.parametrize(
+    "call", [b"(S'%s'\nios\nmkdir\n", b"(cos\nmkdir\nS'%s'\no", b"cos\nmkdir\n(S'%s'\ntR"], ids=str
+)
+def test_no_instruction_calls_anything(tmp_path, monkeypatch, call):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.pkl").write_bytes(b"\x80\x02" + call % b"ran" + b".")
+    assert read_checkpoint(tmp_path / "in.pkl").root.args == ("ran",)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_registered_extension_is_not_fetched(tmp_path, request):
+    copyreg.add_extension("builtins", "len", 241)
+    request.addfinalizer(lambda: copyreg.remove_extension("builtins", "len", 241))
+    (tmp_path / "in.pkl").write_bytes(pickle.dumps(len, 2))
+    assert pickle.loads((tmp_path / "in.pkl").read_bytes()) is len  # which fills pickle's cache
+    assert "unsupported" in cli_error("convert", tmp_path / "in.pkl")
+
+
 DOUBLING = b"".join(b"h\x00h\x00\x86q\x000" for _ in range(80))
 
 
@@ -164,8 +183,10 @@ DOUBLING = b"".join(b"h\x00h\x00\x86q\x000" for _ in range(80))
         (b"]" + b"]a" * 20_000, "more than 10,000 objects"),
         (b"N" + b"\x94" * 20_000, "more than 10,000 objects"),
         (b"N" + b"N0" * 60_000, "more than 100,000 instructions"),
+        (b"V" + b"x" * 200_000 + b"\n" + b"N0" * 60_000, "more than 100,000 instructions"),
+        (b"\x8f(" + b")q\x000" + DOUBLING + b"h\x00\x90", "key has more than 1,000 parts"),
     ],
-    ids=["lists", "marks", "key", "objects", "memo", "instructions"],
+    ids=["lists", "marks", "key", "objects", "memo", "instructions", "after a long line", "set"],
 )
 def test_limits(tmp_path, monkeypatch, instructions, limit):
     monkeypatch.setattr(limits, "MAX_OBJECTS", 10_000)
@@ -176,17 +197,15 @@ def test_limits(tmp_path, monkeypatch, instructions, limit):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", [0, 2, 4])
-def test_looking_ahead_meets_the_same_limit_sooner(tmp_path, monkeypatch, protocol):
+def test_objects_are_counted_exactly(tmp_path, monkeypatch, protocol):
     path, value = tmp_path / "in.pkl", [(n, "\x94]" * (n % 200), 0.5) for n in range(3000)]
     path.write_bytes(pickle.dumps([Goal, value], protocol))
     objects = sum(op.name.endswith(("PUT", "MEMOIZE")) for op, _, _ in pickletools.genops(path.read_bytes()))
-    monkeypatch.setattr(unpickle, "_INSTRUCTIONS_BEFORE_LOOKING_AHEAD", 1000)
     monkeypatch.setattr(limits, "MAX_OBJECTS", objects)
     assert read_checkpoint(path).root[1] == value
     monkeypatch.setattr(limits, "MAX_OBJECTS", objects - 10)
-    with pytest.raises(SbnconvError, match="objects") as refusal:
+    with pytest.raises(SbnconvError, match="objects"):
         read_checkpoint(path)
-    assert refusal.traceback[-1].name == "refuse_if_too_large"
 
 
 def test_a_zip_with_too_many_records_is_refused_by_its_directory(tmp_path, monkeypatch):
@@ -224,9 +243,10 @@ def test_an_old_parameter_cannot_hold_itself(tmp_path):
     assert not parameter.args[0].is_parameter
 
 
-def test_huge_claims_allocate_nothing(tmp_path):
+@pytest.mark.parametrize("opcode", [pickle.BINBYTES8, pickle.BINUNICODE8, pickle.BYTEARRAY8])
+def test_huge_claims_allocate_nothing(tmp_path, opcode):
     path = tmp_path / "in.pkl"
-    path.write_bytes(b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little") + b"abc.")
+    path.write_bytes(b"\x80\x04" + opcode + (1 << 60).to_bytes(8, "little") + b"abc.")
     assert "truncated" in cli_error("convert", path)
     path.write_bytes(b"\x80\x02]r\xff\xff\xff\xff.")
     assert read_checkpoint(path).root == []

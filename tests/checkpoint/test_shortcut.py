@@ -23,8 +23,8 @@ def many_tensors():
     return [*first, *tensors, *views, torch.nn.Parameter(torch.randn(2)), tensors[4], tensors[4][1:]]
 
 
-def described(path, monkeypatch, instructions_before):
-    monkeypatch.setattr(unpickle, "_INSTRUCTIONS_BEFORE_SHORTCUT", instructions_before)
+def described(path, monkeypatch, *, with_shortcut):
+    monkeypatch.setattr(unpickle, "_BYTES_FOR_SHORTCUT", 0 if with_shortcut else 1 << 60)
     try:
         checkpoint = read_checkpoint(path)
     except SbnconvError:
@@ -47,7 +47,9 @@ def test_it_is_taken_and_changes_nothing(tmp_path, monkeypatch, device):
     )
     taken, tensor = [], shortcut.Shortcut.tensor
     monkeypatch.setattr(shortcut.Shortcut, "tensor", lambda *args: taken.append(tensor(*args)) or taken[-1])
-    assert described(path, monkeypatch, -1) == described(path, monkeypatch, 0)
+    assert described(path, monkeypatch, with_shortcut=False) == described(
+        path, monkeypatch, with_shortcut=True
+    )
     assert len(list(filter(None, taken))) > 15
     write_checkpoint(read_checkpoint(path), tmp_path / "out.pt")
     assert_same(load(path, map_location="cpu"), load(tmp_path / "out.pt", map_location="cpu"))
@@ -61,7 +63,7 @@ def test_they_agree_on_mutated_files(tmp_path, monkeypatch):
     results = []
     for _ in range(80):
         with_record(path, "data.pkl", lambda _: original[:-700] + mutated(original[-700:], rng))
-        results.append(described(path, monkeypatch, 0))
-        assert results[-1] == described(path, monkeypatch, -1)
+        results.append(described(path, monkeypatch, with_shortcut=True))
+        assert results[-1] == described(path, monkeypatch, with_shortcut=False)
     assert None in results
     assert any(results)

@@ -17,7 +17,7 @@ from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.tensors import dense_tensor, shape_of
 from sbnconv._checkpoint.traversal import key_text
 from sbnconv._checkpoint.tree import Checkpoint, Tensor, View, entries_of
-from sbnconv._checkpoint.unpickle import Unpickler
+from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._checkpoint.values import read_view
 from sbnconv._errors import SbnconvError, naming
 
@@ -48,7 +48,7 @@ def read_dcp(opened: OpenedFile) -> Checkpoint:
     pieces: dict[str, list[Piece]] = {}
     for file in _metadata_files(opened):
         with file.stream() as stream:
-            metadata = Unpickler().load(stream).attributes
+            metadata = unpickle(stream).root.attributes
         described |= metadata["state_dict_metadata"]
         nesting |= entries_of(metadata.get("planner_data")) or {}
         for index, location in metadata["storage_data"].items():

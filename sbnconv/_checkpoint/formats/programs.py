@@ -16,7 +16,7 @@ from sbnconv._checkpoint.key_names import ROLES
 from sbnconv._checkpoint.tensors import dense_tensor, meta_tensor
 from sbnconv._checkpoint.traversal import outside_tensors, tensors_in, walk
 from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
-from sbnconv._checkpoint.unpickle import Unpickler
+from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._text import byte_size, join_path
 
 _MANGLING = re.compile(r"^__torch__\.|___torch_mangle_\d+\.")
@@ -126,7 +126,7 @@ def read_package(opened: OpenedFile) -> Checkpoint:
         if record.size > 2 and record.read(0, 2) in _PICKLE_STARTS:
             with archive.open(name) as file:
                 key = name.removesuffix(".pkl").replace("/", ".")
-                checkpoint.root[key] = Unpickler(persistent).load(file)
+                checkpoint.root[key] = unpickle(file, persistent).root
     if not checkpoint.root:
         raise unsupported("it is a torch.package archive without a pickle")
     return checkpoint

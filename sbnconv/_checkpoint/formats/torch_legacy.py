@@ -13,7 +13,7 @@ from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.formats.torch_zip import storage_size
 from sbnconv._checkpoint.tensors import tensor_in
 from sbnconv._checkpoint.tree import Checkpoint, Object, Storage
-from sbnconv._checkpoint.unpickle import Unpickler
+from sbnconv._checkpoint.unpickle import unpickle
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
@@ -34,17 +34,16 @@ def read_legacy(opened: OpenedFile) -> Checkpoint:
 
 def _read_legacy(data: Data) -> Checkpoint:
     storages = _Storages()
-    unpickler = Unpickler(storages.load)
     with data.stream() as file:
-        magic, version, _system = (Unpickler().load(file) for _ in range(3))
+        magic, version, _system = (unpickle(file).root for _ in range(3))
         if (magic, version) != (_MAGIC, _VERSION):
             raise damaged("its header is not torch's")
-        root = unpickler.load(file)
-        keys = Unpickler().load(file)
+        checkpoint = unpickle(file, storages.load)
+        keys = unpickle(file).root
         position = file.tell()
-    end = storages.locate(keys, data, position)
-    trailing = f"{data.size - end:,} bytes follow the checkpoint in it" if end < data.size else None
-    return Checkpoint(root, unwritable=unpickler.unwritable or trailing)
+    if trailing := data.size - storages.locate(keys, data, position):
+        checkpoint.unwritable = f"{trailing:,} bytes follow the checkpoint in it"
+    return checkpoint
 
 
 class _Pending(Data):
@@ -107,19 +106,18 @@ def read_pickle(opened: OpenedFile) -> Checkpoint:
             storages[id(payload)] = payload, _embedded_storage(payload, opened.file)
         return storages[id(payload)][1]
 
-    unpickler = Unpickler(embedded=embedded)
     with opened.file.stream() as file:
-        root = unpickler.load(file)
-        trailing = opened.file.size - file.tell()
-    extra = f"{trailing:,} bytes follow the pickle in it" if trailing else None
-    return Checkpoint(root, unwritable=unpickler.unwritable or extra)
+        checkpoint = unpickle(file, embedded=embedded)
+        if trailing := opened.file.size - file.tell():
+            checkpoint.unwritable = f"{trailing:,} bytes follow the pickle in it"
+    return checkpoint
 
 
 def _embedded_storage(payload: Any, file: Data) -> Storage:
     if isinstance(payload, Object):  # below protocol 3, bytes are `_codecs.encode(text, "latin1")`
         payload = payload.args[0]
-    if isinstance(payload, str):
-        payload = Memory(payload.encode("latin-1"))
+    if isinstance(payload, str | bytes):
+        payload = Memory(payload)
     elif isinstance(payload, slice):
         payload = file.part(payload.start, payload.stop - payload.start)
     storage = _read_legacy(payload).root if isinstance(payload, Data) else payload
@@ -140,7 +138,7 @@ def read_tar(opened: OpenedFile) -> Checkpoint:
     nodes: dict[int, Any] = _tar_storages(members["storages"])
     with members["tensors"].stream() as file:
         for _ in _entries(file):
-            key, storage, _type = Unpickler().load(file)
+            key, storage, _type = unpickle(file).root
             _require_numbers(key, storage)
             (ndim,) = _numbers(file, "<i4x")
             shape, stride = (_numbers(file, f"<{min(ndim, 100)}q") for _ in range(2))
@@ -151,21 +149,19 @@ def read_tar(opened: OpenedFile) -> Checkpoint:
         """A class with its source text, or the number of a tensor or storage."""
         return identifier[0] if isinstance(identifier, tuple) else nodes[int(identifier)]
 
-    unpickler = Unpickler(persistent)
     with members["pickle"].stream() as file:
-        root = unpickler.load(file)
-    return Checkpoint(root, unwritable=unpickler.unwritable)
+        return unpickle(file, persistent)
 
 
 def _tar_storages(data: Data) -> dict[int, Storage]:
     storages, types = {}, {}
     with data.stream() as file:
         for _ in _entries(file):
-            key, device, storage_type = Unpickler().load(file)
+            key, device, storage_type = unpickle(file).root
             dtype, size = storage_size(storage_type, key, device, *_numbers(file, "<q"))
             storages[key], types[key] = Storage(dtype, device, data.part(file.tell(), size)), storage_type
             file.seek(file.tell() + size)
-        for key, whole_key, start, length in Unpickler().load(file):
+        for key, whole_key, start, length in unpickle(file).root:
             _require_numbers(key, whole_key)
             whole = storages[whole_key]
             start, size = (storage_size(types[whole_key], key, whole.device, n)[1] for n in (start, length))
@@ -179,7 +175,7 @@ def _require_numbers(*keys: Any) -> None:
 
 
 def _entries(file: IO[bytes]) -> range:
-    count = Unpickler().load(file)
+    count = unpickle(file).root
     if count > limits.MAX_TENSORS:
         raise limits.too_many_objects()
     return range(count)

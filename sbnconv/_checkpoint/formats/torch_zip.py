@@ -13,7 +13,7 @@ from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Checkpoint, Global, Storage
-from sbnconv._checkpoint.unpickle import Unpickler
+from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._errors import SbnconvError
 
 if TYPE_CHECKING:
@@ -38,10 +38,8 @@ def read(opened: OpenedFile) -> Checkpoint:
 
 def read_archive(archive: Archive, pickle_name: str = "data") -> Checkpoint:
     """Read `<pickle_name>.pkl`, whose storages are the records under `<pickle_name>/`."""
-    unpickler = Unpickler(storage_loader(archive, f"{pickle_name}/{{}}"))
     with archive.open(f"{pickle_name}.pkl") as file:
-        root = unpickler.load(file)
-    return Checkpoint(root, unwritable=unpickler.unwritable)
+        return unpickle(file, storage_loader(archive, f"{pickle_name}/{{}}"))
 
 
 def storage_loader(archive: Archive, record_name: str) -> Callable[[Any], Storage]:
