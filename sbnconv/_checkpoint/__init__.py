@@ -12,10 +12,9 @@ from sbnconv._checkpoint.formats import (
     write_checkpoint,
 )
 from sbnconv._checkpoint.formats.arrays import is_array
-from sbnconv._checkpoint.formats.distributed import MISSING_RANK
+from sbnconv._checkpoint.formats.folders import MISSING_RANK
 from sbnconv._checkpoint.formats.opened import read_json
 from sbnconv._checkpoint.formats.torch_zip import corrupt
-from sbnconv._checkpoint.key_names import foreign_layers
 from sbnconv._checkpoint.repickle import copy_tree, pickle_tree
 from sbnconv._checkpoint.tensors import REBUILDER_NAMES, dense_tensor, plain_tensor
 from sbnconv._checkpoint.traversal import count_devices, key_text, outside_tensors, tensors_in, walk
@@ -45,6 +44,7 @@ from sbnconv._checkpoint.weight_sets import (
     candidates,
     find_fragment,
     find_weight_sets,
+    foreign_layers,
     select,
     select_one,
 )

@@ -1,9 +1,8 @@
 """What BatchNorm layers there are, where they are in a model, and how one changes class. No torch."""
 
 from sbnconv._layers.changes import Change, add_missing_defaults, apply_changes, reversal
-from sbnconv._layers.contents import Contents
 from sbnconv._layers.families import INPLACE_ABN, Family, family_of
-from sbnconv._layers.layers import ROLES, Layer, find_layers, layers_among, layers_from_keys
+from sbnconv._layers.layers import ROLES, Contents, Layer, find_layers, layers_among, layers_from_keys
 from sbnconv._layers.modules import (
     FoundModule,
     Place,

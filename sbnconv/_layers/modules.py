@@ -88,18 +88,42 @@ def find_modules(models: Mapping[str, Any]) -> list[FoundModule]:
     `models` are given by their paths in the file, and a live one's is "". Modules held in plain attributes
     follow the registered ones.
     """
-    search = _Search()
+    found: dict[int, FoundModule] = {}
+    order: list[FoundModule] = []
+    repeats_left = _MAX_REPEAT_VISITS
+
+    def visit(model: AnyModule, start: Place, *, registered: bool) -> None:
+        nonlocal repeats_left
+        ancestors: list[int] = []
+        pending = [(model, start.path, 0)]
+        while pending:
+            module, path, depth = pending.pop()
+            del ancestors[depth:]
+            if id(module) not in found:
+                found[id(module)] = FoundModule(module, registered=registered)
+                order.append(found[id(module)])
+            elif found[id(module)].registered != registered or repeats_left <= 0 or id(module) in ancestors:
+                continue
+            else:
+                repeats_left -= 1 + len(registry(module, "_modules"))
+            if depth > limits.MAX_NESTING:
+                raise limits.too_deep()
+            found[id(module)].places.append(Place(start.root, path))
+            ancestors.append(id(module))
+            below = reversed(children(module).items())
+            pending.extend((child, join_path(path, name)[:4096], depth + 1) for name, child in below)
+
     for root, model in models.items():
-        search.visit(model, Place(root, ""), registered=True)
+        visit(model, Place(root, ""), registered=True)
     searched: set[int] = set()
-    for holder in search.order:  # grows as hidden modules are found
+    for holder in order:  # grows as hidden modules are found
         for path, value in plain_attributes(holder.module, searched):
-            if is_module(value) and id(value) not in search.found:
+            if is_module(value) and id(value) not in found:
                 root, parent = holder.places[0]
-                search.visit(value, Place(root, join_path(parent, path)), registered=False)
-    for found in search.order:
-        found.all_places_listed = search.repeats_left > 0
-    return search.order
+                visit(value, Place(root, join_path(parent, path)), registered=False)
+    for each in order:
+        each.all_places_listed = repeats_left > 0
+    return order
 
 
 def plain_attributes(module: AnyModule, searched: set[int]) -> Iterator[tuple[str, Any]]:
@@ -115,34 +139,6 @@ def plain_attributes(module: AnyModule, searched: set[int]) -> Iterator[tuple[st
             searched.add(id(value))
             items = list(enumerate(value) if entries is None else entries.items())
             pending.extend((f"{path}.{key_text(key)}"[:1024], item) for key, item in reversed(items))
-
-
-class _Search:
-    def __init__(self) -> None:
-        self.found: dict[int, FoundModule] = {}
-        self.order: list[FoundModule] = []
-        self.repeats_left = _MAX_REPEAT_VISITS
-
-    def visit(self, model: AnyModule, start: Place, *, registered: bool) -> None:
-        ancestors: list[int] = []
-        pending = [(model, start.path, 0)]
-        while pending:
-            module, path, depth = pending.pop()
-            del ancestors[depth:]
-            found = self.found.get(id(module))
-            if found is None:
-                found = self.found[id(module)] = FoundModule(module, registered=registered)
-                self.order.append(found)
-            elif found.registered != registered or self.repeats_left <= 0 or id(module) in ancestors:
-                continue
-            else:
-                self.repeats_left -= 1 + len(registry(module, "_modules"))
-            if depth > limits.MAX_NESTING:
-                raise limits.too_deep()
-            found.places.append(Place(start.root, path))
-            ancestors.append(id(module))
-            below = reversed(children(module).items())
-            pending.extend((child, join_path(path, name)[:4096], depth + 1) for name, child in below)
 
 
 def state_dict_of(model: AnyModule) -> dict[str, Any]:

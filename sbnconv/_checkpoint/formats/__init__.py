@@ -10,17 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from sbnconv._checkpoint.damage import parsing
 from sbnconv._checkpoint.data import File
-from sbnconv._checkpoint.formats import (
-    arrays,
-    diagnose,
-    distributed,
-    folder,
-    programs,
-    safetensors,
-    torch_legacy,
-    torch_zip,
-)
-from sbnconv._checkpoint.formats.opened import OpenedFile
+from sbnconv._checkpoint.formats import arrays, folders, programs, safetensors, torch_legacy, torch_zip
+from sbnconv._checkpoint.formats.opened import OpenedFile, unrecognised
 from sbnconv._checkpoint.traversal import check_sharing, outside_tensors, take_inventory, walk
 from sbnconv._checkpoint.tree import ONNX, SAFETENSORS, TORCH_ZIP, Checkpoint, Format
 from sbnconv._errors import SbnconvError, naming
@@ -51,7 +42,7 @@ def _read_shard(opened: OpenedFile) -> Checkpoint:
 _TORCHSCRIPT = Format("torchscript", "torch.jit.load", program="TorchScript")
 _HUB_SHARDS = Format("torch-distributed", records_devices=False, sorts_keys=True)
 _FORMATS = (
-    _Reader(_HUB_SHARDS, distributed.is_hub_shard, distributed.read_hub_shards),
+    _Reader(_HUB_SHARDS, folders.is_hub_shard, folders.read_hub_shards),
     _Reader(SAFETENSORS, safetensors.matches, safetensors.read),
     _Reader(Format("pt2", "torch.export.load", program="exported"), programs.is_pt2, programs.read_pt2),
     _Reader(_TORCHSCRIPT, programs.is_torchscript, programs.read_torchscript),
@@ -60,10 +51,10 @@ _FORMATS = (
     _Reader(Format("npz", records_devices=False), arrays.is_npz, arrays.read_npz),
     _Reader(Format("torch-tar", "torch.load"), torch_legacy.is_tar, torch_legacy.read_tar),
     _Reader(Format("torch-legacy", "torch.load"), torch_legacy.is_legacy, torch_legacy.read_legacy),
-    _Reader(Format("torch-distributed"), distributed.is_dcp, distributed.read_dcp),
+    _Reader(Format("torch-distributed"), folders.is_dcp, folders.read_dcp),
     _Reader(Format("pickle", "pickle.load"), torch_legacy.is_pickle, torch_legacy.read_pickle),
     _Reader(ONNX, lambda opened: bool(_ONNX_START.match(opened.head)), _not_a_checkpoint),
-    _Reader(Format("sharded", sorts_keys=True), folder.is_index, partial(folder.read_index, _read_shard)),
+    _Reader(Format("sharded", sorts_keys=True), folders.is_index, partial(folders.read_index, _read_shard)),
 )
 
 
@@ -78,10 +69,7 @@ def checkpoint_files(path: Path) -> list[Path]:
     """List the files that reading `path` would open, without reading them. Empty if it cannot be read."""
     with suppress(SbnconvError), parsing("its structure", is_strict=False):
         opened = _open(path)
-        if distributed.is_dcp(opened) or distributed.is_hub_shard(opened):
-            return distributed.rank_files(opened.path.parent)
-        shards = folder.weight_map(opened).values() if folder.is_index(opened) else ()
-        return [opened.path, *(opened.path.parent / name for name in set(shards))]
+        return [opened.path, *folders.shard_files(opened)]
     return []
 
 
@@ -130,14 +118,13 @@ def _survey(checkpoint: Checkpoint) -> None:
 def _open(path: Path) -> OpenedFile:
     if not path.exists():
         raise SbnconvError("there is no such file or folder. Check the path.")
-    if path.is_dir():
-        path = folder.entry_point(path)
-        if distributed.HUB_SHARD.fullmatch(path.name):  # No other file stands for such a folder.
-            return OpenedFile(File(path))
-    if not path.is_file():
+    file = folders.entry_point(path) if path.is_dir() else path
+    if not file.is_file():
         raise SbnconvError("it is a pipe or a device. Save it to a file first.")
-    opened = OpenedFile(File(path))
-    diagnose.refuse_lone_shard(opened)
+    opened = OpenedFile(File(file))
+    # No other file stands for a folder of such shards.
+    if not (path.is_dir() and folders.is_hub_shard(opened)):
+        folders.refuse_lone_shard(opened)
     return opened
 
 
@@ -149,4 +136,4 @@ def _recognise(opened: OpenedFile) -> _Reader:
     for candidate in _FORMATS:
         if candidate.matches(opened):
             return candidate
-    raise diagnose.unrecognised(opened)
+    raise unrecognised(opened)

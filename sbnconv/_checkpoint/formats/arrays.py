@@ -9,10 +9,10 @@ from sbnconv._checkpoint.damage import MALFORMED, damaged, unsupported
 from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile
-from sbnconv._checkpoint.key_names import foreign_layers, names_weight
 from sbnconv._checkpoint.tensors import contiguous_stride, dense_tensor
 from sbnconv._checkpoint.traversal import walk
 from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
+from sbnconv._checkpoint.weight_sets import foreign_layers, names_weight
 
 _UNKNOWN_NAMES = "its numpy arrays may come from a framework that names or stores BatchNorm in another way"
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}

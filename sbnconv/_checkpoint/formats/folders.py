@@ -1,4 +1,4 @@
-"""What `torch.distributed.checkpoint` writes. Tensors that ranks saved in pieces are put together."""
+"""Reads checkpoints that are folders: shards with an index, and `torch.distributed.checkpoint`."""
 
 import json
 import math
@@ -13,13 +13,33 @@ from sbnconv._checkpoint.damage import damaged, unsupported
 from sbnconv._checkpoint.data import Data, File, Memory
 from sbnconv._checkpoint.formats import safetensors, torch_zip
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
-from sbnconv._checkpoint.formats.opened import OpenedFile
+from sbnconv._checkpoint.formats.opened import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor, shape_of
 from sbnconv._checkpoint.traversal import key_text
 from sbnconv._checkpoint.tree import Checkpoint, Tensor, View, entries_of
 from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._checkpoint.values import read_view
 from sbnconv._errors import SbnconvError, naming
+from sbnconv._text import listing
+
+# In the order that Hugging Face's own loaders prefer.
+_ENTRY_POINTS = (
+    ".metadata",
+    "__0.metadata",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+# timm's, beside a config.
+_TIMM_FILES = ("pytorch_model.pth", "model.pth")
+# The preferred kinds first. A variant's index is called like `model.safetensors.index.fp16.json`.
+_ENDINGS = ("index.json", "index.*.json", "safetensors", "pth", "pth.tar", "bin", "pt", "ckpt")
+# What trainers save beside the weights.
+_TRAINING_STATE = re.compile(r"optim|scheduler|scaler|rng_state|random_states|training_args|trainer_state")
+_NUMBERED_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(safetensors|bin)$")
 
 _UNWRITABLE = "it is a distributed checkpoint"
 MISSING_RANK = (
@@ -30,10 +50,101 @@ MISSING_RANK = (
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 _METADATA_CLASS = re.compile(rb"torch\.distributed\.(_shard\.)?checkpoint\.metadata")
 
-HUB_SHARD = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
+_HUB_SHARD = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
+_RANK_FILE = re.compile(rf".*\.(distcp|metadata)|{_HUB_SHARD.pattern}")
 
 # The index of its first element in the whole, and the piece itself.
 Piece = tuple[tuple[int, ...], Any]
+
+
+def entry_point(folder: Path) -> Path:
+    """Find the file that stands for a folder."""
+    for name in _ENTRY_POINTS:
+        if (folder / name).is_file():
+            return folder / name
+    if shards := [path for path in sorted(folder.glob("shard-*")) if _HUB_SHARD.fullmatch(path.name)]:
+        return shards[0]
+    if any(folder.glob("*.distcp")):
+        raise SbnconvError(
+            "the distributed checkpoint has no .metadata file. The save did not finish, or the copy "
+            "skipped hidden files: copy .metadata beside the shards."
+        )
+    found = [path for ending in _ENDINGS for path in sorted(folder.glob(f"*.{ending}"))]
+    weights = [path for path in found if not _TRAINING_STATE.match(path.name)]
+    indexes = [path for path in weights if path.suffix == ".json"]
+    if len(indexes) == 1:
+        return indexes[0]
+    if weights and (folder / "config.json").is_file():
+        if named := [folder / name for name in _TIMM_FILES if folder / name in weights]:
+            return named[0]
+        if len({_variant(path) for path in indexes or weights}) == 1:
+            return weights[0]
+        names = listing(path.name for path in indexes or weights)
+        raise SbnconvError(f"the folder holds several files of weights ({names}). Pass one of them.")
+    holds = f" (it holds {listing(path.name for path in found)})" if found else ""
+    raise SbnconvError(
+        f"the folder is not a Hugging Face, timm or distributed checkpoint{holds}. Pass a file instead."
+    )
+
+
+def _variant(path: Path) -> tuple[str, ...]:
+    """Return what `model.fp16.safetensors` and `pytorch_model.fp16.bin`, the same weights, have in common."""
+    parts = path.name.removeprefix("pytorch_").split(".")
+    return tuple(part for part in parts if part not in ".".join(_ENDINGS).split("."))
+
+
+def refuse_lone_shard(opened: OpenedFile) -> None:
+    """Refuse a shard, which reads like a whole checkpoint, so that every answer would be incomplete."""
+    name = opened.path.name
+    if name.endswith(".distcp") or (opened.head.startswith(MAGIC) and opened.archive.is_concatenated):
+        raise SbnconvError(
+            "it is one shard of a distributed checkpoint, or several files joined together. "
+            "Pass the folder that holds .metadata and all the shards."
+        )
+    if _NUMBERED_SHARD.search(name) or is_hub_shard(opened):
+        raise SbnconvError("it is one shard of several. Pass its folder.")
+
+
+def shard_files(opened: OpenedFile) -> list[Path]:
+    """List the other files that belong to the checkpoint that `opened` stands for."""
+    folder = opened.path.parent
+    if is_dcp(opened) or is_hub_shard(opened):
+        return [file for file in folder.iterdir() if _RANK_FILE.fullmatch(file.name)]
+    return [folder / name for name in set(_weight_map(opened).values())] if is_index(opened) else []
+
+
+def is_index(opened: OpenedFile) -> bool:
+    # By name too, so that a broken index is reported as broken JSON.
+    return opened.text.startswith("{") or opened.path.name.endswith(".index.json")
+
+
+def _weight_map(opened: OpenedFile) -> dict[str, Any]:
+    found = read_json(opened.file, opened.path.name).get("weight_map")
+    if not isinstance(found, dict):
+        raise SbnconvError(
+            'it is JSON without a "weight_map", so not the index of a sharded checkpoint. '
+            "Pass the weights file, or its folder."
+        )
+    return found
+
+
+def read_index(read_shard: Callable[[OpenedFile], Checkpoint], opened: OpenedFile) -> Checkpoint:
+    """Read a `*.index.json`, which maps each weight to one of several files beside it."""
+    shards = {}
+    weights = {}
+    for key, name in _weight_map(opened).items():
+        if not isinstance(name, str) or name not in shards:
+            shard = OpenedFile(opened.sibling(name))
+            with naming(name):
+                shards[name] = entries_of(read_shard(shard).root) or {}
+        if key not in shards[name]:
+            raise SbnconvError(
+                f"the index puts {key} in {name}, which lacks it. Take the index and shards from one save."
+            )
+        weights[key] = shards[name][key]
+    # Loaders take every tensor of a shard, listed or not.
+    unlisted = {key: value for shard in shards.values() for key, value in shard.items() if key not in weights}
+    return Checkpoint(weights | unlisted, unwritable="it is sharded")
 
 
 def is_dcp(opened: OpenedFile) -> bool:
@@ -71,14 +182,6 @@ def read_dcp(opened: OpenedFile) -> Checkpoint:
     )
 
 
-def rank_files(folder: Path) -> list[Path]:
-    """List the files that belong to the distributed checkpoint in `folder`."""
-    endings = (".distcp", ".metadata")
-    return [
-        file for file in folder.iterdir() if file.name.endswith(endings) or HUB_SHARD.fullmatch(file.name)
-    ]
-
-
 def _metadata_files(opened: OpenedFile) -> list[File]:
     if not _RANK_METADATA.fullmatch(opened.path.name):
         return [opened.file]
@@ -109,13 +212,13 @@ def _shard_reader(opened: OpenedFile) -> Callable[[str, dict[str, Any]], Any]:
 
 
 def is_hub_shard(opened: OpenedFile) -> bool:
-    return HUB_SHARD.fullmatch(opened.path.name) is not None
+    return _HUB_SHARD.fullmatch(opened.path.name) is not None
 
 
 def read_hub_shards(opened: OpenedFile) -> Checkpoint:
     """Read what `HuggingFaceStorageWriter` wrote. Each shape reaches as far as its pieces do."""
     shards = [
-        found for path in sorted(opened.path.parent.iterdir()) if (found := HUB_SHARD.fullmatch(path.name))
+        found for path in sorted(opened.path.parent.iterdir()) if (found := _HUB_SHARD.fullmatch(path.name))
     ]
     ranks = {int(found[1]) for found in shards}
     if len(ranks) < max(ranks):
