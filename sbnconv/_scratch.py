@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -18,8 +19,9 @@ if sys.platform != "win32":
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _NAME = re.compile(r"\.sbnconv-(\d{1,9})-\w{8}")
-# The file is renamed once it is locked. Where it cannot be, nothing shows that the run has ended.
+# The file is renamed once it is locked. Where it cannot be, only a day without writing ends a run.
 _LOCK, _UNLOCKED = "lock", "unlocked"
+_DAY = 24 * 60 * 60
 
 
 class Scratch:
@@ -52,11 +54,9 @@ def clear_abandoned(parent: Path) -> None:
 
 
 def _is_abandoned(folder: Path, pid: int) -> bool:
-    if sys.platform == "win32":
-        return False
     try:
-        if (folder / _UNLOCKED).exists():
-            return False
+        if sys.platform == "win32" or (folder / _UNLOCKED).exists():
+            return all(time.time() - path.lstat().st_mtime > _DAY for path in (folder, *folder.rglob("*")))
         if not (folder / _LOCK).is_file():
             os.kill(pid, 0)  # This sends nothing, and raises if there is no such process.
             return False

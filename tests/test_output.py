@@ -8,13 +8,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from sbnconv import SbnconvError
 from sbnconv._output import Destination, default_output
-from sbnconv._scratch import temporary_folder
+from sbnconv._scratch import Scratch, temporary_folder
 from sbnconv._source import Source
 from sbnconv.nn import SyncBatchNorm2d
 from tests.checkpoint.files import saved_as, small_model
@@ -275,6 +277,20 @@ def test_on_a_drive_without_locks_nothing_unfinished_is_cleared(tmp_path, monkey
         with Destination(tmp_path / "quick").writing() as quick:
             quick.touch()
     assert (tmp_path / "slow").read_text() == "slow"
+
+
+@posix_only
+@pytest.mark.parametrize(("hours", "is_cleared"), [(23, False), (25, True)])
+def test_without_locks_what_lay_untouched_for_a_day_is_cleared(tmp_path, monkeypatch, hours, is_cleared):
+    monkeypatch.setattr("fcntl.flock", refuse(errno.ENOLCK))
+    with closing(Scratch(tmp_path)) as left:
+        (left.path / "model.pt").touch()
+        for path in tmp_path.rglob("*"):
+            age = hours if path.name == "model.pt" else 100
+            os.utime(path, (time.time() - age * 3600,) * 2)
+        with Destination(tmp_path / "later").writing() as later:
+            later.touch()
+        assert left.path.exists() != is_cleared
 
 
 def test_advice_follows_the_cause(tmp_path):
