@@ -88,7 +88,7 @@ def _needed_on_cpu(root: Any, device: str) -> dict[Tensor, str]:
 
 
 def _is_unsupported(tensor: Tensor, device: str) -> bool:
-    """Quantized layers run only on the CPU, and Apple's GPUs have no double precision."""
+    """Tell what `device` cannot hold: quantized tensors need the CPU, and Apple's GPUs have no float64."""
     is_double = tensor.dtype in ("float64", "complex128")
     return tensor.form == "quantized" or (is_double and device.startswith("mps"))
 

@@ -228,7 +228,7 @@ def _kind(node: Any) -> SetKind | None:
 
 
 def _is_weight(key: str, tensor: Tensor) -> bool:
-    """A dot is not enough: Lightning keeps each best score under its checkpoint's file name."""
+    """Tell a weight by its key. A dot is not enough: Lightning keeps scores under their files' names."""
     return key.rpartition(".")[2] in ROLES or ("." in key and bool(tensor.shape))
 
 

@@ -66,7 +66,7 @@ class ConvertOptions:
 
 
 def convert_file(source: Source, options: ConvertOptions) -> Report:
-    """The job behind `sbnconv convert`."""
+    """Convert a file's whole models, or build a model for its weights, and write the result."""
     check_goal(options.goal, freezes=bool(options.patterns.freeze))
     contents = Contents(source.target, source.key)
     # `--to same` alone asks for no model, even where a folder's config could build one.

@@ -17,9 +17,10 @@ from sbnconv._layers import (
     Usage,
     apply_changes,
     decide,
+    depends_on_input,
     family_of,
     follow_layers,
-    running_would_help,
+    usage_from_names,
 )
 from sbnconv._question import Question, Unknown
 from sbnconv._report import LayerReport, Note
@@ -95,22 +96,24 @@ def make_plan(
     for layer, wanted in frozen.items():
         if layer.has_statistics or not wanted:
             goals[layer] = replace(goal, frozen=wanted)
-    decisions = {layer: _before_running(layer, goals[layer], left_out.get(layer)) for layer in layers}
-    undecided = [
-        layer for layer in layers if layer.registered and running_would_help(layer, decisions[layer], goal)
-    ]
-    usage: Mapping[Layer, Usage] = {}
-    if undecided and probe:
-        _logger.info("Running the model, to see the input of %s", count(len(undecided), "layer"))
-        usage = probe(undecided)
-        decisions |= {layer: decide(layer, goals[layer], usage[layer]) for layer in undecided}
-    else:
+    usage = dict.fromkeys(layers, Usage())
+    chosen = (layer for layer in layers if layer.module is not None and layer not in left_out)
+    unsure = [layer for layer in chosen if layer.registered and depends_on_input(layer, goal)]
+    if unsure and probe:
+        _logger.info("Running the model, to see the input of %s", count(len(unsure), "layer"))
+        usage |= probe(unsure)
+    unseen = [layer for layer in unsure if goal.to == "plain" and not usage[layer].ndims]
+    presumed = usage | usage_from_names(unseen, found) if unseen else usage
+    decisions = {
+        layer: _decide(layer, goals[layer], presumed[layer], left_out.get(layer)) for layer in layers
+    }
+    if not probe:
         _ask_for_input(decisions)
     shortfalls = _not_frozen([layer for layer, wanted in frozen.items() if wanted], decisions)
     for layer, decision in decisions.items():
         _logger.debug("%s (%s): %s", layer.name, layer.class_name, _outcome(decision))
         if isinstance(decision, Change):
-            for clause in _losses(layer, decision, goals[layer], usage.get(layer)):
+            for clause in _losses(layer, decision, goals[layer], usage[layer]):
                 shortfalls.setdefault(clause, []).append(layer)
     wrappers = {} if goal.to == "same" else follow_layers(found, _resulting_families(decisions), goal.to)
     return ConversionPlan(goal, decisions, wrappers, shortfalls)
@@ -120,36 +123,35 @@ def names_of(layers: list[Layer]) -> list[str]:
     return [layer.name or "the model itself" for layer in layers]
 
 
-def _before_running(layer: Layer, goal: Goal, left_out: str | None) -> Decision:
+def _decide(layer: Layer, goal: Goal, usage: Usage, left_out: str | None) -> Decision:
     if layer.module is None:
         return Kept(_PROGRAM if layer.class_name else _WEIGHTS_ONLY)
     if left_out:
         return Kept(left_out, expected=True)
-    decision = decide(layer, goal)
-    settled = isinstance(decision, Kept) and not decision.needs_dims
-    return decision if layer.registered or settled else Kept(_UNREGISTERED)
+    decision = decide(layer, goal, usage)
+    is_settled = isinstance(decision, Kept) and not depends_on_input(layer, goal)
+    return decision if layer.registered or is_settled else Kept(_UNREGISTERED)
 
 
 def _ask_for_input(decisions: dict[Layer, Decision]) -> None:
-    names = names_of(
-        [layer for layer, each in decisions.items() if isinstance(each, Kept) and each.needs_dims]
-    )
-    if names:
+    kept = {layer: each for layer, each in decisions.items() if isinstance(each, Kept) and each.needs_input}
+    if kept:
         reason = (
-            f"The class of {count(len(names), 'layer')} ({listing(names)}) does not say 1d, 2d or 3d. "
-            f"Running the model tells. Give {option('a shape like 1x3x224x224', 'that, or example_inputs')}."
+            f"It matters for {count(len(kept), 'layer')} ({listing(names_of(list(kept)))}): "
+            f"{next(iter(kept.values())).reason}. "
+            f"Give {option('a shape like 1x3x224x224', 'that, or example_inputs')}."
         )
         raise Question([Unknown("--input", None, reason)])
 
 
-def _losses(layer: Layer, change: Change, goal: Goal, usage: Usage | None) -> Iterator[str]:
+def _losses(layer: Layer, change: Change, goal: Goal, usage: Usage) -> Iterator[str]:
     """Say, in clauses about this one layer, what it could do and its new class cannot."""
     if "frozen" in change.drop and layer.attributes.get("frozen") and goal.frozen is None:
         yield (
             "it is no longer frozen, as only the bundled layers can be; keep it in eval() to hold its "
             "statistics in training"
         )
-    if goal.to == "plain" and layer.takes_any_ndim and change.target and not (usage and usage.ndims):
+    if goal.to == "plain" and layer.takes_any_ndim and change.target and not usage.ndims:
         yield (
             "it took input with any number of dimensions, and a plain class does not; "
             f"{option('--input', 'example_inputs')} chooses 1d, 2d or 3d by its input instead of its name"

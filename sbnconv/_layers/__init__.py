@@ -24,9 +24,10 @@ from sbnconv._layers.targets import (
     Usage,
     check_goal,
     decide,
+    depends_on_input,
     parse_target,
     replace_foreign_classes,
-    running_would_help,
+    usage_from_names,
 )
 from sbnconv._layers.wrappers import (
     disarm_wrappers,

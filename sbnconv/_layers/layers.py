@@ -298,7 +298,7 @@ class Contents:
         return layers + layers_among(self._modules_inside_other_objects())
 
     def _modules_inside_other_objects(self) -> list[FoundModule]:
-        """Modules that a model or an optimizer reaches only through, say, an EMA holder or a trainer."""
+        """Find modules that a model or an optimizer reaches only through, say, an EMA holder."""
         known = {each.module for each in self.modules}
         holders = {each.name: each.node for each in self.sets if each.kind in ("model", "optimizer")}
         return [

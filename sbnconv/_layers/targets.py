@@ -10,8 +10,9 @@ from sbnconv._checkpoint import Global, Object, walk
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import families, modules
 from sbnconv._layers.changes import Change
-from sbnconv._layers.families import FUSE_2D_ONLY, Family, Kind, family_of
+from sbnconv._layers.families import FROM_TORCH, FUSE_2D_ONLY, SPATIAL_DIMS, Family, Kind, family_of
 from sbnconv._layers.layers import Layer, known_base
+from sbnconv._layers.modules import FoundModule
 from sbnconv._layers.wrappers import DATA_PARALLEL, wrapper_of
 
 Target = Kind | Literal["same"]
@@ -75,8 +76,9 @@ def check_goal(goal: Goal, *, freezes: bool = False) -> None:
 
 @dataclass(frozen=True)
 class Usage:
-    """How a layer was called when the model ran."""
+    """How a layer is called."""
 
+    # The numbers of dimensions of its inputs. Empty if no run of the model reached it.
     ndims: frozenset[int] = frozenset()
     # It was given a second tensor, to add.
     residual: bool = False
@@ -89,8 +91,11 @@ class Kept:
     reason: str
     # Nobody needs warning: the layer is as it was asked to be.
     expected: bool = False
-    # Running the model would tell whether it is 1d, 2d or 3d.
-    needs_dims: bool = False
+    # Without an example input, that is asked for.
+    needs_input: bool = False
+
+
+_NOT_RUN = Usage()
 
 
 def _target_class(family: Family, to: Kind, spatial_dims: int | None) -> str | None:
@@ -130,8 +135,8 @@ def replace_foreign_classes(root: object, to: Kind, substitutes: dict[Any, Any])
     return sorted(packages)
 
 
-def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kept:
-    """Decide what a live or pickled layer becomes. `usage` is None if the model has not been run."""
+def decide(layer: Layer, goal: Goal, usage: Usage = _NOT_RUN) -> Change | Kept:
+    """Decide what a live or pickled layer becomes."""
     family = layer.family
     if goal.to == "same":
         return _change_settings(layer, goal, "no class was to change")
@@ -148,30 +153,71 @@ def decide(layer: Layer, goal: Goal, usage: Usage | None = None) -> Change | Kep
     subclass = layer.subclass if layer.blended or not (family.synchronised or family.package) else None
     if subclass and goal.to == "plain":
         return Change(layer.module, None, subclass, family.own_attributes)
+    if not usage.ndims and (unknown := _only_a_run_shows(layer, family, goal)):
+        reason = f"only {option('an --input', 'an example input')} that reaches the layer shows {unknown}"
+        # A name that the model does not bear out keeps that one layer, and stops no others.
+        return Kept(reason, needs_input=not _named_dims(layer))
     spatial_dims = _spatial_dims(layer, family, goal, usage)
     target = _target_class(family, goal.to, spatial_dims)
     if target is None:
-        return Kept(_unknown_dims(usage), needs_dims=usage is None)
+        seen = " and ".join(map(str, sorted(usage.ndims)))
+        return Kept(f"it takes input with {seen} dimensions, which no one plain BatchNorm class does")
     is_live = not isinstance(layer.module, Object)
     if is_live and target.startswith("timm.") and not importlib.util.find_spec("timm"):
         return Kept("its counterpart with an activation is timm's; run `pip install timm`")
     settings = _settings(layer, family, goal, spatial_dims)
-    if is_live and settings.get(families.FROM_TORCH):
+    if is_live and settings.get(FROM_TORCH):
         target = families.BUNDLED_FROM_TORCH  # A pickled one takes this class as it is loaded.
     return Change(layer.module, target, subclass, family.own_attributes, settings)
 
 
-def running_would_help(layer: Layer, decision: Change | Kept, goal: Goal) -> bool:
-    """Whether seeing the layer's input could change `decision`, which was made without that."""
+def depends_on_input(layer: Layer, goal: Goal) -> bool:
+    """Whether seeing how the layer is called could change what it becomes."""
     family = layer.family
-    if isinstance(decision, Kept):
-        if family and goal.to != "sync" and layer.module is not None and not decision.expected:
-            return decision.needs_dims or _fuses_2d_only(layer, family)
-        return decision.needs_dims
     # A forward of its own may reshape its input, so what the layer receives would tell nothing.
-    if family is None or decision.keeps_class or layer.has_own_forward:
+    if family is None or family.keep or goal.to in ("same", family.kind) or layer.has_own_forward:
         return False
     return family.spatial_dims is None or (goal.to == "plain" and layer.takes_any_ndim)
+
+
+def usage_from_names(layers: list[Layer], found: list[FoundModule]) -> dict[Layer, Usage]:
+    """Tell the input of the layers whose name, such as 2d, agrees with what comes before them in a model.
+
+    Some classes never check that name, so it is believed only after a convolution of as many dimensions, or
+    for 1d after a Linear or a Flatten.
+    """
+    by_module = {layer.module: layer for layer in layers}
+    usage, dims = {}, None
+    for each in found:
+        settings = modules.attributes(each.module)
+        if "out_channels" in settings and isinstance(settings.get("kernel_size"), tuple):
+            dims = len(settings["kernel_size"])
+        elif "out_features" in settings or modules.class_name(each.module).endswith(".Flatten"):
+            dims = 1
+        elif not each.places[0].path:  # the start of another model
+            dims = None
+        if dims and (layer := by_module.get(each.module)) and _named_dims(layer) == dims:
+            usage[layer] = Usage(frozenset({dims + 2}))
+    return usage
+
+
+def _named_dims(layer: Layer) -> int | None:
+    """Read the N of BatchNormNd from the name of the layer's class, or of the class that it had."""
+    dims = layer.family.spatial_dims if layer.family else None
+    named = dims if str(layer.class_name).endswith(f"{dims}d") else layer.attributes.get(SPATIAL_DIMS)
+    return int(named) if named in (1, 2, 3) else None
+
+
+def _only_a_run_shows(layer: Layer, family: Family, goal: Goal) -> str | None:
+    """Say what must be known of the layer's input, if the new class takes less than the old one does."""
+    if goal.to == "plain" and layer.takes_any_ndim:
+        return "whether it is 1d, 2d or 3d"
+    # Only apex's layer and `sbnconv.nn.SyncBatchNorm` take a residual. A layer that was converted to the
+    # second has FROM_TORCH, true or false, and fuses 2-D input only if it was the first.
+    was_built = family.kind == "sync" and not family.spatial_dims and FROM_TORCH not in layer.attributes
+    if goal.to != "sync" and (was_built or _fuses_2d_only(layer, family)):
+        return "whether it is given a residual to add"
+    return None
 
 
 def _unknown_class(layer: Layer) -> str:
@@ -193,26 +239,19 @@ def _change_settings(layer: Layer, goal: Goal, otherwise: str) -> Change | Kept:
     return Change(layer.module, None, assign=assign) if assign else Kept(otherwise, expected=True)
 
 
-def _spatial_dims(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> int | None:
+def _spatial_dims(layer: Layer, family: Family, goal: Goal, usage: Usage) -> int | None:
     """Choose the N of the layer's BatchNormNd. None if it is not known, or no one class fits."""
     attributes = layer.attributes
-    fused = any(attributes.get(name) for name in _FUSIONS) or (usage and usage.residual)
+    fused = any(attributes.get(name) for name in _FUSIONS) or usage.residual
     if fused and goal.to == "sync":
         return None
     if isinstance(layer.subclass, type) and "_check_input_dim" in vars(layer.subclass):
         return None
-    if usage and usage.ndims and layer.takes_any_ndim:
+    if usage.ndims and layer.takes_any_ndim:
         observed = {_SPATIAL_DIMS_BY_NDIM.get(ndim) for ndim in usage.ndims}
         return observed.pop() if len(observed) == 1 else None
-    recorded = family.spatial_dims or attributes.get(families.SPATIAL_DIMS)
+    recorded = family.spatial_dims or attributes.get(SPATIAL_DIMS)
     return int(recorded) if recorded in (1, 2, 3) else None
-
-
-def _unknown_dims(usage: Usage | None) -> str:
-    if usage and usage.ndims:
-        seen = " and ".join(map(str, sorted(usage.ndims)))
-        return f"it takes input with {seen} dimensions, which no one plain BatchNorm class does"
-    return "its class does not say 1d, 2d or 3d, and the example input never reached it"
 
 
 def _settings(layer: Layer, family: Family, goal: Goal, spatial_dims: int | None) -> dict[str, Any]:
@@ -226,20 +265,20 @@ def _settings(layer: Layer, family: Family, goal: Goal, spatial_dims: int | None
         settings[families.ANY_NDIM] = True
     if goal.to == "torch-sync":
         if spatial_dims:
-            settings[families.SPATIAL_DIMS] = spatial_dims
+            settings[SPATIAL_DIMS] = spatial_dims
         return settings
     settings |= {name: True for name in _FUSIONS if attributes.get(name)}
     settings |= {"eps_mode": goal.eps_mode or "plus", families.PATH: layer.places[0].path}
     if goal.frozen or getattr(layer.subclass, "frozen", False) or attributes.get("frozen"):
         settings["frozen"] = bool(goal.frozen)
     if spatial_dims is None:
-        settings[families.FROM_TORCH] = family.is_torch_sync
+        settings[FROM_TORCH] = family.is_torch_sync
         if _fuses_2d_only(layer, family):
-            settings[families.FUSE_2D_ONLY] = True
+            settings[FUSE_2D_ONLY] = True
     return settings
 
 
-def _find_obstacle(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> str | None:
+def _find_obstacle(layer: Layer, family: Family, goal: Goal, usage: Usage) -> str | None:
     """Say why `layer` would compute something else under another class, if it would."""
     if reason := _own_forward(layer) or _lost_members(layer, family) or _lost_activation(layer, family, goal):
         return reason
@@ -298,15 +337,15 @@ def _clash(layer: Layer, family: Family, goal: Goal) -> str | None:
     return None
 
 
-def _beyond_torch(layer: Layer, family: Family, goal: Goal, usage: Usage | None) -> str | None:
+def _beyond_torch(layer: Layer, family: Family, goal: Goal, usage: Usage) -> str | None:
     settings = {name: layer.attributes.get(name) for name in family.own_attributes}
     if settings.get("fuse_relu") and not _fuses_2d_only(layer, family):
         return "it applies a ReLU itself, which torch's layers would leave out"
-    if settings.get("fuse_relu") and not (usage and usage.ndims and 2 not in usage.ndims):
+    if settings.get("fuse_relu") and not (usage.ndims and 2 not in usage.ndims):
         return "it applies a ReLU to input with two dimensions, which torch's layers would leave out"
     if settings.get("channel_last"):
         return "its channels are the last axis, and torch's layers would normalise another"
-    if usage and usage.residual:
+    if usage.residual:
         return "the model passes it a residual to add, which torch's layers do not take"
     has_saved_group = isinstance(layer.attributes.get("process_group"), tuple)
     if goal.to == "torch-sync" and goal.process_group is None and has_saved_group:

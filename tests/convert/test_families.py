@@ -1,16 +1,15 @@
 """A converted layer takes every input that its original took, and computes the same."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
 
 import sbnconv
+from sbnconv import SbnconvError
 from sbnconv import nn as sync
 from sbnconv._layers import Contents, find_layers
 from tests.convert import foreign
-from tests.convert.test_live import Shifted, Tweaked, pickled
+from tests.convert.test_live import Residual, Shifted, Tweaked, pickled
 from tests.helpers import cli_json, load, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:(?s).*([Ee]val is unchanged|horovod)")
@@ -87,6 +86,8 @@ def test_pytorchvideos_local_groups_are_mentioned(tmp_path):
 def test_a_layer_that_took_any_number_of_dimensions_still_does(family, example, route):
     with foreign.installed() as define:
         layer = foreign.LAYERS[family](define, 3)
+    if family == "apex" and "torch-sync" in route:  # It might be given a residual.
+        example = batch(4)
     for to in route:
         sbnconv.convert(layer, to, example_inputs=example)
     for ndim, plain in PLAIN.items():
@@ -108,18 +109,64 @@ def test_convert_warns_where_training_will_differ():
     assert sbnconv.convert(unchanged, eps_mode="clamp").eps_mode == "clamp"
 
 
-@pytest.mark.parametrize("route", [(), ("sync",)])
-def test_plain_goes_by_the_input_rather_than_an_unchecked_name(route):
+@pytest.mark.parametrize("route", [(), ("sync",), ("torch-sync",)])
+@pytest.mark.parametrize(
+    ("before", "ndim", "name_agrees"),
+    [
+        (lambda: [nn.Conv2d(3, 3, 1), nn.ReLU()], 4, True),
+        (lambda: [nn.Conv3d(3, 3, 1)], 5, False),
+        (lambda: [nn.Conv2d(3, 3, 1), nn.Flatten(2)], 4, False),
+        (lambda: [nn.Linear(3, 3)], 2, False),
+        (list, 3, False),
+    ],
+    ids=["conv2d", "conv3d", "flatten", "linear", "nothing"],
+)
+def test_an_unchecked_2d_is_believed_only_after_a_2d_convolution(tmp_path, route, before, ndim, name_agrees):
     with foreign.installed() as define:
-        layer = foreign.vacancy(define, 3)
-    for to in route:
-        sbnconv.convert(layer, to)
-    by_name = copy.deepcopy(layer)
-    assert type(sbnconv.convert(layer, "plain", example_inputs=batch(2))) is nn.BatchNorm1d
-    with pytest.warns(
-        UserWarning, match="any number of dimensions, and a plain class does not; example_inputs"
-    ):
-        assert type(sbnconv.convert(by_name, "plain")) is nn.BatchNorm2d
+        model, x = nn.Sequential(*before(), trained(foreign.vacancy(define, 3))), batch(ndim)
+        expected = model(x)
+        for to in route:
+            sbnconv.convert(model, to)
+        path = save(model, tmp_path / "in.pt")
+        report = cli_json("convert", path, "--to", "plain", "-o", tmp_path / "out.pt")
+        assert torch.equal(load(tmp_path / "out.pt")(x), expected)
+    assert report["layers"][0]["action"] == ("converted" if name_agrees else "kept")
+    assert ("layer-differs" in report["note_codes"]) == name_agrees
+    assert type(sbnconv.convert(model, "plain", example_inputs=x)[-1]) is PLAIN[expected.dim()]
+    assert torch.equal(model(x), expected)
+
+
+def test_fairscales_layer_is_not_taken_for_the_2d_class_that_it_derives_from():
+    with foreign.installed() as define:
+        model = nn.Sequential(nn.Conv2d(3, 3, 1), foreign.LAYERS["fairscale"](define, 3))
+    with pytest.raises(SbnconvError, match="example_inputs"):
+        sbnconv.convert(model, "plain")
+
+
+@pytest.mark.parametrize("to", ["plain", "torch-sync"])
+@pytest.mark.parametrize("origin", ["bundled", "apex", "converted apex"])
+def test_a_layer_that_may_be_given_a_residual_needs_an_input(tmp_path, origin, to):
+    model = Residual()
+    with foreign.installed() as define:
+        if origin != "bundled":
+            model.bn = foreign.apex(define, 3)
+        if origin == "converted apex":
+            sbnconv.convert(model)
+        path, before = save(model, tmp_path / "in.pt"), type(model.bn)
+    assert cli_json("convert", path, "--to", to, status=2)["question"]["options"] == ["--input"]
+    with pytest.raises(SbnconvError, match="example_inputs"):
+        sbnconv.convert(model, to)
+    model.forward = torch.relu  # The example now misses the layer.
+    with pytest.warns(UserWarning, match="reaches the layer"):
+        sbnconv.convert(model, to, example_inputs=batch(4))
+    assert type(model.bn) is before
+
+
+@pytest.mark.parametrize("family", ["apex-python", "horovod", "openmmlab"])
+def test_a_layer_whose_original_took_no_residual_needs_no_input(family):
+    with foreign.installed() as define:
+        layer = foreign.LAYERS[family](define, 3)
+    assert type(sbnconv.convert(pickled(sbnconv.convert(layer)), "torch-sync")) is nn.SyncBatchNorm
 
 
 @pytest.mark.slow

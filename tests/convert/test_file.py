@@ -168,7 +168,8 @@ def test_foreign_files_load_without_their_packages(tmp_path, monkeypatch, family
 def test_synchronized_batchnorm_pytorch_wrapper_and_clamp(tmp_path):
     with foreign.installed() as define:
         wrapper = define("my_project.lib.sync_batchnorm.replicate.DataParallelWithCallback", nn.DataParallel)
-        model = wrapper(nn.Sequential(foreign.vacancy(define, 2), foreign.vacancy(define, 2)))
+        layers = [nn.Conv2d(2, 2, 1), foreign.vacancy(define, 2), foreign.vacancy(define, 2)]
+        model = wrapper(nn.Sequential(*layers))
         path = save(foreign.with_attributes(model, device_ids=[0, 1], dim=0), tmp_path / "in.pt", "cuda:0")
     assert "--eps-mode clamp" in cli("convert", path, "--dry-run").stdout
     assert (
@@ -179,7 +180,7 @@ def test_synchronized_batchnorm_pytorch_wrapper_and_clamp(tmp_path):
 
     cli_json("convert", path, "--eps-mode", "clamp")
     loaded = load(tmp_path / "in.sync.pt", map_location="cpu")
-    assert (type(loaded), loaded.device_ids, loaded.module[0].eps_mode) == (
+    assert (type(loaded), loaded.device_ids, loaded.module[1].eps_mode) == (
         sync.DataParallel,
         [0, 1],
         "clamp",

@@ -209,7 +209,7 @@ def test_the_example_finds_ranks_and_disturbs_nothing():
     model, images = WithAuxiliaryHead(), torch.randn(2, 3, 4, 4)
     model.main.eval()
     before = copy.deepcopy((model.state_dict(), images, torch.get_rng_state()))
-    with pytest.warns(UserWarning, match="(?s)unused: .* never reached it.*both: .* 2 and 4 dimensions"):
+    with pytest.warns(UserWarning, match="(?s)unused: .* reaches the layer.*both: .* 2 and 4 dimensions"):
         sbnconv.convert(model, "plain", example_inputs=(images,))
     assert classes(model) == [nn.BatchNorm2d, nn.BatchNorm1d, nn.SyncBatchNorm, nn.SyncBatchNorm]
     assert_same(before, (model.state_dict(), images, torch.get_rng_state()))

@@ -54,7 +54,7 @@ def _array_tensor(data: Data, descriptor: str, shape: Any, *, is_fortran: bool) 
 
 
 def _dicts(root: Any) -> list[dict[Any, Any]]:
-    """Not those inside other objects, whose classes expect arrays when they are loaded."""
+    """List the dicts, except those inside objects, whose classes expect arrays when they are loaded."""
 
     def is_container(node: Any) -> bool:
         return not isinstance(node, Object) or entries_of(node) is not None
@@ -72,7 +72,7 @@ def is_array(node: Any) -> bool:
 
 
 def _array_in(node: Any) -> Object | None:
-    """Below the top of a file, Paddle saves a tensor as `tuple((name, array))`, or `eval("data", {...})`."""
+    """Find the array that `node` is, or wraps as Paddle's `tuple((name, array))` or `eval("data", ...)`."""
     match node:
         case Object(class_name="builtins.tuple", args=((str(), array),)) | tuple((str(), array)):
             node = array

@@ -64,7 +64,7 @@ def _add_modules(checkpoint: Checkpoint, script: Any) -> None:
 
 
 def _add_frozen_layers(checkpoint: Checkpoint, archive: Archive, constants: Any) -> None:
-    """Freezing loses the layers' names, so each call on constants becomes a numbered layer."""
+    """Add a numbered layer for each call on constants, since freezing loses the layers' names."""
     by_name = {f"CONSTANTS.c{at}": value for at, value in enumerate(constants) if isinstance(value, Tensor)}
     number = 0
     for arguments in _calls(archive):
@@ -178,7 +178,7 @@ def _programs(archive: Archive) -> dict[str, tuple[str, dict[str, Any], dict[str
 
 
 def _old_payloads(archive: Archive, kind: str) -> dict[str, Any]:
-    """The earliest releases called these `.json`, though `torch.save` wrote them."""
+    """Read the weights or constants of torch 2.7 or earlier. At first they were misnamed `.json`."""
     names = [name for suffix in (".pt", ".json") if (name := f"serialized_{kind}{suffix}") in archive]
     return _saved_dict(archive.record(names[0])) if names else {}
 
@@ -207,7 +207,7 @@ def _saved_dict(record: Data) -> dict[str, Any]:
 
 
 def _without_fake(node: Any) -> Any:
-    """A fake tensor was pickled as its description in JSON."""
+    """Turn a fake tensor, which was pickled as its description in JSON, into a meta tensor."""
     if not (isinstance(node, Object) and node.class_name == _FAKE_TENSOR):
         return node
     text = node.args[0]
@@ -234,11 +234,11 @@ def _dtype(meta: dict[str, Any]) -> str:
 
 
 def _numbers(sizes: list[dict[str, Any]]) -> list[int]:
-    """A symbolic size has the example's as its hint."""
+    """Read sizes. A symbolic one has the example's as its hint."""
     return [size["as_int"] if "as_int" in size else size["as_expr"]["hint"]["as_int"] for size in sizes]
 
 
 def _classes(nodes: list[dict[str, Any]]) -> dict[str, str]:
-    """Each node records the modules that it was traced inside, as `key,path,class;...`."""
+    """Read each module's class from the nodes that were traced inside it, as `key,path,class;...`."""
     frames = (frame for node in nodes for frame in node["metadata"].get("nn_module_stack", "").split(";"))
     return {parts[1]: parts[2] for frame in frames if len(parts := frame.split(",")) == 3}
