@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sbnconv._checkpoint.tensors import FROM_HOST, plain_tensor, with_device
-from sbnconv._checkpoint.traversal import outside_tensors, tensors_in, walk
-from sbnconv._checkpoint.tree import Object, Storage, Tensor, entries_of
+from sbnconv._checkpoint.tree import Object, Storage, Tensor, entries_of, outside_tensors, tensors_in, walk
 from sbnconv._errors import SbnconvError
 
 _DEVICE = re.compile(r"(?P<kind>[a-z]*)[:_ ]?(?P<index>[0-9]{1,3})?")

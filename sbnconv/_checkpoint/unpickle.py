@@ -1,18 +1,19 @@
 """Reads a pickle as the inert tree. Nothing is imported and nothing is called."""
 
 import _compat_pickle
+import functools
 import io
 import itertools
 import os
 import pickle
+import re
 import struct
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
 from sbnconv._checkpoint import limits
 from sbnconv._checkpoint.damage import MALFORMED, damaged, parsing, truncated, unfamiliar, unsupported
-from sbnconv._checkpoint.shortcut import Shortcut
-from sbnconv._checkpoint.tensors import MADE_EMPTY, fill_old_tensor, stand_in
+from sbnconv._checkpoint.tensors import MADE_EMPTY, REBUILD_V2, fill_old_tensor, stand_in
 from sbnconv._checkpoint.tree import NO_STATE, ORDERED_DICT, Checkpoint, Global, Object, Python2String, Tensor
 from sbnconv._errors import SbnconvError
 
@@ -79,13 +80,13 @@ class _Unpickler(pickle._Unpickler):
         self.stack: list[Any] = []
         self.metastack: list[list[Any]] = []
         self.append = self.stack.append
-        self._shortcut: Shortcut | None = None
+        self._shortcut: _Shortcut | None = None
         if isinstance(file, io.BytesIO) and size >= _BYTES_FOR_SHORTCUT:
-            self._shortcut = Shortcut(file, self.memo, self.persistent_load)
+            self._shortcut = _Shortcut(file, self.memo, self.persistent_load)
 
     def load(self) -> Any:
         read, stop = self._file.read, pickle.STOP[0]
-        # No fewer instructions can pass a limit, and few real files have so many.
+        # Fewer instructions cannot pass a limit, and few real files have so many.
         many = limits.MAX_OBJECTS // 7
         try:
             for done in itertools.count():
@@ -265,6 +266,70 @@ class _Unpickler(pickle._Unpickler):
 
 # By opcode. The base's own table would pass over the methods that are replaced.
 _HANDLERS = {code: getattr(_Unpickler, method.__name__) for code, method in _Unpickler.dispatch.items()}
+
+
+_NUMBER = r"(?:K.|M..|J...[\0-\x7f])"
+_GET, _PUT = r"(h.|j....)", r"r(....)"
+# A scalar's size is the empty tuple, which is not put in the memo.
+_SIZES = rf"(?:\)|({_NUMBER}\x85|{_NUMBER}{{2}}\x86|{_NUMBER}{{3}}\x87|\({_NUMBER}{{4,8}}t){_PUT})"
+# ("storage", type, key, device, length). torch makes the name of a GPU anew each time.
+_DEVICE = rf"(?:{_GET}|X\x06\0\0\0(cuda:[0-9]){_PUT})"
+_STORAGE = rf"\({_GET}{_GET}X(.)\0\0\0([0-9]+){_PUT}{_DEVICE}({_NUMBER})t{_PUT}Q"
+# Then the offset, size and stride, requires_grad=False, an empty OrderedDict of hooks, and the call.
+_TENSOR = rf"{_STORAGE}({_NUMBER}){_SIZES}{_SIZES}\x89{_GET}\)R{_PUT}t{_PUT}R"
+
+
+class _Shortcut:
+    """Reads a whole tensor in one step, where its instructions are exactly those that `torch.save` repeats.
+
+    This is only for speed: it saves a sixth of an audit of many small tensors. `memo` and `persistent` are
+    those of the unpickler, to which whatever does not match is left.
+    """
+
+    def __init__(self, file: io.BytesIO, memo: dict[int, Any], persistent: Callable[[Any], Any]) -> None:
+        self._file = file
+        self._content = file.getvalue()
+        self._memo = memo
+        self._persistent = persistent
+        self._match = re.compile(_TENSOR.encode(), re.DOTALL).match
+
+    def tensor(self, func: Any) -> Object | None:
+        """Read a call of `func` from just after its MARK. Without a match, the file stays where it was."""
+        found = self._match(self._content, self._file.tell())
+        if found is None or type(func) is not Global or func.path != REBUILD_V2.path:
+            return None
+        tag, kind, key_size, key, key_at, device, gpu, gpu_at, length, identifier_at, *rest = found.groups()
+        offset, shape, shape_at, stride, stride_at, mapping, hooks_at, args_at = rest
+        memo = self._memo
+        try:
+            tag, kind, mapping = memo[_number(tag)], memo[_number(kind)], memo[_number(mapping)]
+            device = gpu.decode() if gpu else memo[_number(device)]
+        except KeyError:
+            return None
+        if key_size[0] != len(key) or type(mapping) is not Global or mapping.path != ORDERED_DICT.path:
+            return None
+        shape, stride = _numbers(shape), _numbers(stride)
+        identifier = (tag, kind, key.decode(), device, _number(length))
+        storage, hooks = self._persistent(identifier), Object(mapping, ())
+        args = (storage, _number(offset), shape, stride, False, hooks)
+        places = (key_at, gpu_at, identifier_at, shape_at, stride_at, hooks_at, args_at)
+        for place, value in zip(
+            places, (identifier[2], device, identifier, shape, stride, hooks, args), strict=True
+        ):
+            if place:
+                memo[int.from_bytes(place, "little")] = value
+        self._file.seek(found.end())
+        return stand_in(func, args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _number(instruction: bytes) -> int:
+    return int.from_bytes(instruction[1:], "little")
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbers(instructions: bytes | None) -> tuple[int, ...]:
+    return tuple(map(_number, re.findall(_NUMBER.encode(), instructions or b"", re.DOTALL)))
 
 
 def python3_name(module: str, name: str) -> tuple[str, str]:

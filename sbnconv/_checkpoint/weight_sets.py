@@ -7,8 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from sbnconv._caller import option
-from sbnconv._checkpoint.traversal import key_text, tensors_in, walk
-from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of, module_attributes
+from sbnconv._checkpoint.tree import (
+    Checkpoint,
+    Object,
+    Tensor,
+    entries_of,
+    key_text,
+    module_attributes,
+    tensors_in,
+    walk,
+)
 from sbnconv._errors import SbnconvError
 from sbnconv._text import join_path, listing
 

@@ -2,6 +2,7 @@
 
 from sbnconv._layers.changes import Change, add_missing_defaults, apply_changes, reversal
 from sbnconv._layers.families import INPLACE_ABN, Family, family_of
+from sbnconv._layers.goals import Goal, LayerPatterns, check_goal, parse_target
 from sbnconv._layers.layers import ROLES, Contents, Layer, find_layers, layers_among, layers_from_keys
 from sbnconv._layers.modules import (
     FoundModule,
@@ -17,15 +18,11 @@ from sbnconv._layers.modules import (
     registry,
     state_dict_of,
 )
-from sbnconv._layers.patterns import LayerPatterns
 from sbnconv._layers.targets import (
-    Goal,
     Kept,
     Usage,
-    check_goal,
     decide,
     depends_on_input,
-    parse_target,
     replace_foreign_classes,
     usage_from_names,
 )

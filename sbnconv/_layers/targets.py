@@ -1,29 +1,18 @@
-"""What layers are asked to become, and what one layer does become, or why it has to stay as it is."""
+"""Decides what one layer becomes, or why it has to stay as it is."""
 
 import importlib.util
-import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from sbnconv._caller import option
 from sbnconv._checkpoint import Global, Object, walk
-from sbnconv._errors import SbnconvError
 from sbnconv._layers import families, modules
 from sbnconv._layers.changes import Change
 from sbnconv._layers.families import FROM_TORCH, FUSE_2D_ONLY, SPATIAL_DIMS, Family, Kind, family_of
+from sbnconv._layers.goals import Goal
 from sbnconv._layers.layers import Layer, known_base
 from sbnconv._layers.modules import FoundModule
 from sbnconv._layers.wrappers import DATA_PARALLEL, wrapper_of
-
-Target = Kind | Literal["same"]
-
-# In lower case, and without separators.
-_TARGET_NAMES: dict[Target, tuple[str, ...]] = {
-    "sync": ("sync", "syncbn", "syncbatchnorm"),
-    "plain": ("plain", "bn", "batchnorm", "nnbatchnorm", "torchnnbatchnorm"),
-    "torch-sync": ("torchsync", "nnsyncbatchnorm", "torchnnsyncbatchnorm"),
-    "same": ("same", "keep"),
-}
 
 _SPATIAL_DIMS_BY_NDIM = {2: 1, 3: 1, 4: 2, 5: 3}
 _FUSIONS = ("fuse_relu", "channel_last")
@@ -35,43 +24,6 @@ _WITH_ACTIVATION = {
 
 # A bundled layer reads these, so a layer that has its own attribute of such a name cannot become one.
 _BUNDLED_SETTINGS = ("fuse_relu", "channel_last", "eps_mode", "process_group")
-
-
-@dataclass(frozen=True)
-class Goal:
-    """A kind of class, and settings. Where a setting is None, a layer keeps its own."""
-
-    to: Target
-    process_group: object = None
-    eps_mode: str | None = None
-    frozen: bool | None = None
-
-
-def parse_target(name: object) -> Target:
-    """Read `--to`, in any case and under its usual names: `SyncBN`, `torch_sync`, `BatchNorm2d`."""
-    # Each layer keeps its own dimensions, so `BatchNorm2d` can only mean the kind.
-    word = re.sub(r"[-_. ]|[123]d$", "", str(name).lower())
-    for target, names in _TARGET_NAMES.items():
-        if word in names:
-            return target
-    raise SbnconvError(
-        f"cannot convert to {name!r}. Choose sync, plain or torch-sync, or same to change no class."
-    )
-
-
-def check_goal(goal: Goal, *, freezes: bool = False) -> None:
-    """Refuse a goal that contradicts itself. `freezes` says that some layers are to be frozen too."""
-    if goal.eps_mode not in (None, "plus", "clamp"):
-        raise SbnconvError(f"{goal.eps_mode!r} is not an eps mode. Choose plus or clamp.")
-    if goal.eps_mode == "clamp" and goal.to != "sync":
-        raise SbnconvError(f"only the bundled layers have the eps mode clamp. Leave it out for {goal.to}.")
-    if goal.process_group is not None and goal.to == "plain":
-        raise SbnconvError("plain layers have no process group. Leave process_group out.")
-    if freezes and goal.to in ("plain", "torch-sync"):
-        raise SbnconvError(
-            f"only the bundled layers can be frozen, and {goal.to} ones cannot. "
-            f"Leave {option('--freeze', 'freeze')} out, or convert to sync."
-        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sbnconv import SbnconvError
-from sbnconv._checkpoint import Tensor, read_checkpoint, shortcut, unpickle, write_checkpoint
+from sbnconv._checkpoint import Tensor, read_checkpoint, unpickle, write_checkpoint
 from tests.checkpoint.files import mutated, with_record
 from tests.equality import assert_same
 from tests.helpers import load, save
@@ -45,8 +45,8 @@ def test_it_is_taken_and_changes_nothing(tmp_path, monkeypatch, device):
     path = save(
         many_tensors(), tmp_path / "in.pt", lambda _: device.encode().decode() if ":" in device else device
     )
-    taken, tensor = [], shortcut.Shortcut.tensor
-    monkeypatch.setattr(shortcut.Shortcut, "tensor", lambda *args: taken.append(tensor(*args)) or taken[-1])
+    taken, tensor = [], unpickle._Shortcut.tensor
+    monkeypatch.setattr(unpickle._Shortcut, "tensor", lambda *args: taken.append(tensor(*args)) or taken[-1])
     assert described(path, monkeypatch, with_shortcut=False) == described(
         path, monkeypatch, with_shortcut=True
     )

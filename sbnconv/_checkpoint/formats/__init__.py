@@ -12,8 +12,17 @@ from sbnconv._checkpoint.damage import parsing
 from sbnconv._checkpoint.data import File
 from sbnconv._checkpoint.formats import arrays, folders, programs, safetensors, torch_legacy, torch_zip
 from sbnconv._checkpoint.formats.opened import OpenedFile, unrecognised
-from sbnconv._checkpoint.traversal import check_sharing, outside_tensors, take_inventory, walk
-from sbnconv._checkpoint.tree import ONNX, SAFETENSORS, TORCH_ZIP, Checkpoint, Format
+from sbnconv._checkpoint.tree import (
+    ONNX,
+    SAFETENSORS,
+    TORCH_ZIP,
+    Checkpoint,
+    Format,
+    check_sharing,
+    outside_tensors,
+    take_inventory,
+    walk,
+)
 from sbnconv._errors import SbnconvError, naming
 
 # The IR version, then the tag of another field of ModelProto.

@@ -10,8 +10,7 @@ from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile
 from sbnconv._checkpoint.tensors import contiguous_stride, dense_tensor
-from sbnconv._checkpoint.traversal import walk
-from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
+from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of, walk
 from sbnconv._checkpoint.weight_sets import foreign_layers, names_weight
 
 _UNKNOWN_NAMES = "its numpy arrays may come from a framework that names or stores BatchNorm in another way"

@@ -15,8 +15,7 @@ from sbnconv._checkpoint.formats import safetensors, torch_zip
 from sbnconv._checkpoint.formats.archive import MAGIC, Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile, read_json
 from sbnconv._checkpoint.tensors import dense_tensor, shape_of
-from sbnconv._checkpoint.traversal import key_text
-from sbnconv._checkpoint.tree import Checkpoint, Tensor, View, entries_of
+from sbnconv._checkpoint.tree import Checkpoint, Tensor, View, entries_of, key_text
 from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._checkpoint.values import read_view
 from sbnconv._errors import SbnconvError, naming

@@ -13,8 +13,7 @@ from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile, read_json
 from sbnconv._checkpoint.formats.torch_zip import read_archive, storage_loader
 from sbnconv._checkpoint.tensors import dense_tensor, meta_tensor
-from sbnconv._checkpoint.traversal import outside_tensors, tensors_in, walk
-from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of
+from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of, outside_tensors, tensors_in, walk
 from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._checkpoint.weight_sets import ROLES
 from sbnconv._text import byte_size, join_path

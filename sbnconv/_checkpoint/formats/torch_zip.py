@@ -11,8 +11,7 @@ from sbnconv._checkpoint.damage import damaged, unsupported
 from sbnconv._checkpoint.data import Data, Memory
 from sbnconv._checkpoint.formats.archive import Archive
 from sbnconv._checkpoint.formats.opened import OpenedFile
-from sbnconv._checkpoint.traversal import walk
-from sbnconv._checkpoint.tree import Checkpoint, Global, Storage
+from sbnconv._checkpoint.tree import Checkpoint, Global, Storage, walk
 from sbnconv._checkpoint.unpickle import unpickle
 from sbnconv._errors import SbnconvError
 
