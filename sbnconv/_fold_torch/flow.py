@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sbnconv._fold_torch.paths import Paths, tensors_in
+from sbnconv._fold_torch.paths import WEIGHTED_MODULES, Paths
 from sbnconv._layers import Usage, has_forward_hooks
 from sbnconv._torch_compat import DispatchMode, pytree, version_of
 
-_WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)
 _READS_NO_VALUES = re.compile(
     "shape|size|n?dim|numel|stride|__len__|dtype|device|layout|requires_grad|is_(cuda|nested|floating_point)"
     "|is_contiguous|(zeros|ones|empty)_like|new_(zeros|ones|empty|full)"
@@ -79,7 +78,6 @@ class Flow(TorchFunctionMode):
         self.owners: dict[ir.Node, nn.Module] = {}
         self.obstacles: dict[nn.Module, str] = {}
         self.usages: dict[nn.Module, Usage] = defaultdict(Usage)
-        self.paths = Paths(self._expose, self._is_read, lambda: self._call is not None)
         self._modules = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
         self._hooked = set(filter(has_forward_hooks, self._modules))
         self._is_in_function = False
@@ -87,6 +85,7 @@ class Flow(TorchFunctionMode):
         self._values = WeakIdKeyDictionary()
         self._holders: dict[int, list[nn.Module]] = defaultdict(list)
         self._versions: list[tuple[LayerCall, Tensor, int | None]] = []
+        self.paths = Paths(modules, layers, self._running, self._expose)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -94,12 +93,12 @@ class Flow(TorchFunctionMode):
         with ExitStack() as stack:
             stack.callback(self._holders.clear)
             for module in self._modules:
-                if isinstance(module, _WEIGHTED) and module._parameters.get("bias", False) is None:
+                if isinstance(module, WEIGHTED_MODULES) and module._parameters.get("bias", False) is None:
                     # This shows whether the module would use the bias that a fold gives it.
                     size = module.out_features if isinstance(module, nn.Linear) else module.out_channels
                     module.bias = nn.Parameter(next(module.parameters()).new_zeros(size))
                     stack.callback(setattr, module, "bias", None)
-                if isinstance(module, _WEIGHTED) or module in self.calls:
+                if isinstance(module, WEIGHTED_MODULES) or module in self.calls:
                     for tensor in (*module._parameters.values(), *module._buffers.values()):
                         self._holders[id(tensor)].append(module)
                 stack.enter_context(
@@ -144,8 +143,7 @@ class Flow(TorchFunctionMode):
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running.append(module)
-        self.paths.ran.add(module)
-        tensors = tensors_in((args, kwargs))
+        tensors = _tensors_in((args, kwargs))
         usage, ndims = self.usages[module], {tensor.dim() for tensor in tensors[:1]}
         self.usages[module] = Usage(usage.ndims | ndims, usage.residual or len(args) + len(kwargs) > 1)
         self._show_to_hooks(module, tensors)
@@ -155,7 +153,7 @@ class Flow(TorchFunctionMode):
             self.calls[module].append(LayerCall(self._value(tensors[0])))
 
     def _exit(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        self._show_to_hooks(module, tensors_in(result))
+        self._show_to_hooks(module, _tensors_in(result))
         if (call := self._call) is not None and isinstance(result, Tensor) and args:
             call.result = self._values.get(result)
             call.changes_strides = result.stride() != args[0].stride()
@@ -179,9 +177,6 @@ class Flow(TorchFunctionMode):
         if tensor in self._values:
             self.graph.append(ir.node(reader, [self._values[tensor]]))
 
-    def _is_read(self, tensor: Tensor) -> bool:
-        return tensor in self._values and bool(self._values[tensor].uses())
-
     def _value(self, tensor: Tensor) -> ir.Value:
         if tensor not in self._values:
             self._values[tensor] = ir.Value(shape=_shape(tensor))
@@ -194,7 +189,7 @@ class Flow(TorchFunctionMode):
 
     def _record(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         module, call = self._running[-1], self._call
-        tensors = tensors_in(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs))
+        tensors = _tensors_in(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs))
         data = [tensor for tensor in tensors if tensor in self._values]
         node, first = None, next(iter(args), None)
         if isinstance(result, Tensor) and isinstance(first, Tensor) and result.dtype == first.dtype:
@@ -213,7 +208,7 @@ class Flow(TorchFunctionMode):
             return
         if call is not None and data and not call.nodes:
             self._versions.append((call, data[0].detach(), version_of(data[0])))
-        results = tensors_in(result)
+        results = _tensors_in(result)
         node.resize_outputs(len(results))
         node.meta["function"] = name
         for value, tensor in zip(node.outputs, results, strict=True):
@@ -233,7 +228,7 @@ class Flow(TorchFunctionMode):
 
     def _weighted(self, name: str, module: nn.Module, args: Sequence[Any], kwargs: Any) -> ir.Node | None:
         """Translate the operation of a convolution or a linear layer on its own parameters."""
-        if not isinstance(module, _WEIGHTED) or not name.startswith(("linear", "conv")):
+        if not isinstance(module, WEIGHTED_MODULES) or not name.startswith(("linear", "conv")):
             return None
         given = _bind("input weight bias stride padding", args, kwargs)
         weight, bias = (module._parameters.get(role) for role in ("weight", "bias"))
@@ -296,6 +291,10 @@ def _operator(name: str, x: ir.Value, args: Sequence[Any], kwargs: Any, *, in_la
 
 def _bind(names: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip(names.split(), args, strict=False)), **kwargs}
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _shape(tensor: Tensor) -> ir.Shape | None:

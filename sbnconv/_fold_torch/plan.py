@@ -102,8 +102,7 @@ class _Planner:
             value for node in flow.graph for value in node.outputs if not is_used(value)
         )
         self._uses = Counter(flow.owners.values())
-        for module in names:
-            flow.paths.add_module(module)
+        flow.paths.finish()
 
     def sites(self, layer: Layer) -> list[Site]:
         """Return the arithmetic of each of the layer's runs, or raise `CannotFold`."""
@@ -141,7 +140,8 @@ class _Planner:
                 raise CannotFold(f"{name} cannot change, as {flow.obstacles[module]}")
             if len(nodes) < self._uses[module] or not all(all(map(np.array_equal, first, o)) for o in others):
                 raise CannotFold(f"{name} also runs without it")
-            if code := flow.paths.separation(layer.module, module):
+            pair = (module, layer.module) if direction == "backwards" else (layer.module, module)
+            if code := flow.paths.separation(*pair):
                 raise CannotFold(f"{code} may use it and {name} apart")
             weights[module] = first
         for rewrite in rewrites:

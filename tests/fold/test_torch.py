@@ -235,25 +235,24 @@ def test_the_result_needs_nothing_of_sbnconv_and_scripts_and_exports():
 class Switched(nn.Module):
     def __init__(self):
         super().__init__()
-        self.normalises, self.gives_features, self.is_bare = True, False, False
-        self.convs, self.norms = (
-            nn.ModuleList(conv() for _ in range(3)),
-            nn.ModuleList(nn.BatchNorm2d(4) for _ in range(3)),
-        )
+        self.use_bn, self.gives_features, self.is_bare = True, False, False
+        self.stem, self.first = conv(), nn.BatchNorm2d(4)
+        self.convs = nn.ModuleList(conv() for _ in range(2))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(4) for _ in range(2))
 
     def forward(self, x):
-        x = self.convs[0](x)
-        if self.normalises:
-            x = self.norms[0](x)
-        features = self.convs[1](x.relu())
-        x = self.norms[1](features).relu()
-        x = self.convs[2](x) if self.is_bare else self.norms[2](self.convs[2](x))
+        x = self.stem(x)
+        if self.use_bn:
+            x = self.first(x)
+        features = self.convs[0](x.relu())
+        x = self.norms[0](features).relu()
+        x = self.convs[1](x) if self.is_bare else self.norms[1](self.convs[1](x))
         return (x, features) if self.gives_features else x
 
 
 def test_switches_that_are_set_after_folding():
     model = Switched()
-    folded = fold(model, images(), kept=["norms.1", "norms.2"])
+    folded = fold(model, images(), kept=["norms.0", "norms.1"])
     for each in (model, folded):
         each.gives_features = each.is_bare = True
     torch.testing.assert_close(folded(images()), model(images()))
@@ -290,7 +289,7 @@ def test_data_can_reach_layers_that_the_example_does_not():
 
 def test_a_copy_that_differs_is_not_returned(tmp_path):
     def forward(m, x, _):
-        return m.bn(m.conv(x)) * (1.001 if isinstance(m.bn, nn.BatchNorm2d) else 1)
+        return m.bn(m.conv(x)) * (1 + 0.001 * isinstance(m.bn, nn.BatchNorm2d))
 
     model = nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU(), Net(forward), conv(), nn.BatchNorm2d(4))
     with pytest.raises(sbnconv.SbnconvError, match=r"folding 3\.bn") as caught:

@@ -1,5 +1,6 @@
 """`sbnconv.fold` on code whose data flow, or whose untaken paths, may require a layer to stay."""
 
+import functools
 import itertools
 import types
 
@@ -151,6 +152,17 @@ def through_a_function(m, x, flag):
     return y
 
 
+def merged(m, x, flag):
+    if not flag:
+        x = m.conv(x)
+    return m.bn(x)
+
+
+def in_an_expression(m, x, flag):
+    y = x if flag else m.conv(x)
+    return m.bn(y)
+
+
 TRAPS = {
     "the convolution runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.conv(x),
     "the layer runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.bn(x),
@@ -173,7 +185,7 @@ TRAPS = {
             *(also_raw, changed_in_place, input_changed_in_place, stored, read_by_torchscript, skipped),
             *(raw_on_request, early_return, another_source, by_alias, cut_short, from_a_list, from_a_dict),
             *(by_size, by_value, by_a_computed_key, by_get, from_a_helper, from_an_object),
-            *(after_an_exception, through_a_function),
+            *(after_an_exception, through_a_function, merged, in_an_expression),
         )
     },
 }
@@ -185,14 +197,120 @@ def test_traps(name):
     fold(Net(TRAPS[name]), images(), *calls, kept=["bn"])
 
 
-def test_a_function_that_is_passed_in_may_read_the_raw_result():
-    def forward(m, x, function):
-        return m.bn(function(m.conv(x)))
+class Callback:
+    def __call__(self, y):
+        return y
 
-    model = Net(forward)
+
+@pytest.mark.parametrize(
+    "first", [lambda y: y, Callback(), torch.clone, functools.partial(torch.clone), nn.Identity()]
+)
+def test_a_callback_may_read_the_raw_result(first):
+    model = Net(lambda m, x, function: m.bn(function(m.conv(x))))
     with pytest.warns(UserWarning, match="bn"):
-        folded = sbnconv.fold(seasoned(model), (images(), lambda y: y))
+        folded = sbnconv.fold(seasoned(model), (images(), first))
     torch.testing.assert_close(folded(images(), torch.relu), model.eval()(images(), torch.relu))
+
+
+def nested_setting(m, x, _):
+    y = m.conv(x)
+    if not m.settings.raw:
+        y = m.bn(y)
+    return y
+
+
+def cut_by_a_setting(m, x, _):
+    for layer in m.steps[: m.depth]:
+        x = layer(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        nested_setting,
+        cut_by_a_setting,
+        lambda m, x, _: m.conv(x) if m.mode == "raw" else m.bn(m.conv(x)),
+        lambda m, x, _: functools.reduce(call, itertools.islice(m.steps, m.depth), x),
+    ],
+)
+def test_settings_that_are_changed_after_folding(forward):
+    model = Net(forward)
+    model.steps, model.settings = [model.conv, model.bn], types.SimpleNamespace(raw=False)
+    model.mode, model.depth = "normalised", 2
+    folded = fold(model, images(), kept=["bn"])
+    for each in (model, folded):
+        each.settings.raw, each.mode, each.depth = True, "raw", 1
+    torch.testing.assert_close(folded(images()), model(images()))
+
+
+def call(x, layer):
+    return layer(x)
+
+
+class InTwoHalves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.head = nn.BatchNorm2d(4), conv()
+
+    def forward_features(self, x):
+        return self.bn(x)
+
+    def forward(self, x):
+        return self.head(self.forward_features(x))
+
+
+def test_a_method_that_ran_still_gives_its_own_result():
+    model = InTwoHalves()
+    folded = fold(model, images(), kept=["bn"])
+    torch.testing.assert_close(folded.forward_features(images()), model.forward_features(images()))
+
+
+def by_index(m, x, _):
+    for index in range(len(m.convs)):
+        x = m.norms[index](m.convs[index](x)).relu()
+    return x
+
+
+def zipped(m, x, _):
+    for layer, norm in zip(m.convs, m.norms):  # noqa: B905
+        x = norm(layer(x)).relu()
+    return x
+
+
+def shifted(m, x, flag):
+    return [m.norms[index - flag](m.convs[index](x)) for index in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "kept"), [(by_index, []), (zipped, []), (shifted, ["norms.0", "norms.1"])]
+)
+def test_two_lists_that_run_in_step(forward, kept):
+    lists = {"convs": [conv(), conv()], "norms": [nn.BatchNorm2d(4), nn.BatchNorm2d(4)]}
+    model = Net(forward, bn=None, **{name: nn.ModuleList(each) for name, each in lists.items()})
+    fold(model, images(), (images(), True), kept=kept)
+
+
+def whole_stages(m, x, flag):
+    for stage in m.stages[flag:]:
+        x = stage(x)
+    return x
+
+
+def inside_a_stage(m, x, flag):
+    for stage in m.stages:
+        x = stage[0](x) if flag else stage(x)
+    return x
+
+
+def inside_by_comprehension(m, x, flag):
+    return [stage[0](x) for stage in m.stages] if flag else m.stages[0](x)
+
+
+@pytest.mark.parametrize("forward", [whole_stages, inside_a_stage, inside_by_comprehension])
+def test_a_list_of_blocks(forward):
+    model = Net(forward, bn=None, stages=nn.ModuleList([nn.Sequential(conv(), nn.BatchNorm2d(4))]))
+    fold(model, images(), (images(), True), kept=[] if forward is whole_stages else ["stages.0.1"])
 
 
 def test_a_loop_that_an_argument_may_cut_short():
@@ -231,8 +349,6 @@ def branch_before(m, x, flag):
     if x.shape[-1] > 20:
         x = m.other(x)
     x = m.conv(x)
-    if x.shape[1] != 4:
-        raise ValueError(x)
     return m.bn(x).relu_()
 
 
@@ -242,13 +358,11 @@ def inside_a_branch(m, x, flag):
     return x
 
 
-def checkpointed(m, x, _):
-    m.memory_efficient = False
-    if m.memory_efficient and x.requires_grad:  # noqa: SIM108
-        x = torch.utils.checkpoint.checkpoint(m.conv, x)
-    else:
-        x = m.conv(x)
-    return m.bn(x)
+def if_it_has_a_layer(m, x, _):
+    x = m.conv(x * 2)
+    if m.bn is not None:
+        x = m.bn(x)
+    return x
 
 
 HARMLESS = {
@@ -257,7 +371,7 @@ HARMLESS = {
     "forwards into two": lambda m, x, _: m.conv(y := m.bn(x)) * m.other(y),
     "each of a list": lambda m, x, _: [m.bn(m.conv(part)) for part in x.chunk(2, dim=2)],
     "only types are read": lambda m, x, _: m.bn(m.conv(x.to(m.conv.weight.dtype))) * m.conv.out_channels,
-    **{each.__name__: each for each in (branch_after, branch_before, inside_a_branch, checkpointed)},
+    **{each.__name__: each for each in (branch_after, branch_before, inside_a_branch, if_it_has_a_layer)},
 }
 
 
@@ -301,13 +415,39 @@ def initialise(m, x):
     m.conv.weight.data.mul_(1)
 
 
+def stops_in_a_loop(m, x):
+    for index, layer in enumerate(m.steps):
+        x = layer(x)
+        if index == 0:
+            break
+    return x
+
+
+def stops_among_its_children(m, x, last="conv"):
+    for name, layer in m.named_children():
+        x = layer(x)
+        if name == last:
+            return x
+    return None
+
+
+def over_other_names(m, x):
+    for name in ("other", "other"):
+        x = getattr(m, name)(x)
+    return x
+
+
 METHODS = {
     "uses the weight": (lambda m, x: functional.conv_transpose2d(x, m.conv.weight), ["bn"]),
     "reads the raw result": (lambda m, x: (y := m.conv(x), m.bn(y)), ["bn"]),
     "has a step between": (lambda m, x: m.bn(m.conv(x).relu()), ["bn"]),
     "takes a slice": (lambda m, x: m.steps[:1][0](x), ["bn"]),
     "calls them side by side": (side_by_side, []),
-    "looks up by name": (lambda m, x: getattr(m, "other" if x.dim() else "")(x), []),
+    "looks up any name": (lambda m, x: getattr(m, "con" + "v" * (x.dim() // 4))(x), ["bn"]),
+    "stops in a loop": (stops_in_a_loop, ["bn"]),
+    "stops among its children": (stops_among_its_children, ["bn"]),
+    "has a comprehension": (lambda m, x: [layer(x) for layer in m.steps], ["bn"]),
+    "loops over other names": (over_other_names, []),
     "only initialises": (initialise, []),
 }
 

@@ -1,0 +1,175 @@
+"""Reads what a function names and calls from its bytecode, so that a model without source files works too."""
+
+import dis
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+from types import CodeType
+from typing import Any, NamedTuple
+
+# The instructions of Python 3.11 to 3.14, by what they do. Any other keeps its own name.
+_KINDS = {
+    "skip": "NOP|NOT_TAKEN|EXTENDED_ARG|PRECALL|PUSH_NULL|KW_NAMES|TO_BOOL|UNPACK_SEQUENCE",
+    "variable": "LOAD_(FAST|DEREF).*",
+    "global": "LOAD_GLOBAL",
+    "attribute": "LOAD_(ATTR|METHOD)",
+    "constant": "LOAD_(CONST|SMALL_INT)",
+    "store": "STORE_(FAST|DEREF)",
+    "call": "CALL(_KW|_FUNCTION_EX)?",
+    "index": "BINARY_SUBSCR",
+    "loop": "GET_ITER|FOR_ITER",
+    "branch": ".*JUMP.*_IF_.*|PUSH_EXC_INFO",
+    "return": "RETURN_VALUE|YIELD_VALUE",
+}
+_LOOK_UPS = ("getattr", "get", "pop")
+_CALL_NOTHING = ("len", "setattr", "delattr")
+_COMPREHENDED = ".0"  # the argument of a comprehension that is compiled as a function
+_GIVE_EVERY_ITEM = ("enumerate", "zip", "reversed")
+_HAS_A_LAYER = re.compile(r"((use|with|has|apply|do)_?)?(bn|(batch_?)?norm(alization)?)\d*", re.IGNORECASE)
+
+
+class Index(NamedTuple):
+    key: object  # a constant, a variable's name, or something unique
+    is_constant: bool = False
+
+
+@dataclass(frozen=True)
+class Mention:
+    """An expression such as `self.blocks[i].conv`, and what is done with it."""
+
+    variable: str
+    path: tuple[str | Index, ...]
+    call: object  # identifies its call, or is None
+    feeds: object  # the call that takes this call's result, if nothing else can read that
+    is_iterated: bool
+    stored_in: tuple[str, ...]  # the variables that its statement assigns
+
+
+@dataclass(frozen=True)
+class Function:
+    mentions: tuple[Mention, ...]  # with those of the functions inside it
+    decides: bool  # It has a branch, an `except`, a look-up, or a loop that may leave items out.
+    returns_a_value: bool
+
+
+class _Step(NamedTuple):
+    kind: str
+    argument: Any
+    line: int | None
+    place: object  # where its expression starts in the source
+    is_jump_target: bool
+
+
+@lru_cache(maxsize=4096)
+def read_function(code: CodeType) -> Function:
+    steps = list(_steps(code))
+    loops = {step.line for step in steps if step.kind == "loop"}
+    inner = [read_function(each) for each in code.co_consts if isinstance(each, CodeType)]
+    mentions: list[Mention] = []
+    decides, returns_a_value = any(function.decides for function in inner), False
+    for index, (kind, argument, line, place, _) in enumerate(steps):
+        if kind == "variable":
+            mentions += _mention(code, steps, index, is_iterated=line in loops and argument != _COMPREHENDED)
+        elif kind in ("index", "BINARY_SLICE"):
+            container = max((at for at in range(index) if steps[at].place == place), default=0)
+            decides |= any(step.kind in ("variable", "global") for step in steps[container + 1 : index])
+        decides |= kind == "branch" or (kind in ("attribute", "global") and argument in _LOOK_UPS)
+        decides |= kind == "global" and line in loops and argument not in _GIVE_EVERY_ITEM
+        returns_a_value |= kind == "return" and steps[index - 1].kind != "constant"
+    mentions += (mention for function in inner for mention in function.mentions)
+    return Function(tuple(mentions), decides, returns_a_value)
+
+
+def _steps(code: CodeType) -> Iterator[_Step]:
+    is_target = False
+    for each in dis.get_instructions(code):
+        is_target |= each.is_jump_target
+        line, _, column, _ = each.positions or (None,) * 4
+        parts = [("BINARY_SUBSCR" if each.argrepr == "[]" else each.opname, each.argval)]
+        if "FAST" in each.opname and isinstance(each.argval, tuple):  # two in one, from Python 3.13 on
+            parts = list(zip(re.findall("(?:LOAD|STORE)_FAST", each.opname), each.argval, strict=True))
+        for name, argument in parts:
+            kind = next((kind for kind, names in _KINDS.items() if re.fullmatch(names, name)), name)
+            is_for_a_closure = "LOAD_FAST" in name and argument in (*code.co_cellvars, *code.co_freevars)
+            if kind != "skip" and not is_for_a_closure:
+                yield _Step(kind, argument, line, object() if column is None else (line, column), is_target)
+                column, is_target = None, False
+
+
+def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated: bool) -> Iterator[Mention]:
+    """Yield the expression that starts at a variable, unless it is only tested or given an attribute."""
+    before, following = steps[start - 1], [step.kind for step in steps[start + 1 : start + 3]]
+    if following[0] == "LOAD_SUPER_ATTR" or following == ["COPY", "attribute"]:  # `self.count += 1`
+        return
+    path: list[str | Index] = []
+    end = start
+    while (user := _user_of(steps, end)) and steps[user].kind in ("attribute", "index"):
+        key = steps[user - 1]
+        if steps[user].kind == "attribute":
+            path.append(steps[user].argument)
+        elif key.kind == "BUILD_SLICE" or isinstance(key.argument, slice):
+            break
+        else:
+            path.append(Index(key.argument, key.kind == "constant") if user == end + 2 else Index(user))
+        end = user
+    constants = list(takewhile(lambda step: step.kind == "constant", steps[end + 1 :]))
+    if (
+        before.argument in ("getattr", "hasattr")
+        and constants
+        and steps[end + len(constants) + 1].kind == "call"
+    ):
+        path.append(str(constants[0].argument))
+    call = user if user and steps[user].kind == "call" else None
+    feeds = call and _fed_call(steps, call)
+    is_idle = steps[end + 1].kind in ("branch", "STORE_ATTR") or before.argument in _CALL_NOTHING
+    if call or not is_idle:
+        calls = (call and (code, call), feeds and (code, feeds))
+        yield Mention(steps[start].argument, tuple(path), *calls, is_iterated, _assigned(steps[end + 1 :]))
+
+
+def _assigned(steps: Sequence[_Step]) -> tuple[str, ...]:
+    """Return the variables that the statement, or the loop, assigns next."""
+    for index, step in enumerate(steps):
+        if step.kind == "loop" and steps[index + 1].kind == "call":
+            return (_COMPREHENDED,)
+        if step.kind in ("store", "return", "POP_TOP"):
+            return tuple(
+                each.argument for each in takewhile(lambda each: each.kind == "store", steps[index:])
+            )
+    return ()
+
+
+def _user_of(steps: Sequence[_Step], index: int) -> int | None:
+    """Find the step that is applied to an expression. It starts at the same place in the source."""
+    if steps[index + 1].kind == "attribute":
+        return index + 1
+    later = (at for at in range(index + 1, len(steps)) if steps[at].kind != "constant")
+    return next((at for at in later if steps[at].place == steps[index].place), None)
+
+
+def _fed_call(steps: Sequence[_Step], call: int) -> int | None:
+    """Find the call of `g` in `g(f(x))` or in `y = f(x); z = g(y)`, if nothing else can read `y`."""
+    kind, name, *_, is_jump_target = steps[call + 1]
+    if is_jump_target or kind not in ("call", "store"):
+        return None
+    if kind == "call":
+        return call + 1
+    start = call + 5 if _asks_for_the_layer(steps[call + 2 : call + 7]) else call + 2
+    block = list(takewhile(lambda step: not step.is_jump_target and step.kind != "branch", steps[start:]))
+    loads = list(takewhile(lambda step: step.kind in ("variable", "global", "attribute"), block))
+    if [step[:2] for step in block[len(loads) - 1 :][:2]] != [("variable", name), ("call", 1)]:
+        return None
+    # The variable lives until this block assigns it again or returns. Otherwise any step may read it.
+    ends = (at for at, step in enumerate(block) if step.kind == "return" or step[:2] == ("store", name))
+    life = steps if (end := next(ends, None)) is None else block[:end]
+    return start + len(loads) if sum(step[:2] == ("variable", name) for step in life) == 1 else None
+
+
+def _asks_for_the_layer(steps: Sequence[_Step]) -> bool:
+    """Recognise the start of `if self.bn is not None: x = self.bn(x)`, or the same after `if self.use_bn`."""
+    if [step.kind for step in steps] != ["variable", "attribute", "branch", "variable", "attribute"]:
+        return False
+    is_named = steps[1].argument == steps[4].argument or _HAS_A_LAYER.fullmatch(steps[1].argument)
+    return bool(is_named) and not steps[0].is_jump_target
