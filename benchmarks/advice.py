@@ -1,9 +1,9 @@
 """How often audit's advice to recalibrate helps, does harm, or is missing, on networks that are trained here.
 
-python -m benchmarks.advice [--seeds 8 9] [--cache FOLDER] [--cases]
+python -m benchmarks.advice [--seeds 10 11] [--cache FOLDER] [--cases]
 
-The truth is the held-out accuracy, before and after recalibrating without labels, which nothing stops. The
-thresholds were set on seeds 0 to 7.
+The truth is the held-out accuracy, before and after recalibrating in a way that nothing stops. The last
+column counts what `recalibrate` refuses without labels. The thresholds were set on seeds 0 to 9.
 """
 
 import argparse
@@ -27,8 +27,16 @@ def true_gain(case: Case) -> float:
         return 100 * (model.eval()(case.held_out.x).argmax(1) == case.held_out.y).float().mean().item()
 
     repaired = copy.deepcopy(case.model)
-    sbnconv.recalibrate(repaired, case.given.x)
+    sbnconv.recalibrate(repaired, case.given.x, include="*")
     return accuracy(repaired) - accuracy(case.model)
+
+
+def is_refused(case: Case) -> bool:
+    try:
+        sbnconv.recalibrate(copy.deepcopy(case.model), case.given.x)
+    except sbnconv.SbnconvError:
+        return True
+    return False
 
 
 def outcome(report: sbnconv.Report, gain: float) -> str:
@@ -47,7 +55,7 @@ def trained(network: str, seed: int, cache: Path | None) -> list[Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[8, 9])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11])
     parser.add_argument("--cache", type=Path, help="a folder that keeps the trained networks")
     parser.add_argument("--cases", action="store_true", help="print each harm, miss and other warning")
     options = parser.parse_args()
@@ -56,6 +64,11 @@ def main() -> None:
         for network in NETWORKS:
             for case in trained(network, seed, options.cache):
                 gain = true_gain(case)
+                if is_refused(case):
+                    for row in (case.fault, "All"):
+                        tally[row]["rightly" if gain < HARM else "wrongly"] += 1
+                elif options.cases and gain < HARM:
+                    print(seed, network, case.fault, f"{gain:+.1f}", "not refused")
                 for labels, data in ((True, [tuple(case.given)]), (False, case.given.x)):
                     report = sbnconv.audit(case.model, data=data)
                     result = outcome(report, gain)
@@ -65,10 +78,12 @@ def main() -> None:
                     if options.cases and (result in ("harmed", "missed") or (rules and result == "quiet")):
                         print(seed, network, case.fault, f"{gain:+.1f}", result, rules, report.effect.text)
     legend = " / ".join(OUTCOMES)
-    print(f"| Model | Cases | With labels: {legend} | Without |\n| --- | ---: | ---: | ---: |")
+    print(f"| Model | Cases | With labels: {legend} | Without | Refused: rightly / wrongly |")
+    print("| --- |" + " ---: |" * 4)
     for row in sorted(tally, key=lambda row: row == "All"):
         cells = (" / ".join(str(tally[row][labels, each]) for each in OUTCOMES) for labels in (True, False))
-        print(f"| {row} | {tally[row][True]} | {' | '.join(cells)} |")
+        refused = f"{tally[row]['rightly']} / {tally[row]['wrongly']}"
+        print(f"| {row} | {tally[row][True]} | {' | '.join(cells)} | {refused} |")
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def timed(model: torch.nn.Module, images: torch.Tensor, *, with_effect: bool) ->
         return nullcontext(lambda _: None)
 
     with _progress.reported_to(listen), suppress(Estimated):
-        sbnconv.recalibrate(model, images)
+        sbnconv.recalibrate(model, images, include="*")  # A few photographs lack most classes.
     return times[1] - times[0], time.process_time() - times[1]
 
 
@@ -68,7 +68,7 @@ def main() -> None:
     print("| Model | Fits | Does not fit | Effect | Error | update_bn's error |\n| --- |" + " ---: |" * 5)
     for name, samples in SAMPLES.items():
         images, pretrained = crops(samples, SIZE), timm.create_model(name, pretrained=True).eval()
-        sbnconv.recalibrate(copy.deepcopy(pretrained), images[:2])  # Imports what it needs.
+        sbnconv.recalibrate(copy.deepcopy(pretrained), images[:2], include="*")  # Imports what it needs.
         ratios: dict[bool, list[float]] = {True: [], False: []}
         for number in range(rounds):
             peer, start = copy.deepcopy(pretrained), time.process_time()

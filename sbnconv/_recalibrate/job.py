@@ -12,7 +12,7 @@ from sbnconv._inputs import Samples, open_inputs
 from sbnconv._layers import Layer, LayerPatterns
 from sbnconv._model import Model
 from sbnconv._question import asking
-from sbnconv._report import Note, Report
+from sbnconv._report import Finding, Note, Report
 from sbnconv._runtime.drift import ENOUGH_SAMPLES, Moments, drift
 from sbnconv._runtime.torch_runner import TorchRunner, leading_weight
 from sbnconv._runtime.watch import statistics_of
@@ -42,7 +42,7 @@ def new_statistics(
 ) -> dict[Layer, Statistics]:
     """Give the new values of each layer that is to change, and describe them in `report`.
 
-    If they would make the model worse there are none, and the report has an error.
+    If they seem to make the model worse there are none, and the report has an error.
 
     Args:
         layers: All of the model's layers, under the names that the user knows.
@@ -67,18 +67,9 @@ def new_statistics(
                 comparison = replace(comparison, metric=Pair(*np.mean(values, 0).tolist()))
     report.effect = comparison.effect
     report.notes += [*inputs.notes, *_notes(trials, comparison)]
-    if comparison.verdict == "worse":
-        report.ok = False
-        report.error = " ".join(
-            [
-                f"recalibrating would make the model worse, so nothing was changed: {comparison}.",
-                *(finding.message for finding in report.findings),
-                ""
-                if report.findings
-                else "It may have been trained with frozen statistics, or on other data.",
-            ]
-        ).strip()
-        kept |= dict.fromkeys(chosen, "new statistics would make the model worse")
+    if error := _objection(comparison, report.findings, is_insisted_on=bool(patterns.include)):
+        report.ok, report.error = False, error
+        kept |= dict.fromkeys(chosen, "new statistics could make the model worse")
     for layer in layers:
         if layer in trials.statistics and report.ok:
             report.layers.append(layer.report("recalibrated", _movement(layer, trials.found.moments[layer])))
@@ -95,6 +86,22 @@ def check_range(layer: Layer, statistics: Statistics, dtype: str) -> None:
             f"the statistics of {layer.name or 'the layer'} reach {largest:.3g}, which {dtype} cannot hold, "
             "so nothing was changed. Check the data's scale, or keep that layer in float32."
         )
+
+
+def _objection(comparison: Comparison, findings: list[Finding], *, is_insisted_on: bool) -> str | None:
+    """Say why the new statistics are not to be stored, if they are not."""
+    if comparison.verdict == "worse":
+        causes = " ".join(finding.message for finding in findings)
+        causes = causes or "It may have been trained with frozen statistics, or on other data."
+        return f"recalibrating would make the model worse, so nothing was changed: {comparison}. {causes}"
+    if comparison.may_lack_classes and not (comparison.is_judged or is_insisted_on):
+        everything = option("--include '*'", "include='*'")
+        return (
+            "the data may hold only some of the classes, so nothing was changed. The model is sure of a few "
+            "of them, and new statistics would spread the samples over the others, which ruins a healthy "
+            f"model. {comparison.how_to_judge} If the data is a fair sample, pass {everything}."
+        )
+    return None
 
 
 def _measure_on_best_device(

@@ -20,11 +20,13 @@ _STANDARD_ERRORS = 2
 _METRIC_NOISE = 0.01
 # The least change that matters: in predictions that seem better, in any others, and in an error or an output.
 _MIN_GAIN, _MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.02, 0.1
-# Of `_clarity`, set with benchmarks.advice. Random scores seldom reach these, and trained ones do.
+# Set with benchmarks.advice. Random scores seldom reach these, and trained ones do.
 _MIN_SEPARATION, _CLEAR_SEPARATION, _CLEAR_MARGIN = 0.66, 0.77, 1.15
-# Changes within these, a difference and a factor, are put down to chance.
-_SEPARATION_NOISE, _MARGIN_NOISE = 0.01, 1.04
+# Changes within these, a difference and two factors, are put down to chance.
+_SEPARATION_NOISE, _MARGIN_NOISE, _SPREAD_NOISE = 0.01, 1.04, 1.1
 _MIN_DEGREES_OF_FREEDOM = 16
+# The mean probability of the predicted class, in a model that is sure of its answers.
+_SURE = 0.8
 # What segmentation masks put where no class counts.
 _IGNORED = 255
 _MAX_ERROR = 1e30
@@ -70,7 +72,10 @@ class Comparison:
         output_change: The root mean square difference, as a share of the outputs' spread.
         error: The mean squared error, for labels that are numbers rather than classes.
         gain: What the labels show, in standard errors. None if the model does no better than chance on them.
-        separation, margin: How clearly the scores fall into classes. See `_clarity`.
+        separation, margin: How clearly the scores fall into classes. Training raises both, and any fault
+            undoes that, so they need no labels.
+        may_lack_classes: The first is sure of a few classes, and the second spreads the samples over others.
+            A fault does that, but so do the statistics of data that holds only those few.
     """
 
     samples: int
@@ -83,6 +88,7 @@ class Comparison:
     metric: Pair | None = None
     separation: Pair | None = None
     margin: Pair | None = None
+    may_lack_classes: bool = False
 
     @property
     def effect(self) -> Effect:
@@ -109,27 +115,29 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         """What the labels and the metric show beyond chance. A loss by either one is a loss."""
-        gains = [(self.gain or 0) / _STANDARD_ERRORS]
-        if self.metric is not None:
-            before, after = (-math.inf if math.isnan(each) else each for each in self.metric)
-            if before != after:
-                noise = _METRIC_NOISE * abs(before) if math.isfinite(before) else 0
-                gains.append(math.copysign(abs(after - before) > noise, after - before))
-        return "worse" if min(gains) <= -1 else "better" if max(gains) >= 1 else "unknown"
+        verdicts = self._by_labels(), self._by_metric()
+        return "worse" if "worse" in verdicts else "better" if "better" in verdicts else "unknown"
 
     @property
     def shows_gain(self) -> bool:
-        """Whether the labels or the metric favour the second by enough to matter.
-
-        A gain that chance could give counts only if the classes become clearer too, where that can be seen.
-        """
+        """Whether the labels or the metric favour the second by enough to matter."""
         if self.verdict == "worse":
             return False
-        if self.metric and replace(self, gain=None).verdict == "better":
+        if self._by_metric() == "better":
             return True
-        is_notable = self.accuracy is None or self.accuracy.after - self.accuracy.before >= _MIN_GAIN
-        is_backed = self.verdict == "better" or self.separation is None or self._by_clarity() == "better"
-        return is_notable and is_backed and (self.gain or 0) > 0
+        if (self.gain or 0) <= 0 or (
+            self.accuracy and self.accuracy.after - self.accuracy.before < _MIN_GAIN
+        ):
+            return False
+        # A gain that chance could give counts only if the classes become clearer too, where that can be seen.
+        return self.verdict == "better" or self.separation is None or self._by_clarity() == "better"
+
+    @property
+    def hint(self) -> Verdict:
+        """The verdict, or failing that the safer bet by how clear the classes are."""
+        if self.verdict != "unknown" or (self.is_judged and not self.shows_gain):
+            return self.verdict
+        return self._by_clarity()
 
     @property
     def matters(self) -> bool:
@@ -142,21 +150,25 @@ class Comparison:
             return self.changed >= (_MIN_GAIN if self.hint == "better" else _MIN_CHANGED)
         return self.output_change is None or self.output_change >= _MIN_OUTPUT_CHANGE
 
-    @property
-    def hint(self) -> Verdict:
-        """The verdict, or failing that the likelier one by how clear the classes are."""
-        if self.verdict != "unknown" or (self.is_judged and not self.shows_gain):
-            return self.verdict
-        return self._by_clarity()
+    def _by_labels(self) -> Verdict:
+        if self.gain is None or abs(self.gain) < _STANDARD_ERRORS:
+            return "unknown"
+        return "better" if self.gain > 0 else "worse"
+
+    def _by_metric(self) -> Verdict:
+        before, after = (-math.inf if math.isnan(each) else each for each in self.metric or (0, 0))
+        noise = _METRIC_NOISE * abs(before) if math.isfinite(before) else 0
+        return "better" if after > before + noise else "worse" if after < before - noise else "unknown"
 
     def _by_clarity(self) -> Verdict:
+        if self.may_lack_classes:
+            return "worse"
         if (separation := self.separation) is None or (margin := self.margin) is None:
             return "unknown"
         if separation.after < separation.before - _SEPARATION_NOISE:
             return "worse" if separation.before > _MIN_SEPARATION else "unknown"
         if separation.before < _MIN_SEPARATION and separation.after > _CLEAR_SEPARATION:
             return "better"
-        # A model that gives one class with a clear margin is either broken, or was shown that class alone.
         if margin.before > max(_CLEAR_MARGIN, margin.after * _MARGIN_NOISE):
             return "worse"
         is_clearer = margin.after > margin.before * _MARGIN_NOISE and separation.after > _MIN_SEPARATION
@@ -195,55 +207,73 @@ def compare(before: Sequence[Answers], after: Sequence[Answers], classes: int = 
         old, new = (np.concatenate([pair[side].values.ravel() for pair in pairs]) for side in (0, 1))
         change = float(np.sqrt(np.mean(np.square(old - new), dtype=float)) / new.std(dtype=float))
         change = 0.0 if np.array_equal(old, new) else math.inf if math.isnan(change) else change
-        widths = {each.values.shape[2] for each, _ in pairs}
-        if len(widths) > 1:
-            return Comparison(samples=samples, output_change=change)
-        width = widths.pop()
-        parts = [each for each, _ in pairs]
-        plain = Comparison(samples=samples, output_change=change)
-        return _by_predictions(plain, old.reshape(-1, width), new.reshape(-1, width), parts, classes)
+        result = Comparison(samples=samples, output_change=change)
+        width, *other_widths = {each.values.shape[2] for each, _ in pairs}
+        if other_widths:
+            return result
+        old, new, parts = old.reshape(-1, width), new.reshape(-1, width), [each for each, _ in pairs]
+        labels = _joined_labels(parts, width, classes)
+        positions = np.concatenate([np.full(len(each.values), each.values.shape[1]) for each in parts])
+        sample_of_row = np.repeat(np.arange(len(positions)), positions)
+        if labels is None:
+            return _without_labels(result, old, new)
+        if labels.ndim == 2 and not np.isin(labels, (0, 1)).all():
+            return _with_targets(result, old, new, labels, sample_of_row)
+        return _with_classes(result, old, new, labels, sample_of_row)
 
 
-def _by_predictions(
-    plain: Comparison, old: Array, new: Array, parts: list[Answers], classes: int
+def _without_labels(result: Comparison, old: Array, new: Array) -> Comparison:
+    """Add what the outputs show if they seem to be class scores. They have a row for each position."""
+    is_dense = len(old) != result.samples
+    if old.shape[1] == 1:
+        return replace(result, may_lack_classes=not is_dense and _may_lack_classes(old, new))
+    if is_dense and not _separation(new) > _MIN_SEPARATION:
+        return result
+    if len(np.unique([_predicted(old), _predicted(new)])) == 1:  # Nothing shows that these are classes.
+        return result
+    return _with_scores(result, old, new)
+
+
+def _with_scores(result: Comparison, old: Array, new: Array) -> Comparison:
+    """Add how many predicted classes change, and how clear the classes are."""
+    changed = float((_predicted(old) != _predicted(new)).mean())
+    result = replace(result, changed=changed, may_lack_classes=_may_lack_classes(old, new))
+    separation, margin = Pair(_separation(old), _separation(new)), Pair(_margin(old), _margin(new))
+    return (
+        replace(result, separation=separation, margin=margin)
+        if np.isfinite([separation, margin]).all()
+        else result
+    )
+
+
+def _with_targets(
+    result: Comparison, old: Array, new: Array, targets: Array, sample_of_row: Array
 ) -> Comparison:
-    """Add what the predicted classes and the labels show. `old` and `new` have a row for each position."""
+    """Add the squared errors, if the model does better than the targets' mean would."""
+    errors = [np.fmin(np.square(each - targets).mean(1), _MAX_ERROR) for each in (old, new)]  # also for NaN
+    error = Pair(*(float(each.mean(dtype=float)) for each in errors))
+    if min(error) >= targets.var():
+        return result
+    return replace(result, error=error, gain=_standard_errors(errors[0] - errors[1], sample_of_row))
+
+
+def _with_classes(
+    result: Comparison, old: Array, new: Array, labels: Array, sample_of_row: Array
+) -> Comparison:
+    """Add the accuracy, for labels that give each row a class, or each channel a yes or a no."""
     width = old.shape[1]
-    labels = _joined_labels(parts, width, classes)
-    positions = np.concatenate([np.full(len(each.values), each.values.shape[1]) for each in parts])
-    sample_of_row = np.repeat(np.arange(len(positions)), positions)
-    if labels is not None and labels.ndim == 2 and not np.isin(labels, (0, 1)).all():
-        errors = [np.square(each - labels).mean(1) for each in (old, new)]
-        errors = [np.fmin(each, _MAX_ERROR) for each in errors]  # also for NaN
-        error = Pair(*(float(each.mean(dtype=float)) for each in errors))
-        if min(error) < labels.var():
-            return replace(plain, error=error, gain=_standard_errors(errors[0] - errors[1], sample_of_row))
-        return plain
-    if labels is not None and labels.ndim == 2:  # Each channel is a yes or a no.
+    if labels.ndim == 2:
         threshold = 0.5 if all(np.nanmin(each) >= 0 and np.nanmax(each) <= 1 for each in (old, new)) else 0
         guesses = [np.where(np.isnan(each), -1, each > threshold) for each in (old, new)]
-        chance = 0.5
-    elif width > 1 and (
-        labels is not None or len(old) == plain.samples or _clarity(new)[0] > _MIN_SEPARATION
-    ):
-        guesses = [np.where(np.isfinite(each).all(1), each.argmax(1), -1)[:, None] for each in (old, new)]
-        labels, chance = None if labels is None else labels[:, None], 1 / width
+        result, chance = replace(result, changed=float((guesses[0] != guesses[1]).mean())), 0.5
     else:
-        return plain
-    if labels is None and len(np.unique(guesses)) == 1:  # Nothing shows that these are classes.
-        return plain
-    result = replace(plain, changed=float((guesses[0] != guesses[1]).mean()))
-    if width > 1 and guesses[0].shape[1] == 1:
-        (separation, margin) = zip(*map(_clarity, (old, new)), strict=True)
-        if np.isfinite([separation, margin]).all():
-            result = replace(result, separation=Pair(*separation), margin=Pair(*margin))
-    if labels is None:
-        return result
+        guesses, labels = [_predicted(each)[:, None] for each in (old, new)], labels[:, None]
+        result, chance = _with_scores(result, old, new), 1 / width
     counted = (labels >= 0).all(1)
     right = [(each == labels).mean(1)[counted] for each in guesses]
     accuracy = Pair(*(float(each.mean()) for each in right))
-    noise = math.sqrt(chance * (1 - chance) / plain.samples)
-    if max(accuracy) > chance + _STANDARD_ERRORS * noise + 1 / plain.samples:
+    noise = math.sqrt(chance * (1 - chance) / result.samples)
+    if max(accuracy) > chance + _STANDARD_ERRORS * noise + 1 / result.samples:
         gain = _standard_errors(right[1] - right[0], sample_of_row[counted])
         return replace(result, accuracy=accuracy, gain=gain)
     # Labels that neither span the classes nor beat chance are probably of some other task.
@@ -269,7 +299,7 @@ def _joined_labels(parts: list[Answers], width: int, classes: int) -> Array | No
         return labels.argmax(1) if is_one_hot else labels
     if width < _IGNORED and len(labels) > sum(each.samples for each in parts):
         labels[labels == _IGNORED] = -1
-    return labels if 0 <= labels.max() < width and (labels % 1 == 0).all() else None
+    return labels if width > 1 and 0 <= labels.max() < width and (labels % 1 == 0).all() else None
 
 
 def _standard_errors(gains: Array, sample_of_row: Array) -> float:
@@ -278,25 +308,44 @@ def _standard_errors(gains: Array, sample_of_row: Array) -> float:
     return float(sums.sum() / np.linalg.norm(sums)) if sums.any() else 0.0
 
 
-def _clarity(scores: Array) -> tuple[float, float]:
-    """Measure how clearly scores fall into classes, whatever their scale. It needs no labels.
+def _predicted(scores: Array) -> Array:
+    return np.where(np.isfinite(scores).all(1), scores.argmax(1), -1)
 
-    Training draws each class's scores together and away from the others, and any fault undoes that.
 
-    Returns:
-        The share of the scores' variance that the predicted class explains (an adjusted R²), and the mean gap
-        between the two best scores as a share of the scores' size.
-    """
+def _separation(scores: Array) -> float:
+    """Measure the share of the scores' variance that the predicted class explains, as an adjusted R²."""
     scores = scores - scores.mean(1, keepdims=True, dtype=float)
     _, predicted, sizes = np.unique(scores.argmax(1), return_inverse=True, return_counts=True)
     if len(scores) - len(sizes) < _MIN_DEGREES_OF_FREEDOM:
-        return math.nan, math.nan
+        return math.nan
     centres = np.zeros((len(sizes), scores.shape[1]))
     np.add.at(centres, predicted, scores / sizes[predicted, None])
     within = np.square(scores - centres[predicted]).sum() / (len(scores) - len(sizes))
     total = scores.var(0, ddof=1).sum()
-    best = np.partition(scores, -2)[:, -2:]
-    return float(1 - within / total) if total else 0, float(np.ptp(best, 1).mean() / scores.std())
+    return float(1 - within / total) if total else 0
+
+
+def _margin(scores: Array) -> float:
+    """Measure the mean gap between the two best scores, as a share of the scores' size."""
+    scores = scores - scores.mean(1, keepdims=True, dtype=float)
+    return float(np.ptp(np.partition(scores, -2)[:, -2:], 1).mean() / scores.std())
+
+
+def _may_lack_classes(old: Array, new: Array) -> bool:
+    """Tell whether `old` is sure of a few classes, and `new` uses more of them without being clearer."""
+    is_bounded = all(each.min() >= 0 and each.max() <= 1 for each in (old, new))
+    if old.shape[1] == 1:  # One score decides between two classes.
+        old, new = (np.hstack([1 - each if is_bounded else 0 * each, each]) for each in (old, new))
+    odds = old if is_bounded else np.exp(old - old.max(1, keepdims=True))
+    is_sure = (odds.max(1) / odds.sum(1)).mean() > _SURE
+    is_spread = _classes_in_use(new) > _SPREAD_NOISE * _classes_in_use(old)
+    return bool(is_sure and is_spread and _margin(new) <= _MARGIN_NOISE * _margin(old))
+
+
+def _classes_in_use(scores: Array) -> float:
+    """Count the predicted classes as a perplexity, to which a rare one adds little."""
+    shares = np.unique(scores.argmax(1), return_counts=True)[1] / len(scores)
+    return float(np.exp(-(shares * np.log(shares)).sum()))
 
 
 def _with_labels(output: Array, labels: Array | None) -> tuple[Array, Array] | None:

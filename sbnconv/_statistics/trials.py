@@ -45,6 +45,8 @@ _SAMPLES_FOR_DEPENDENCE = 512
 _MIN_DEPENDENT = 0.03
 # Statistics that are this near to a layer's input were gathered from its like.
 _CLOSE_FIT = 0.15
+# Any part of the training data, once normalised, has a mean square within this factor of 1.
+_MAX_SIZE_FACTOR = 10
 
 Metric = Callable[[torch.nn.Module], Any]
 
@@ -87,7 +89,11 @@ class Trials:
         before, after = (list(itertools.chain(*side)) for side in zip(*gathered, strict=True))
         classes = max(self.work.ranks.gather(len(self.work.samples.class_names)))
         has_labels = any(each.labels is not None for each in self.work.samples.store.batches)
-        return replace(compare(before, after, classes), has_labels=has_labels)
+        result = compare(before, after, classes)
+        may_be_a_part = any(self.work.ranks.gather(all(map(self._may_be_training_data, self.statistics))))
+        return replace(
+            result, has_labels=has_labels, may_lack_classes=result.may_lack_classes and may_be_a_part
+        )
 
     def batch_dependence(self) -> Finding | None:
         """Find out whether the model needs each batch's own statistics, so that no stored ones can serve."""
@@ -136,6 +142,13 @@ class Trials:
         free, host = (free_memory(device, work.ranks.size) for device in (work.device, torch.device("cpu")))
         size = min(work.batch_size(free // 2), _SAMPLES_FOR_DEPENDENCE)
         return size, min(_MAX_VALUES, max(host // _BYTES_PER_VALUE, _MAX_VALUES // 32))
+
+    def _may_be_training_data(self, layer: Layer) -> bool:
+        """Tell whether what the layer received could be a part of what its statistics were gathered from."""
+        seen, (mean, variance), eps = self.found.moments[layer], statistics_of(layer), eps_of(layer)
+        with np.errstate(all="ignore"):
+            size = np.median((seen.variance + (seen.mean - mean) ** 2 + eps) / (variance + eps))
+        return bool((variance != 1).any() and 1 / _MAX_SIZE_FACTOR < size < _MAX_SIZE_FACTOR)
 
     def _is_kept(self, call: Call) -> bool:
         return self.found.layers[call.layer] in self.kept
