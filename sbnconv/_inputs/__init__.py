@@ -2,9 +2,8 @@
 
 from sbnconv._inputs.images import ImageFormat
 from sbnconv._inputs.inputs import Inputs, open_inputs, settle_sizes
-from sbnconv._inputs.known import Known
 from sbnconv._inputs.samples import Labelled, Samples
-from sbnconv._inputs.signature import BATCH, Signature, Sizes, flags_from_dynamic_axes, repeat_to
+from sbnconv._inputs.signature import BATCH, Known, Signature, Sizes, flags_from_dynamic_axes, repeat_to
 
 __all__ = [
     "BATCH",

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +14,8 @@ import numpy as np
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs.images import MODES, ImageFormat, Layout, layout_of, open_image
-from sbnconv._inputs.known import Known
-from sbnconv._inputs.samples import Samples
-from sbnconv._inputs.signature import Shape, agree, repeat_to
+from sbnconv._inputs.samples import LABELS, Samples, length_of
+from sbnconv._inputs.signature import Known, Shape, agree, repeat_to
 from sbnconv._inputs.synthetic import check_size
 from sbnconv._runtime import Batch, Outputs, Runner, rows_of
 from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputSpec, Normalization
@@ -41,25 +39,15 @@ def arrange(samples: Samples, known: Known) -> Samples:
 
     Pixels whose scaling is not known get a usual one, for `propose_normalization` to replace.
     """
-    name, first = next(iter(samples.store.batches[0].inputs.items()))
+    name = next(iter(samples.store.batches[0]))
     runner, spec = known.runner, known.specs.get(name)
     scaling = known.scaling if known.scaling.is_scaled else ImageFormat(0, None, IMAGENET)
     if samples.dtypes.get(name, samples.float_dtype).kind != "f":
         scaling = ImageFormat(0)
     ways_for = _ways_for_files if samples.store.holds_files else _ways_for_arrays
     ways = list(ways_for(samples, spec, known, scaling))
-    rows = spec.shape[0] if spec and spec.shape and isinstance(spec.shape[0], int) else 1
-    is_small = not samples.store.holds_files and math.prod(first.shape) <= _MAX_NUMBERS_AT_ONCE
     failure = None
-    for way in chain(
-        (way for way in ways if not way.store.batches[0].is_ragged),
-        (
-            way.in_whole_batches()
-            for way in ways
-            if (way.store.is_batched or is_small) and not way.is_unbatched
-        ),
-        (replace(way, rows=rows) for way in ways if not way.is_unbatched),
-    ):
+    for way in _with_each_batching(ways, spec):
         batch = _trial_batch(way)
         try:
             outputs = runner.trial(batch)
@@ -67,23 +55,29 @@ def arrange(samples: Samples, known: Known) -> Samples:
             shapes = listing((str(InputSpec(x.shape, dtype=x.dtype.name)) for x in batch.values()), 8)
             failure = failure or CannotRun(f"the model does not run on the data ({shapes}): {error}.")
             continue
-        if (
-            way.is_divisible
-            and not way.rows
-            and way.store.is_batched
-            and not _is_rowwise(batch, outputs, runner)
-        ):
-            return way.in_whole_batches()
-        return way
+        is_regrouped = way.store.is_batched and way.is_divisible and not way.rows
+        return way.in_whole_batches() if is_regrouped and not _is_rowwise(batch, outputs, runner) else way
     assert failure is not None
     raise failure
+
+
+def _with_each_batching(ways: list[Samples], spec: InputSpec | None) -> Iterator[Samples]:
+    """Try batches of any size, then the user's own, and then the one size that `spec` gives."""
+    store, batched = ways[0].store, [way for way in ways if not way.is_unbatched]
+    if length_of(store.batches[0]):
+        yield from ways
+    numbers = math.prod(next(iter(store.batches[0].values())).shape)
+    if store.is_batched or (numbers <= _MAX_NUMBERS_AT_ONCE and not store.holds_files):
+        yield from (way.in_whole_batches() for way in batched)
+    rows = spec.shape[0] if spec and spec.shape and isinstance(spec.shape[0], int) else 1
+    yield from (replace(way, rows=rows) for way in batched)
 
 
 def _ways_for_arrays(
     samples: Samples, spec: InputSpec | None, known: Known, scaling: ImageFormat
 ) -> Iterator[Samples]:
-    """The array as it is comes first, unless another layout has the shape that `spec` gives."""
-    name, first = next(iter(samples.store.batches[0].inputs.items()))
+    """Try each layout and type. The array's own come first, unless another has the shape in `spec`."""
+    name, first = next(iter(samples.store.batches[0].items()))
     weights = known.first_weights
     channels = weights.shape[0] if weights and len(weights.shape) == 3 else None
     source = layout_of(first.shape, channels)
@@ -112,10 +106,9 @@ def _has_shape(samples: Samples, spec: InputSpec) -> bool:
 def _ways_for_files(
     samples: Samples, spec: InputSpec | None, known: Known, scaling: ImageFormat
 ) -> Iterator[Samples]:
-    """Each layout and size that `spec` leaves possible, the likeliest first."""
-    own_size, own_channels = _common_format(
-        samples.store.column(samples.numbers[:_HEADERS_READ], known.required[0])
-    )
+    """Try each layout and size that `spec` leaves possible, the likeliest first."""
+    paths = samples.store.read(samples.numbers[:_HEADERS_READ])[known.required[0]]
+    own_size, own_channels = _common_format(paths)
     default = known.config.shape[-2:] if known.config.shape else _MAX_OWN_SIZE
     is_prepared = own_size and math.prod(own_size) <= math.prod(default) and not known.saved_shape
     preferred = (1, own_channels, *own_size) if own_size and is_prepared else None
@@ -139,17 +132,15 @@ def _ways_for_files(
             is_chosen = given is not None and not as_nchw.dynamic_axes.keys() & {2, 3}
             resizes = scaling.processor is not None and not (is_chosen and (height, width) != default)
             image = replace(scaling, channels=channels, size=None if resizes else (height, width))
+            way = replace(samples, image=image, layouts=("NCHW", layout))
             if channels in MODES:
-                rows = 1 if is_unbatched else None
-                yield replace(
-                    samples, image=image, layouts=("NCHW", layout), rows=rows, is_unbatched=is_unbatched
-                )
+                yield replace(way, rows=1, is_unbatched=True) if is_unbatched else way
             if resizes:
                 break
 
 
 def _image_readings(spec: InputSpec, *, may_lack_batch: bool) -> Iterator[tuple[InputSpec, Layout, bool]]:
-    """Each way in which a shape can be images: as NCHW, with its layout, and whether it has no batch."""
+    """Read a shape as images in each way: give it as NCHW, its layout, and whether it has no batch."""
     shape = spec.shape
     options: list[tuple[tuple[int | str, ...], bool]] = [(shape, False)]
     if len(shape) in (2, 3):
@@ -163,7 +154,7 @@ def _image_readings(spec: InputSpec, *, may_lack_batch: bool) -> Iterator[tuple[
 
 
 def _common_format(paths: Iterable[Path]) -> tuple[Shape | None, int]:
-    """The height and width of these images if they agree, and the channels that would hold them all."""
+    """Find the height and width of these images if they agree, and the channels that hold them all."""
     sizes, bands = set(), set()
     for path in paths:
         with suppress(Exception), open_image(path) as image:  # Reading it in earnest will say why not.
@@ -173,20 +164,17 @@ def _common_format(paths: Iterable[Path]) -> tuple[Shape | None, int]:
 
 
 def _trial_batch(samples: Samples) -> Batch:
-    """A few rows. They are the shortest, as a model may rely on some length filling the batch."""
+    """Take a few rows. They are the shortest, as a model may rely on some length filling the batch."""
     if samples.rows and not samples.is_unbatched:
-        batch = samples.first()
-        return {
-            name: repeat_to(x, (samples.rows, *x.shape[1:])) if x.ndim else x for name, x in batch.items()
-        }
-    group = samples.groups()[0][:_ROWS_SEARCHED]
-    stored = samples.store.holding(group[0])
-    lengths = [name for name, x in stored.inputs.items() if len(x.shape) == 1 and x.dtype.kind in "iu"]
-    if lengths and samples.is_divisible and not samples.rows:
-        values = samples.store.column(group, lengths[0])
-        shortest = group[np.argsort(values, kind="stable")[:_TRIAL_ROWS]]
-        for each in samples.read(np.sort(shortest)):
-            return each.batch
+        first = samples.first().items()
+        return {name: repeat_to(x, (samples.rows, *x.shape[1:])) if x.ndim else x for name, x in first}
+    store, group = samples.store, samples.groups()[0][:_ROWS_SEARCHED]
+    for name, x in store.batches[store.batch_of(group)[0]].items():
+        may_be_lengths = name != LABELS and len(x.shape) == 1 and x.dtype.kind in "iu"
+        if may_be_lengths and samples.is_divisible and not samples.rows:
+            shortest = group[np.argsort(store.read(group, [name])[name], kind="stable")[:_TRIAL_ROWS]]
+            for each in samples.read(np.sort(shortest)):
+                return each.batch
     return samples.subset(_TRIAL_ROWS * _ROWS_SEARCHED).first(_TRIAL_ROWS)
 
 
@@ -202,14 +190,11 @@ def _is_rowwise(batch: Batch, outputs: Outputs, runner: Runner) -> bool:
         for name, whole in outputs.items()
         if (part := fewer.get(name)) is not None and whole.dtype.kind == "f" and whole.shape[:1] == (rows,)
     ]
-    with np.errstate(all="ignore"):
-        return bool(pairs) and all(
-            whole.shape == part.shape
-            and np.allclose(
-                whole, part, 0, 0.02 * np.abs(whole[np.isfinite(whole)]).max(initial=0), equal_nan=True
-            )
-            for whole, part in pairs
-        )
+    for whole, part in pairs:
+        tolerance = 0.02 * np.abs(whole[np.isfinite(whole)]).max(initial=0)
+        if whole.shape != part.shape or not np.allclose(whole, part, 0, tolerance, equal_nan=True):
+            return False
+    return bool(pairs)
 
 
 def propose_normalization(samples: Samples, known: Known) -> tuple[Normalization, str]:

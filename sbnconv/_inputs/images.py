@@ -1,8 +1,6 @@
-"""Finds the images in a folder, and turns them into a model's numbers."""
+"""Turns images into a model's numbers."""
 
 import functools
-import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +11,9 @@ from PIL import Image, ImageOps
 
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
-from sbnconv._report import Note
 from sbnconv._runtime.drift import Array
 from sbnconv._source import USUAL_NORMALIZATIONS, Normalization
-from sbnconv._text import count, listing
+from sbnconv._text import count
 
 # The order of a batch's axes: samples, channels, height, width.
 Layout = Literal["NCHW", "NHWC", "NHW"]
@@ -24,9 +21,6 @@ Layout = Literal["NCHW", "NHWC", "NHW"]
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # EPS starts Ghostscript. Pillow recognises the others, but cannot decode them.
 _NOT_DECODED = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
-# Labels and the like, which nobody takes for images.
-_BESIDE_IMAGES = {".csv", ".db", ".ini", ".json", ".jsonl", ".md", ".txt", ".xml", ".yaml", ".yml"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _LEVELS_IN_16_BITS = 257
 # With no value above this, a 16-bit file holds 14 bits or fewer.
 _DIM = 63
@@ -34,65 +28,13 @@ _DIM = 63
 
 @functools.cache
 def _formats() -> dict[str, str]:
-    """By suffix, those that Pillow decodes."""
+    """Name the formats that Pillow decodes, by suffix."""
     registered = Image.registered_extensions().items()
     return {suffix: name for suffix, name in registered if name in Image.OPEN and name not in _NOT_DECODED}
 
 
-def is_images(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in _formats()
-
-
-@dataclass(frozen=True)
-class ImageFolder:
-    """Image files in a fixed order. If each is inside a class's folder, `labels` index `class_names`."""
-
-    paths: list[Path]
-    labels: Array | None = None
-    class_names: Sequence[str] = ()
-    notes: Sequence[Note] = ()
-
-
-def find_images(root: Path) -> ImageFolder:
-    """Search at any depth and through links. Hidden files, such as macOS's `._a.jpg`, are no images."""
-    if not root.is_dir():
-        if not root.is_file():
-            raise SbnconvError("it is not a regular file.")
-        return ImageFolder([root])
-    paths: list[Path] = []
-    others: Counter[str] = Counter()
-    classes: list[str] = []
-    visited: set[str] = set()
-    for parent, folders, files in os.walk(root, onerror=_refuse_folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        classes = classes if visited else list(folders)
-        visited.add(real)
-        for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
-            if not path.exists():
-                raise SbnconvError(
-                    f"{path} is a link to {path.readlink()}, which does not exist. Mend or remove it."
-                )
-            if path.suffix.lower() in _formats() and path.is_file():
-                paths.append(path)
-            elif path.suffix.lower() not in _BESIDE_IMAGES:
-                others[f"*{path.suffix}" if path.suffix and path.is_file() else path.name] += 1
-    skipped = listing(name for name, _ in others.most_common())
-    if not paths:
-        raise SbnconvError(f"the folder holds no images{f', only {skipped}' if others else ''}.")
-    text = f"Passed over {count(others.total(), 'file')} that Pillow does not read: {skipped}."
-    notes = [Note("left-out", text)] if others else []
-    index = {name: number for number, name in enumerate(classes)}
-    labels = [index.get(path.relative_to(root).parts[0]) for path in paths]
-    if len(classes) < 2 or None in labels or {name.lower() for name in classes} <= _SPLITS:
-        return ImageFolder(paths, notes=notes)
-    return ImageFolder(paths, np.array(labels), classes, notes)
-
-
-def _refuse_folder(error: OSError) -> None:
-    raise SbnconvError(f"{error.filename} cannot be read ({error.strerror}).") from error
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _formats()
 
 
 def open_image(path: Path) -> Image.Image:
@@ -123,19 +65,16 @@ class ImageFormat:
     def decode(self, file: Image.Image) -> Array:
         """Turn an image upright, scale it to cover the size, crop it and normalise it, channels first."""
         is_deep = ";16" in str([tile[3] for tile in getattr(file, "tile", ())])
-        image = ImageOps.exif_transpose(file)
+        image, mode = ImageOps.exif_transpose(file), MODES[self.channels]
         # Converting would clip these to 255. Pillow holds a 16-bit PGM in 32 bits.
         if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
             image = Image.fromarray(np.asarray(image, np.float32) / _LEVELS_IN_16_BITS)
         elif image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no fixed range, so save them as an array")
         else:
-            image = image.convert(MODES[self.channels])
-        if (
-            is_deep
-            and (image.mode != "F" or self.processor)
-            and np.asarray(image.convert("RGB")).max() <= _DIM
-        ):
+            image = image.convert(mode)
+        keeps_all_bits = image.mode == "F" and self.processor is None
+        if is_deep and not keeps_all_bits and np.asarray(image.convert("RGB")).max() <= _DIM:
             raise SbnconvError(
                 f"{getattr(file, 'filename', 'an image')} uses few of its 16 bits, and only the top 8 would "
                 "be read. Save the images as one array."
@@ -143,9 +82,7 @@ class ImageFormat:
         if self.size is not None:
             image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BILINEAR)
         if self.processor is not None:
-            return np.asarray(
-                self.processor(image.convert(MODES[self.channels]), self.size is None), np.float32
-            )
+            return np.asarray(self.processor(image.convert(mode), self.size is None), np.float32)
         pixels = np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1)
         if image.mode == "F":
             pixels = pixels.repeat(self.channels, 0)
@@ -156,9 +93,8 @@ class ImageFormat:
         """Scale a batch of pixels from 0 to 255, with its channels on axis 1."""
         if self.processor is not None and pixels.ndim == 4 and self.channels in MODES:
             images = (Image.fromarray(np.moveaxis(each, 0, -1).squeeze()) for each in pixels)
-            return np.array(
-                [self.processor(each.convert(MODES[self.channels]), False) for each in images], np.float32
-            )
+            images = (image.convert(MODES[self.channels]) for image in images)
+            return np.array([self.processor(image, False) for image in images], np.float32)
         if self.normalization is None:
             return pixels
         mean, std = (np.array(side, np.float32) for side in (self.normalization.mean, self.normalization.std))
@@ -169,10 +105,8 @@ class ImageFormat:
                     f"{count(self.channels, 'channel')}. Give one number, or one for each channel."
                 )
             mean, std = mean.mean(keepdims=True), std.mean(keepdims=True)
-        per_channel = (-1, *(1 for _ in pixels.shape[2:]))
-        return np.asarray(
-            (pixels.astype(np.float32) / 255 - mean.reshape(per_channel)) / std.reshape(per_channel)
-        )
+        mean, std = (side.reshape(-1, *(1 for _ in pixels.shape[2:])) for side in (mean, std))
+        return np.asarray((pixels.astype(np.float32) / 255 - mean) / std)
 
 
 def layout_of(shape: Sequence[int | str], channels: int | None) -> Layout:

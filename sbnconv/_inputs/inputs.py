@@ -9,9 +9,8 @@ import numpy as np
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs.arrange import arrange, propose_normalization
-from sbnconv._inputs.known import Known
 from sbnconv._inputs.samples import Samples
-from sbnconv._inputs.signature import Origin, Signature, agree, repeat_to
+from sbnconv._inputs.signature import Known, Signature, agree, repeat_to
 from sbnconv._inputs.sources import open_store
 from sbnconv._inputs.synthetic import placeholder
 from sbnconv._progress import task
@@ -95,11 +94,11 @@ def open_inputs(
     if source.data is None:
         return _without_data(known)
     store = open_store(source, known, max_samples, max_bytes)
-    total = int(store.starts[-1])
-    if not total and may_be_empty:
-        return Inputs(Signature((), {}, "data"), {})
-    if not total:
+    if not store.batches and may_be_empty:
+        return Inputs(Signature((), {}), {})
+    if not store.batches:
         raise SbnconvError("the data has no sample that can be used.")
+    total = int(store.starts[-1])
     total = min(total, max_samples) if max_samples and store.is_cut_short else total
     samples = Samples(store, np.random.default_rng(0).permutation(total), known.dtypes, runner.float_dtype)
     with task("Trying the data"):
@@ -151,39 +150,38 @@ def settle_sizes(inputs: Inputs, runner: Runner) -> Inputs:
 
 
 def _without_data(known: Known) -> Inputs:
+    image = known.scaling if known.scaling.is_scaled else None
     if (example := known.runner.example) is not None:
-        return Inputs(_with_scaling(known.signature_of(example, "declared"), known), example, True)
+        return Inputs(known.signature_of(example, image), example, True)
     specs, required = known.specs, known.required
-    origin: Origin = "flags" if known.flags else "declared"
-    proposed_axes = {}
-    if not specs and len(required) == 1 and (spec := known.proposed_spec()):
-        specs, proposed_axes = {required[0]: spec}, spec.dynamic_axes
-        origin = "config" if known.saved_shape else "proposal"
+    if proposal := known.proposed_spec() if not specs and len(required) == 1 else None:
+        specs = {required[0]: proposal}
     if not specs or (known.is_declared and len(specs) < len(required)):
         reason = "Nothing shows the shape of {}. Write it like 1x3x224x224 or 1x128:int64."
         raise Question(Unknown("--input", None, reason.format(name)) for name in required)
+    is_guessed = proposal is not None and not known.saved_shape
     # Where the user or the file gave every size, the job's own first run will show any fault.
-    has_choice = origin == "proposal" or any(set(spec.dynamic_axes) - {0} for spec in specs.values())
+    has_choice = is_guessed or any(set(spec.dynamic_axes) - {0} for spec in specs.values())
     failures = []
     for example in _placeholders(specs, known):
-        signature = _with_scaling(known.signature_of(example, origin), known)
+        signature = known.signature_of(example, image)
         if has_choice and (failure := _failure(known.runner, example)) is not None:
             failures.append((signature, str(failure)))
-        elif origin == "proposal" and not proposed_axes:
+        elif proposal and proposal.dynamic_axes:
+            return Inputs(signature.with_proposed_axes(proposal.dynamic_axes), example)
+        else:
             note = f"The input was taken to be {_as_flag(example)}, as the first layer's is."
             note += f" {option('--input', 'inputs=')} sets another."
-            return Inputs(signature, example, assumptions=[Note("assumed-input", note)])
-        else:
-            return Inputs(signature.with_proposed_axes(proposed_axes), example)
+            return Inputs(signature, example, assumptions=[Note("assumed-input", note)] if is_guessed else [])
     signature, cause = failures[0]
-    if origin == "flags":
+    if known.flags:
         raise signature.does_not_run(cause)
     reason = f"Nothing records the input's shape, and no usual one runs. With {signature} it gives {cause}."
     raise Question([Unknown("--input", None, reason)])
 
 
 def _placeholders(specs: Mapping[str, InputSpec], known: Known) -> Iterator[Batch]:
-    """Calls at each likely size. Then with two samples, which a BatchNorm without statistics may need."""
+    """Make a call at each likely size, and then with the two samples that untracked BatchNorm may need."""
     likely = list(known.likely_sizes(list(specs.values())))
     for rows in (1, 2):
         for index, sizes in enumerate(likely):
@@ -197,15 +195,9 @@ def _placeholders(specs: Mapping[str, InputSpec], known: Known) -> Iterator[Batc
                 }
 
 
-def _with_scaling(signature: Signature, known: Known) -> Signature:
-    return replace(signature, image=known.scaling) if known.scaling.is_scaled else signature
-
-
 def _from_samples(samples: Samples, known: Known) -> Inputs:
     if (example := known.runner.example) is not None:
-        return Inputs(
-            replace(known.signature_of(example, "declared"), image=samples.image), example, True, samples
-        )
+        return Inputs(known.signature_of(example, samples.image), example, True, samples)
     example, is_real = samples.first(), True
     for name, spec in known.specs.items():
         array = example.get(name)
@@ -222,8 +214,7 @@ def _from_samples(samples: Samples, known: Known) -> Inputs:
         rows = spec.shape[0] if samples.is_divisible else len(array)
         wanted = zip((rows, *spec.shape[1:]), array.shape, strict=True)
         example[name] = repeat_to(array, [size if isinstance(size, int) else own for size, own in wanted])
-    signature = known.signature_of(example, "flags" if known.flags else "data")
-    inputs = Inputs(replace(signature, image=samples.image), example, is_real, samples)
+    inputs = Inputs(known.signature_of(example, samples.image), example, is_real, samples)
     return _assuming_size(inputs, known) if samples.store.holds_files and not known.saved_shape else inputs
 
 
@@ -232,10 +223,8 @@ def _assuming_size(inputs: Inputs, known: Known) -> Inputs:
     spec, image = known.specs.get(known.required[0]), inputs.samples.image
     if spec is None:
         layout = inputs.samples.layouts[1]
-        signature = inputs.signature.with_proposed_axes(
-            {layout.index("H"): "height", layout.index("W"): "width"}
-        )
-        inputs = replace(inputs, signature=replace(signature, origin="proposal"))
+        axes = {layout.index("H"): "height", layout.index("W"): "width"}
+        inputs = replace(inputs, signature=inputs.signature.with_proposed_axes(axes))
     if image is None or image.size is None or (spec is not None and not set(spec.dynamic_axes) - {0}):
         return inputs
     is_default = known.config.shape is not None and known.config.shape[-2:] == image.size

@@ -1,7 +1,7 @@
 """What a model takes: the names, types and shapes of its inputs, and which of their axes are dynamic."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,18 +10,26 @@ import numpy as np
 from sbnconv._caller import option
 from sbnconv._errors import SbnconvError
 from sbnconv._inputs.images import ImageFormat
-from sbnconv._runtime import Batch, Runner
+from sbnconv._runtime import Batch, Parameter, Runner
 from sbnconv._runtime.drift import Array
-from sbnconv._source import InputSpec, default_axis_name
-from sbnconv._text import listing
+from sbnconv._source import InputConfig, InputSpec, Source, batch_axis_name, default_axis_name
+from sbnconv._text import count, listing
 
 BATCH = "batch"
 
 Shape = tuple[int, ...]
 # By the name of a dynamic axis.
 Sizes = dict[str, int]
-# Where the sizes are from. A graph or a caller's example declares them.
-Origin = Literal["flags", "declared", "data", "config", "proposal"]
+
+_AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+# By the number of an input's axes, the likeliest first. They only ever propose.
+_USUAL_SIZES: dict[int, list[Shape]] = {
+    4: [(size, size) for size in (224, 256, 32, 28, 64, 96, 112, 128, 160, 299, 384, 512)],
+    5: [(32, 32, 32), (16, 112, 112), (64, 64, 64)],
+}
+_USUAL_LENGTHS: list[Shape] = [(size,) for size in (128, 256, 1024, 64, 32, 16, 16000)]
+_BEFORE_UPSAMPLING = 8
+_COLOURS = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Signature:
     Attributes:
         specs: Each has a name and a type. A dynamic axis has a name for its size, and the batch is `BATCH`.
         sizes: The example's size along each dynamic axis. Axes of one name always have one size.
-        origin: Where those sizes are from.
+        origin: A graph or a caller's example declares the inputs. Otherwise they are inferred.
         requested: The dynamic axes that the user named. Each must work.
         proposed: Those that are dynamic because nobody gave their size. See `settle_sizes`.
         batch_name: What the user calls `BATCH`.
@@ -40,7 +48,7 @@ class Signature:
 
     specs: tuple[InputSpec, ...]
     sizes: Mapping[str, int]
-    origin: Origin
+    origin: Literal["declared", "inferred"] = "inferred"
     requested: frozenset[str] = frozenset()
     proposed: frozenset[str] = frozenset()
     batch_name: str = BATCH
@@ -57,11 +65,6 @@ class Signature:
     def axes(self) -> dict[str, dict[int, str]]:
         """By input, the name of each dynamic axis."""
         return {str(spec.name): spec.dynamic_axes for spec in self.specs}
-
-    @property
-    def batched(self) -> list[str]:
-        """The inputs whose first axis is a dynamic batch."""
-        return [str(spec.name) for spec in self.specs if spec.shape[:1] == (BATCH,)]
 
     @property
     def batch_size(self) -> int:
@@ -98,13 +101,8 @@ class Signature:
             for spec in self.specs
         )
         sizes = {name: size for name, size in self.sizes.items() if name not in names}
-        return replace(
-            self,
-            specs=specs,
-            sizes=sizes,
-            requested=self.requested - set(names),
-            proposed=self.proposed - set(names),
-        )
+        requested, proposed = self.requested - set(names), self.proposed - set(names)
+        return replace(self, specs=specs, sizes=sizes, requested=requested, proposed=proposed)
 
     def with_batch(self, inputs: Iterable[str]) -> "Signature":
         """Make the first axis of just these inputs the dynamic batch. Other dynamic axes stay."""
@@ -125,6 +123,179 @@ class Signature:
         return SbnconvError(
             f"the model does not run on {self}: {cause}. Give the inputs that it takes, {how}."
         )
+
+
+class Known:
+    """What the flags, the model and its config say.
+
+    Attributes:
+        is_declared: The model is a graph, or came with a caller's example, so it declares its inputs.
+        flags: Each `--input`, by the name of the input that it describes.
+        specs: Those, combined with what is declared. A size that neither gives has a name.
+        required: The inputs that a call must have, in order.
+        optional: The others.
+        scaling: The normalization or the processor for pixels. It has neither if none is known.
+        saved_shape: Of the first input, in a config that was saved with the weights.
+    """
+
+    def __init__(self, source: Source, runner: Runner, config: InputConfig | None = None) -> None:
+        config = config or InputConfig()
+        self.runner, self.config, self.first_weights = runner, config, runner.first_weights()
+        self._declared = {each.name: each for each in runner.parameters if each.dtype is not None}
+        self.is_declared = bool(self._declared)
+        self.flags = self._match(source.inputs)
+        self.specs = self._combine() if self.is_declared else self.flags
+        names = [each.name for each in runner.parameters]
+        if not self.flags.keys() & set(names):  # They are what a graph's inputs are to be called.
+            names[: len(self.flags)] = self.flags
+        needed = {each.name for each in runner.parameters if each.is_required} | set(self.flags)
+        names = list(dict.fromkeys([*names, *self.flags])) or ["input_0"]
+        self.required = [name for name in names if name in needed] or names[:1]
+        self.optional = [name for name in names if name not in self.required]
+        self.scaling = ImageFormat(0, None, source.normalize)
+        if config.is_saved and source.normalize is None:
+            self.scaling = ImageFormat(0, None, config.normalization, config.processor)
+        self.saved_shape = config.shape if config.is_saved else None
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        """The type of each input for which that is known."""
+        given = {name: self.dtype_of(spec) for name, spec in self.flags.items() if spec.dtype}
+        return given | {name: np.dtype(each.dtype) for name, each in self._declared.items()}
+
+    def dtype_of(self, spec: InputSpec) -> np.dtype:
+        return self.runner.float_dtype if spec.dtype in (None, "bfloat16") else np.dtype(spec.dtype)
+
+    def proposed_spec(self) -> InputSpec | None:
+        """Describe the first input from a config or the first weights. Only a saved one fixes sizes."""
+        shape, weights = self.config.shape, self.first_weights
+        if shape is not None:
+            return InputSpec(self.saved_shape or (*shape[:2], *_AXIS_NAMES.get(len(shape) - 2, ())))
+        if weights is None:
+            return None
+        known = [size for size in weights.shape if size is not None]
+        names = _AXIS_NAMES.get(len(weights.shape) - len(known), ())
+        return InputSpec((1, *known, *names), dtype="int64" if weights.takes_indices else None)
+
+    def likely_sizes(self, specs: Sequence[InputSpec], preferred: Shape | None = None) -> Iterator[Sizes]:
+        """Propose a size for each named axis: as in the `preferred` shape, the config's, or a usual one."""
+        first, weights, batch = specs[0], self.first_weights, batch_axis_name(specs)
+        given: Sizes = {batch: 1} if batch else {}
+        for spec in specs:
+            ndim = len(spec.shape)
+            is_shown = spec is first and weights is not None and len(weights.shape) + 1 == ndim
+            channels = weights.shape[0] if weights and is_shown else _COLOURS * (ndim in _USUAL_SIZES)
+            # With its last size fixed, an input may have its channels there.
+            if channels and {1, ndim - 1} <= spec.dynamic_axes.keys():
+                given.setdefault(spec.dynamic_axes[1], channels)
+        proposals = [_usual_sizes(specs, given, attempt) for attempt in range(len(_USUAL_SIZES[4]))]
+        usual = proposals[0]
+        if weights is not None and weights.upsamples:
+            proposals[:0] = [dict.fromkeys(usual, size) | given for size in (_BEFORE_UPSAMPLING, 1)]
+        proposals[:0] = [
+            usual | {name: shape[axis] for axis, name in first.dynamic_axes.items() if name != batch}
+            for shape in (preferred, self.config.shape)
+            if shape is not None and len(shape) == len(first.shape)
+        ]
+        return (sizes for index, sizes in enumerate(proposals) if sizes not in proposals[:index])
+
+    def signature_of(self, example: Batch, image: ImageFormat | None) -> Signature:
+        """Describe `example`, with the dynamic axes that `--input` names or the model declares.
+
+        Exporters give an image and its mask different names, or none, for sizes that have to be equal. So
+        declared axes of one place and size change together, whatever the file calls them.
+        """
+        batch_name = batch_axis_name(self.flags.values())
+        by_place: dict[tuple[int, int], str] = {}
+        sizes: Sizes = {}
+        specs, requested = [], set()
+        for name, array in example.items():
+            flag = self.flags.get(name)
+            asked = flag.dynamic_axes if flag and len(flag.shape) == array.ndim else {}
+            declared = self._declared[name].shape if name in self._declared else array.shape
+            if declared is None:  # A graph that declares no shape is taken to have a batch.
+                declared = (None, *array.shape[1:])
+            shape: list[int | str] = list(array.shape)
+            for axis, (size, written) in enumerate(zip(array.shape, declared, strict=False)):
+                place = (axis - array.ndim if axis else 0, size)
+                if axis in asked and (axis or isinstance(written, int)):
+                    label = BATCH if asked[axis] == batch_name else asked[axis]
+                elif not isinstance(written, int):
+                    label = by_place.get(place) or (written if axis else BATCH) or ""
+                else:
+                    continue
+                is_taken = sizes.get(label, size) != size or (label == BATCH and axis and axis not in asked)
+                if is_taken or not label:
+                    label = default_axis_name(name, axis or array.ndim)
+                shape[axis], sizes[label] = label, size
+                by_place.setdefault(place, label)
+                if axis in asked:
+                    requested.add(label)
+            specs.append(InputSpec(tuple(shape), name, array.dtype.name))
+        signature = Signature(tuple(specs), sizes, "declared" if self.is_declared else "inferred")
+        return replace(signature, requested=frozenset(requested), batch_name=batch_name or BATCH, image=image)
+
+    def _match(self, flags: Sequence[InputSpec]) -> dict[str, InputSpec]:
+        """Give each `--input` to an input of the model: by its name, and the others in order."""
+        names = [each.name for each in self.runner.parameters]
+        given = [spec.name for spec in flags if spec.name]
+        flag = option("--input", "inputs=")
+        if twice := next((name for name in given if given.count(name) > 1), None):
+            raise SbnconvError(f"{flag} names {twice} twice. Give each input once.")
+        if self.is_declared:
+            offered = f"the model has {count(len(names), 'input')}: {listing(names, 8)}"
+            if unknown := next((name for name in given if name not in names), None):
+                raise SbnconvError(f"{flag} names {unknown!r}, but {offered}.")
+            if len(flags) > len(names):
+                raise SbnconvError(f"{flag} gives {count(len(flags), 'input')}, but {offered}.")
+        names += [f"input_{index}" for index in range(len(names), len(flags))]
+        free = (name for name in names if name not in given)
+        matched = {spec.name or next(free): spec for spec in flags}
+        return {name: matched[name] for name in (*names, *matched) if name in matched}
+
+    def _combine(self) -> dict[str, InputSpec]:
+        """Put the sizes in `--input` into the declared shapes, also by way of another input's axis."""
+        by_axis_name: dict[object, int] = {}
+        for name, flag in self.flags.items():
+            _check_flag(flag, self._declared[name])
+            pairs = zip(self._declared[name].shape or (), flag.shape, strict=False)
+            by_axis_name |= {
+                own: size for own, size in pairs if isinstance(own, str) and isinstance(size, int)
+            }
+        specs = {}
+        for name, each in self._declared.items():
+            given = self.flags[name].shape if name in self.flags else each.shape
+            if given is None:
+                continue
+            shape: list[int | str] = []
+            for axis, (own, size) in enumerate(zip(each.shape or given, given, strict=True)):
+                # An unknown size is named by its place, so that an image and its mask get the same one.
+                place = f"axis{axis - len(given)}" if axis else BATCH
+                fixed = (each for each in (own, size, by_axis_name.get(own)) if isinstance(each, int))
+                shape.append(next(fixed, place))
+            specs[name] = InputSpec(tuple(shape), name, str(each.dtype))
+        return specs
+
+
+def _check_flag(flag: InputSpec, declared: Parameter) -> None:
+    fits = declared.shape is None or agree(flag.shape, declared.shape)
+    if not fits or flag.dtype not in (None, str(declared.dtype)):
+        shape = tuple("?" if size is None else size for size in declared.shape or ())
+        own = InputSpec(shape, None, str(declared.dtype))
+        raise SbnconvError(
+            f"{option('--input', 'inputs')} {flag} does not fit the input {declared.name}, which is {own}. "
+            "A fixed size can be made dynamic, with a name, but not changed."
+        )
+
+
+def _usual_sizes(specs: Iterable[InputSpec], given: Sizes, attempt: int) -> Sizes:
+    sizes = dict(given)
+    for spec in specs:
+        choices = _USUAL_SIZES.get(len(spec.shape), _USUAL_LENGTHS)
+        choice = list(choices[attempt % len(choices)])
+        for name in reversed(spec.dynamic_axes.values()):
+            sizes.setdefault(name, choice.pop() if len(choice) > 1 else choice[0])
+    return sizes
 
 
 def repeat_to(array: Array, shape: Sequence[int]) -> Array:

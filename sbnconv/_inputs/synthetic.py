@@ -7,7 +7,7 @@ of integers means, so each gets a list of guesses, and the first that the model 
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -91,7 +91,7 @@ def _pink_noise(channels: int, sizes: Sequence[int], random: np.random.Generator
 
 
 def _patches(channels: int, sizes: Sequence[int], random: np.random.Generator) -> Array:
-    """Boxes and ellipses of one colour each, the small ones on top."""
+    """Draw boxes and ellipses of one colour each, the small ones on top."""
     colours = _mixed(random.standard_normal((channels, 1 + _PATCHES))).T
     canvas = np.empty((*sizes, channels), np.float32)
     canvas[...] = colours[0]
@@ -108,7 +108,7 @@ def _patches(channels: int, sizes: Sequence[int], random: np.random.Generator) -
 
 
 def _mixed(channels: Array) -> Array:
-    """Independent channels, made to share most of their variance if they are few enough to be colours."""
+    """Make independent channels share most of their variance, if they are few enough to be colours."""
     if len(channels) > _MAX_COLOURS:
         return channels
     brightness: Array = channels.sum(0) / math.sqrt(len(channels))
@@ -235,38 +235,26 @@ class Synthesizer:
         """Follow the recipe, even if the outputs then hold NaN. Raises `CannotRun`."""
         if any(math.prod(shape) > MAX_NUMBERS for shape in self._signature.shapes_at(sizes).values()):
             raise CannotRun(f"an input at {sizes} would be too large to test")
-        run = partial(self._run, sizes, recipe, seed)
         if self._chosen is not None:
-            return run(self._chosen)
+            return self._run(sizes, recipe, seed, self._chosen)
 
         def accepted(guesses: dict[str, _Guess]) -> Attempt | None:
             with suppress(CannotRun):
-                return None if has_nan((attempt := run(guesses)).outputs) else attempt
+                attempt = self._run(sizes, recipe, seed, guesses)
+                return None if has_nan(attempt.outputs) else attempt
             return None
 
-        safest = {name: guesses[-1] for name, guesses in self._guesses.items()}
-        for chosen in self._first_guesses(safest):
-            if attempt := accepted(chosen):
-                break
-        else:
-            attempt = run(safest)
-            self._chosen = None if has_nan(attempt.outputs) else safest
-            return attempt
-        for name, guesses in self._guesses.items():
-            for guess in guesses[: guesses.index(chosen[name])]:
-                if better := accepted(chosen | {name: guess}):
-                    attempt, chosen = better, chosen | {name: guess}
-                    break
-        self._chosen = chosen
+        chosen = {name: guesses[0] for name, guesses in self._guesses.items()}
+        if not chosen or (attempt := accepted(chosen)) is None:
+            # Start from the example's own values, and replace them input by input. Lengths come first, as
+            # their placeholders may not run at all.
+            chosen = dict.fromkeys(chosen, _unchanged)
+            for name in sorted(chosen, key=lambda name: self._example[name].ndim):
+                fitting = (guess for guess in self._guesses[name] if accepted(chosen | {name: guess}))
+                chosen[name] = next(fitting, _unchanged)
+            attempt = self._run(sizes, recipe, seed, chosen)
+        self._chosen = None if has_nan(attempt.outputs) else chosen
         return attempt
-
-    def _first_guesses(self, safest: dict[str, _Guess]) -> Iterator[dict[str, _Guess]]:
-        """The most telling, then the example's own values, unless those are placeholders for lengths."""
-        if self._guesses:
-            yield {name: guesses[0] for name, guesses in self._guesses.items()}
-            yield safest
-        for name, guesses in self._guesses.items():
-            yield from (safest | {name: guess} for guess in guesses[:-2])
 
     def _run(self, sizes: Sizes, recipe: Recipe, seed: int, guesses: dict[str, _Guess]) -> Attempt:
         def attempt(is_padded: bool) -> Attempt:
@@ -328,13 +316,13 @@ class Synthesizer:
         guesses: list[_Guess] = []
         if example.dtype.kind == "b" or (_MASK_NAME.search(word) and np.isin(example, (0, 1)).all()):
             keeps = (False, True) if "pad" in word else (True, False)
-            return [*(partial(_mask, keep=keep) for keep in keeps), _resampled, _unchanged]
+            return [*(partial(_mask, keep=keep) for keep in keeps), _resampled]
         if example.dtype.kind not in "iu" and not is_named_length:
             return []
-        if (example.dtype == np.uint8 and example.ndim > 2) or (
-            example.dtype == np.int16 and example.ndim > 1
-        ):
-            return [_levels, _resampled, _unchanged]
+        is_pixels = example.dtype == np.uint8 and example.ndim > 2
+        is_sound = example.dtype == np.int16 and example.ndim > 1
+        if is_pixels or is_sound:
+            return [_levels, _resampled]
         is_share = example.dtype.kind == "f" and self._is_real and example.max(initial=0) <= 1
         if (is_named_length or example.shape == (rows,)) and not is_share:
             guesses += [partial(_lengths, along=along) for along in self._sequence_axes(name)]
@@ -342,7 +330,7 @@ class Synthesizer:
             limits = {size for size in self._table_sizes if size <= np.iinfo(example.dtype).max}
             limits |= set() if self._is_real else {_SMALL_TABLE}  # Real numbers are a better guide.
             guesses += [partial(_indices, limit=limit) for limit in sorted(limits, reverse=True)]
-        return [*guesses, _resampled, _unchanged]
+        return [*guesses, _resampled]
 
     @cached_property
     def _table_sizes(self) -> list[int]:

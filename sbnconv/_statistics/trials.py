@@ -87,8 +87,8 @@ class Trials:
         shared = min(len(before), len(after))
         gathered = self.work.ranks.gather((before[:shared], after[:shared]))
         before, after = (list(itertools.chain(*side)) for side in zip(*gathered, strict=True))
-        classes = max(self.work.ranks.gather(len(self.work.samples.class_names)))
-        has_labels = any(each.labels is not None for each in self.work.samples.store.batches)
+        classes = max(self.work.ranks.gather(len(self.work.samples.store.class_names)))
+        has_labels = self.work.samples.store.has_labels
         result = compare(before, after, classes)
         may_be_a_part = any(self.work.ranks.gather(all(map(self._may_be_training_data, self.statistics))))
         return replace(

@@ -31,7 +31,7 @@ OBJECTS = {
     "tensor": lambda: X.clone().requires_grad_(),
     "array": X.numpy,
     "list of batches": lambda: list(X.split(5)),
-    "halves": lambda: X.split(5),
+    "tuple of batches": lambda: X.split(4),
     "detection": lambda: [(tuple(x), [{"boxes": Y}]) for x in X.split(4)],
     "labelled pair": lambda: (X, Y),
     "labelled loader": lambda: DataLoader(TensorDataset(X, Y), 3),
@@ -168,7 +168,7 @@ def test_arrays_that_look_like_more_data_are_named():
         [[{"image": X[0]}, {"image": X[1]}]],
         (1 / 0 for _ in "a"),
         # Two batches, or inputs and targets? Two batches with labels, or one with extras?
-        *((X, -X), (X, Y, X, Y)),
+        *((X, -X), X.split(5), (X, Y, X, Y)),
     ],
     ids=lambda data: type(data).__name__,
 )
