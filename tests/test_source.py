@@ -5,8 +5,15 @@ import torch
 
 from sbnconv import SbnconvError
 from sbnconv._question import Unknown
-from sbnconv._source import IMAGENET, Normalization, Source
-from sbnconv._source.specs import InputSpec, batch_axis_name, parse_input, parse_inputs
+from sbnconv._source import (
+    IMAGENET,
+    InputSpec,
+    Normalization,
+    Source,
+    batch_axis_name,
+    parse_input,
+    parse_inputs,
+)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._inputs.signature import BATCH, Shape, Signature, Sizes, repeat_to
 from sbnconv._runtime import Batch, Outputs, Runner
-from sbnconv._runtime.drift import Array, LayerFit, Scale, fit_scale
+from sbnconv._runtime.drift import Array, LayerFit
 
 _logger = logging.getLogger(__name__)
 
@@ -31,6 +31,12 @@ _MAX_COLOURS = 4
 
 _MAX_SCALED_INPUTS = 4
 _SAMPLES_FOR_SCALING = 32  # of a flat input. One image or signal has enough positions.
+_ROUNDS = 3
+_CLOSE_ENOUGH = 0.25
+_MAX_GAIN = 1000.0
+_MAX_SHIFT = 4.0  # in spreads
+_DAMPING = 0.02  # Filters that sum to zero say nothing about the mean.
+
 _LENGTH_NAME = re.compile(r"(^|_|i|o|x)(len|lens|length|lengths)($|_)")
 _MASK_NAME = re.compile(r"masks?($|_|\d)")
 _MIN_SEQUENCE = 8
@@ -172,6 +178,17 @@ _SAFE_RECIPES = (
 )
 
 
+@dataclass(frozen=True)
+class Scale:
+    """The mean and spread of a float input."""
+
+    mean: float = 0.0
+    spread: float = 1.0
+
+    def __call__(self, standardised: Array) -> Array:
+        return self.mean + self.spread * standardised
+
+
 class Attempt(NamedTuple):
     """One synthetic call, and the model's answer."""
 
@@ -305,7 +322,7 @@ class Synthesizer:
             return self._runner.first_layer_fit(self._cast(patterns | scaled))
 
         for name in self._floats[:_MAX_SCALED_INPUTS]:
-            scales[name] = fit_scale(partial(measure, name), scales[name])
+            scales[name] = _fit_scale(partial(measure, name), scales[name])
             _logger.debug("Synthetic values of %s have %s", name, scales[name])
         return scales
 
@@ -355,6 +372,39 @@ def _scale_of(example: Array) -> Scale:
         mean, spread = float(example.mean(dtype=float)), float(example.std(dtype=float))
     # Otherwise it is zeros, ones, or whatever `torch.empty` found.
     return Scale(mean, spread) if 1e-6 < spread < 1e6 else Scale()
+
+
+def _fit_scale(measure: Callable[[Scale], LayerFit | None], start: Scale) -> Scale:
+    """Find the scale at which the layer's input best fits its statistics, or keep `start`.
+
+    The layer's input is usually affine in the model's, and then a round or two suffice. Where it is not,
+    as behind a logarithm, only a step that improves the fit is taken.
+
+    Args:
+        measure: Runs the model up to the layer, on one fixed pattern at the given scale.
+        start: The first guess.
+    """
+    scale, seen = start, measure(start)
+    for _ in range(_ROUNDS):
+        if seen is None or seen.misfit < _CLOSE_ENOUGH:
+            break
+        gain = np.clip(np.exp(-np.median(seen.log_variance_ratios) / 2), 1 / _MAX_GAIN, _MAX_GAIN)
+        guess = _with_best_mean(measure, Scale(scale.mean, scale.spread * float(gain)))
+        after = measure(guess)
+        if after is None or after.misfit > 0.9 * seen.misfit:
+            break
+        scale, seen = guess, after
+    return scale
+
+
+def _with_best_mean(measure: Callable[[Scale], LayerFit | None], scale: Scale) -> Scale:
+    """Fit the mean by least squares, from how the channels' means answer to a shift of one spread."""
+    here, shifted = measure(scale), measure(Scale(scale.mean + scale.spread, scale.spread))
+    if here is None or shifted is None or here.mean.shape != shifted.mean.shape:
+        return scale
+    slopes = shifted.mean_errors - here.mean_errors
+    shift = -np.mean(slopes * here.mean_errors) / (np.mean(slopes**2) + _DAMPING)
+    return Scale(scale.mean + scale.spread * float(np.clip(shift, -_MAX_SHIFT, _MAX_SHIFT)), scale.spread)
 
 
 def _lengths(slot: _Slot, along: tuple[str, int]) -> Array:

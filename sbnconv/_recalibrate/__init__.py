@@ -1,14 +1,12 @@
 """Estimates running statistics again from real data. Importing this does not import torch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sbnconv._checkpoint import is_onnx_file
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import Contents, LayerPatterns, class_name, find_layers, is_module
-from sbnconv._model import load_model
+from sbnconv._layers import Contents, LayerPatterns, class_name, is_module
 from sbnconv._output import CheckpointDestination
 from sbnconv._report import Report
 from sbnconv._source import Source
@@ -69,21 +67,10 @@ def recalibrate(
                 f"the model is sharded ({class_name(module)}), so its ranks cannot run different batches. "
                 "Recalibrate it before sharding, or a saved full state_dict with `sbnconv recalibrate`."
             )
-    from sbnconv._recalibrate.job import new_statistics
-    from sbnconv._runtime.torch_runner import leading_weight
-    from sbnconv._runtime.watch import set_statistics
-    from sbnconv._statistics import Ranks, all_ranks
+    from sbnconv._recalibrate.job import recalibrate_live
 
     source = Source.of(model, data=data, inputs=inputs, normalize=normalize, metric=metric)
-    loaded, patterns = load_model(source), LayerPatterns.of(include, exclude)
-    report = loaded.report("recalibrate")
-    with nullcontext(Ranks()) if local else all_ranks(leading_weight(model).device) as ranks:
-        found = new_statistics(source, loaded, find_layers({"": model}), patterns, samples, ranks, report)
-    if report.error:
-        raise SbnconvError(report.error)
-    for layer, statistics in found.items():
-        set_statistics(layer, *statistics)
-    return report
+    return recalibrate_live(source, LayerPatterns.of(include, exclude), samples, local=local)
 
 
 def recalibrate_file(
@@ -100,7 +87,7 @@ def recalibrate_file(
     contents = Contents(source.path, source.key)
     contents.require_torch_statistics()
     destination = CheckpointDestination(contents.checkpoint, source, output, ".recalibrated", force=force)
-    from sbnconv._recalibrate.file import recalibrate_contents
+    from sbnconv._recalibrate.job import recalibrate_contents
 
     report = recalibrate_contents(source, contents, patterns, samples)
     if report.ok:

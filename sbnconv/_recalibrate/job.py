@@ -1,37 +1,76 @@
-"""Chooses the layers, estimates their statistics, and measures what those would do. It changes nothing."""
+"""Chooses the layers, estimates their statistics, and stores those unless they seem to do harm."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from sbnconv._caller import option
-from sbnconv._errors import CannotRun, SbnconvError, describe
+from sbnconv._checkpoint import replace_values
+from sbnconv._errors import CannotRun, SbnconvError, describe, naming
 from sbnconv._inputs import Samples, open_inputs
-from sbnconv._layers import Layer, LayerPatterns
-from sbnconv._model import Model
+from sbnconv._layers import Contents, Layer, LayerPatterns, find_layers
+from sbnconv._model import Model, load_model
 from sbnconv._question import asking
 from sbnconv._report import Finding, Note, Report
 from sbnconv._runtime.drift import ENOUGH_SAMPLES, Moments, drift
 from sbnconv._runtime.torch_runner import TorchRunner, leading_weight
-from sbnconv._runtime.watch import statistics_of
+from sbnconv._runtime.watch import set_statistics, statistics_of
 from sbnconv._source import Source
-from sbnconv._statistics import (
-    Comparison,
-    Pair,
-    Ranks,
-    Statistics,
-    Trials,
-    Workload,
-    estimate,
-    load_metric,
-    run_metric,
-)
-from sbnconv._text import count
+from sbnconv._statistics.effect import Comparison, Pair
+from sbnconv._statistics.estimate import Workload, estimate
+from sbnconv._statistics.ranks import Ranks, all_ranks
+from sbnconv._statistics.trials import Statistics, Trials, load_metric, run_metric
+from sbnconv._text import count, join_path, listing
 
 
-def new_statistics(
+def recalibrate_live(
+    source: Source, patterns: LayerPatterns, max_samples: int | None, *, local: bool
+) -> Report:
+    """Put new statistics into a live model, or raise SbnconvError."""
+    model, module = load_model(source), source.target
+    report, layers = model.report("recalibrate"), find_layers({"": module})
+    with nullcontext(Ranks()) if local else all_ranks(leading_weight(module).device) as ranks:
+        found = _new_statistics(source, model, layers, patterns, max_samples, ranks, report)
+    if report.error:
+        raise SbnconvError(report.error)
+    for layer, statistics in found.items():
+        set_statistics(layer, *statistics)
+    return report
+
+
+def recalibrate_contents(
+    source: Source, contents: Contents, patterns: LayerPatterns, max_samples: int | None
+) -> Report:
+    """Measure a live copy, and put only its statistics into `contents`, unless the report has an error."""
+    model = load_model(source, contents)
+    report, saved = model.report("recalibrate"), model.saved
+    _check_apart(saved)
+    for layer, own in saved.items():  # Reports and patterns go by the names in the file, as audit's do.
+        layer.places = [*(place for each in own for place in each.places), *layer.places]
+    found = _new_statistics(source, model, model.layers, patterns, max_samples, Ranks(), report)
+    for layer, statistics in found.items():
+        if not saved[layer]:
+            raise SbnconvError(
+                f"the model keeps the statistics of {layer.name} under another name than the file does, "
+                "so they cannot be written back. Call sbnconv.recalibrate on the loaded model, and save that."
+            )
+        for each in saved[layer]:
+            for role, values in statistics._asdict().items():
+                tensor = each.tensors[role]
+                _check_range(layer, statistics, tensor.dtype)
+                with naming(join_path(each.name, role)):
+                    replace_values(tensor, values.reshape(tensor.shape))
+    if others := _others_that_share([each for layer in found for each in saved[layer]], contents):
+        text = f"The file holds the same tensors as the statistics of {listing(others)}, which changed too."
+        text += " To keep them apart, clone them before saving."
+        report.notes.append(Note("shared-statistics", text))
+    return report
+
+
+def _new_statistics(
     source: Source,
     model: Model,
     layers: list[Layer],
@@ -78,7 +117,7 @@ def new_statistics(
     return trials.statistics if report.ok else {}
 
 
-def check_range(layer: Layer, statistics: Statistics, dtype: str) -> None:
+def _check_range(layer: Layer, statistics: Statistics, dtype: str) -> None:
     """Refuse statistics that would be infinite in the type that is to hold them."""
     largest = max(float(np.abs(values).max()) for values in statistics)
     if largest > torch.finfo(getattr(torch, dtype)).max:
@@ -132,7 +171,7 @@ def _measure(work: Workload, layers: list[Layer], report: Report) -> tuple[Trial
     for layer, moments in trials.found.moments.items():
         _check(layer, moments)
         dtype = str(layer.tensors["running_var"].dtype).removeprefix("torch.")
-        check_range(layer, trials.statistics[layer], dtype)
+        _check_range(layer, trials.statistics[layer], dtype)
     comparison = trials.compare(trials.as_stored, trials.recalibrated)
     if finding := trials.batch_dependence():
         report.findings.append(finding)
@@ -143,12 +182,9 @@ def _notes(trials: Trials, comparison: Comparison) -> list[Note]:
     samples, ranks = trials.work.samples, trials.work.ranks
     used, notes = sum(ranks.gather(samples.used)), []
     if not comparison.is_judged:
-        doubt = (
-            ", and its classes are less distinct" if comparison.matters and comparison.hint == "worse" else ""
-        )
-        notes.append(
-            Note("effect-unknown", f"It is not known to be better{doubt}. {comparison.how_to_judge}")
-        )
+        is_doubtful = comparison.matters and comparison.hint == "worse"
+        text = f"It is not known to be better{', and its classes are less distinct' if is_doubtful else ''}."
+        notes.append(Note("effect-unknown", f"{text} {comparison.how_to_judge}"))
     if used != comparison.samples or ranks.size > 1:
         on_ranks = f" on {ranks.size} ranks" if ranks.size > 1 else ""
         notes.append(Note("samples-used", f"The statistics are from {count(used, 'sample')}{on_ranks}."))
@@ -214,3 +250,31 @@ def _movement(layer: Layer, moments: Moments) -> str:
         return "its variance was negative"
     moved = drift(moments, mean, variance)
     return f"mean moved by {moved.mean:.2f} std, variance by a factor of {math.exp(moved.variance):.2f}"
+
+
+def _others_that_share(changed: list[Layer], contents: Contents) -> list[str]:
+    """Name the layers that hold the same tensors. An EMA's state_dict often has the model's own buffers."""
+    names = {str(place) for layer in changed for place in layer.places}
+    views = {layer.tensors[role].view for layer in changed for role in Statistics._fields}
+    return [
+        str(place)
+        for layer in contents.part(None).layers
+        if any(role in layer.tensors and layer.tensors[role].view in views for role in Statistics._fields)
+        for place in layer.places
+        if str(place) not in names
+    ]
+
+
+def _check_apart(saved: dict[Layer, list[Layer]]) -> None:
+    """Refuse two layers, or a mean and a variance, whose values lie in the same bytes."""
+    owners: dict[object, tuple[Layer, str]] = {}
+    for layer, own in saved.items():
+        for each in own:
+            for role in Statistics._fields:
+                view = each.tensors[role].view
+                other = owners.setdefault(view, (layer, role))
+                if view is not None and other != (layer, role):
+                    raise SbnconvError(
+                        f"{join_path(layer.name, role)} and {join_path(other[0].name, other[1])} are one "
+                        "tensor in the file, and cannot get different values. Clone them, and save it again."
+                    )

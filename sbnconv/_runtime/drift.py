@@ -1,7 +1,7 @@
-"""Per-channel moments, how far they drift from a layer's statistics, and the input scale that fits those."""
+"""Per-channel moments, and how far they drift from a layer's running statistics."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,17 +10,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-# Below this a channel is dead, and its ratios are noise. `LayerFit` takes it as a share of the largest.
-_MIN_VARIANCE = 1e-4
+# A channel is dead, and its ratios are noise, within this multiple of eps or this share of the largest.
+_DEAD_VARIANCE, _DEAD_SHARE = 10, 1e-4
 # With fewer samples the noise of sampling cannot be estimated.
 MIN_SAMPLES = 8
 # With fewer, statistics are rough, and the allowance for noise hides all but large faults.
 ENOUGH_SAMPLES = 32
-_ROUNDS = 3
-_CLOSE_ENOUGH = 0.25
-_MAX_GAIN = 1000.0
-_MAX_SHIFT = 4.0  # in spreads
-_DAMPING = 0.02  # Filters that sum to zero say nothing about the mean.
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Moments:
 
 
 def pooled(parts: Iterable[Moments]) -> Moments:
-    """The moments of all the parts' values together."""
+    """Combine moments into those of all the parts' values together."""
     parts = list(parts)
     counts = [part.count for part in parts]
     with np.errstate(all="ignore"):
@@ -57,20 +52,23 @@ class Drift(NamedTuple):
 
 
 def drift(seen: Moments, running_mean: Array, running_var: Array, eps: float = 1e-5) -> Drift:
-    """How far what a layer receives is from its running statistics."""
-    means, variances = channel_drift(seen, running_mean, running_var, eps)
-    with np.errstate(all="ignore"):
-        live = ~(running_var <= _MIN_VARIANCE)
-        if not live.any():
-            live = ~live
-        return Drift(float(np.median(means[live])), float(np.median(variances[live])))
+    """Measure how far what a layer receives is from its running statistics."""
+    means, variances, channels = _channel_drifts(seen, running_mean, running_var, eps)
+    if not channels.any():
+        return Drift(math.nan, math.nan)
+    return Drift(float(np.median(means[channels])), float(np.median(variances[channels])))
 
 
-def channel_drift(seen: Moments, running_mean: Array, running_var: Array, eps: float) -> tuple[Array, Array]:
-    """The two figures of `Drift`, for every channel."""
+def _channel_drifts(
+    seen: Moments, running_mean: Array, running_var: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    """Give the two figures of `Drift` for every channel, and a mask of the channels that count."""
     with np.errstate(all="ignore"):
         means = np.abs(seen.mean - running_mean) / np.sqrt(running_var + eps)
-        return means, np.abs(np.log((seen.unbiased_variance + eps) / (running_var + eps)))
+        variances = np.abs(np.log((seen.unbiased_variance + eps) / (running_var + eps)))
+    usable = np.isfinite(means) & np.isfinite(variances) & (running_var >= 0)
+    alive = usable & (np.maximum(seen.variance, running_var) > _DEAD_VARIANCE * eps)
+    return means, variances, alive if alive.any() else usable
 
 
 # These limits keep pretrained ResNets quiet on a few dozen photographs. docs/benchmarks.md has the margins.
@@ -82,8 +80,6 @@ _LIMITS = {0.5: Drift(mean=0.2, variance=0.3), 0.9: Drift(mean=0.5, variance=2.5
 # Deep layers respond to what is pictured, and a few scenes are never typical. So the limits grow with depth,
 # and are doubled from this layer on.
 _DEEP = 50
-# A channel whose variance is within this multiple of eps is dead, and its ratios are noise.
-_DEAD_VARIANCE = 10
 _MAX_EXPONENT = 700
 
 
@@ -121,13 +117,10 @@ def assess(
         depth: How many layers ran before this one.
     """
     seen = pooled(parts)
+    means, variances, channels = _channel_drifts(seen, running_mean, running_var, eps)
+    if seen.count < MIN_SAMPLES or not channels.any():
+        return None
     with np.errstate(all="ignore"):
-        means, variances = channel_drift(seen, running_mean, running_var, eps)
-        usable = np.isfinite(means) & np.isfinite(variances) & (running_var >= 0)
-        if seen.count < MIN_SAMPLES or not usable.any():
-            return None
-        alive = usable & (np.maximum(seen.variance, running_var) > _DEAD_VARIANCE * eps)
-        channels = alive if alive.any() else usable
         mean_noise, variance_noise = _standard_errors(parts, seen, running_var, eps, samples)
         excess_means = (means - _STANDARD_ERRORS * mean_noise)[channels]
         excess_variances = (variances - _STANDARD_ERRORS * variance_noise)[channels]
@@ -140,7 +133,7 @@ def assess(
     )
     leeway = 1 + min(depth / _DEEP, 1)
     return LayerDrift(
-        Drift(float(np.median(means[channels])), float(np.median(variances[channels]))),
+        drift(seen, running_mean, running_var, eps),
         score=float(max(typical, worst, 0) / leeway),
         is_partial=bool(typical <= leeway < worst),
     )
@@ -149,7 +142,7 @@ def assess(
 def _standard_errors(
     parts: Sequence[Moments], seen: Moments, running_var: Array, eps: float, samples: int
 ) -> tuple[Array | float, Array | float]:
-    """Of each channel's drift. The pixels of one image are far from independent, so counts cannot give it."""
+    """Estimate the noise in each channel's drift. Counts cannot, as an image's pixels are not independent."""
     if min(samples, len(parts)) < MIN_SAMPLES:
         return _NOISE_OF_A_FEW
     means = np.array([part.mean for part in parts])
@@ -172,7 +165,7 @@ class LayerFit:
 
     @classmethod
     def of(cls, received: Array, running_mean: Array, running_var: Array) -> "LayerFit | None":
-        """`received` has its channels on axis 1. None if there is nothing to learn from it."""
+        """Measure `received`, with its channels on axis 1. None if there is nothing to learn from it."""
         if received.ndim < 2 or not received.size or received.shape[1] != running_mean.size:
             return None
         others = (0, *range(2, received.ndim))
@@ -182,7 +175,7 @@ class LayerFit:
                 [values.mean(others), values.var(others), running_mean.ravel(), running_var.ravel()], float
             )
         columns = columns[:, np.isfinite(columns).all(0)]
-        columns = columns[:, columns[3] > _MIN_VARIANCE * columns[3].max(initial=0)]
+        columns = columns[:, columns[3] > _DEAD_SHARE * columns[3].max(initial=0)]
         return cls(*columns) if columns.size else None
 
     @property
@@ -202,45 +195,3 @@ class LayerFit:
     @property
     def misfit(self) -> float:
         return float(np.median(abs(self.mean_errors)) + abs(np.median(self.log_variance_ratios)))
-
-
-@dataclass(frozen=True)
-class Scale:
-    mean: float = 0.0
-    spread: float = 1.0
-
-    def __call__(self, standardised: Array) -> Array:
-        return self.mean + self.spread * standardised
-
-
-def fit_scale(measure: Callable[[Scale], LayerFit | None], start: Scale) -> Scale:
-    """The scale at which the layer's input best fits its statistics, or `start` if none is better.
-
-    The layer's input is usually affine in the model's, and then a round or two suffice. Where it is not,
-    as behind a logarithm, only a step that improves the fit is taken.
-
-    Args:
-        measure: Runs the model up to the layer, on one fixed pattern at the given scale.
-        start: The first guess.
-    """
-    scale, seen = start, measure(start)
-    for _ in range(_ROUNDS):
-        if seen is None or seen.misfit < _CLOSE_ENOUGH:
-            break
-        gain = np.clip(np.exp(-np.median(seen.log_variance_ratios) / 2), 1 / _MAX_GAIN, _MAX_GAIN)
-        guess = _with_best_mean(measure, Scale(scale.mean, scale.spread * float(gain)))
-        after = measure(guess)
-        if after is None or after.misfit > 0.9 * seen.misfit:
-            break
-        scale, seen = guess, after
-    return scale
-
-
-def _with_best_mean(measure: Callable[[Scale], LayerFit | None], scale: Scale) -> Scale:
-    """By least squares, from how the channels' means answer to a shift of one spread."""
-    here, shifted = measure(scale), measure(Scale(scale.mean + scale.spread, scale.spread))
-    if here is None or shifted is None or here.mean.shape != shifted.mean.shape:
-        return scale
-    slopes = shifted.mean_errors - here.mean_errors
-    shift = -np.mean(slopes * here.mean_errors) / (np.mean(slopes**2) + _DAMPING)
-    return Scale(scale.mean + scale.spread * float(np.clip(shift, -_MAX_SHIFT, _MAX_SHIFT)), scale.spread)
