@@ -19,7 +19,7 @@ if sys.platform != "win32":
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _NAME = re.compile(r"\.sbnconv-(\d{1,9})-\w{8}")
-# The file is renamed once it is locked. Where it cannot be, only a day without writing ends a run.
+# The file is renamed once it is locked. Where it cannot be, a day without writing counts as the end.
 _LOCK, _UNLOCKED = "lock", "unlocked"
 _DAY = 24 * 60 * 60
 

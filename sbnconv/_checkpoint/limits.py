@@ -67,6 +67,7 @@ def _count_instructions(file: IO[bytes]) -> Iterator[dict[str, int]]:
     import pickletools
 
     names = {ord(each.code): each.name for each in pickletools.opcodes}
+    widths = {pickletools.TAKEN_FROM_ARGUMENT1: 1, pickletools.TAKEN_FROM_ARGUMENT8U: 8}
     # By opcode: the size of an instruction if that is fixed, or of its length, or its number of lines.
     sizes, lengths, lines, counts = ([0] * 256 for _ in range(4))
     for each in pickletools.opcodes:
@@ -74,9 +75,7 @@ def _count_instructions(file: IO[bytes]) -> Iterator[dict[str, int]]:
         if size == pickletools.UP_TO_NEWLINE:
             lines[code] = 2 if each.name in ("GLOBAL", "INST") else 1
         elif size < 0:
-            lengths[code] = {pickletools.TAKEN_FROM_ARGUMENT1: 1, pickletools.TAKEN_FROM_ARGUMENT8U: 8}.get(
-                size, 4
-            )
+            lengths[code] = widths.get(size, 4)
         elif each.name != "STOP":
             sizes[code] = 1 + size
 
