@@ -1,17 +1,20 @@
-"""Tries the ways to export a module in order, until one gives a verified file."""
+"""Tries the ways to export a torch model in order, until one gives a verified file."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+import onnx_ir as ir
+
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._export.locate import blame_tracing
 from sbnconv._export.original import Original
-from sbnconv._export.other_paths import OnePathOnly, OtherPaths, SizeIsFixed
-from sbnconv._export.pipeline import CannotSimplify, Job, TracedWrongly, fold_verify_write
-from sbnconv._export.trace import CannotTrace, Exporter, NeedsValues, exporters_for, trace_module
+from sbnconv._export.other_paths import REWRITE_BRANCH, OnePathOnly, OtherPaths
+from sbnconv._export.pipeline import CannotExport, Job, Pipeline, TracedWrongly
+from sbnconv._export.programs import enforce_limits, size_limits
+from sbnconv._export.trace import Exporter, NeedsValues, exporters_for, prepare, trace
 from sbnconv._inputs import BATCH, Inputs, Signature
 from sbnconv._progress import task
 from sbnconv._report import Note, Report
@@ -55,21 +58,19 @@ class _Attempt:
     def cause(self) -> str:
         if isinstance(self.error, TracedWrongly) and self.conditions:
             return f"{self.error}, whose code tests whether {listing(self.conditions)}"
-        return (
-            f"at another size it gives {self.error}" if isinstance(self.error, FixedAxis) else str(self.error)
-        )
+        if isinstance(self.error, FixedAxis):
+            return f"at another size it gives {self.error}"
+        return str(self.error)
 
     def rules_out(self, other: "_Attempt") -> bool:
+        """Tell whether `other` would fail as this attempt did."""
+        has_same_axes = other.signature is self.signature
         if isinstance(self.error, CannotRun | OutputsChanged):
-            return other.signature is self.signature
+            return has_same_axes
         if isinstance(self.error, NeedsValues | OnePathOnly):
             return other.exporter is self.exporter
         # Either exporter keeps only one side of a branch.
-        return (
-            bool(self.conditions)
-            and other.signature is self.signature
-            and other.exporter is not self.exporter
-        )
+        return bool(self.conditions) and has_same_axes and other.exporter is not self.exporter
 
 
 @dataclass
@@ -92,38 +93,34 @@ class ModuleExport:
             _logger.info("Trying %s, with dynamic axes %s", attempt.exporter.value, attempt.signature.axes)
             try:
                 return self._try(attempt)
-            except (
-                CannotRun,
-                CannotSimplify,
-                CannotTrace,
-                OnePathOnly,
-                OutputsChanged,
-                TracedWrongly,
-            ) as error:
+            except (CannotExport, CannotRun, OutputsChanged) as error:
                 attempt.error = error
             _logger.info("That failed: %s", attempt.cause)
             self._failed.append(attempt)
             attempts = [each for each in attempts if not attempt.rules_out(each)]
-            if attempt.batch is None and (attempt.conditions or isinstance(attempt.error, SizeIsFixed)):
+            if attempt.batch is None and attempt.paths and (attempt.conditions or attempt.paths.fixed_axes):
                 attempts[:0] = self._at_odd_sizes(attempt)
         raise self._final_error()
 
     def _try(self, attempt: _Attempt) -> Report:
         original, signature, options = self.original, attempt.signature, self.job.options
-        cases = self._cases_for(signature)
-        job = self.job.noting(*self._fallback_notes(attempt))
-        if original.non_tensors:
-            text = f"Outputs that are not tensors were left out: {listing(original.non_tensors)}."
-            job = job.noting(Note("non-tensor-outputs", text))
+        limits = size_limits(original, signature, self.inputs.example)
+        cases = self._cases_for(signature).copy()
         batch = attempt.batch or self._batch_to_trace(attempt)
         with task("Tracing the model"):
-            traced = trace_module(original, attempt.exporter, signature, batch, options.opset)
+            graph, program = trace(original, attempt.exporter, signature, batch, options.opset)
+        attempt.paths = OtherPaths(original, signature, cases)
         with task("Looking for other paths through the code"):
-            attempt.paths = paths = OtherPaths(original, signature, cases.copy())
-            paths.explore(batch, traced.program)
-        check = OutputCheck(original, paths.cases, becomes_half=options.becomes_half)
-        job = job.noting(*paths.require_proof(check))
-        return fold_verify_write(traced.unfolded(original, signature, paths.cases), check, job)
+            attempt.paths.explore(batch, program)
+        check = OutputCheck(original, cases, becomes_half=options.becomes_half)
+        job = self.job.noting(*self._notes(attempt), *attempt.paths.require_proof(check))
+        finish_graph = prepare(graph, attempt.exporter, original, signature, cases)
+
+        def finish(model: ir.Model) -> None:
+            finish_graph(model)
+            enforce_limits(model, signature, limits)
+
+        return Pipeline(job, graph, finish, check, is_traced=True).run()
 
     def _cases_for(self, signature: Signature) -> list[Case]:
         if id(signature) not in self._cases:
@@ -135,7 +132,7 @@ class ModuleExport:
         return self._cases[id(signature)]
 
     def _batch_to_trace(self, attempt: _Attempt) -> Batch:
-        """The TorchScript exporter follows the values, so it gets those to which the model answers most."""
+        """Choose the inputs. The older exporter follows values, so it gets those that bring out most."""
         cases = self._cases_for(attempt.signature)
         batch, sizes = self.inputs.example, cases[0].sizes
         if attempt.exporter is Exporter.TORCHSCRIPT:
@@ -144,7 +141,7 @@ class ModuleExport:
         return attempt.signature.resized(batch, {name: max(n, _MIN_TRACED_SIZE) for name, n in sizes.items()})
 
     def _at_odd_sizes(self, attempt: _Attempt) -> list[_Attempt]:
-        """Code that pads or resizes only when it must takes the path that suits all sizes at an odd one."""
+        """Retry at odd sizes, where code that pads only when it must takes the path that suits all."""
         sizes = attempt.signature.sizes_of(self._batch_to_trace(attempt))
         names = [name for name in sizes if name != BATCH]
         # Each axis gets a size of its own. One less stays odd when halving rounds down, one more when up.
@@ -157,16 +154,17 @@ class ModuleExport:
                     found.append(case_at(self._cases_for(attempt.signature), moved).inputs)
         return [_Attempt(attempt.exporter, attempt.signature, batch) for batch in found]
 
-    def _fallback_notes(self, attempt: _Attempt) -> Iterator[Note]:
+    def _notes(self, attempt: _Attempt) -> Iterator[Note]:
+        """Say what this attempt gives up, and why."""
         if others := [each for each in self._failed if each.exporter is not attempt.exporter]:
-            text = (
-                f"The model was traced by {attempt.exporter.value}, as the other failed: {others[-1].cause}."
-            )
-            yield Note("other-exporter", text)
+            text = f"The model was traced by {attempt.exporter.value}, as the other failed"
+            yield Note("other-exporter", f"{text}: {others[-1].cause}.")
         dynamic = [each for each in self._failed if BATCH in each.signature.sizes]
         if dynamic and BATCH not in attempt.signature.sizes:
             text = f"The batch size is fixed at {attempt.signature.batch_size}, as the model cannot take a "
             yield Note("fixed-batch", f"{text}dynamic one: {dynamic[-1].cause}.")
+        if left_out := listing(self.original.non_tensors):
+            yield Note("non-tensor-outputs", f"Outputs that are not tensors were left out: {left_out}.")
 
     def _final_error(self) -> SbnconvError:
         """Choose among each exporter's attempts with the fewest dynamic axes. A mismatch tells most."""
@@ -189,21 +187,19 @@ class ModuleExport:
                     cause = f"{asked} cannot stay dynamic, as {tests} and a graph holds one path. {advice}"
                 elif attempt.paths and (read := attempt.paths.reads_values):
                     cause = f"The cause is tracing, which keeps only what one input gave, while {read}"
-                    cause += f". {OnePathOnly.REWRITE}"
+                    cause += f". {REWRITE_BRANCH}"
                 else:
                     cause = blame_tracing(self.original, error)
                 return VerificationFailed.of(error.report, error.verdict, cause)
-        others = (
-            f". Nor can {each.exporter.value}: {each.cause}" for each in last if each.cause != first.cause
-        )
-        cause = first.cause + "".join(others)
+        others = (each for each in last if each.cause != first.cause)
+        cause = first.cause + "".join(f". Nor can {each.exporter.value}: {each.cause}" for each in others)
         if signature.sizes:
             return SbnconvError(f"torch cannot export the model with {asked} dynamic: {cause}. {advice}.")
         return SbnconvError(f"torch cannot export the model: {cause}. Rewrite that step.")
 
 
 def _choices_of_batch(signature: Signature, *, static: bool) -> list[Signature]:
-    """The batch in every input that starts with its size; in the first alone, in case of chance; fixed."""
+    """Put a dynamic batch in every input that starts with its size, then in the first alone, then in none."""
     if static or BATCH in signature.sizes or any(0 in axes for axes in signature.axes.values()):
         return [signature]
     alike = [name for name, shape in signature.shapes_at().items() if shape[:1] == (signature.batch_size,)]

@@ -60,7 +60,7 @@ def fixed_axes(program: ExportedProgram, signature: Signature) -> list[str]:
     ranges = program.range_constraints.items()
     pinned = {str(symbol) for symbol, bounds in ranges if bounds.lower == bounds.upper}
     fixed = (
-        name for name, size in _dynamic_sizes(program, signature) if set(_SYMBOL.findall(str(size))) <= pinned
+        name for name, size in dynamic_sizes(program, signature) if set(_SYMBOL.findall(str(size))) <= pinned
     )
     return list(dict.fromkeys(fixed))
 
@@ -68,7 +68,7 @@ def fixed_axes(program: ExportedProgram, signature: Signature) -> list[str]:
 def conditions_of(program: ExportedProgram, signature: Signature) -> list[Condition]:
     """List what a program that was just captured assumes of the dynamic axes."""
     sizes = [
-        (name, size) for name, size in _dynamic_sizes(program, signature) if isinstance(size, torch.SymInt)
+        (name, size) for name, size in dynamic_sizes(program, signature) if isinstance(size, torch.SymInt)
     ]
     if not sizes:
         return []
@@ -109,19 +109,19 @@ def sizes_that_fail(
 
 
 def element_count(signature: Signature, sizes: Sizes) -> int:
+    """Count the numbers in all inputs at these sizes."""
     return sum(math.prod(shape) for shape in signature.shapes_at(sizes).values())
 
 
-def _dynamic_sizes(
-    program: ExportedProgram, signature: Signature
-) -> Iterator[tuple[str, int | torch.SymInt]]:
+def dynamic_sizes(program: ExportedProgram, signature: Signature) -> Iterator[tuple[str, int | torch.SymInt]]:
+    """Give the name of each dynamic axis in `signature`, with the size that the program has there."""
     for tensor, axes in zip(program_inputs(program), signature.axes.values(), strict=True):
         for axis, name in axes.items():
             yield name, tensor.shape[axis]
 
 
 def _candidates(conditions: Sequence[Condition], signature: Signature, start: Sizes) -> Iterator[Sizes]:
-    """Each axis on its own, then all but the batch together."""
+    """Vary each axis on its own, then all but the batch together."""
     if not conditions:
         return
     values = set(range(1, _DENSE + 1))

@@ -1,6 +1,6 @@
 """Folds a file that is ONNX already. Never imports torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from sbnconv import _onnx
 from sbnconv._errors import CannotRun, SbnconvError, describe
 from sbnconv._export.metadata import describe_file
 from sbnconv._export.options import MAX_DATA_BYTES, MAX_SAMPLES, ExportOptions, check_outputs
-from sbnconv._export.pipeline import Job, UnfoldedGraph, fold_verify_write, saved
+from sbnconv._export.pipeline import Job, Pipeline, correct_output_shapes, saved
 from sbnconv._inputs import BATCH, Inputs, Known, open_inputs
 from sbnconv._log import quiet
 from sbnconv._onnx import OLDEST_RUNNABLE_OPSET
@@ -52,7 +52,7 @@ def export_onnx_file(source: Source, destination: Destination, options: ExportOp
             cases = _run_original(original, inputs, options, report)
             check = OutputCheck(original, cases, becomes_half=options.becomes_half)
             original.close()
-        _correct_output_shapes(model, cases)
+        correct_output_shapes(model, cases)
         report.notes += inputs.notes
 
         def finish(model: ir.Model) -> None:
@@ -61,9 +61,8 @@ def export_onnx_file(source: Source, destination: Destination, options: ExportOp
             if options.opset is not None:
                 _onnx.convert_opset(model, options.opset)
 
-        step = f"the conversion to opset {options.opset}" if options.opset else "the computing of constants"
         job = Job(destination, options, report, describe_file(None, inputs, InputConfig()))
-        return fold_verify_write(UnfoldedGraph(model, finish, step, is_traced=False), check, job)
+        return Pipeline(job, model, finish, check, is_traced=False).run()
 
 
 @contextmanager
@@ -168,14 +167,3 @@ def _run_original(original: OnnxRunner, inputs: Inputs, options: ExportOptions, 
         raise SbnconvError(
             f"onnxruntime cannot run it, so no fold could be verified: {error}.{advice}"
         ) from error
-
-
-def _correct_output_shapes(model: ir.Model, cases: Sequence[Case]) -> None:
-    """Runtimes take a declared size for a fact, so one that the runs have disproved must go."""
-    axes: dict[str, list[int]] = {}
-    for value in model.graph.inputs:
-        for axis, dim in enumerate(value.shape or ()):
-            if isinstance(dim, ir.SymbolicDim) and dim.value and value.name in cases[0].inputs:
-                axes.setdefault(dim.value, [case.inputs[value.name].shape[axis] for case in cases])
-    for value in model.graph.outputs:
-        _onnx.declare_seen_sizes(value, [case.expected[str(value.name)].shape for case in cases], axes)

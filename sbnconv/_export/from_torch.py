@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
 from sbnconv._export.attempts import ModuleExport
-from sbnconv._export.from_program import export_program, runnable
 from sbnconv._export.metadata import describe_file, image_size
 from sbnconv._export.options import MAX_DATA_BYTES, MAX_SAMPLES, ExportOptions
 from sbnconv._export.original import Original
 from sbnconv._export.pipeline import Job
+from sbnconv._export.programs import runnable
 from sbnconv._inputs import BATCH, Inputs, flags_from_dynamic_axes, open_inputs, settle_sizes
 from sbnconv._layers import find_layers
 from sbnconv._model import Model, load_model
@@ -49,7 +49,7 @@ def export_torch_model(
     model.prepare_for_onnx()
     original, report = _original(model, source), model.report("export")
     with original.opened(None if source.path else "cpu"):
-        if not isinstance(model.module, ExportedProgram):
+        if original.program is None:
             report.notes += _widen(original, options)
         with asking(model.unknowns):
             if dynamic_axes is not None:
@@ -65,22 +65,24 @@ def export_torch_model(
             # ultralytics takes a dynamic batch to mean that images of any size will do.
             options = replace(options, static=True)
         job = Job(destination, options, report, _metadata(model, inputs))
-        if isinstance(model.module, ExportedProgram):
-            original.kept = options.outputs
-            report = export_program(model.module, original, inputs, job)
-        else:
+        original.kept = options.outputs
+        if original.program is None:
             report = _export_module(original, inputs, job)
+        else:
+            report = ModuleExport(original, inputs, job).run()
     report.notes += inputs.notes
     return report
 
 
 def _original(model: Model, source: Source) -> Original:
     module, example = model.module, None if source.example is None else as_call(source.example)
-    if isinstance(module, ExportedProgram):
-        if example is None and not source.inputs:
-            example = module.example_inputs or None
-        module = runnable(module)
-    return Original(module, example, is_owned=source.path is not None)
+    if not isinstance(module, ExportedProgram):
+        return Original(module, example, is_owned=source.path is not None)
+    if example is None and not source.inputs:
+        example = module.example_inputs or None
+    original = Original(runnable(module), example, is_owned=source.path is not None)
+    original.program = module
+    return original
 
 
 def _flags(dynamic_axes: DynamicAxes, original: Original, source: Source) -> tuple[InputSpec, ...]:
@@ -111,7 +113,7 @@ def _widen(original: Original, options: ExportOptions) -> list[Note]:
 
 
 def _metadata(model: Model, inputs: Inputs) -> dict[str, str]:
-    """A model from the user's own code goes by its class, as `--model` would show their folders."""
+    """Describe the model. One of the user's own goes by its class, as `--model` would show their folders."""
     name = getattr(model.module, "original_name", type(model.module).__name__)
     if model.architecture and model.architecture.model.startswith(("timm:", "torchvision:")):
         name = model.architecture.model
@@ -124,11 +126,11 @@ def _metadata(model: Model, inputs: Inputs) -> dict[str, str]:
 
 
 def _export_module(original: Original, inputs: Inputs, job: Job) -> Report:
+    """Export a module, with notes on what eval mode means for its BatchNorm layers."""
     job = replace(job, layers=find_layers({"": original.module})).noting(*_dependence_notes(original, inputs))
     if training := [layer.name for layer in job.layers if getattr(layer.module, "training", False)]:
         text = f"The model's own train() keeps {listing(training)} in training mode. The graph does the same."
         job = job.noting(Note("stays-in-training", text))
-    original.kept = job.options.outputs
     try:
         return ModuleExport(original, inputs, job).run()
     except VerificationFailed as failure:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sbnconv._caller import option
-from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Step, Unused
+from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Unused
 from sbnconv._layers import Layer
 from sbnconv._report import LayerReport, Note
 from sbnconv._text import count, listing
@@ -39,13 +38,6 @@ def fold_notes(result: FoldResult) -> list[Note]:
         text = f"Parallel branches were merged into {count(result.merged_convolutions, 'convolution')}."
         notes.append(Note("merged-branches", text))
     return notes
-
-
-def blame_step(step: Step) -> str:
-    return (
-        f"The cause is {step}. Pass {option('--no-fold', 'fold=False')} to export without folding, "
-        "and please report this"
-    )
 
 
 def _verdict(layer: LayerReport, outcomes: list[Folded | Kept | Unused], ran: bool) -> LayerReport:

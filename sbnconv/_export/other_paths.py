@@ -10,11 +10,12 @@ import numpy as np
 from torch.export import ExportedProgram
 
 from sbnconv._caller import option
-from sbnconv._errors import CannotRun, SbnconvError
+from sbnconv._errors import CannotRun
 from sbnconv._export.conditions import Condition, conditions_of, element_count, fixed_axes, sizes_that_fail
-from sbnconv._export.decisions import Decision, first_difference, record_decisions
+from sbnconv._export.decisions import Decision, record_decisions
 from sbnconv._export.original import Original
-from sbnconv._export.trace import CannotTrace, NeedsValues, capture
+from sbnconv._export.pipeline import CannotExport
+from sbnconv._export.trace import NeedsValues, capture
 from sbnconv._inputs import Signature, Sizes
 from sbnconv._inputs.synthetic import has_nan
 from sbnconv._report import Note
@@ -23,6 +24,8 @@ from sbnconv._text import listing
 from sbnconv._verify import Case, OutputCheck, Verdict, case_at
 
 _logger = logging.getLogger(__name__)
+
+REWRITE_BRANCH = "Write that step with torch.where or torch.cond"
 
 # A test on more input than both of these could exhaust the memory.
 _MAX_ELEMENTS = 2**23
@@ -34,14 +37,8 @@ _TINY = 16
 _PROBES = ((-1, 0), (0, 0), (1 / 255, 0), (1, 4), (1, -4), (255, 0), (-255, 0))
 
 
-class SizeIsFixed(CannotTrace):
-    """The code made a constant of a dynamic axis at the traced size. It may not at another."""
-
-
-class OnePathOnly(SbnconvError):
+class OnePathOnly(CannotExport):
     """The graph holds one side of a branch on values, and nothing shows that real inputs take it."""
-
-    REWRITE = "Write that step with torch.where or torch.cond"
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict.problem)
@@ -55,6 +52,7 @@ class OtherPaths:
     Attributes:
         cases: All the cases to compare on, the ordinary ones first.
         conditions: The tests of sizes that the model was seen to run without.
+        fixed_axes: The dynamic axes of which the code made a constant. At another size it may not.
         reads_values: The first path or number in the graph that in the model depends on the data.
     """
 
@@ -62,6 +60,7 @@ class OtherPaths:
     signature: Signature
     cases: list[Case]
     conditions: list[str] = field(default_factory=list)
+    fixed_axes: list[str] = field(default_factory=list)
     reads_values: Decision | None = None
     # The reads that no input was seen to flip, and whether real data was among those.
     _one_sided: list[tuple[Decision, bool]] = field(default_factory=list)
@@ -71,9 +70,11 @@ class OtherPaths:
         """Add cases for the graph that was traced on `batch`, by way of `program` if there is one.
 
         Raises:
-            CannotTrace: No test could show that the graph is right at every size.
+            CannotExport: No test could show that the graph is right at every size.
         """
-        if program is None and not self.original.is_script:  # A script's branches are all in its graph.
+        if self.original.is_script or self.original.program is not None:  # It has no other paths left.
+            return
+        if program is None:
             decisions = record_decisions(self.original, batch)
             read = self._read_of_dynamic_size(batch, decisions)
             self.reads_values = next((each for each in decisions if each.depends_on_data), None)
@@ -81,11 +82,12 @@ class OtherPaths:
                 self._flip_values(batch, decisions)
             try:
                 program = capture(self.original, self.signature, batch) if read else None
-            except CannotTrace as error:
-                raise CannotTrace(f"{read}, and torch cannot tell which sizes that suits") from error
+            except CannotExport as error:
+                raise CannotExport(f"{read}, and torch cannot tell which sizes that suits") from error
         if program is not None:
-            if fixed := fixed_axes(program, self.signature):
-                raise SizeIsFixed(f"its code depends on the exact size of {' and '.join(fixed)}")
+            self.fixed_axes = fixed_axes(program, self.signature)
+            if self.fixed_axes:
+                raise CannotExport(f"its code depends on the exact size of {' and '.join(self.fixed_axes)}")
             self._flip_sizes(self.signature.sizes_of(batch), conditions_of(program, self.signature))
 
     def require_proof(self, check: OutputCheck) -> list[Note]:
@@ -103,7 +105,7 @@ class OtherPaths:
         raise OnePathOnly(
             check.failure(
                 f"a graph holds only one path, while {read}, and no test input took another. "
-                f"{OnePathOnly.REWRITE}, or pass {data} with real inputs that "
+                f"{REWRITE_BRANCH}, or pass {data} with real inputs that "
                 + (f"bring out {blind}" if blind else "take the path to keep")
             )
         )
@@ -125,7 +127,7 @@ class OtherPaths:
         own = learn(traced)
         for case in sorted(self.cases, key=lambda case: not case.real_samples):
             if any(_is_unproven(seen) and read not in in_data for read, seen in answers.items()):
-                with suppress(CannotTrace):
+                with suppress(CannotExport):
                     reads = learn(record_decisions(self.original, case.inputs))
                     in_data.update(reads if case.real_samples else ())
         for probe in _probes(batch):
@@ -133,7 +135,7 @@ class OtherPaths:
                 expected = self.original.trial(probe)
                 if has_nan(expected) or learn(record_decisions(self.original, probe)) == own:
                     continue
-            except (CannotRun, CannotTrace):
+            except (CannotRun, CannotExport):
                 continue
             if list(expected) != list(self.cases[0].expected):
                 raise NeedsValues(f"which outputs it has can change, as {self.reads_values}")
@@ -146,15 +148,18 @@ class OtherPaths:
         ]
 
     def _read_of_dynamic_size(self, batch: Batch, decisions: list[Decision]) -> Decision | None:
-        """Sizes that stay the same in the cases farthest from the traced one follow no dynamic axis."""
+        """Find a read of a size that follows a dynamic axis, by tracing the farthest case along each."""
         reads = [decision for decision in decisions if not decision.depends_on_data]
         farthest = []
         for name, size in self.signature.sizes_of(batch).items() if reads else ():
             farthest.append(max(self.cases, key=lambda case: abs(case.sizes[name] - size)))
             if farthest[-1].sizes[name] == size:
                 return reads[0]
-        others = (record_decisions(self.original, case.inputs) for case in dict.fromkeys(farthest))
-        return next(filter(None, (first_difference(decisions, other) for other in others)), None)
+        for case in dict.fromkeys(farthest):
+            others = record_decisions(self.original, case.inputs)
+            if differing := [read for read in reads if read not in others]:
+                return differing[0]
+        return None
 
     def _flip_sizes(self, start: Sizes, conditions: list[Condition]) -> None:
         """Add a case for each condition that can fail. The path behind it is captured too, for its own."""
@@ -170,10 +175,10 @@ class OtherPaths:
                 if case is None:
                     continue
                 if len(known) > _MAX_PATHS:
-                    raise CannotTrace(
+                    raise CannotExport(
                         f"its code takes more paths than can be tested, as on whether {condition}"
                     )
-                with suppress(CannotTrace):
+                with suppress(CannotExport):
                     program = capture(self.original, self.signature, case.inputs)
                     if not fixed_axes(program, self.signature):  # A path for one size has no other to test.
                         known.append(conditions_of(program, self.signature))
@@ -185,7 +190,7 @@ class OtherPaths:
         limit = max(_MAX_ELEMENTS, _MAX_TIMES_EXAMPLE * element_count(self.signature, {}))
         affordable = [sizes for sizes in choices if element_count(self.signature, sizes) <= limit]
         if choices and not affordable:
-            raise CannotTrace(
+            raise CannotExport(
                 f"its code tests whether {condition}, and the other answer takes too large an input"
             )
         for sizes in affordable[:_TRIES_PER_CONDITION]:
@@ -201,15 +206,14 @@ class OtherPaths:
 
 
 def _is_unproven(answers: Collection[bool | str]) -> bool:
-    """That a number varied says nothing of the tests that Python then makes of it."""
+    """Tell whether a read lacks a side. A number always does, as Python may make any test of it."""
     return not (True in answers and False in answers)
 
 
 def _probes(batch: Batch) -> Iterator[Batch]:
+    """Change a batch in ways that may flip a branch. A halved integer is still a length or an index."""
     if integers := {name: x for name, x in batch.items() if x.dtype.kind in "iu"}:
-        yield batch | {
-            name: np.asarray(x - x // 2) for name, x in integers.items()
-        }  # still a length or an index
+        yield batch | {name: np.asarray(x - x // 2) for name, x in integers.items()}
     floats = {name: x for name, x in batch.items() if x.dtype.kind == "f"}
     for gain, offset in _PROBES if floats else ():
         yield batch | {name: np.asarray(x * gain + offset, x.dtype) for name, x in floats.items()}

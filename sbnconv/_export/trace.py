@@ -1,25 +1,25 @@
 """Turns a torch model into an ONNX graph in which nothing is folded yet, by either of torch's exporters."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 import torch
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from sbnconv._errors import SbnconvError
 from sbnconv._export.original import Original
-from sbnconv._export.pipeline import UnfoldedGraph
+from sbnconv._export.pipeline import CannotExport, correct_output_shapes
 from sbnconv._inputs import BATCH, Signature
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import forget_inner_shapes, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._runtime import Batch
-from sbnconv._runtime.torch_runner import without_fused_attention
+from sbnconv._runtime.torch_runner import without_dataclasses, without_fused_attention
 from sbnconv._runtime.user_traceback import explain, is_data_dependence
 from sbnconv._scratch import temporary_folder
 from sbnconv._source import Call
@@ -36,77 +36,37 @@ class Exporter(Enum):
     TORCHSCRIPT = "torch's older TorchScript exporter"
 
 
-class CannotTrace(SbnconvError):
-    """The message is the bare cause."""
-
-
-class NeedsValues(CannotTrace):
-    """The code looks at a tensor's values, which torch.export cannot follow at any size."""
-
-
-@dataclass(frozen=True)
-class Traced:
-    """A graph as an exporter left it, and what torch.export captured on the way, if it was used."""
-
-    model: ir.Model
-    program: ExportedProgram | None
-
-    def unfolded(self, original: Original, signature: Signature, cases: Sequence[Case]) -> UnfoldedGraph:
-        """Give the graph the model's interface, and say how to make it ready to ship after folding."""
-        model = self.model
-        if len(model.graph.inputs) != len(signature.names):
-            raise CannotTrace("torch made graph inputs of arguments that are not tensors")
-        if original.kept and (original.is_script or isinstance(original.module, torch.fx.GraphModule)):
-            model.graph.outputs[:] = [model.graph.outputs[at] for at in original.positions]
-            passes.RemoveUnusedNodesPass()(model)
-        for node in model.graph.all_nodes():
-            if (
-                node.op_type == "TopK"
-            ):  # Of the orders that `sorted=False` allows, only this one can be compared.
-                node.attributes.pop("sorted", None)
-        _name_interface(model, signature, cases)
-        # The older exporter makes up names for the outputs' sizes. Inferring them again finds the right ones.
-        has_shapes = self.program is not None and _name_dynamic_axes(model, signature)
-        finish = partial(self._finish, signature=signature, cases=cases, has_shapes=has_shapes)
-        return UnfoldedGraph(model, finish, "the optimiser", is_traced=True)
-
-    def _finish(self, model: ir.Model, signature: Signature, cases: Sequence[Case], has_shapes: bool) -> None:
-        if not has_shapes:
-            set_input_shapes(model, {str(spec.name): spec.shape for spec in signature.specs})
-        if self.program is not None:  # The optimiser assumes a recent opset.
-            optimize(model)
-        _name_interface(model, signature, cases)
-        # torch declares some sizes as they were when it traced, such as the length of an LSTM's result.
-        for case in cases:
-            for value, array in zip(model.graph.outputs, case.expected.values(), strict=False):
-                if value.shape is not None and len(value.shape) == array.ndim:
-                    pairs = zip(value.shape, array.shape, strict=True)
-                    value.shape = ir.Shape(
-                        [None if isinstance(n, int) and n != size else n for n, size in pairs]
-                    )
-        if signature.batch_name != BATCH:
-            rename_sizes(model, {BATCH: signature.batch_name})
+class NeedsValues(CannotExport):
+    """The code looks at a tensor's values, which this exporter cannot follow at any size."""
 
 
 def exporters_for(original: Original, opset: int | None) -> list[Exporter]:
-    """List those that can write this opset, the likelier to succeed first."""
+    """List those that can take this model and write this opset, the likelier to succeed first."""
     if original.is_script:
         return [Exporter.TORCHSCRIPT]
+    if original.program is not None or (opset is not None and opset > _MAX_TORCHSCRIPT_OPSET):
+        return [Exporter.MODERN]
     if opset is not None and opset < _MIN_MODERN_OPSET:
         return [Exporter.TORCHSCRIPT, Exporter.MODERN]
-    if opset is not None and opset > _MAX_TORCHSCRIPT_OPSET:
-        return [Exporter.MODERN]
     return [Exporter.MODERN, Exporter.TORCHSCRIPT]
 
 
-def trace_module(
+def trace(
     original: Original, exporter: Exporter, signature: Signature, batch: Batch, opset: int | None
-) -> Traced:
-    """Trace the model on `batch`, with the dynamic axes of `signature`, or raise `CannotTrace`."""
+) -> tuple[ir.Model, ExportedProgram | None]:
+    """Trace the model on `batch`, with the dynamic axes of `signature`. Raises `CannotExport`.
+
+    Returns:
+        The graph as the exporter left it, and what torch.export captured on the way, if it was used.
+    """
+    if exporter is Exporter.MODERN and (line := original.reads.unnoticed):
+        raise NeedsValues(f"the code reads the values in a tensor, which a graph cannot record, at {line}")
     # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
     with tracing(original, remember_lines=BATCH not in signature.sizes or BATCH in signature.requested):
         if exporter is Exporter.TORCHSCRIPT:
-            return _export_torchscript(original, signature, batch, opset)
+            return _export_torchscript(original, signature, batch, opset), None
+        if original.program is not None:
+            return _export_modern(original.program, opset)
         call = original.call_with(batch)
         shapes = _dynamic_shapes(original.module, call, signature)
         return _export_modern(
@@ -114,9 +74,35 @@ def trace_module(
         )
 
 
-def trace_program(program: ExportedProgram, opset: int | None) -> Traced:
-    with tracing(None):
-        return _export_modern(program, opset)
+def prepare(
+    graph: ir.Model, exporter: Exporter, original: Original, signature: Signature, cases: Sequence[Case]
+) -> Callable[[ir.Model], None]:
+    """Give a traced graph the model's interface, and return what makes it ready to ship after folding."""
+    if len(graph.graph.inputs) != len(signature.names):
+        raise CannotExport("torch made graph inputs of arguments that are not tensors")
+    is_graph = isinstance(original.module, torch.fx.GraphModule) and exporter is Exporter.MODERN
+    if original.kept and (original.is_script or is_graph):  # No hook of ours has run in those.
+        graph.graph.outputs[:] = [graph.graph.outputs[at] for at in original.positions]
+        passes.RemoveUnusedNodesPass()(graph)
+    for node in graph.graph.all_nodes():
+        if node.op_type == "TopK":  # Of the orders that `sorted=False` allows, only this one can be compared.
+            node.attributes.pop("sorted", None)
+    _name_interface(graph, signature, cases)
+    # The older exporter makes up names for the outputs' sizes. Inferring them again finds the right ones.
+    has_shapes = exporter is Exporter.MODERN and _name_dynamic_axes(graph, signature)
+
+    def finish(model: ir.Model) -> None:
+        if not has_shapes:
+            set_input_shapes(model, {str(spec.name): spec.shape for spec in signature.specs})
+        if exporter is Exporter.MODERN:  # The optimiser assumes a recent opset.
+            optimize(model)
+        _name_interface(model, signature, cases)
+        # torch declares some sizes as they were when it traced, such as the length of an LSTM's result.
+        correct_output_shapes(model, cases)
+        if signature.batch_name != BATCH:
+            rename_sizes(model, {BATCH: signature.batch_name})
+
+    return finish
 
 
 def capture(original: Original, signature: Signature, batch: Batch) -> ExportedProgram:
@@ -128,13 +114,13 @@ def capture(original: Original, signature: Signature, batch: Batch) -> ExportedP
 
 
 @contextmanager
-def tracing(original: Original | None, *, remember_lines: bool = True) -> Iterator[None]:
-    """Apply the settings that torch's tracers need. Whatever goes wrong becomes `CannotTrace`."""
+def tracing(original: Original, *, remember_lines: bool = True) -> Iterator[None]:
+    """Prepare the model for torch's tracers, and undo that. Whatever goes wrong becomes `CannotExport`."""
     settings, flag = torch.fx.config, "do_not_emit_stack_traces"
     try:
-        with quiet(), without_fused_attention(), ExitStack() as stack:
-            if original is not None:
-                stack.enter_context(original.traceable())
+        with quiet(), without_fused_attention(), original.opened(), ExitStack() as stack:
+            if not original.is_script:
+                _wrap_forward(original)
             if not remember_lines and hasattr(settings, flag):
                 stack.callback(setattr, settings, flag, getattr(settings, flag))
                 setattr(settings, flag, True)
@@ -142,11 +128,43 @@ def tracing(original: Original | None, *, remember_lines: bool = True) -> Iterat
     except SbnconvError:
         raise
     except Exception as error:  # The user's code and three libraries can raise anything.
-        kind = NeedsValues if is_data_dependence(error) else CannotTrace
+        kind = NeedsValues if is_data_dependence(error) else CannotExport
         raise kind(explain(error)) from error
 
 
-def _export_modern(model: Any, opset: int | None, *args: Any, **options: Any) -> Traced:
+def _wrap_forward(original: Original) -> None:
+    """Make the module return a flat tuple of the chosen outputs, and read `.data` as `.detach()`."""
+
+    def flatten(module: torch.nn.Module, args: object, result: object) -> tuple[torch.Tensor, ...]:
+        leaves = pytree.tree_leaves(without_dataclasses(result))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return tuple(tensors[at] for at in original.positions) if original.kept else tuple(tensors)
+
+    own_forward = original.module.forward
+
+    @functools.wraps(own_forward)
+    def forward(*args: object, **kwargs: object) -> object:
+        with _DataAsDetach():
+            return own_forward(*args, **kwargs)
+
+    vars(original.module)["forward"] = forward
+    original.module.register_forward_hook(flatten)
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """Both tracers lose track of `x.data`, and take it for a constant. `x.detach()` means the same."""
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> object:
+        if getattr(func, "__self__", None) is torch.Tensor.data and func.__name__ == "__get__":
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
+
+
+def _export_modern(
+    model: Any, opset: int | None, *args: Any, **options: Any
+) -> tuple[ir.Model, ExportedProgram | None]:
     exported = torch.onnx.export(
         model,
         *args,
@@ -159,11 +177,13 @@ def _export_modern(model: Any, opset: int | None, *args: Any, **options: Any) ->
     assert exported is not None
     # When it cannot convert, torch logs a warning and carries on.
     if opset not in (None, reached := exported.model.opset_imports.get("")):
-        raise CannotTrace(f"it can be written in opset {reached}, but not in opset {opset}")
-    return Traced(exported.model, exported.exported_program)
+        raise CannotExport(f"it can be written in opset {reached}, but not in opset {opset}")
+    return exported.model, exported.exported_program
 
 
-def _export_torchscript(original: Original, signature: Signature, batch: Batch, opset: int | None) -> Traced:
+def _export_torchscript(
+    original: Original, signature: Signature, batch: Batch, opset: int | None
+) -> ir.Model:
     def whole_call(module: torch.nn.Module, tensors: tuple[Any, ...], kwargs: object) -> Call:
         return original.call_with(dict(zip(batch, tensors, strict=False)))
 
@@ -191,7 +211,7 @@ def _export_torchscript(original: Original, signature: Signature, batch: Batch, 
     model.graph.inputs[:] = [
         inputs.get(name) or ir.val(name, ir.DataType.from_numpy(array.dtype)) for name, array in batch.items()
     ]
-    return Traced(model, None)
+    return model
 
 
 def _dynamic_shapes(module: torch.nn.Module, call: Call, signature: Signature) -> Any:

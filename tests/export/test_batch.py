@@ -2,6 +2,7 @@
 
 import math
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -75,16 +76,33 @@ def as_a_saved_program(model, size, out):
 def test_a_program_that_refuses_some_sizes_gets_a_fixed_batch(out):
     model = Custom(DoublesFullBatches())
     result = as_a_saved_program(model, torch.export.Dim.AUTO, out)
-    assert (result["note_codes"], "size 8" in result["notes"][0]) == (["fixed-batch"], True)
+    assert (result["note_codes"], "=8" in result["notes"][0]) == (["fixed-batch"], True)
     assert interface(out)[0] == {"x": [2, 3, 8, 8]}
     assert_matches(out, model, images(2))
 
 
-def test_a_programs_declared_range_is_passed_on(out):
+def assert_refuses(path, x):
+    with pytest.raises(Exception, match="size_limits"):
+        onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+
+
+def test_the_file_refuses_sizes_outside_a_programs_declared_range(out):
+    model = Custom(lambda y: y if y.shape[0] <= 32 and y.shape[3] >= 5 else -y)
+    shapes = {0: torch.export.Dim("size", max=32), 3: torch.export.Dim("width", min=7, max=2000)}
+    program = torch.export.export(model, (images(2),), dynamic_shapes=(shapes,))
+    export_onnx(program, images(2), out, dynamic_axes={"x": {3: "width"}})
+    assert interface(out)[0] == {"x": ["batch", 3, 8, "width"]}
+    assert_matches(out, model, torch.randn(1, 3, 8, 2000))
+    assert_matches(out, model, torch.randn(32, 3, 8, 7))
+    for shape in [(33, 3, 8, 8), (1, 3, 8, 6), (1, 3, 8, 2001)]:
+        assert_refuses(out, torch.randn(shape))
+
+
+def test_a_saved_program_s_range_reaches_the_file(out):
     model = Custom(nn.ReLU())
-    result = as_a_saved_program(model, torch.export.Dim("size", max=32), out)
-    assert (result["note_codes"], "32" in result["notes"][0]) == (["batch-limit"], True)
-    assert_matches(out, model, images(32))
+    assert as_a_saved_program(model, torch.export.Dim("size", max=4096), out)["notes"] == []
+    assert_matches(out, model, images(4096))
+    assert_refuses(out, images(4097))
 
 
 def test_a_program_without_example_inputs_is_held_to_its_conditions_too(out):
@@ -93,7 +111,7 @@ def test_a_program_without_example_inputs_is_held_to_its_conditions_too(out):
     )
     program.example_inputs = None
     [note] = export_onnx(program, images(2), out).notes
-    assert (note.code, "size 8" in note) == ("fixed-batch", True)
+    assert (note.code, "=8" in note) == ("fixed-batch", True)
     assert program.example_inputs is None
 
 

@@ -125,7 +125,7 @@ def test_a_batch_that_was_asked_for_is_never_fixed(out):
 def test_a_dynamic_axis_of_a_program_must_be_dynamic_in_it(out):
     model = Custom(nn.ReLU())
     program = torch.export.export(model, (images(2),), dynamic_shapes=({3: torch.export.Dim.AUTO},))
-    with pytest.raises(SbnconvError, match="height cannot stay dynamic"):
+    with pytest.raises(SbnconvError, match="one size of height"):
         export_onnx(program, images(2), out, dynamic_axes={"x": {2: "height"}})
     export_onnx(program, images(2), out, dynamic_axes={"x": {3: "width"}})
     assert interface(out)[0] == {"x": [2, 3, 8, "width"]}

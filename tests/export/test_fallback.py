@@ -1,5 +1,9 @@
 """Models that only one exporter can trace, or only at a fixed batch, or only along one path."""
 
+import contextlib
+import logging
+import math
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -93,14 +97,6 @@ def test_a_branch_on_values_is_put_to_the_test(out):
         export_onnx(TakesBytesToo(nn.ReLU()), images(), out, static=True)
 
 
-def caught_check(y):
-    try:
-        assert y.max() < 1e9
-    except AssertionError:
-        return -y
-    return y
-
-
 NEVER_FLIPPED = {
     "a branch": lambda y: y if y.max() < 1e9 else -y,
     "a check of finiteness": lambda y: y if y.isfinite().all() else y.nan_to_num(),
@@ -123,9 +119,76 @@ def test_a_branch_that_no_input_flips_is_refused_unless_real_inputs_take_it(out,
     assert_matches(out, model, images(2))
 
 
-def test_a_check_whose_exception_is_caught_is_a_branch(out):
-    with pytest.raises(SbnconvError, match=r"assert y\.max"):
-        export_onnx(Custom(caught_check), images(), out, opset=17)
+def caught(y):
+    try:
+        assert y.max() < 1e9  # here
+    except AssertionError:
+        return -y
+    return y
+
+
+def always_caught(y):
+    try:
+        assert y.max() > 1e9  # here
+    except Exception:
+        return y
+    return -y
+
+
+def suppressed(y):
+    with contextlib.suppress(ValueError):
+        if y.max() > 1e9:  # here
+            raise ValueError
+        y = 2 * y
+    return y
+
+
+def caught_later(y):
+    peak = y.max().item()  # here
+    try:
+        assert peak < 1e9
+    except AssertionError:
+        return -y
+    return y
+
+
+def printed(y):
+    return -y if "inf" in str(y.max()) else y  # here
+
+
+def formatted(y):
+    return -y if len(f"{y.max():.0f}") > 9 else y  # here
+
+
+def with_an_effect(y):
+    y = y.clone()
+    assert y.max() < 1e9 or y.neg_() is not None  # here
+    return y
+
+
+def with_an_assignment(y):
+    if (peak := y.max().item()) > 1e30:  # here
+        raise ValueError
+    return y if peak < 1e9 else -y
+
+
+def with_a_memo(y):
+    memo = {}
+    assert memo.setdefault("peak", y.max().item()) < 1e30  # here
+    return y if memo["peak"] < 1e9 else -y
+
+
+FALSE_CHECKS = [caught, suppressed, caught_later, formatted, with_an_effect, with_an_assignment, with_a_memo]
+
+
+# The default exporter would trace the last two without a complaint.
+@pytest.mark.parametrize(
+    ("tail", "opset"), [*((tail, 17) for tail in FALSE_CHECKS), (always_caught, None), (printed, None)]
+)
+def test_what_only_looks_like_a_check_or_a_message_is_a_branch(out, tail, opset):
+    with pytest.raises(SbnconvError, match=r"# here`\).*data="):
+        export_onnx(Custom(tail), images(), out, opset=opset, static=True)
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("read", ["item", "numpy"])
@@ -204,6 +267,10 @@ def test_a_two_stage_detector_of_torchvision_needs_no_data(out):
     np.testing.assert_allclose(masks.sum(0), expected["masks"].detach().sum(0), atol=1e-3)
 
 
+def is_valid(x):
+    return x.isfinite().all()
+
+
 class ChecksItsInput(Custom):
     def forward(self, x):
         torch._assert(x.shape[0] < 5000, f"too many: {x.shape}")
@@ -215,6 +282,10 @@ class ChecksItsInput(Custom):
             raise ValueError(message)
         if x.min() < -1e9:
             print("very dark:", x.min().item())
+        with torch.no_grad():
+            assert is_valid(x), f"not valid: {x}"
+            assert len(x) < 5000 or not math.isnan(x.mean().item())
+        logging.getLogger(__name__).debug(f"{x.mean():.2f} of {x.shape}")
         if x.abs().sum() == 0 and not torch.jit.is_tracing():
             x = torch.zeros_like(x)
         return super().forward(x)
