@@ -7,7 +7,6 @@ log, and whose exception leaves the model. Whatever the source code does not sho
 import ast
 import inspect
 import linecache
-import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -26,11 +25,25 @@ _DISPATCHERS = re.compile(r"sbnconv\._export\..*|torch\._tensor|torch\.overrides
 _REPORTS = re.compile(
     r"print|(warnings\.)?warn|(torch\.)?_assert|(?i:.*log.*)\.(debug|info|warn\w*|error|log)"
 )
-# Functions that only compute. Those that work in place, and those that a container has too, are left out.
-_PURE = {
-    *(name for name in (*dir(torch.Tensor), *dir(math)) if not name.endswith("_")),
-    *("len", "str", "repr", "tuple", "list", "range", "zip", "isinstance", "is_tensor", "format", "join"),
-    *("is_tracing", "_is_tracing", "is_in_onnx_export", "is_scripting", "is_compiling", "is_exporting"),
+# Functions that only compute. Left out are those that work in place, and methods that a container has too.
+_PURE_FUNCTIONS = re.compile(r"(torch|torchvision|np|numpy|math)\.[\w.]*[^_]")
+_PURE_NAMES = {
+    *(name for name in dir(torch.Tensor) if not name.endswith("_")),
+    *(
+        "len",
+        "str",
+        "repr",
+        "tuple",
+        "list",
+        "set",
+        "range",
+        "zip",
+        "isinstance",
+        "hasattr",
+        "format",
+        "join",
+    ),
+    *("is_tracing", "is_in_onnx_export"),
 } - {*dir(list), *dir(set), *dir(dict)}
 # As in `assert is_valid(x)`. Whatever the function does, it does before the read and on either answer.
 _HELPER = re.compile(r"(not )?[\w.]+\([\w.,= ]*\)")
@@ -105,10 +118,10 @@ def _only_checks(statement: ast.stmt) -> bool:
 
 def _is_pure(expression: ast.AST) -> bool:
     """Tell whether an expression stores nothing, and calls only functions that have no effect."""
-    return not any(
-        isinstance(node, ast.NamedExpr | ast.Lambda)
-        or (isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] not in _PURE)
-        for node in ast.walk(expression)
+    nodes = list(ast.walk(expression))
+    functions = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
+    return not any(isinstance(node, ast.NamedExpr | ast.Lambda) for node in nodes) and all(
+        _PURE_FUNCTIONS.fullmatch(name) or name.rpartition(".")[2] in _PURE_NAMES for name in functions
     )
 
 

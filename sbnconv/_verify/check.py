@@ -10,6 +10,7 @@ and only for the cases that have not passed yet.
 
 import logging
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -104,30 +105,23 @@ class _Perturbation:
         return batch | {name: moved(x) for name, x in floats.items()}
 
 
-class _Kind(Enum):
+class _Sample(Enum):
+    """A way to sample the noise."""
+
     INPUTS = auto()  # perturbs the inputs alone, which needs no second copy of the model
     WEIGHTS = auto()  # the weights too
-    FIRM = auto()  # both, firmly and in both directions, to find ties
+    TIES = auto()  # both, firmly and in both directions
     RUNTIME = auto()  # measures the other runtime's own noise
 
 
-@dataclass(frozen=True)
-class _Sample:
-    kind: _Kind
-    seed: int
-    is_last_resort: bool = False  # taken only for a mismatch that rounding might yet explain
-
-
-_SAMPLES = (
-    *(_Sample(_Kind.INPUTS, seed) for seed in range(2)),
-    _Sample(_Kind.WEIGHTS, 2),
-    _Sample(_Kind.FIRM, 0),
-    *(_Sample(_Kind.RUNTIME, seed) for seed in range(2)),
-    *(_Sample(_Kind.WEIGHTS, seed) for seed in range(3, 5)),
-    *(_Sample(_Kind.RUNTIME, seed, is_last_resort=True) for seed in range(2, 4)),
-    _Sample(_Kind.FIRM, 1, is_last_resort=True),
-    *(_Sample(_Kind.INPUTS, seed, is_last_resort=True) for seed in range(5, 7)),
-    *(_Sample(_Kind.WEIGHTS, seed, is_last_resort=True) for seed in range(7, 13)),
+# In the order in which they are taken. Each one's position is its seed.
+_SAMPLES = 3 * (
+    _Sample.INPUTS,
+    _Sample.INPUTS,
+    _Sample.WEIGHTS,
+    _Sample.TIES,
+    _Sample.RUNTIME,
+    _Sample.WEIGHTS,
 )
 
 
@@ -165,9 +159,9 @@ class OutputCheck:
         if is_bfloat16:
             self._precision, self._min_unit = BFLOAT, BFLOAT.epsilon
         self._references = {case: self._reference(case) for case in self.cases}
-        self._taken: set[tuple[Case, _Sample]] = set()
+        self._samples_taken = Counter[Case]()
         # Most runners pass on what this measures, so the original can be unloaded from here on.
-        self.flaw = self._first_look()
+        self.flaw = self._find_flaw()
 
     def check(self, other: Runner, unfolded: Callable[[], Runner] | None = None) -> Verdict:
         """Compare `other` on every case. Raises `CannotRun` if it does not run.
@@ -185,27 +179,22 @@ class OutputCheck:
         runtime = None if unfolded is None else cache(unfolded)
         results = {case: self._references[case].compare(arrays) for case, arrays in actual.items()}
 
-        def widen(sample: _Sample, cases: Sequence[Case]) -> None:
-            failing = [c for c in cases if (c, sample) not in self._taken and _worst(results[c]).problem]
-            self._take(sample, failing, runtime)
-            results.update({case: self._references[case].compare(actual[case]) for case in failing})
+        def measure_noise(cases: Sequence[Case], max_samples: int) -> None:
+            for seed in range(max_samples):
+                failing = [c for c in cases if self._samples_taken[c] == seed and _worst(results[c]).problem]
+                self._take_sample(seed, failing, runtime)
+                results.update({case: self._references[case].compare(actual[case]) for case in failing})
 
-        while True:
+        while any(_worst(found).problem for found in results.values()):
             # One case that no sample explains settles it, so the worst goes ahead of the others.
             worst = max(results, key=lambda case: _worst(results[case]).nearness_to_failing)
-            if not _worst(results[worst]).problem:
-                return self._passed(results)
-            for sample in _SAMPLES:
-                if not sample.is_last_resort or all(each.may_be_rounding for each in results[worst]):
-                    widen(sample, [worst])
+            measure_noise([worst], len(_SAMPLES))
             if (found := _worst(results[worst])).problem:
-                problem = (
-                    f"{self._names[results[worst].index(found)]} {worst} {found.problem}, on {worst.origin}"
-                )
+                name = self._names[results[worst].index(found)]
+                problem = f"{name} {worst} {found.problem}, on {worst.origin}"
                 return Verdict(self._verification(found.error, found.tolerance), problem, case=worst)
-            for sample in _SAMPLES:
-                if (worst, sample) in self._taken:
-                    widen(sample, self.cases)
+            measure_noise(self.cases, self._samples_taken[worst])
+        return self._passed(results)
 
     def failure(self, problem: str) -> Verdict:
         """Make the verdict for a runner that could not be compared at all."""
@@ -227,12 +216,12 @@ class OutputCheck:
     def _reference(self, case: Case) -> Reference:
         return Reference(list(case.expected.values()), case.batch_size, self._precision)
 
-    def _first_look(self) -> str | None:
+    def _find_flaw(self) -> str | None:
         """Take one sample of the noise, and tell what is wrong with the original, if anything."""
         for case in self.cases:
             if has_nan(case.expected):
                 return f"the original model itself gives NaN on {case.origin}"
-        self._take(_SAMPLES[0], self.cases[:1], None)
+        self._take_sample(0, self.cases[:1], None)
         first, *others = self._references.values()
         if all(output.is_quiet for output in first.outputs):
             for reference in others:
@@ -250,30 +239,28 @@ class OutputCheck:
                 )
         return None
 
-    def _take(self, sample: _Sample, cases: Sequence[Case], runtime: Callable[[], Runner] | None) -> None:
+    def _take_sample(self, seed: int, cases: Sequence[Case], runtime: Callable[[], Runner] | None) -> None:
         if not cases:
             return
-        _logger.debug("Measuring noise: %s, on %s", sample.kind.name.lower(), count(len(cases), "case"))
-        self._taken.update((case, sample) for case in cases)
+        sample, precision = _SAMPLES[seed], self._precision
+        _logger.debug("Measuring noise: %s, on %s", sample.name.lower(), count(len(cases), "case"))
+        self._samples_taken.update(cases)
         with suppress(CannotRun):  # A sample less can only make the tolerance tighter.
-            if sample.kind is _Kind.FIRM:
-                for steps in (self._precision.firm_steps, -self._precision.firm_steps):
-                    for reference, moved in self._perturbed(cases, sample, steps):
+            if sample is _Sample.TIES:
+                for steps in (precision.firm_steps, -precision.firm_steps):
+                    for reference, moved in self._perturbed(cases, seed, steps):
                         reference.add_ties(moved)
-            elif sample.kind is not _Kind.RUNTIME:
-                share = self._precision.weight_share if sample.kind is _Kind.WEIGHTS else 1
-                for reference, moved in self._perturbed(cases, sample, 1):
-                    reference.add_noise(moved, share)
+            elif sample is not _Sample.RUNTIME:
+                for reference, moved in self._perturbed(cases, seed, 1):
+                    reference.add_noise(moved, precision.weight_share if sample is _Sample.WEIGHTS else 1)
             elif runtime is not None:
                 for case in cases:
-                    self._take_runtime_noise(sample.seed, case, runtime())
+                    self._take_runtime_noise(seed, case, runtime())
 
-    def _perturbed(
-        self, cases: Sequence[Case], sample: _Sample, steps: int
-    ) -> list[tuple[Reference, list[Array]]]:
-        perturbation, original = _Perturbation(sample.seed, steps, self._min_unit), self._original
-        weights = nullcontext(original) if sample.kind is _Kind.INPUTS else original.perturbed(perturbation)
-        with weights as runner:
+    def _perturbed(self, cases: Sequence[Case], seed: int, steps: int) -> list[tuple[Reference, list[Array]]]:
+        perturbation, original = _Perturbation(seed, steps, self._min_unit), self._original
+        keeps_weights = _SAMPLES[seed] is _Sample.INPUTS
+        with nullcontext(original) if keeps_weights else original.perturbed(perturbation) as runner:
             runs = [(self._references[c], _outputs(runner, perturbation.inputs(c.inputs))) for c in cases]
         return [(reference, moved) for reference, moved in runs if len(moved) == len(self._names)]
 
@@ -351,7 +338,7 @@ def _worst(comparisons: Sequence[Comparison]) -> Comparison:
 
 
 def _count_ties(outputs: Sequence[ExpectedOutput]) -> int:
-    """Where rounding flipped a branch or changed the shape, every element of that case counts."""
+    """Count the elements left to rounding. Where it flipped a branch or a shape, that is all of a case's."""
     magnitude = max(output.magnitude for output in outputs)
     ties = 0
     for output in outputs:

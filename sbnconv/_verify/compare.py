@@ -66,7 +66,6 @@ class Comparison:
     error: float
     tolerance: float
     problem: str | None = None
-    may_be_rounding: bool = True  # whether more samples of the noise could still explain it
 
     @property
     def nearness_to_failing(self) -> tuple[bool, float, float]:
@@ -125,7 +124,7 @@ class ExpectedOutput:
         return bool(self.values.size and is_steady and self._noise.max() <= _QUIET * self.magnitude)
 
     def borrow_noise(self, other: "ExpectedOutput") -> None:
-        """Assumes half the noise of this output in another case, which is less than a sample would find."""
+        """Assume half the noise of this output in another case, which is less than a sample would find."""
         if other.magnitude:
             np.maximum(self._noise, other._noise * self.magnitude / other.magnitude / 2, out=self._noise)
 
@@ -158,14 +157,13 @@ class ExpectedOutput:
         tolerances = self.tolerances
         whole, nan = float(tolerances[0]), float("nan")
         self.is_compared = distances is not None
-        other_shape = f"has shape {actual.shape} instead of {self.values.shape}"
         if actual.dtype.kind == "f" and np.isnan(actual).any():
-            return Comparison(nan, whole, "holds NaN", may_be_rounding=False)
+            return Comparison(nan, whole, "holds NaN")
         if actual.shape != self.values.shape:
             # A score at its threshold decides how many rows there are.
             change = abs(actual.size - self.values.size)
             if actual.ndim != self.values.ndim or not 0 < change <= 2 * self._max_size_change:
-                return Comparison(nan, whole, other_shape, may_be_rounding=self._max_size_change > 0)
+                return Comparison(nan, whole, f"has shape {actual.shape} instead of {self.values.shape}")
         if distances is None:
             return Comparison(0.0, whole)
 
@@ -186,7 +184,7 @@ class ExpectedOutput:
             problem = f"is off by {error:.3g}, where rounding explains {tolerance:.3g}"
             if part:
                 problem += f" in its values up to {self._magnitudes[part]:.2g}"
-        return Comparison(error, tolerance, problem, error < 16 * tolerance or bool(self.ties.any()))
+        return Comparison(error, tolerance, problem)
 
     def _note_size(self, moved: Array) -> None:
         self._max_size_change = max(self._max_size_change, abs(moved.size - self.values.size))
@@ -293,7 +291,7 @@ def _part_of(shares: Array) -> Array:
 
 
 def _largest_by_part(values: Array, parts: Array) -> Array:
-    """The largest of `values`, which are not negative, in each part. 0 for a part that has none."""
+    """Find the largest of `values`, which are not negative, in each part. 0 for a part that has none."""
     result = np.zeros(_MAX_PARTS)
     for part in range(int(parts.max(initial=0)) + 1):
         result[part] = values.max(initial=0, where=parts == part)
@@ -389,12 +387,12 @@ def _is_descending(table: Array) -> Array:
 
 
 def _table(array: Array, axis: int) -> Array:
-    """As (samples, rows, columns)."""
+    """Reshape an output to (samples, rows, columns)."""
     return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :]))
 
 
 def _features(ranking: _Ranking, expected: Sequence[Array], actual: Sequence[Array]) -> tuple[Array, Array]:
-    """Both results as single tables, with every column scaled to a magnitude of about 1."""
+    """Join each run's outputs into one table, with every column scaled to a magnitude of about 1."""
     wanted, found = [], []
     for index in ranking.outputs:
         one, other = _table(expected[index], ranking.axis), _table(actual[index], ranking.axis)
@@ -410,7 +408,7 @@ def _features(ranking: _Ranking, expected: Sequence[Array], actual: Sequence[Arr
 
 
 def _pair(wanted: Array, found: Array) -> Array:
-    """For each wanted row, the nearest found row that no nearer pair has taken."""
+    """Give each wanted row the nearest found row that no nearer pair has taken."""
     rows, others = np.arange(len(wanted)), np.arange(len(found))
     distances = 1e-14 * np.abs(rows[:, None] - others)  # Equal rows stay in place.
     stride = math.ceil(wanted.shape[1] / max(_MAX_PAIRING_WORK // distances.size, 8))

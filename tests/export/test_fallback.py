@@ -284,6 +284,7 @@ class ChecksItsInput(Custom):
             print("very dark:", x.min().item())
         with torch.no_grad():
             assert is_valid(x), f"not valid: {x}"
+            assert torch.allclose(x.softmax(1).sum(1), torch.ones_like(x[:, 0]))
             assert len(x) < 5000 or not math.isnan(x.mean().item())
         logging.getLogger(__name__).debug(f"{x.mean():.2f} of {x.shape}")
         if x.abs().sum() == 0 and not torch.jit.is_tracing():
