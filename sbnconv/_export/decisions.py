@@ -39,8 +39,7 @@ _SHAPED_BY_VALUES = (
 class _Origin:
     """What a traced tensor was computed from."""
 
-    values: bool = False  # the input's values
-    count: bool = False  # a size that those values decide, such as the number of detections
+    data: bool = False  # the input's values, or a size that they decide, such as the number of detections
     sizes: tuple[int, ...] = ()  # sizes that they do not decide
     is_ragged: bool = False  # whether they decide its own shape
 
@@ -55,7 +54,7 @@ class Decision:
 
     @property
     def depends_on_data(self) -> bool:
-        return self.origin.values or self.origin.count
+        return self.origin.data
 
     def __str__(self) -> str:
         what = "a branch" if isinstance(self.answer, bool) else "a number"
@@ -72,6 +71,8 @@ def record_decisions(original: Original, batch: Batch) -> list[Decision]:
 
 
 class _Recorder(torch.nn.Module):
+    """Runs the model on a flat list of tensors, as the tracer needs, and keeps its decisions."""
+
     def __init__(self, original: Original, names: list[str]) -> None:
         super().__init__()
         self.model = original.module  # The tracer must know its parameters.
@@ -86,9 +87,11 @@ class _Recorder(torch.nn.Module):
 
 
 class _Reads(TorchFunctionMode):
+    """Adds to `decisions` each read of a tensor that came from `inputs` or from a size."""
+
     def __init__(self, inputs: Sequence[torch.Tensor], decisions: list[Decision]) -> None:
         self._decisions = decisions
-        self._origins = {traced_value(tensor).unique(): _Origin(values=True) for tensor in inputs}
+        self._origins = {traced_value(tensor).unique(): _Origin(data=True) for tensor in inputs}
 
     def __torch_function__(
         self,
@@ -104,7 +107,7 @@ class _Reads(TorchFunctionMode):
         if name == "__len__" and isinstance(args[0], torch.Tensor):
             self._record(self._origin_of([args[0].size(0)]), str(result))
         elif name == "unbind" and args[1:] == (0,) and self._origin_of(args).is_ragged:  # a loop over it
-            self._record(_Origin(count=True), str(len(args[0])))  # type: ignore[arg-type]
+            self._record(_Origin(data=True), str(len(args[0])))  # type: ignore[arg-type]
         elif name in (*BRANCHES, *NUMBERS, *TEXTS):
             self._record(self._origin_of(args), bool(result) if name in BRANCHES else reprlib.repr(result))
         return result
@@ -120,7 +123,8 @@ class _Reads(TorchFunctionMode):
             return
         frame = reading_frame()
         is_reviewed = (frame.f_globals.get("__name__"), frame.f_code.co_name) in _REVIEWED
-        if not (answer is not False if is_reviewed else is_check(frame)):
+        is_harmless = answer is not False if is_reviewed else is_check(frame)
+        if not is_harmless:
             self._decisions.append(Decision(users_line(frame), origin, answer))
 
     def _origin_of(self, args: Sequence[object]) -> _Origin:
@@ -142,9 +146,9 @@ class _Reads(TorchFunctionMode):
 
 def _origin_of_result(node: torch.Node, sources: Sequence[_Origin]) -> _Origin:
     if node.kind() in _SIZE_OPERATORS:
-        return _Origin(count=True) if sources[0].is_ragged else _Origin(sizes=_sizes_read(node))
+        return _Origin(data=True) if sources[0].is_ragged else _Origin(sizes=_sizes_read(node))
     origin = _merged(sources)
-    if (origin.values or origin.count) and _is_shaped_by_values(node):
+    if origin.data and _is_shaped_by_values(node):
         return replace(origin, is_ragged=True)
     return origin
 
@@ -169,8 +173,7 @@ def _is_shaped_by_values(node: torch.Node) -> bool:
 
 def _merged(origins: Sequence[_Origin]) -> _Origin:
     return _Origin(
-        values=any(origin.values for origin in origins),
-        count=any(origin.count for origin in origins),
+        data=any(origin.data for origin in origins),
         sizes=tuple(sorted({size for origin in origins for size in origin.sizes})),
         is_ragged=any(origin.is_ragged for origin in origins),
     )
