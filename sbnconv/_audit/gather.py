@@ -123,9 +123,8 @@ def _scan_values(facts: Facts) -> None:
     entries = [*facts.tensors, *(entry for layer in facts.layers for entry in layer.entries.values())]
     judged = [entry for weights in facts.weights for entry in weights.all_entries]
     storages = facts.contents.checkpoint.inventory.storages if facts.contents else {}
-    facts.scan.run(
-        dict.fromkeys(entry.tensor for entry in entries + judged), [each.data for each in storages]
-    )
+    tensors = dict.fromkeys(entry.tensor for entry in entries + judged)
+    facts.scan.run(tensors, [storage.data for storage in storages])
     for layer in facts.layers:
         for role in STATISTICS:
             if role in layer.entries and (spread := facts.scan.spread(layer.entries[role].tensor)):

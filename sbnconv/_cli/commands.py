@@ -11,14 +11,131 @@ from typing import Annotated, Literal
 
 import typer
 
-from sbnconv._cli import options, process, running
+from sbnconv._caller import user_path
+from sbnconv._cli import process, running
 from sbnconv._cli.program import command
 from sbnconv._errors import SbnconvError
 from sbnconv._report import Report
 from sbnconv._source import Source
 from sbnconv._text import listing
 
+# The headings in the help.
 _RULES = "Choosing the checks"
+_LOADING = "Finding the model"
+_DATA = "Real inputs"
+
+
+def _start_logging(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        context.with_resource(running.logged_to_stderr())
+
+
+def _expand_home(path: Path | None) -> Path | None:
+    """Expand `~`, which a shell leaves alone in quotes, after `--output=`, and on Windows."""
+    return path and user_path(path)
+
+
+# The parameters that several commands share.
+Checkpoint = Annotated[
+    Path,
+    typer.Argument(
+        metavar="PATH", help="A checkpoint file or folder.", readable=False, callback=_expand_home
+    ),
+]
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose",
+        "-v",
+        help="Log each step, its time, and what torch and onnxruntime say.",
+        callback=_start_logging,
+    ),
+]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="OUT",
+        help="Where to write. Default: beside the input.",
+        readable=False,
+        callback=_expand_home,
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object per input, and nothing else.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="SPEC",
+        help="The model for a file of weights: auto, a name like resnet18 or timm:resnet18, or your own "
+        "file.py or package.module, with :callable if you like.",
+        rich_help_panel=_LOADING,
+    ),
+]
+ModelArgs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model-arg",
+        metavar="NAME=VALUE",
+        help="An argument for --model, such as num_classes=10. Repeatable.",
+        rich_help_panel=_LOADING,
+    ),
+]
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--key",
+        metavar="KEY",
+        help="Which weights, in a file with several: ema, or state.model when nested.",
+        rich_help_panel=_LOADING,
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="SHAPE",
+        help="An input of the model, such as 1x3x224x224 or ids=1x128:int64. Repeatable.",
+        rich_help_panel=_LOADING,
+    ),
+]
+Data = Annotated[
+    str | None,
+    typer.Option(
+        "--data",
+        metavar="DATA",
+        help="Real inputs: a folder of images, a .npy, .npz, .pt or .safetensors file, or file.py:callable "
+        "that returns batches.",
+        rich_help_panel=_DATA,
+    ),
+]
+Metric = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        metavar="FILE.py:NAME",
+        help="Your own function, which takes the model and returns a number. Higher is better.",
+        rich_help_panel=_DATA,
+    ),
+]
+Normalize = Annotated[
+    str | None,
+    typer.Option(
+        "--normalize",
+        metavar="HOW",
+        help="How images become numbers: imagenet, 0..1, -1..1, 0..255 or MEAN/STD. Default: the model's "
+        "own config.",
+        rich_help_panel=_DATA,
+    ),
+]
+Trust = Annotated[
+    bool,
+    typer.Option(
+        "--trust", help="Let a pickled model import and run its own code.", rich_help_panel=_LOADING
+    ),
+]
 
 
 @command(
@@ -47,7 +164,7 @@ def audit(
             metavar="FILE",
             help="Also write the report as one page, with plots.",
             readable=False,
-            callback=options.expand_home,
+            callback=_expand_home,
         ),
     ] = None,
     strict: Annotated[
@@ -71,16 +188,16 @@ def audit(
         bool,
         typer.Option("--compare", help="Compare several ranks' files.", rich_help_panel=_RULES),
     ] = False,
-    data: options.Data = None,
-    normalize: options.Normalize = None,
-    metric: options.Metric = None,
-    model: options.Model = None,
-    model_args: options.ModelArgs = None,
-    key: options.Key = None,
-    inputs: options.Inputs = None,
-    trust: options.Trust = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
+    data: Data = None,
+    normalize: Normalize = None,
+    metric: Metric = None,
+    model: Model = None,
+    model_args: ModelArgs = None,
+    key: Key = None,
+    inputs: Inputs = None,
+    trust: Trust = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find what is wrong with a checkpoint: devices, statistics, damage.
 
@@ -101,8 +218,8 @@ def audit(
 )
 def convert(
     context: typer.Context,
-    path: options.Checkpoint,
-    output: options.Output = None,
+    path: Checkpoint,
+    output: Output = None,
     to: Annotated[
         str,
         typer.Option(
@@ -142,17 +259,17 @@ def convert(
     device: Annotated[
         str | None, typer.Option(metavar="DEV", help="Save the tensors as being on this device, such as cpu.")
     ] = None,
-    model: options.Model = None,
-    model_args: options.ModelArgs = None,
-    key: options.Key = None,
-    inputs: options.Inputs = None,
-    trust: options.Trust = False,
+    model: Model = None,
+    model_args: ModelArgs = None,
+    key: Key = None,
+    inputs: Inputs = None,
+    trust: Trust = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would change, and write nothing.")
     ] = False,
-    force: options.Force = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
+    force: Force = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Turn every BatchNorm layer into the bundled SyncBatchNorm, or back.
 
@@ -197,20 +314,20 @@ def export(
             metavar="PATH",
             help="A checkpoint, a model's folder or an ONNX file.",
             readable=False,
-            callback=options.expand_home,
+            callback=_expand_home,
         ),
     ],
     onnx: Annotated[bool, typer.Option("--onnx", help="Write an ONNX file. This is the default.")] = False,
     as_torch: Annotated[
         bool, typer.Option("--torch", help="Write a whole PyTorch model, as NAME.folded.pt.")
     ] = False,
-    output: options.Output = None,
-    model: options.Model = None,
-    model_args: options.ModelArgs = None,
-    key: options.Key = None,
-    inputs: options.Inputs = None,
-    data: options.Data = None,
-    normalize: options.Normalize = None,
+    output: Output = None,
+    model: Model = None,
+    model_args: ModelArgs = None,
+    key: Key = None,
+    inputs: Inputs = None,
+    data: Data = None,
+    normalize: Normalize = None,
     static: Annotated[
         bool, typer.Option("--static", help="Fix the batch size at the input's. Default: dynamic.")
     ] = False,
@@ -236,10 +353,10 @@ def export(
         ),
     ] = None,
     no_fold: Annotated[bool, typer.Option("--no-fold", help="Leave BatchNorm layers in the graph.")] = False,
-    trust: options.Trust = False,
-    force: options.Force = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
+    trust: Trust = False,
+    force: Force = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Export to ONNX, or as a PyTorch model, with BatchNorm folded into the weights around it.
 
@@ -284,11 +401,11 @@ def export(
 )
 def recalibrate(
     context: typer.Context,
-    path: options.Checkpoint,
-    output: options.Output = None,
-    data: options.Data = None,
-    normalize: options.Normalize = None,
-    metric: options.Metric = None,
+    path: Checkpoint,
+    output: Output = None,
+    data: Data = None,
+    normalize: Normalize = None,
+    metric: Metric = None,
     samples: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Use at most this many samples. Default: all.")
     ] = None,
@@ -299,14 +416,14 @@ def recalibrate(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these layers or modules as they are.")
     ] = None,
-    model: options.Model = None,
-    model_args: options.ModelArgs = None,
-    key: options.Key = None,
-    inputs: options.Inputs = None,
-    trust: options.Trust = False,
-    force: options.Force = False,
-    as_json: options.Json = False,
-    verbose: options.Verbose = False,
+    model: Model = None,
+    model_args: ModelArgs = None,
+    key: Key = None,
+    inputs: Inputs = None,
+    trust: Trust = False,
+    force: Force = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Estimate the running statistics again from real data.
 
@@ -326,7 +443,7 @@ def recalibrate(
 @command("sbnconv rules", "sbnconv rules mixed-devices")
 def rules(
     name: Annotated[str | None, typer.Argument(metavar="RULE", help="The rule to explain.")] = None,
-    verbose: options.Verbose = False,
+    verbose: Verbose = False,
 ) -> None:
     """List the rules of audit, or explain one."""
     from sbnconv._cli.audit.terminal import show_rules

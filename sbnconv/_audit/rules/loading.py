@@ -59,11 +59,10 @@ def wrapper_prefix(weights: WeightFacts, facts: Facts) -> Results:
 
     `module.` counts only if every key has it. Otherwise it is a real child.
     """
-    if weights.kind != "state_dict" and not any(
-        wrapper_of(class_name(each.module)) for each in weights.modules
-    ):
-        return
     if not any("module." in entry.name or COMPILED_CHILD in entry.name for entry in weights.entries):
+        return
+    has_wrapper = any(wrapper_of(class_name(each.module)) for each in weights.modules)
+    if not (has_wrapper or weights.kind == "state_dict"):
         return
     keys = weights.bare_keys(weights.entries)
     if wrapped := [entry for entry, key in keys.items() if key != weights.key(entry.name)]:
@@ -92,10 +91,7 @@ def needs_trust(facts: Facts) -> Results:
     elif imports := checkpoint.inventory.imports.keys() - _DATA_NAMES:
         # The least familiar first, since a terminal shows only the start.
         ordered = sorted(imports, key=lambda name: (name.startswith("torch.nn."), name))
-        yield Violation(
-            [checkpoint.inventory.imports[name] for name in ordered],
-            f"Loading it imports {count(len(ordered), 'name')} beyond plain data: {', '.join(ordered)}.",
-            f"{advice} torch.load needs weights_only=False."
-            if checkpoint.format.loader == "torch.load"
-            else advice,
-        )
+        message = f"Loading it imports {count(len(ordered), 'name')} beyond plain data: {', '.join(ordered)}."
+        if checkpoint.format.loader == "torch.load":
+            advice += " torch.load needs weights_only=False."
+        yield Violation([checkpoint.inventory.imports[name] for name in ordered], message, advice)

@@ -126,9 +126,7 @@ def _conversion(facts: Facts) -> str:
 
 def _statistics(facts: Facts) -> set[Entry]:
     """Find the running statistics, under any framework's names."""
-    tensors = {
-        each.entries[role].tensor for each in facts.layers for role in STATISTICS if role in each.entries
-    }
+    tensors = {e.tensor for layer in facts.layers for role, e in layer.entries.items() if role in STATISTICS}
     return {entry for weights in facts.weights for entry in weights.entries if entry.tensor in tensors}
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter
+from pathlib import Path
 
 from rich.cells import cell_len
 from rich.table import Column
@@ -84,7 +85,8 @@ def show_rules(name: str | None) -> None:
 
 def _show_table(terminal: Terminal, reports: list[Report]) -> None:
     paths = [report.input.path or "" for report in reports]
-    if folder := "".join(os.path.commonprefix(paths).rpartition(os.sep)[:2]):  # noqa: RUF071 (cut back)
+    above = (f"{parent}{os.sep}" for parent in Path(paths[0]).parents)
+    if folder := next((start for start in above if all(path.startswith(start) for path in paths)), ""):
         terminal.line("In ", (folder, "bold"))
     rows: list[list[Span]] = []
     for path, report in zip(paths, reports, strict=True):
