@@ -138,7 +138,7 @@ def _objection(comparison: Comparison, findings: list[Finding], *, is_insisted_o
         return (
             "the data may hold only some of the classes, so nothing was changed. The model is sure of a few "
             "of them, and new statistics would spread the samples over the others, which ruins a healthy "
-            f"model. {comparison.how_to_judge} If the data is a fair sample, pass {everything}."
+            f"model. {comparison.how_to_judge} If the data is representative, pass {everything}."
         )
     return None
 
