@@ -128,13 +128,13 @@ def _ways_for_files(
         for sizes in known.likely_sizes([as_nchw], preferred):
             _, channels, height, width = shape = as_nchw.shape_at(sizes)
             check_size(shape)
+            channels = channels if channels in MODES else own_channels  # The model will say what it lacks.
             # The processor's own resizing gives way only to a size that the user chose.
             is_chosen = given is not None and not as_nchw.dynamic_axes.keys() & {2, 3}
             resizes = scaling.processor is not None and not (is_chosen and (height, width) != default)
             image = replace(scaling, channels=channels, size=None if resizes else (height, width))
             way = replace(samples, image=image, layouts=("NCHW", layout))
-            if channels in MODES:
-                yield replace(way, rows=1, is_unbatched=True) if is_unbatched else way
+            yield replace(way, rows=1, is_unbatched=True) if is_unbatched else way
             if resizes:
                 break
 

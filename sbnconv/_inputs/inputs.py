@@ -154,7 +154,8 @@ def _without_data(known: Known) -> Inputs:
     if (example := known.runner.example) is not None:
         return Inputs(known.signature_of(example, image), example, True)
     specs, required = known.specs, known.required
-    if proposal := known.proposed_spec() if not specs and len(required) == 1 else None:
+    proposal = known.proposed_spec() if not specs and len(required) == 1 else None
+    if proposal is not None:
         specs = {required[0]: proposal}
     if not specs or (known.is_declared and len(specs) < len(required)):
         reason = "Nothing shows the shape of {}. Write it like 1x3x224x224 or 1x128:int64."

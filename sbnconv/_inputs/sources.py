@@ -117,7 +117,9 @@ def _batches(data: object, known: Known) -> Iterator[Stored]:
         )
     try:
         for batch in data:
-            yield from (each for each in _unpack(batch, known) if length_of(each) != 0)
+            for each in _unpack(batch, known):
+                if length_of(each) != 0 and any(math.prod(array.shape) for array in each.values()):
+                    yield each
     except SbnconvError:
         raise
     except Exception as error:  # A loader runs the user's code.

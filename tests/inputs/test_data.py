@@ -164,7 +164,7 @@ def test_arrays_that_look_like_more_data_are_named():
     "data",
     [
         *("absent.npy", __file__, f"{__file__}:absent", f"{__file__}:opened"),
-        *({"a": X, "b": X}, np.array(["a"]), 3, [1, 2], [], X * np.nan),
+        *({"a": X, "b": X}, np.array(["a"]), 3, [1, 2], [], [X[:0]], [X[:, :0]], X * np.nan),
         [[{"image": X[0]}, {"image": X[1]}]],
         (1 / 0 for _ in "a"),
         # Two batches, or inputs and targets? Two batches with labels, or one with extras?

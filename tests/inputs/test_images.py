@@ -174,6 +174,11 @@ def test_the_flag_gives_the_layout(folder, flag, shape):
     assert rows(opened(Echo(), folder, inputs=flag, normalize="0..1")).shape == shape
 
 
+def test_a_model_with_other_channels_is_refused(folder):
+    with pytest.raises(SbnconvError):
+        opened(conv(5), folder, inputs="1xCxHxW")
+
+
 def test_a_size_that_would_exhaust_the_memory_is_refused(folder):
     with pytest.raises(SbnconvError, match="1x3x90000x90000"):
         opened(conv(), folder, inputs="1x3x90000x90000")
