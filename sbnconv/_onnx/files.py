@@ -8,7 +8,6 @@ import math
 import mmap
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -70,7 +69,7 @@ def save_onnx(model: ir.Model, path: Path) -> None:
     try:
         for value in large:
             value.const_value = ir.tensor(np.empty(0))
-        _bring_into_memory(model)
+        ir.external_data.load_to_model(model)  # Otherwise it would point at the old file's data.
         proto = ir.to_proto(model)
     finally:
         for value, tensor in large.items():
@@ -110,20 +109,28 @@ def _read(path: Path, lazy: bool) -> ir.Model:
             f"it is {byte_size(size)}, and no ONNX file can be read from 2 GiB on. "
             "Export it again with its weights as external data."
         )
-    with path.open("rb") as file:
-        proto, weights = _read_model(file) if size else (onnx.ModelProto(), {})
+    if not size:
+        raise SbnconvError("it is empty. Copy or export it again.")
+    places: list[range | None] = []
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        light = _without_weights(data, range(size), (_GRAPH, _INITIALIZER, _RAW_DATA), places)
+    proto = onnx.ModelProto.FromString(light)
+    if sparse := proto.graph.sparse_initializer:  # onnx_ir would drop them.
+        raise SbnconvError(
+            f"its tensor {sparse[0].values.name} is sparse. Export it again with dense weights."
+        )
     large: dict[str, ir.TensorProtocol] = {}
-    for index, field in weights.items():
-        tensor, length = proto.graph.initializer[index], field.end - field.body
+    for tensor, place in zip(proto.graph.initializer, places, strict=True):
+        if place is None:
+            continue
         dtype, shape = ir.DataType(tensor.data_type), tuple(tensor.dims)
         if not _is_plain(dtype) or tensor.data_location == tensor.EXTERNAL:
-            tensor.raw_data = _tensor_at(path, field.body, ir.DataType.UINT8, (length,)).tobytes()
-        elif min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != length:
-            raise ValueError(f"{tensor.name} holds {length:,} bytes, but has the shape {tensor.dims}")
+            tensor.raw_data = _tensor_at(path, place.start, ir.DataType.UINT8, (len(place),)).tobytes()
+        elif min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(place):
+            raise ValueError(f"{tensor.name} holds {len(place):,} bytes, but has the shape {tensor.dims}")
         else:
-            read = partial(_tensor_at, path, field.body, dtype, shape)
+            read = partial(_tensor_at, path, place.start, dtype, shape)
             large[tensor.name] = ir.LazyTensor(read, dtype, ir.Shape(shape)) if lazy else read()
-    _make_dense(proto.graph)
     model = ir.serde.deserialize_model(proto)
     for name, value in model.graph.initializers.items():
         if name in large:
@@ -137,25 +144,6 @@ def _tensor_at(path: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ..
     return ir.Tensor(data.view(dtype.numpy()).reshape(shape))
 
 
-def _make_dense(graph: onnx.GraphProto) -> None:
-    """onnx_ir drops sparse initializers, so they become ordinary ones."""
-    for sparse in graph.sparse_initializer:
-        values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-        if (size := math.prod(sparse.dims) * values.itemsize) > _MAX_INLINE_BYTES:
-            raise SbnconvError(
-                f"its sparse tensor {sparse.values.name} is {byte_size(size)} when dense. "
-                "Export it again with dense weights as external data."
-            )
-        dense = np.zeros(sparse.dims, values.dtype)
-        dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = (
-            values
-        )
-        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-    graph.ClearField("sparse_initializer")
-    for body in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
-        _make_dense(body)
-
-
 def _is_plain(dtype: ir.DataType) -> bool:
     """Whether numpy holds this type byte for byte as a file does."""
     is_number = dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
@@ -167,14 +155,10 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         yield from (
             value.const_value for value in graph.initializers.values() if value.const_value is not None
         )
-    yield from (attribute.as_tensor() for _, attribute in _tensor_attributes(model))
-
-
-def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
     for node in model.graph.all_nodes():
-        for attribute in list(node.attributes.values()):
-            if attribute.type == ir.AttributeType.TENSOR:
-                yield node, attribute
+        yield from (
+            each.as_tensor() for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR
+        )
 
 
 def _check_external(tensor: ir.ExternalTensor) -> None:
@@ -190,58 +174,46 @@ def _check_external(tensor: ir.ExternalTensor) -> None:
         raise SbnconvError(f"its weights are in {location!r}, which is cut short. Copy that file again.")
 
 
-def _bring_into_memory(model: ir.Model) -> None:
-    # Otherwise the new file would point at the data of the old one.
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = _copied(value.const_value)
-    for node, attribute in _tensor_attributes(model):
-        if isinstance(attribute.value, ir.ExternalTensor):
-            node.attributes[attribute.name] = ir.AttrTensor(attribute.name, _copied(attribute.value))
+def _without_weights(
+    data: mmap.mmap, message: range, route: tuple[int, ...], places: list[range | None]
+) -> bytes:
+    """Copy a message, less the large fields at the end of `route`. Note each initializer's in `places`."""
+    parts, position = [], message.start
+    while position < message.stop:
+        tag, body = _read_field(data, position)
+        if body.stop > message.stop:
+            raise ValueError(f"the field at byte {position:,} is cut short")
+        is_on_route = tag == route[0] << 3 | _DELIMITED
+        if is_on_route and route[1:]:
+            places += [None] if route[0] == _INITIALIZER else []
+            inner = _without_weights(data, body, route[1:], places)
+            parts.append(_prefix(route[0], len(inner)) + inner)
+        elif is_on_route and len(body) >= _LARGE:
+            places[-1] = body
+        else:
+            parts.append(data[position : body.stop])
+        position = body.stop
+    return b"".join(parts)
 
 
-def _copied(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    return ir.external_data.convert_tensors_from_external([tensor])[0]
+def _read_field(data: mmap.mmap, position: int) -> tuple[int, range]:
+    """Return the field's tag, and where its contents lie."""
+    tag, start = _read_varint(data, position)
+    if (kind := tag & 7) in _FIXED_SIZES:
+        return tag, range(start, start + _FIXED_SIZES[kind])
+    if kind not in (_VARINT, _DELIMITED):
+        raise ValueError(f"byte {position:,} starts no field")
+    number, after = _read_varint(data, start)
+    return tag, range(start, after) if kind == _VARINT else range(after, after + number)
 
 
-@dataclass(frozen=True)
-class _Field:
-    number: int | None  # None unless it is a message or bytes
-    start: int
-    body: int
-    end: int
-
-
-def _read_model(file: BinaryIO) -> tuple[onnx.ModelProto, dict[int, _Field]]:
-    """The model less its large weights, and where each one is, by its place among the initializers."""
-    weights: dict[int, _Field] = {}
-    count = 0
-
-    def graph(start: int, end: int) -> Iterator[bytes]:
-        nonlocal count
-        for field in _fields(data, start, end):
-            if field.number == _INITIALIZER:
-                yield _delimited(_INITIALIZER, b"".join(tensor(field.body, field.end)))
-                count += 1
-            else:
-                yield data[field.start : field.end]
-
-    def tensor(start: int, end: int) -> Iterator[bytes]:
-        for field in _fields(data, start, end):
-            if field.number == _RAW_DATA and field.end - field.body >= _LARGE:
-                weights[count] = field
-            else:
-                yield data[field.start : field.end]
-
-    parts = []
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for field in _fields(data, 0, len(data)):
-            if field.number == _GRAPH:
-                parts.append(_delimited(_GRAPH, b"".join(graph(field.body, field.end))))
-            else:
-                parts.append(data[field.start : field.end])
-    return onnx.ModelProto.FromString(b"".join(parts)), weights
+def _read_varint(data: mmap.mmap, start: int) -> tuple[int, int]:
+    number = 0
+    for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, start + index + 1
+    raise ValueError(f"the number at byte {start:,} has no end")
 
 
 def _write_model(file: BinaryIO, model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> None:
@@ -272,34 +244,6 @@ def _write_model(file: BinaryIO, model: onnx.ModelProto, weights: Mapping[str, i
     file.write(later.SerializeToString())
 
 
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
-    while position < end:
-        tag, body = _read_varint(data, position, end)
-        kind = tag & 7
-        if kind == _VARINT:
-            _, stop = _read_varint(data, body, end)
-        elif kind == _DELIMITED:
-            length, body = _read_varint(data, body, end)
-            stop = body + length
-        elif kind in _FIXED_SIZES:
-            stop = body + _FIXED_SIZES[kind]
-        else:
-            raise ValueError(f"byte {position:,} starts no field")
-        if stop > end:
-            raise ValueError(f"the field at byte {position:,} is cut short")
-        yield _Field(tag >> 3 if kind == _DELIMITED else None, position, body, stop)
-        position = stop
-
-
-def _read_varint(data: mmap.mmap, start: int, end: int) -> tuple[int, int]:
-    number = 0
-    for position in range(start, min(end, start + _MAX_VARINT_BYTES)):
-        number |= (data[position] & 0x7F) << 7 * (position - start)
-        if data[position] < 0x80:
-            return number, position + 1
-    raise ValueError(f"the number at byte {start:,} has no end")
-
-
 def _varint(number: int) -> bytes:
     digits = bytearray()
     while number >= 0x80:
@@ -310,8 +254,5 @@ def _varint(number: int) -> bytes:
 
 
 def _prefix(number: int, length: int) -> bytes:
+    """Return what protobuf writes before a field of that number and length."""
     return _varint(number << 3 | _DELIMITED) + _varint(length)
-
-
-def _delimited(number: int, body: bytes) -> bytes:
-    return _prefix(number, len(body)) + body

@@ -9,8 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from sbnconv import SbnconvError
 from sbnconv._onnx import load_onnx, misfit_layers, save_onnx
-from tests.fold.graphs import Graph, run
-from tests.helpers import cli_json
+from tests.fold.graphs import Graph
 
 
 def weights_of(model):
@@ -90,19 +89,14 @@ def test_two_initializers_may_share_one_tensor(tmp_path):
     assert written["a"] == written["b"]
 
 
-@pytest.mark.parametrize("places", [[1, 6], [[0, 1], [3, 0]]])
-def test_sparse_weights_are_read_as_dense_ones(tmp_path, places):
+def test_sparse_weights_are_refused(tmp_path):
     g = Graph(4)
     model = g.model(g.bn(g.op("MatMul", g.x, "w"), 2))
     values, places = (
         numpy_helper.from_array(np.float32([2, -3]), "w"),
-        numpy_helper.from_array(np.array(places)),
+        numpy_helper.from_array(np.array([1, 6])),
     )
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [4, 2]))
     onnx.save(model, tmp_path / "m.onnx")
-    assert cli_json("export", tmp_path / "m.onnx")["layers"][0]["action"] == "folded"
-    np.testing.assert_allclose(run(onnx.load(tmp_path / "m.folded.onnx"))[0], run(model)[0], atol=1e-5)
-    model.graph.sparse_initializer[0].dims[0] = 2**40
-    onnx.save(model, tmp_path / "m.onnx")
-    with pytest.raises(SbnconvError, match="sparse tensor w"):
+    with pytest.raises(SbnconvError, match="sparse"):
         load_onnx(tmp_path / "m.onnx")
