@@ -6,27 +6,29 @@ import onnx_ir as ir
 from sbnconv._fold.affine import CannotFold, along
 from sbnconv._fold.maps import inverse_deviation_of
 from sbnconv._fold.propagate import Remainder, RuleContext, backward, forward
-from sbnconv._fold.rewrite import Rewrite
+from sbnconv._fold.rewrite import BIAS, Rewrite
 from sbnconv._onnx import Array, attribute, data_index, has_one_reader, is_constant, operator, readers
 
 
 @backward("Conv")
 def _into_conv_output(context: RuleContext) -> Remainder:
-    node, rewrite = context.node, context.rewrite
-    shape = rewrite.shape(node, 1)  # outputs x inputs per group x kernel
+    shape = context.rewrite.shape(context.node, 1)  # outputs x inputs per group x kernel
     scale, shift = context.affine.vectors(1, shape[0])
-    rewrite.scale(node, 1, along(scale, 0, len(shape)))
-    rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
-    return context.absorbed()
+    context.rewrite.scale(context.node, 1, along(scale, 0, len(shape)))
+    return _into_bias(context, scale, shift)
 
 
 @backward("ConvTranspose")
 def _into_conv_transpose_output(context: RuleContext) -> Remainder:
-    node, rewrite = context.node, context.rewrite
-    shape = rewrite.shape(node, 1)  # inputs x outputs per group x kernel
-    scale, shift = context.affine.vectors(1, attribute(node, "group", 1) * shape[1])
-    rewrite.scale(node, 1, _along_second_axis(scale, shape))
-    rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
+    shape = context.rewrite.shape(context.node, 1)  # inputs x outputs per group x kernel
+    scale, shift = context.affine.vectors(1, attribute(context.node, "group", 1) * shape[1])
+    context.rewrite.scale(context.node, 1, _along_second_axis(scale, shape))
+    return _into_bias(context, scale, shift)
+
+
+def _into_bias(context: RuleContext, scale: Array | float, shift: Array) -> Remainder:
+    """End a rule that has written the weights."""
+    context.rewrite.write(context.node, BIAS, context.rewrite.read_bias(context.node) * scale + shift)
     return context.absorbed()
 
 
@@ -42,8 +44,7 @@ def _into_conv_input(context: RuleContext) -> Remainder:
     scale, shift = context.affine.vectors(1, attribute(node, "group", 1) * weight.shape[1])
     added = (weight * _along_second_axis(shift, weight.shape)).reshape(len(weight), -1).sum(axis=1)
     rewrite.scale(node, 1, _along_second_axis(scale, weight.shape))
-    rewrite.write(node, 2, rewrite.read_bias(node, 2) + added)
-    return context.absorbed()
+    return _into_bias(context, 1.0, added)
 
 
 def _along_second_axis(vector: Array, shape: tuple[int, ...]) -> Array:
@@ -60,19 +61,13 @@ def _into_product_output(context: RuleContext) -> Remainder:
     axis = _feature_axis(context, side)
     scale, shift = context.affine.vectors(axis, matrix.shape[1])
     _scale_matrix(node, side, scale[None, :], rewrite)
-    if operator(node) == "Gemm":
-        _write_gemm_bias(
-            node, _read_gemm_bias(node, rewrite) * _as_bias(scale, axis) + _as_bias(shift, axis), rewrite
-        )
-    else:
-        _add_bias_after(node, _as_bias(shift, axis), rewrite)
-    return context.absorbed()
+    return _into_bias(context, _as_bias(scale, axis), _as_bias(shift, axis))
 
 
 @forward("Gemm", "MatMul")
 def _into_product_input(context: RuleContext) -> Remainder:
     node, rewrite = context.node, context.rewrite
-    if context.port == 2:
+    if context.port == BIAS:
         raise CannotFold("its result is used as the bias of a Gemm")
     side = 1 - context.port
     matrix = _read_matrix(node, side, rewrite)
@@ -82,14 +77,11 @@ def _into_product_input(context: RuleContext) -> Remainder:
         affine = affine.rearranged(lambda array: array.swapaxes(-1, -2))
     scale, shift = affine.vectors(axis, len(matrix))
     _scale_matrix(node, side, scale[:, None], rewrite)
-    bias = _as_bias(rewrite.read_attribute(node, "alpha", 1.0) * (shift @ matrix), axis)
-    if operator(node) == "Gemm":
-        _write_gemm_bias(node, _read_gemm_bias(node, rewrite) + bias, rewrite)
-    elif existing := _bias_after(node):
+    bias = _as_bias(attribute(node, "alpha", 1.0) * (shift @ matrix), axis)
+    if operator(node) == "MatMul" and (existing := _bias_after(node)):
         rewrite.write(*existing, rewrite.read(*existing) + bias)
-    else:
-        _add_bias_after(node, bias, rewrite)
-    return context.absorbed()
+        return context.absorbed()
+    return _into_bias(context, 1.0, bias)
 
 
 def _feature_axis(context: RuleContext, side: int) -> int:
@@ -120,19 +112,6 @@ def _scale_matrix(node: ir.Node, side: int, factor: Array, rewrite: Rewrite) -> 
     rewrite.scale(node, side, factor.T if _is_transposed(node, side) == (side == 1) else factor)
 
 
-def _read_gemm_bias(node: ir.Node, rewrite: Rewrite) -> Array:
-    return rewrite.read_bias(node, 2) * rewrite.read_attribute(node, "beta", 1.0)
-
-
-def _write_gemm_bias(node: ir.Node, bias: Array, rewrite: Rewrite) -> None:
-    rewrite.write(node, 2, bias)
-    rewrite.attributes[node, "beta"] = 1.0
-
-
-def _add_bias_after(node: ir.Node, bias: Array, rewrite: Rewrite) -> None:
-    rewrite.added_biases[node] = rewrite.added_biases.get(node, 0) + bias
-
-
 def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:
     """The constant that is added to a MatMul's result, if that is all that happens to it."""
     if not has_one_reader(node.outputs[0]):
@@ -149,8 +128,7 @@ def _into_channel_norm_output(context: RuleContext) -> Remainder:
     gamma = _per_channel(node, rewrite.read(node, 1))
     scale, shift = context.affine.vectors(1, len(gamma))
     rewrite.write(node, 1, gamma * scale)
-    rewrite.write(node, 2, rewrite.read(node, 2) * scale + shift)
-    return context.absorbed()
+    return _into_bias(context, scale, shift)
 
 
 @backward("LayerNormalization")
@@ -161,8 +139,7 @@ def _into_layer_norm_output(context: RuleContext) -> Remainder:
         raise CannotFold("LayerNormalization is in the way")
     scale, shift = affine.vectors(-1, len(gamma))
     rewrite.write(node, 1, gamma * scale)
-    rewrite.write(node, 2, rewrite.read_bias(node, 2) * scale + shift)
-    return context.absorbed()
+    return _into_bias(context, scale, shift)
 
 
 @forward("BatchNormalization")

@@ -220,7 +220,7 @@ def _write_sum(terms: list[_Term], host: ir.Node, rewrite: Rewrite) -> None:
         if term.conv is None:
             weight, bias = np.ones((channels,) + (1,) * (total.ndim - 1)), np.zeros(())
         else:
-            weight, bias = rewrite.read(term.conv, 1), rewrite.read_bias(term.conv, 2)
+            weight, bias = rewrite.read(term.conv, 1), rewrite.read_bias(term.conv)
         _add_kernel(total, weight * along(scale, 0, weight.ndim), groups, windows, host)
         total_bias += bias * scale + shift
     rewrite.write(host, 1, total)

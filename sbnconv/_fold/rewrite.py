@@ -16,9 +16,11 @@ from sbnconv._onnx import (
     Scaled,
     UniqueNames,
     add_initializer,
+    attribute,
     constant_tensor,
     input_of,
     is_large_and_narrow,
+    operator,
     remove_if_unused,
     replace,
     set_storage,
@@ -26,6 +28,7 @@ from sbnconv._onnx import (
 )
 
 Slot = tuple[ir.Node, int]  # one input of one node
+BIAS = 2  # its place among the inputs. A MatMul has none, so an Add after it takes what is written there.
 
 
 @dataclass(frozen=True)
@@ -115,11 +118,8 @@ class Rewrite:
     absorbers: list[ir.Node] = field(default_factory=list)
     tensors: dict[Slot, Scaled] = field(default_factory=dict)
     quantized: dict[Slot, Quantized] = field(default_factory=dict)
-    added_biases: dict[ir.Node, Array] = field(default_factory=dict)  # for operators without a bias input
-    attributes: dict[tuple[ir.Node, str], float] = field(default_factory=dict)
     bypasses: dict[ir.Value, list[ir.Value]] = field(default_factory=dict)  # each becomes that sum
     rounded: dict[Slot, Rounded] = field(default_factory=dict)  # filled by `round`
-    _rounded_biases: dict[ir.Node, Rounded] = field(default_factory=dict)
 
     def read(self, node: ir.Node, index: int) -> Array:
         """Return a constant input of the node, in float64."""
@@ -129,10 +129,15 @@ class Rewrite:
         tensor = constant_tensor(node.inputs[index])  # This spares reading it.
         return self._exact(node, index).shape if tensor is None else tuple(tensor.shape.numpy())
 
-    def read_bias(self, node: ir.Node, index: int) -> Array:
-        """Like `read`, for an input that may be left out."""
-        absent = input_of(node, index) is None and (node, index) not in self.tensors
-        return np.zeros(()) if absent else self.read(node, index)
+    def read_bias(self, node: ir.Node) -> Array:
+        """Return what the node adds to its result: zero if it has no bias, and for a Gemm `beta` times it."""
+        if (node, BIAS) in self.tensors:
+            return self.read(node, BIAS)
+        return (
+            np.zeros(())
+            if input_of(node, BIAS) is None
+            else self.read(node, BIAS) * attribute(node, "beta", 1.0)
+        )
 
     def write(self, node: ir.Node, index: int, array: Array) -> None:
         self._set(node, index, Scaled(np.asarray(array)))
@@ -145,31 +150,27 @@ class Rewrite:
         else:
             self._set(node, index, self._exact(node, index).times(factor))
 
-    def read_attribute(self, node: ir.Node, name: str, default: float) -> float:
-        return self.attributes.get((node, name), node.attributes.get_float(name, default))
-
     def round(self) -> None:
         """Call after the last write. Raises `CannotFold` if the new weights do not fit their type."""
         for slot, exact in self.tensors.items():
             self.rounded[slot] = self.weights.rounded(exact, self._dtype(*slot))
-        for node, bias in self.added_biases.items():
-            self._rounded_biases[node] = self.weights.rounded(Scaled(bias), self._dtype(node, 2))
         for (node, _), integers in self.quantized.items():
-            integers.require_room_for(self.read_bias(node, 2), node)
+            integers.require_room_for(self.read_bias(node), node)
 
     def commit(self) -> None:
-        for slot, rounded in self.rounded.items():
-            self.weights.store(slot, self.tensors[slot], rounded.array)
+        biased = {}
+        for (node, index), rounded in self.rounded.items():
+            exact = self.tensors[node, index]
+            if index != BIAS or operator(node) != "MatMul":
+                self.weights.store((node, index), exact, rounded.array)
+            elif rounded.array.any():
+                add = self._insert_add(node)
+                self.weights.store((add, 1), exact, rounded.array)
+                biased[node.outputs[0]] = add.outputs[0]
+            if index == BIAS:
+                node.attributes.pop("beta", None)
         for slot, integers in self.quantized.items():
             integers.store(*slot, self.weights.names)
-        biased = {}
-        for node, rounded in self._rounded_biases.items():
-            if rounded.array.any():
-                add = self._insert_add(node)
-                self.weights.store((add, 1), Scaled(self.added_biases[node]), rounded.array)
-                biased[node.outputs[0]] = add.outputs[0]
-        for (node, name), number in self.attributes.items():
-            node.attributes[name] = ir.AttrFloat32(name, number)
         for value, terms in self.bypasses.items():
             replace(value, self._insert_sum([biased.get(term, term) for term in terms], value))
 
