@@ -23,6 +23,7 @@ from sbnconv._onnx import (
     product,
     slices,
     static_size,
+    widens_weights,
 )
 
 _MAX_MAP_SIZE = 2**24
@@ -85,6 +86,8 @@ def _on_through_arithmetic(context: RuleContext) -> Remainder:
 @carries("Cast")
 def _through_cast(context: RuleContext) -> Affine:
     source, result = operand(context.node, 0).dtype, ir.DataType(attribute(context.node, "to"))
+    if widens_weights(context.node):
+        raise CannotFold("a constant that is stored in a narrower type would lose accuracy")
     if source is None or not all(
         kind.is_floating_point() and kind.bitwidth >= 16 for kind in (source, result)
     ):

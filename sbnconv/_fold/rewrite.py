@@ -10,21 +10,17 @@ import numpy as np
 import onnx_ir as ir
 
 from sbnconv._fold.affine import CannotFold
-from sbnconv._fold.quantized import Quantized, quantized
+from sbnconv._fold.stored import Quantized, Scaled, quantized, store_widened, widened
 from sbnconv._onnx import (
     Array,
-    Scaled,
     UniqueNames,
     add_initializer,
     attribute,
     constant_tensor,
     input_of,
-    is_large_and_narrow,
     operator,
     remove_if_unused,
     replace,
-    set_storage,
-    storage_of,
 )
 
 Slot = tuple[ir.Node, int]  # one input of one node
@@ -56,7 +52,9 @@ class WeightStore:
         if value in self._exact:
             return self._exact[value]
         if (tensor := constant_tensor(value)) is not None:
-            return storage_of(value) or Scaled(np.asarray(tensor.numpy()))
+            return Scaled(np.asarray(tensor.numpy()))
+        if narrow := widened(value):
+            return narrow
         if integers := quantized(value, self.opsets):
             return integers.dequantized()
         if value is not None and value.is_initializer():
@@ -91,6 +89,7 @@ class WeightStore:
         node, index = slot
         assert node.graph is not None
         old = input_of(node, index)
+        is_narrow = widened(old) is not None
         node.resize_inputs(max(len(node.inputs), index + 1))
         node.replace_input_with(index, None)
         remove_if_unused([old])
@@ -102,9 +101,10 @@ class WeightStore:
         else:
             name = str(old.name)
             self._exact.pop(old, None)
-        value = add_initializer(node.graph, name, rounded)
-        if is_large_and_narrow(old):
-            set_storage(value, exact)
+        if is_narrow:
+            value = store_widened(exact, ir.DataType.from_numpy(rounded.dtype), name, node, self.names)
+        else:
+            value = add_initializer(node.graph, name, rounded)
         node.replace_input_with(index, value)
         self._exact[value] = exact
 
@@ -183,7 +183,7 @@ class Rewrite:
         return self.tensors.get((node, index)) or self.weights.read(node, index)
 
     def _set(self, node: ir.Node, index: int, exact: Scaled) -> None:
-        if is_large_and_narrow(input_of(node, index)) and not exact.saves_room:
+        if widened(input_of(node, index)) and not exact.saves_room:
             raise CannotFold(
                 f"the weights of the {node.op_type} are stored in a narrower type than they are used in, "
                 "and would lose accuracy or grow"

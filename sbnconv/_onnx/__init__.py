@@ -29,6 +29,7 @@ from sbnconv._onnx.graph import (
     replace,
     slices,
     static_size,
+    widens_weights,
 )
 from sbnconv._onnx.interface import (
     declare_seen_sizes,
@@ -59,4 +60,3 @@ from sbnconv._onnx.simplify import (
     set_input_shapes,
 )
 from sbnconv._onnx.sites import Site, batchnorm_nodes, frozen_batchnorms, misfit_layers
-from sbnconv._onnx.storage import Scaled, is_large_and_narrow, set_storage, storage_of

@@ -11,6 +11,8 @@ Array = NDArray[Any]
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_FEW_NUMBERS = 1024
 
 
 def operator(node: ir.Node) -> str:
@@ -56,6 +58,20 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def is_constant(value: ir.Value | None) -> bool:
     return constant_tensor(value) is not None
+
+
+def widens(node: ir.Node) -> bool:
+    """Say whether the node is a Cast to a wider floating-point type that holds every value exactly."""
+    source = operand(node, 0).dtype if operator(node) == "Cast" else None
+    if source is None or source == ir.DataType.STRING:
+        return False
+    return attribute(node, "to") in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and source.bitwidth <= 16
+
+
+def widens_weights(node: ir.Node) -> bool:
+    """Say whether the node widens a constant worth storing narrow: a large one that is not a vector."""
+    stored = constant_tensor(node.inputs[0]) if widens(node) else None
+    return stored is not None and stored.size > max([_FEW_NUMBERS, *stored.shape.numpy()])
 
 
 def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
@@ -151,9 +167,6 @@ def nodes_that_follow_inputs(model: ir.Model) -> set[ir.Node]:
         ):
             found.add(node)
     return found
-
-
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
 def data_index(node: ir.Node) -> int | None:

@@ -17,17 +17,17 @@ import onnx_ir.passes.common as passes
 
 from sbnconv._errors import CannotRun, describe
 from sbnconv._onnx.graph import (
-    REARRANGING,
     Array,
     add_initializer,
     attribute,
     constant_tensor,
     input_of,
     is_used,
-    operand,
     operator,
     replace,
     subgraphs,
+    widens,
+    widens_weights,
 )
 from sbnconv._onnx.shapes import (
     complete_shapes,
@@ -35,7 +35,6 @@ from sbnconv._onnx.shapes import (
     forget_dynamic_sizes,
     outputs_inferred_anew,
 )
-from sbnconv._onnx.storage import Scaled, is_large_and_narrow, restore_storage, set_storage, storage_of
 
 _logger = logging.getLogger(__name__)
 
@@ -47,7 +46,6 @@ _RANDOM = ("Bernoulli", "Dropout")  # onnxscript knows the others, and removes a
 _MISREAD_BY_THE_REFERENCE = ("MaxPool", "AveragePool", "Resize", "Upsample")
 _OLDEST_OPSET_OF_THE_REFERENCE = 14
 _RESOLVED_BY_ONNXSCRIPT = ("Shape", "Size", "Identity", "Cast", "CastLike", "Dropout", "Expand")
-_ONLY_MOVE_NUMBERS = (*REARRANGING, "Slice", "Split", "Gather")
 _ONLY_FATAL = 4
 _IR_VERSION = 10
 
@@ -80,7 +78,6 @@ def set_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]])
 
 def remove_leftovers(model: ir.Model) -> None:
     """Makes the graph fit to be saved, after constants were computed or nodes replaced."""
-    restore_storage(model)
     # onnxscript writes Constant nodes in a form that opsets before 12 do not have.
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
@@ -106,7 +103,7 @@ def compute_constants(model: ir.Model, *, copy_shared: bool, keep_narrow: bool =
     Args:
         model: Changed in place.
         copy_shared: Also compute from large tensors that have other uses, though the file then grows.
-        keep_narrow: Weights that are stored in a narrower type than they are used in stay so.
+        keep_narrow: Large weights that are stored in a narrower type than they are used in stay so.
     """
     model.ir_version = max(model.ir_version, 4)  # Before 4, an initializer had to be an input.
     if not any(map(_may_give_a_constant, model.graph.all_nodes())):
@@ -164,7 +161,7 @@ def _is_nearly_idle(node: ir.Node) -> bool:
 def suits_the_reference(node: ir.Node, opset: int) -> bool:
     """Whether ONNX's reference evaluator may replace this node with its result."""
     excluded = operator(node) in (*_RANDOM, *_QUANTIZATION, *_MISREAD_BY_THE_REFERENCE)
-    return opset >= _OLDEST_OPSET_OF_THE_REFERENCE and not excluded and not _widens(node)
+    return opset >= _OLDEST_OPSET_OF_THE_REFERENCE and not excluded and not widens(node)
 
 
 class _Computer:
@@ -182,25 +179,22 @@ class _Computer:
             results = self._results(node, arrays)
         except CannotRun as error:
             _logger.debug("onnxruntime cannot compute the constant %s: %s", node.outputs[0].name, error)
-            return suits_the_reference(node, self._opsets.get("", 0)) and not any(
-                map(is_large_and_narrow, node.inputs)
-            )
-        storages = [_storage_of_result(node, arrays, result) for result in results]
-        if None in storages and any(map(is_large_and_narrow, node.inputs)):
-            return False
-        for value, result, storage in zip(node.outputs, results, storages, strict=True):
+            return suits_the_reference(node, self._opsets.get("", 0))
+        for value, result in zip(node.outputs, results, strict=True):
             if is_used(value):
-                _replace_with_constant(value, result, storage if self._keep_narrow else None)
+                _replace_with_constant(value, result)
         return False
 
     def _results(self, node: ir.Node, arrays: list[Array | None]) -> list[Array]:
-        if _widens(node):  # numpy also knows the types that cannot be fed to onnxruntime.
+        if widens(node):  # numpy also knows the types that cannot be fed to onnxruntime.
             return [np.asarray(arrays[0], ir.DataType(attribute(node, "to")).numpy())]
         return evaluate(node, arrays, self._opsets)
 
     def _is_worth_computing(self, node: ir.Node) -> bool:
         # onnxscript has led the readers of an Identity past it.
         if node.domain or operator(node) in (*_QUANTIZATION, *_RANDOM, "Identity"):
+            return False
+        if self._keep_narrow and widens_weights(node):
             return False
         shape = node.outputs[0].shape
         if shape is None or not shape.is_static():
@@ -225,37 +219,10 @@ def _numbers(value: ir.Value) -> Array:
     return np.asarray(value.const_value.numpy())
 
 
-def _widens(node: ir.Node) -> bool:
-    """Whether the node is a Cast to a wider floating-point type that holds every value exactly."""
-    source = operand(node, 0).dtype if operator(node) == "Cast" else None
-    if source is None or source == ir.DataType.STRING:
-        return False
-    result = ir.DataType(attribute(node, "to"))
-    return result in (ir.DataType.FLOAT, ir.DataType.DOUBLE) and source.bitwidth <= 16
-
-
-def _storage_of_result(node: ir.Node, arrays: list[Array | None], result: Array) -> Scaled | None:
-    if _widens(node):
-        narrow = _numbers(operand(node, 0))
-        return Scaled(narrow) if narrow.size > 1 else None
-    for index, value in enumerate(node.inputs):
-        storage = storage_of(value)
-        if storage is None:
-            continue
-        if index == 0 and storage.factor is None and operator(node) in _ONLY_MOVE_NUMBERS:
-            return Scaled(result.astype(storage.base.dtype))
-        if operator(node) == "Mul" and is_large_and_narrow(value):
-            scaled = storage.times(np.asarray(arrays[1 - index]))
-            return scaled if scaled.saves_room else None
-    return None
-
-
-def _replace_with_constant(value: ir.Value, array: Array, storage: Scaled | None) -> None:
+def _replace_with_constant(value: ir.Value, array: Array) -> None:
     assert value.graph is not None
     name = f"{value.name}_constant" if value.is_graph_output() else str(value.name)
-    constant = add_initializer(value.graph, name, array)
-    set_storage(constant, storage)
-    replace(value, constant)
+    replace(value, add_initializer(value.graph, name, array))
 
 
 def _remove_unused(model: ir.Model, nested: Sequence[ir.Node]) -> None:

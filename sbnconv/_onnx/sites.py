@@ -165,7 +165,7 @@ def _feature_axes(value: ir.Value) -> set[int]:
             return set()
         steps.append(node)
         node = operand(node, index or 0).producer()
-    if node is None or node.outputs[0].shape is None or not is_constant(input_of(node, 1)):
+    if node is None or node.outputs[0].shape is None or not _is_stored(input_of(node, 1)):
         return set()
     ndim = len(node.outputs[0].shape)
     axis = 1 if operator(node) in ("Conv", "ConvTranspose") else ndim - 1
@@ -177,6 +177,14 @@ def _feature_axes(value: ir.Value) -> set[int]:
             dims = list(value.shape or ())
             return {each - len(dims) for each, dim in enumerate(dims) if features and dim == features}
     return {axis - ndim}
+
+
+def _is_stored(value: ir.Value | None) -> bool:
+    """Say whether it is a constant, or is made from one by a Cast, a Transpose or the like."""
+    node = None if value is None else value.producer()
+    return is_constant(value) or (
+        node is not None and operator(node) in _KEEP_NUMBERS and _is_stored(node.inputs[0])
+    )
 
 
 def _axis_of_vector(node: ir.Node, source: ir.Value) -> int | None:

@@ -50,6 +50,9 @@ STORED = {
     "transposed": lambda g: g.bn(
         g.op("MatMul", g.op("Flatten", g.x), g.op("Transpose", stored(g, 16, 32 * 25))), 16
     ),
+    "frozen": lambda g: g.op(
+        "Add", g.op("Mul", g.op("Conv", g.x, stored(g, 32, 32, 3, 3)), g.weight(32, 1, 1)), g.weight(32, 1, 1)
+    ),
     "bytes with a scale": lambda g: g.bn(
         g.op("Conv", g.x, g.op("Mul", stored(g, 32, 32, 5, 5, dtype=np.int8), g.weight(32, 1, 1, 1))), 32
     ),
@@ -61,7 +64,8 @@ def test_weights_stored_narrow_stay_so_and_lose_nothing(name):
     g = Graph(32, 5, 5)
     model = g.model(STORED[name](g))
     folded = fold(model)
-    assert folded.count("BatchNormalization") == 0
+    assert (folded.count("BatchNormalization"), folded.kept) == (0, {})
+    assert bool(folded.verdicts) == (name != "no layer")
     assert folded.model.ByteSize() < 1.1 * model.ByteSize()
     assert fold(folded.model).model.ByteSize() < 1.1 * model.ByteSize()
 
@@ -73,6 +77,11 @@ def test_narrow_weights_are_not_merged_into_wide_ones():
     assert assert_kept(model, "another tensor").model.ByteSize() < 1.1 * model.ByteSize()
 
 
+def test_a_narrow_constant_is_not_rounded_again():
+    g = Graph(32, 8, 8)
+    assert_kept(g.model(g.bn(g.op("Add", g.same_conv(g.x, 32, 32), stored(g, 1, 32, 8, 8)), 32)), "narrower")
+
+
 def test_asking_for_float32_widens_them():
     g = Graph(32, 5, 5)
     model = g.model(STORED["backwards"](g))
@@ -81,7 +90,8 @@ def test_asking_for_float32_widens_them():
     np.testing.assert_allclose(run(folded.model)[0], run(model)[0], atol=1e-3)
 
 
-def test_a_layer_whose_own_parameters_are_stored_in_half():
-    g = Graph(4, 5, 5)
-    parameters = [g.op("Cast", g.constant([1, 2, 3, 4], dtype=np.float16), to=1) for _ in range(4)]
-    assert_all_folded(g.model(g.op("BatchNormalization", g.conv(g.x, 4, 4), *parameters)))
+def test_a_wide_layer_whose_parameters_and_bias_are_stored_in_half():
+    g = Graph(4, 1, 1)
+    parameters = [g.op("Abs", stored(g, 2048)) for _ in range(4)]
+    y = g.op("Conv", g.x, stored(g, 2048, 4, 1, 1), stored(g, 2048))
+    assert_all_folded(g.model(g.op("BatchNormalization", y, *parameters)))

@@ -1,6 +1,7 @@
-"""Weights behind a DequantizeLinear, as quantization-aware training leaves them.
+"""Weights that a file stores in a narrower type than it uses them in. They take a fold without being rounded.
 
-A layer's scale goes into their quantization scales, one for each output channel. Nothing is rounded anew.
+Behind a DequantizeLinear, as quantization-aware training leaves them, a layer's scale goes into the
+quantization scales. Behind a Cast it is kept beside them, as a Mul that runtimes compute on loading.
 """
 
 from collections.abc import Mapping
@@ -9,23 +10,55 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from sbnconv._errors import CannotRun
 from sbnconv._fold.affine import CannotFold, along
 from sbnconv._onnx import (
     Array,
-    Scaled,
     UniqueNames,
     add_initializer,
     attribute,
     constant_tensor,
+    data_index,
     evaluate,
     operand,
     operator,
     remove_if_unused,
+    widens_weights,
 )
 
 _PER_AXIS_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """`base * factor`, not yet multiplied out. The factor broadcasts against the base."""
+
+    base: Array
+    factor: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.base.shape, np.shape(1 if self.factor is None else self.factor))
+
+    @property
+    def saves_room(self) -> bool:
+        """Whether the two parts are clearly smaller than their product in float32."""
+        small_factor = self.factor is None or self.factor.size * 4 <= self.base.size
+        return self.base.itemsize <= 2 and small_factor
+
+    def times(self, factor: Array) -> "Scaled":
+        factor = np.asarray(factor, np.float64)
+        return Scaled(self.base, factor if self.factor is None else self.factor * factor)
+
+    def astype(self, dtype: DTypeLike) -> Array:
+        """A new array: the product in float64, rounded once, without ever holding all of it in float64."""
+        if self.factor is None:
+            return self.base.astype(dtype, order="C")
+        product = np.empty(self.shape, dtype)
+        np.multiply(self.base, self.factor, out=product, dtype=np.float64, casting="unsafe")
+        return product
 
 
 @dataclass(frozen=True)
@@ -83,6 +116,43 @@ class Quantized:
         node.prepend(ir.node("DequantizeLinear", inputs, axis, outputs=[new]))
         node.replace_input_with(index, new)
         remove_if_unused([old])
+
+
+def widened(value: ir.Value | None) -> Scaled | None:
+    """Read the large weights that `value` is cast from, if there are any, with the factors that follow."""
+    node = None if value is None else value.producer()
+    if node is None:
+        return None
+    if widens_weights(node):
+        return Scaled(_computed(operand(node, 0), {}))
+    if operator(node) == "Transpose" and (inner := widened(node.inputs[0])):
+        order = attribute(node, "perm")
+        moved = Scaled(inner.base.transpose(order))
+        return moved if inner.factor is None else moved.times(inner.factor.transpose(order))
+    if operator(node) == "Mul" and (index := data_index(node)) is not None:
+        inner, factor = widened(node.inputs[index]), _computed(operand(node, 1 - index), {})
+        if inner and factor.ndim <= inner.base.ndim:
+            return inner.times(np.array(factor, ndmin=inner.base.ndim))
+    return None
+
+
+def store_widened(
+    weights: Scaled, dtype: ir.DataType, name: str, reader: ir.Node, names: UniqueNames
+) -> ir.Value:
+    """Write the nodes that `widened` reads, before `reader`, and return their result."""
+    assert reader.graph is not None
+    base = add_initializer(reader.graph, names.new(f"{name}_stored"), np.ascontiguousarray(weights.base))
+    factor = add_initializer(
+        reader.graph, names.new(f"{name}_scale"), np.asarray(weights.factor, dtype.numpy())
+    )
+    cast, result = (ir.val(names.new(f"{name}_{suffix}"), dtype) for suffix in ("unscaled", "folded"))
+    reader.prepend(
+        [
+            ir.node("Cast", [base], {"to": int(dtype)}, outputs=[cast]),
+            ir.node("Mul", [cast, factor], outputs=[result]),
+        ]
+    )
+    return result
 
 
 def is_dequantized(value: ir.Value | None) -> bool:
