@@ -65,15 +65,13 @@ def plan_folds(runner: TorchRunner, batches: Iterable[Batch]) -> Plan:
     def sweep(direction: Direction) -> bool:
         done = len(folds)
         for layer in (each for each in layers if each not in folds):
+            side = None
             try:
                 sites = planner.sites(layer)
-            except CannotFold as obstacle:
-                obstacles[layer][None] = str(obstacle)
-                continue
-            try:
+                side = direction
                 folds[layer] = planner.fold(layer, sites, direction)
             except CannotFold as obstacle:
-                obstacles[layer][direction] = str(obstacle)
+                obstacles[layer][side] = str(obstacle)
         return len(folds) > done
 
     with np.errstate(all="ignore"):

@@ -7,12 +7,13 @@ opset 14, and in no opset through a product with a dynamic batch.
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
+import onnx_ir.passes.common as passes
 
 from sbnconv._onnx.graph import (
     attribute,
@@ -32,6 +33,8 @@ _unknown_numbers = itertools.count()
 # Exporters write these for "any size", so two of them need not be equal.
 _NOT_SIZES = ("?", "", "None", "-1")
 _MAX_NDIM = 64
+
+Size = int | str | None
 
 
 @dataclass(frozen=True)
@@ -115,28 +118,21 @@ def outputs_inferred_anew(model: ir.Model) -> Iterator[None]:
 @contextmanager
 def distinct_unknowns(model: ir.Model) -> Iterator[None]:
     """Give every unknown size a name of its own for a while, so that it can be followed."""
-    for value in _values(model):
-        if value.shape is not None and not all(map(_is_meaningful, value.shape)):
-            value.shape = ir.Shape([dim if _is_meaningful(dim) else None for dim in value.shape])
-    for value in model.graph.inputs:
-        _name_unknowns(value)
+    _change_sizes(_values(model), lambda size: None if size in _NOT_SIZES or _is_negative(size) else size)
+    _name_unknowns(model.graph.inputs)
     yield
-    for value in _values(model):
-        if value.shape is not None and UNKNOWN in str(value.shape):
-            value.shape = ir.Shape([None if UNKNOWN in str(dim) else dim for dim in value.shape])
+    _change_sizes(_values(model), lambda size: None if UNKNOWN in str(size) else size)
 
 
 def rename_sizes(model: ir.Model, names: Mapping[str, str]) -> None:
     """Rename dynamic sizes, also where they are part of an expression."""
 
-    def renamed(dim: int | ir.SymbolicDim) -> int | str | None:
-        if isinstance(dim, int):
-            return dim
-        return dim.value and re.sub(r"\w+", lambda word: names.get(word[0], word[0]), dim.value)
+    def renamed(size: Size) -> Size:
+        return (
+            re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size) if isinstance(size, str) else size
+        )
 
-    for value in _values(model):
-        if value.shape is not None and not value.shape.is_static():
-            value.shape = ir.Shape(list(map(renamed, value.shape)))
+    _change_sizes(_values(model), renamed)
 
 
 def forget_inner_shapes(model: ir.Model) -> None:
@@ -145,29 +141,17 @@ def forget_inner_shapes(model: ir.Model) -> None:
     Files are often resized or made dynamic by editing their inputs alone, and exporters record the sizes of
     one example. Taken for constants, those would make the result right only at that size.
     """
-    _forget_sizes(value for graph in model.graph.subgraphs() for value in graph.inputs)
-    for node in model.graph.all_nodes():
-        is_outermost = node.graph is model.graph
-        _forget_sizes(value for value in node.outputs if not (is_outermost and value.is_graph_output()))
+    interface = {*model.graph.inputs, *model.graph.outputs}
+    _forget_sizes(value for value in _values(model) if value not in interface)
 
 
 def open_negative_sizes(model: ir.Model) -> None:
-    """Some exporters store -1 for "any size", which ONNX's own tools then compute with."""
-    for value in _values(model):
-        if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
-            value.shape = ir.Shape([None if isinstance(dim, int) and dim < 0 else dim for dim in value.shape])
-
-
-def _forget_sizes(values: Iterable[ir.Value]) -> None:
-    for value in values:
-        if value.shape is not None:
-            value.shape = ir.Shape([None] * len(value.shape))
+    """Make dynamic the sizes stored as -1, which ONNX's own tools would compute with."""
+    _change_sizes(_values(model), lambda size: None if _is_negative(size) else size)
 
 
 def forget_dynamic_sizes(model: ir.Model) -> None:
-    for value in _values(model):
-        if value.shape is not None:
-            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    _change_sizes(_values(model), lambda size: size if isinstance(size, int) else None)
 
 
 def complete_shapes(model: ir.Model) -> bool:
@@ -178,35 +162,18 @@ def complete_shapes(model: ir.Model) -> bool:
             continue
         changed = True
         _infer(node, model.opset_imports)
-        for output in node.outputs:
-            _name_unknowns(output)
+        _name_unknowns(node.outputs)
     return changed
 
 
 def infer_types(model: ir.Model) -> None:
     """Fill in the element types that are missing, and leave shapes as they are."""
-
-    def visit(graph: ir.Graph) -> None:
-        for node in graph:
-            for body in subgraphs(node):
-                visit(body)
-            if all(value.type is not None for value in node.outputs):
-                continue
-            types = _ask_onnx(node, model.opset_imports)
-            for value, result in zip(node.outputs, _results_of_subgraph(node), strict=False):
-                value.type = value.type or result.type
-            for value in node.outputs:
-                if value.type is None and value.name in types:
-                    value.type = ir.serde.deserialize_type_proto_for_type(types[value.name])
-
-    visit(model.graph)
-
-
-def _results_of_subgraph(node: ir.Node) -> list[ir.Value]:
-    """What becomes each output of an If, Loop or Scan. A loop's condition does not."""
-    bodies = subgraphs(node)
-    first = 1 if operator(node) == "Loop" else 0
-    return list(bodies[0].outputs)[first:] if bodies else []
+    twin = model.clone()
+    for value in _values(twin):
+        value.shape = None  # One that is declared wrongly would stop the inference.
+    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(twin)
+    for value, inferred in zip(_values(model), _values(twin), strict=True):
+        value.type = value.type or inferred.type
 
 
 def _values(model: ir.Model) -> Iterator[ir.Value]:
@@ -216,8 +183,23 @@ def _values(model: ir.Model) -> Iterator[ir.Value]:
             yield from node.outputs
 
 
-def _is_meaningful(dim: int | ir.SymbolicDim) -> bool:
-    return dim >= 0 if isinstance(dim, int) else dim.value not in _NOT_SIZES
+def _change_sizes(values: Iterable[ir.Value], change: Callable[[Size], Size]) -> None:
+    for value in values:
+        sizes = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+        if (changed := list(map(change, sizes))) != sizes:
+            value.shape = ir.Shape(changed)
+
+
+def _forget_sizes(values: Iterable[ir.Value]) -> None:
+    _change_sizes(values, lambda _: None)
+
+
+def _name_unknowns(values: Iterable[ir.Value]) -> None:
+    _change_sizes(values, lambda size: Dim.unknown().to_dim() if size is None else size)
+
+
+def _is_negative(size: Size) -> bool:
+    return isinstance(size, int) and size < 0
 
 
 def _is_blank(dim: int | ir.SymbolicDim) -> bool:
@@ -231,11 +213,6 @@ def _is_named(dim: int | ir.SymbolicDim) -> bool:
 
 def _is_known(value: ir.Value) -> bool:
     return value.shape is not None and all(map(_is_named, value.shape))
-
-
-def _name_unknowns(value: ir.Value) -> None:
-    if value.shape is not None:
-        value.shape = ir.Shape([Dim.unknown().to_dim() if _is_blank(dim) else dim for dim in value.shape])
 
 
 def _learn(value: ir.Value, shape: ir.Shape | None) -> None:
