@@ -21,10 +21,10 @@ def prefixed(prefix, shapes):
 
 
 def cases(survey, spec):
-    """The name of each change, the arguments that it takes, and the keys and shapes that it gives."""
+    """Yield the name of each change, the arguments that it takes, and the keys and shapes that it gives."""
     library, name = spec.split(":")
     task = task_of(name) if library == "torchvision" else "classification"
-    plain = survey.look(spec, {})["shapes"]
+    plain = survey.shapes(spec, {})
     yield "as it is built", {}, plain
     bare = {key: plain[key] for key in sorted(plain) if not key.endswith("num_batches_tracked")}
     yield "sorted, without counters, under model.", {}, prefixed("model.", bare)
@@ -34,10 +34,10 @@ def cases(survey, spec):
     yield (
         "7 classes, 1 channel, under net.body.",
         tuned,
-        prefixed("net.body.", survey.look(spec, tuned)["shapes"]),
+        prefixed("net.body.", survey.shapes(spec, tuned)),
     )
     if task in ("classification", "video"):
-        headless = survey.look(spec, {"num_classes": 0})["shapes"]
+        headless = survey.shapes(spec, {"num_classes": 0})
         yield "no classifier", {"num_classes": 0}, headless
         yield "under a head of its own", None, prefixed("backbone.", headless) | {"top.0.weight": (5, 64)}
 
@@ -52,7 +52,7 @@ def verdict(survey, spec, arguments, found):
         return "missed"
     for place, twins in enumerate(found.variants):
         for candidate in twins:
-            if candidate.spec == spec and _same_model(survey, spec, arguments, candidate.arguments):
+            if candidate.model == spec and _same_model(survey, spec, arguments, candidate.arguments):
                 if not found.is_decided:
                     return "among the choices"
                 return "named as an alternative" if place else "right"
@@ -60,7 +60,7 @@ def verdict(survey, spec, arguments, found):
 
 
 def _same_model(survey, spec, first, second):
-    return first == second or survey.look(spec, first)["shapes"] == survey.look(spec, dict(second))["shapes"]
+    return first == second or survey.shapes(spec, first) == survey.shapes(spec, dict(second))
 
 
 def main():
@@ -79,7 +79,7 @@ def main():
                 if result in ("wrong", "missed"):
                     print(f"{result}: {spec}, {change}: {found and found.summary}")
         for spec in sorted(set(specs()) - set(known)):
-            found = recognise_shapes(survey.look(spec, {})["shapes"])
+            found = recognise_shapes(survey.shapes(spec, {}))
             verdicts["without BatchNorm"]["wrong" if found else "unknown"] += 1
             if found:
                 print(f"wrong: {spec}: {found.summary}")

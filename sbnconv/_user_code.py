@@ -25,7 +25,7 @@ def import_user_code(source: str, flag: str) -> ModuleType:
     is_file = source.endswith(".py")
     if is_file and not path.is_file():
         raise SbnconvError(f"{flag} names the file {source}, which does not exist. Check the path.")
-    if is_file or is_local(source):
+    if is_file or _is_local(source):
         make_importable(Path.cwd())
     file = path if is_file else Path(*source.split(".")).with_name(f"{source.rpartition('.')[2]}.py")
 
@@ -41,7 +41,7 @@ def import_user_code(source: str, flag: str) -> ModuleType:
     hook = optimizers and optimizers.register_optimizer_step_pre_hook(refuse)
     try:
         tree = ast.parse(file.read_bytes() if file.is_file() else "", source)
-        if trains(tree.body, tree):
+        if _trains(tree.body, tree):
             refuse()
         return _import_file(path.absolute(), tree) if is_file else importlib.import_module(source)
     except SbnconvError:
@@ -57,7 +57,7 @@ def import_user_code(source: str, flag: str) -> ModuleType:
             hook.remove()
 
 
-def is_local(module: str) -> bool:
+def _is_local(module: str) -> bool:
     """Whether the working folder has this module, or its top package."""
     return PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd())]) is not None
 
@@ -67,7 +67,7 @@ def make_importable(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
-def trains(statements: Iterable[ast.stmt], tree: ast.Module) -> bool:
+def _trains(statements: Iterable[ast.stmt], tree: ast.Module) -> bool:
     """Whether running `statements` would train a model, directly or through the functions of `tree`."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     calls = list(_calls(statements))

@@ -33,7 +33,7 @@ RARE = ("resnetaa", "resnextaa", "conv_aa", "blur")
 
 
 def forms(spec):
-    """Each set of arguments that gives the model other keys, with the arguments that then set its shapes."""
+    """List each set of arguments that gives the model other keys, with those that then set its shapes."""
     library, name = spec.split(":")
     task = task_of(name) if library == "torchvision" else "classification"
     usual = ["num_classes", "in_chans"]
@@ -58,28 +58,27 @@ def forms(spec):
 
 
 def layout_of(survey, spec, arguments, names):
-    """The layout of one form of one model, and its anchor's digests. None if it cannot be built."""
-    plain = survey.look(spec, arguments)
+    """Make the layout of one form of one model, and its anchor's digests. None if it cannot be built."""
+    plain = survey.shapes(spec, arguments)
     headed = {name: value for name, value in arguments.items() if (name, value) != ("num_classes", 0)}
     # One probe serves a timm model with and without its head.
     probed = ["num_classes", "in_chans"] if spec.startswith("timm:") else names
-    probe = survey.look(
+    probe = survey.shapes(
         spec, (headed if spec.startswith("timm:") else arguments) | {n: PROBES[n] for n in probed}
     )
     if plain is None or probe is None:
         return None
     source = probe if "num_classes" in names else plain  # some models have no head by default
-    shapes = {key: shape for key, shape in source["shapes"].items() if not is_batch_counter(key)}
+    shapes = {key: shape for key, shape in source.items() if not is_batch_counter(key)}
     variable, defaults = {}, {}
     for key, shape in shapes.items():
-        template = _template(probe["shapes"].get(key, shape), plain["shapes"].get(key), names, defaults)
+        template = _template(probe.get(key, shape), plain.get(key), names, defaults)
         if any(isinstance(length, list) for length in template):
             variable[key] = template
     fixed = {key: shape for key, shape in shapes.items() if key not in variable}
     anchor = _anchor(shapes, variable)
     below = {key.partition(".")[2]: shape for key, shape in shapes.items() if key.startswith(f"{anchor}.")}
     layout = Layout(
-        children=source["children"],
         holders=sorted({key.partition(".")[0] for key in shapes}),
         anchor=anchor,
         size=len(shapes),
@@ -93,7 +92,7 @@ def layout_of(survey, spec, arguments, names):
 
 
 def _template(probed, plain, names, defaults):
-    """A shape in terms of the arguments. Adds what they are by default to `defaults`."""
+    """Write a shape in terms of the arguments, and add what they are by default to `defaults`."""
     template = []
     for axis, length in enumerate(probed):
         name = next((name for name in names if length % PROBES[name] == 0), None)
@@ -108,7 +107,7 @@ def _template(probed, plain, names, defaults):
 
 
 def _anchor(shapes, variable):
-    """The child with the most kernels, of those whose `anchor_digest` no argument changes."""
+    """Pick the child with the most kernels, of those whose `anchor_digest` no argument changes."""
     kernels = Counter(key.partition(".")[0] for key, shape in sorted(shapes.items()) if len(shape) > 1)
     for key, template in variable.items():
         if len(template) > 1 and isinstance(template[0], list):
@@ -122,7 +121,7 @@ def _likeliest_first(model):
 
 
 def with_variants(survey, layouts):
-    """One layout for all of these, which have the same keys and shapes."""
+    """Merge layouts with the same keys and shapes into one, and group its models into twins."""
     by_model = {layout.variants[0][0].spec: layout for layout in layouts}
     models = sorted((layout.variants[0][0] for layout in by_model.values()), key=_likeliest_first)
     variants = []

@@ -1,4 +1,4 @@
-"""The keys and shapes of every torchvision and timm model, for the index and for its benchmark."""
+"""Collects the keys and shapes of every torchvision and timm model, for the index and for its benchmark."""
 
 import json
 import shelve
@@ -16,7 +16,7 @@ VERSIONS = {"timm": timm.__version__, "torchvision": torchvision.__version__}
 
 
 def specs():
-    """Every model, as `--model` names it. torchvision's quantizable ones repeat its plain ones."""
+    """List every model, as `--model` names it. torchvision's quantizable ones repeat its plain ones."""
     ours = [name for name in model_names("torchvision") if task_of(name) != "quantization"]
     return [f"torchvision:{name}" for name in ours] + [f"timm:{name}" for name in timm.list_models()]
 
@@ -40,19 +40,17 @@ class Survey:
             self._store[key] = answer()
         return self._store[key]
 
-    def look(self, spec, arguments):
-        """`shapes` by key, and the names of the `children` in order. None if the arguments are refused."""
-        return self.remembered([spec, arguments], lambda: _look(spec, arguments))
+    def shapes(self, spec, arguments):
+        """Give a model's shapes by key, or None if it refuses the arguments."""
+        return self.remembered(["shapes", spec, arguments], lambda: _shapes(spec, arguments))
 
     def with_batchnorm(self):
-        return [
-            s for s in specs() if any(key.endswith(".running_mean") for key in self.look(s, {})["shapes"])
-        ]
+        return [s for s in specs() if any(key.endswith(".running_mean") for key in self.shapes(s, {}))]
 
 
 @contextmanager
 def surveying(cache):
-    """A Survey that is kept in the file `cache`, or only in memory if that is None."""
+    """Open a Survey that is kept in the file `cache`, or only in memory if that is None."""
     if cache is None:
         yield Survey({})
     else:
@@ -60,7 +58,7 @@ def surveying(cache):
             yield Survey(store)
 
 
-def _look(spec, arguments):
+def _shapes(spec, arguments):
     for device in ("meta", "cpu"):  # a few constructors compute with tensors
         try:
             model = build(spec, arguments, device)
@@ -68,8 +66,5 @@ def _look(spec, arguments):
             if device == "cpu" and not arguments:
                 raise
             continue
-        return {
-            "shapes": {key: tuple(value.shape) for key, value in model.state_dict().items()},
-            "children": [name for name, _ in model.named_children()],
-        }
+        return {key: tuple(value.shape) for key, value in model.state_dict().items()}
     return None

@@ -9,7 +9,7 @@ _TOLERANCE = 1e-4
 
 
 def compute_the_same(first, second):
-    """Each is a spec and its arguments. They get the same weights, and every BatchNorm is compared."""
+    """Give two models the same weights, and compare them at each BatchNorm. Each is a spec and arguments."""
     models = [build(*each).eval() for each in (first, second)]
     states = [model.state_dict() for model in models]
     if {key: value.shape for key, value in states[0].items()} != {k: v.shape for k, v in states[1].items()}:
@@ -31,7 +31,7 @@ def compute_the_same(first, second):
 
 
 def _random_weights(state):
-    """Slices of one pool, since drawing them all would take longer than running the models."""
+    """Take slices of one pool, since drawing them all would take longer than running the models."""
     generator = torch.Generator().manual_seed(0)
     pool = torch.randn(len(state) + max(value.numel() for value in state.values()), generator=generator)
     weights = {}

@@ -1,4 +1,4 @@
-"""Something that builds a model, whoever wrote it."""
+"""Calls what builds a model, whoever wrote it, and reads its parameters."""
 
 import ast
 import inspect
@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ class Constructor:
     def accepts(self, names: Iterable[str]) -> bool:
         return set(names) <= self.defaults.keys() or _takes_any(self.call)
 
-    def defaults_for(self, model: torch.nn.Module) -> Arguments:
+    def with_inner_defaults(self, model: torch.nn.Module) -> "Constructor":
         """Add the parameters that it passes on, as `def small(**more): return Net(width=8, **more)` does."""
         defaults, outer = dict(self.defaults), self.call
         for inner in type(model).__mro__:
@@ -82,18 +82,7 @@ class Constructor:
                 with suppress(ValueError, SyntaxError):
                     defaults.setdefault(name, ast.literal_eval(text))
             outer = inner
-        return defaults
-
-    def non_numbers(self) -> set[str]:
-        """Find the names that its source uses as a flag, a container, a key or a callable."""
-        found = []
-        for node in ast.walk(syntax_of(self.call)):
-            found += [getattr(node, each, None) for each in ("test", "iter", "func", "slice")]
-            if isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
-                found.append(node.value)
-            elif isinstance(node, ast.Compare) and "'" in ast.unparse(node):
-                found.append(node.left)
-        return {node.id for node in found if isinstance(node, ast.Name)}
+        return replace(self, defaults=defaults)
 
     def build(self, arguments: Arguments, *, blank: bool = False) -> torch.nn.Module:
         """Build the model, without its wrappers. With `blank`, its parameters are not initialised."""

@@ -6,7 +6,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,32 +14,28 @@ import torch
 
 from sbnconv._checkpoint import MISSING_RANK
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._layers import Contents
 from sbnconv._log import quiet
-from sbnconv._model.arguments import Fitter
+from sbnconv._model.arguments import Attempt, LoadContext
 from sbnconv._model.constructor import Constructor
-from sbnconv._model.libraries import timm_data_config, timm_input
-from sbnconv._model.mismatch import Mismatch
-from sbnconv._model.model import Model
-from sbnconv._model.recognition.record import CONFIG, Record
-from sbnconv._model.specs import in_library
+from sbnconv._model.libraries import library_model, timm_data_config, timm_input
+from sbnconv._model.model import Mismatch, Model
+from sbnconv._model.recognition.record import CONFIG
 from sbnconv._source import InputConfig, Normalization
 from sbnconv._user_code import require
 
 _PREPROCESSOR = "preprocessor_config.json"
 
 
-@dataclass(frozen=True)
 class Library:
     """What a file's library has recorded. This base is for a file that no known library wrote."""
 
-    contents: Contents
-    record: Record
+    def __init__(self, context: LoadContext) -> None:
+        self.context, self.record = context, context.record
 
     def wrote_it(self) -> bool:
         return True
 
-    def fit(self, fitter: Fitter) -> Model | None:
+    def build(self) -> Model | None:
         """Build the model that the record names, if it names one."""
         return None
 
@@ -53,19 +49,20 @@ class Timm(Library):
     def wrote_it(self) -> bool:
         return bool(self.record.timm) and self.record.config.get("model_type") in (None, "timm_wrapper")
 
-    def fit(self, fitter: Fitter) -> Model | None:
+    def build(self) -> Model | None:
         # Another program's config may have an `architecture` too.
         if not self.record.config.keys() & {"pretrained_cfg", "model_type"}:
             return None
-        model = fitter.fit(fitter.start(in_library("timm", self.record.config["architecture"], self.record)))
+        constructor = library_model(f"timm:{self.record.config['architecture']}", self.record)
+        model = Attempt(constructor, self.context).finish()
         model.wrapper = model.wrapper.removeprefix("timm_model")  # That of transformers adds nothing.
         return model
 
     def describe(self, model: Model) -> None:
         recorded, names = timm_data_config(self.record), _class_names(self.record.timm.get("label_names"))
-        config = timm_input(model.module, model.built_as.arguments, recorded)
+        config = timm_input(model.module, model.arguments, recorded)
         # The training script leaves out what it took from the model's defaults. A config leaves out nothing.
-        is_script = not self.record.config and model.built_as.library == "timm"
+        is_script = not self.record.config and model.spec.startswith("timm:")
         if config.shape is None or not (is_script or "input_size" in recorded):
             return
         model.config = InputConfig(config.shape, class_names=names, is_saved=True)
@@ -90,7 +87,7 @@ class Transformers(Library):
         is_its = config.keys() & {"transformers_version", "architectures", "id2label"}
         return bool(is_its) and isinstance(config.get("model_type"), str)
 
-    def fit(self, fitter: Fitter) -> Model:
+    def build(self) -> Model:
         """transformers loads the tensors itself, because it renames the keys of older checkpoints."""
         config = self.record.config
         transformers = require("transformers", "a Hugging Face folder")
@@ -106,9 +103,9 @@ class Transformers(Library):
         local = {key: value for key, value in config.items() if "_implementation" not in key}
         if "backbone" in local:
             local["use_pretrained_backbone"] = False
-        local |= fitter.overrides
+        local |= self.context.source.model_args
         options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        state = dict(fitter.weights.values)
+        state = dict(self.context.weights.values)
         with _offline(f"transformers cannot build the model in {CONFIG}"):
             settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(local)
             cls = transformers.MODEL_MAPPING[type(settings)] if name == "AutoModel" else cls
@@ -119,13 +116,13 @@ class Transformers(Library):
             # Frozen layers have no counter, and drop the one in the file.
             unexpected=sorted(key for key in loading["unexpected_keys"] if "num_batches_tracked" not in key),
             misshapen={key: (tuple(saved), tuple(own)) for key, saved, own in sorted(misshapen)},
-            cause=MISSING_RANK if fitter.may_be_incomplete else "",
+            cause=MISSING_RANK if self.context.may_be_incomplete else "",
         )
         return Model(model, mismatch=mismatch)
 
     def describe(self, model: Model) -> None:
         """Processors differ in ways that their JSON does not show, so the folder's own is run."""
-        config, path = self.record.config, self.contents.path
+        config, path = self.record.config, self.context.contents.path
         folder = path if path.is_dir() else path.parent
         channels = config.get("num_channels") or 3
         names = _class_names(config.get("id2label"))
@@ -155,21 +152,23 @@ class SegmentationModels(Library):
     def wrote_it(self) -> bool:
         return isinstance(self.record.config.get("_model_class"), str)
 
-    def fit(self, fitter: Fitter) -> Model:
+    def build(self) -> Model:
         package, name = "segmentation_models_pytorch", self.record.config["_model_class"]
         cls = getattr(require(package, "this folder"), name, None)
         if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
             raise SbnconvError(f"the installed {package} has no model called {name}. Upgrade it.")
-        fitter = replace(fitter, overrides={"encoder_weights": None, **fitter.overrides})
+        source = self.context.source
+        source = replace(source, model_args={"encoder_weights": None, **source.model_args})
+        context = LoadContext(source, self.context.contents)
         with _offline(f"{package} cannot build the model in {CONFIG}"):
-            return fitter.fit(fitter.start(Constructor.of(f"{package}:{name}", cls)))
+            return Attempt(Constructor.of(f"{package}:{name}", cls), context).finish()
 
 
 class Ultralytics(Library):
     """A whole model, beside the settings of its training."""
 
     def wrote_it(self) -> bool:
-        weights = self.contents.weights
+        weights = self.context.contents.weights
         is_its_class = weights.kind == "model" and weights.node.class_name.startswith("ultralytics.")
         return is_its_class and isinstance(self.record.settings.get("imgsz"), int)
 
@@ -206,8 +205,9 @@ class Ultralytics(Library):
 _LIBRARIES = (Timm, Transformers, SegmentationModels, Ultralytics, Library)
 
 
-def library_of(contents: Contents, record: Record) -> Library:
-    return next(library for cls in _LIBRARIES if (library := cls(contents, record)).wrote_it())
+def library_of(context: LoadContext) -> Library:
+    """Find the library that wrote a file."""
+    return next(library for cls in _LIBRARIES if (library := cls(context)).wrote_it())
 
 
 def _class_names(names: object) -> Sequence[str]:

@@ -1,20 +1,20 @@
 """torchvision's and timm's models: how to build them, and the inputs that their library gives them."""
 
+import difflib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from sbnconv._errors import SbnconvError
 from sbnconv._model.constructor import Arguments, Constructor
-from sbnconv._model.recognition import Candidate
-from sbnconv._model.recognition.record import Record, fields_of, simple_name, spelling_of
+from sbnconv._model.recognition.record import Record, fields_of, is_among, simple_name
 from sbnconv._question import Unknown
 from sbnconv._source import InputConfig, Normalization
-from sbnconv._user_code import require
+from sbnconv._user_code import is_installed, require
 
 LIBRARIES = ("torchvision", "timm")
 
@@ -35,8 +35,12 @@ _PRETRAINED = {
 _LOADERS = ("pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path")
 
 
-def library_model(library: str, name: str, record: Record) -> Constructor:
-    """Make the constructor for a name as its library spells it."""
+def library_model(spec: str, record: Record) -> Constructor:
+    """Make the constructor for `torchvision:NAME` or `timm:NAME`, however the name is spelled."""
+    library, _, typed = spec.partition(":")
+    name = find_name(library, typed)
+    if name is None:
+        raise no_such_model(library, typed, model_names(library))
     if library == "torchvision":
         call = functools.partial(build_torchvision, name)
     else:
@@ -45,6 +49,18 @@ def library_model(library: str, name: str, record: Record) -> Constructor:
         call = functools.partial(_timm().create_model, name, pretrained=False, pretrained_cfg_overlay=overlay)
     defaults = {"num_classes": None, "in_chans": None, **_DEFAULTS[library]}
     return Constructor(f"{library}:{name}", call, defaults, is_library=True)
+
+
+def specs_named(name: str) -> list[str]:
+    """List the model of this name in each installed library."""
+    found = {library: find_name(library, name) for library in LIBRARIES if is_installed(library)}
+    return [f"{library}:{spelling}" for library, spelling in found.items() if spelling]
+
+
+def no_such_model(where: str, name: str, names: Iterable[str]) -> SbnconvError:
+    similar = difflib.get_close_matches(name, list(dict.fromkeys(names)))
+    advice = f"Did you mean {' or '.join(similar)}?" if similar else "Check its name."
+    return SbnconvError(f"{where} has no model called {name}. {advice}")
 
 
 def model_names(library: str) -> list[str]:
@@ -61,20 +77,21 @@ def find_name(library: str, name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def default_input(model: Any, built_as: Candidate) -> InputConfig:
+def default_input(model: Any, spec: str, arguments: Mapping[str, Any]) -> InputConfig:
     """Say what input the model's library gives it by default. That is only a proposal."""
-    if built_as.library != "torchvision":
-        return timm_input(model, built_as.arguments, {})
-    task = task_of(built_as.name)
+    library, _, name = spec.partition(":")
+    if library != "torchvision":
+        return timm_input(model, arguments, {})
+    task = task_of(name)
     if task == "detection":  # They normalise for themselves, and most take any size.
         fixed = model.transform.fixed_size
         return InputConfig((1, 3, *fixed) if fixed else None, Normalization((0.0,), (1.0,)))
-    weights = getattr(_torchvision().get_model_weights(built_as.name), "DEFAULT", None)
+    weights = getattr(_torchvision().get_model_weights(name), "DEFAULT", None)
     preset: Any = weights and weights.transforms()
     size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None)
     if size is None:
         return InputConfig()
-    channels: Any = built_as.arguments.get("in_chans") or 3
+    channels = arguments.get("in_chans") or 3
     shape = (1, channels, *([_FRAMES] if task == "video" else []), size[0], size[-1])
     return InputConfig(shape, _normalization(preset.mean, preset.std, channels))
 
@@ -96,8 +113,7 @@ def _timm() -> Any:
 
 def _is_timms_own(spec: str, record: Record) -> bool:
     """Whether timm's config or training script recorded this very model."""
-    library, _, name = spec.partition(":")
-    return library == "timm" and bool(record.timm and spelling_of(name.partition(".")[0], record.own_names))
+    return spec.startswith("timm:") and bool(record.timm) and is_among(spec, record.own_names)
 
 
 def timm_arguments(constructor: Constructor, record: Record) -> Arguments:
@@ -203,10 +219,10 @@ def task_of(name: str) -> str:
     return str(subpackages[0]) if subpackages else "classification"
 
 
-def pretrained_settings(candidate: Candidate) -> list[Unknown]:
+def pretrained_settings(spec: str, arguments: Arguments) -> list[Unknown]:
     """Ask for what torchvision sets only along with its pretrained weights, and no file records."""
     for pattern, (name, pretrained, plain) in _PRETRAINED.items():
-        if re.fullmatch(f"torchvision:({pattern})", candidate.spec) and name not in candidate.arguments:
+        if re.fullmatch(f"torchvision:({pattern})", spec) and name not in arguments:
             reason = f"It is {pretrained} if training began from torchvision's weights, or else {plain}."
             return [Unknown(f"--model-arg {name}", pretrained, reason)]
     return []

@@ -9,17 +9,69 @@ from typing import TYPE_CHECKING, Any
 
 from sbnconv import _progress
 from sbnconv._checkpoint import count_devices, read_array
-from sbnconv._errors import naming
+from sbnconv._errors import SbnconvError, naming
 from sbnconv._layers import Contents, Layer, find_layers, prefix_remover, unwrap
-from sbnconv._model.mismatch import Mismatch
-from sbnconv._model.recognition import Candidate
-from sbnconv._model.recognition.keys import densenet_key
+from sbnconv._model.recognition.keys import Shape, densenet_key
 from sbnconv._question import Unknown
 from sbnconv._report import Architecture, FileReport, Note, Report
 from sbnconv._source import InputConfig, Source, as_call
+from sbnconv._text import count, join_path, listing
 
 if TYPE_CHECKING:
     from sbnconv._runtime.torch_runner import TorchRunner
+
+
+class UnloadableWeights(SbnconvError):
+    """The file's tensors cannot be read, or the model raised an error on being given them."""
+
+
+@dataclass
+class Mismatch:
+    """The keys that do not fit. It is false if there are none.
+
+    Attributes:
+        missing: The model's keys that the file lacks.
+        unexpected: The file's keys that the model lacks.
+        misshapen: The file's shape and the model's, by the file's key.
+        path: Where the weights are in the file.
+        cause: Why they differ and what to do, if that is known.
+        suspects: The arguments that could be the cause.
+    """
+
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    path: str = ""
+    cause: str = ""
+    suspects: list[Unknown] = field(default_factory=list)
+
+    @classmethod
+    def between(cls, saved: Mapping[str, Shape], own: Mapping[str, Shape | None]) -> "Mismatch":
+        """Compare a file's shapes with a model's, in which a lazy tensor has None."""
+        wrong = {k: (saved[k], v) for k, v in own.items() if v is not None and saved.get(k, v) != v}
+        return cls([key for key in own if key not in saved], [key for key in saved if key not in own], wrong)
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.misshapen)
+
+    @property
+    def keys(self) -> list[str]:
+        """Every key that does not fit, as a path in the file."""
+        return [join_path(self.path, key) for key in (*self.missing, *self.unexpected, *self.misshapen)]
+
+    @property
+    def summary(self) -> str:
+        shapes = [f"{key} is {list(has)}, not {list(wants)}" for key, (has, wants) in self.misshapen.items()]
+        groups = {"missing": self.missing, "unexpected": self.unexpected, "misshapen": shapes}
+        return "; ".join(
+            f"{count(len(keys), f'{label} key')} ({listing(keys, 2)})"
+            for label, keys in groups.items()
+            if keys
+        )
+
+    @property
+    def remedy(self) -> str:
+        return self.cause or "Check that this is the model that was trained, with the same arguments."
 
 
 @dataclass
@@ -30,7 +82,8 @@ class Model:
         module: An nn.Module without its wrappers, a ScriptModule or an ExportedProgram.
         contents: The file that it came from, under the key that was taken. None for a live model.
         example: A Python caller's example inputs.
-        built_as: How it was built. Its spec is empty if the file or transformers did that.
+        spec: What built it, as `--model` names that. Empty if the file or transformers did.
+        arguments: Those that it was built with.
         alternatives: Other models with the same keys and shapes.
         config: What its config, or its library, says about its input.
         notes: Remarks for the report.
@@ -44,7 +97,8 @@ class Model:
     module: Any
     contents: Contents | None = None
     example: object = None
-    built_as: Candidate = field(default_factory=lambda: Candidate(""))
+    spec: str = ""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
     alternatives: list[str] = field(default_factory=list)
     config: InputConfig = field(default_factory=InputConfig)
     notes: list[Note] = field(default_factory=list)
@@ -56,8 +110,8 @@ class Model:
 
     @property
     def architecture(self) -> Architecture | None:
-        arguments = {name: _as_json(value) for name, value in self.built_as.arguments.items()}
-        return Architecture(self.built_as.spec, arguments, self.alternatives) if self.built_as.spec else None
+        arguments = {name: _as_json(value) for name, value in self.arguments.items()}
+        return Architecture(self.spec, arguments, self.alternatives) if self.spec else None
 
     @cached_property
     def runner(self) -> "TorchRunner":
@@ -121,9 +175,13 @@ def load_model(source: Source, contents: Contents | None = None, *, strict: bool
         return Model(unwrap(source.target), example=source.example)
     with naming(source.path), _progress.task("Loading the model"):
         contents = contents or Contents(source.path, source.key)
+        import torch
+
         from sbnconv._model.loading import load_file
 
-        return load_file(source, contents, strict=strict)
+        # Constructors draw from the caller's generator, and may seed it.
+        with torch.random.fork_rng(devices=[]):
+            return load_file(source, contents, strict=strict)
 
 
 def _as_json(value: object) -> object:

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from sbnconv._caller import option
 from sbnconv._checkpoint import MISSING_RANK
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import Contents
+from sbnconv._model.arguments import LoadContext
 from sbnconv._model.libraries import library_model
-from sbnconv._model.mismatch import FOLDED, Mismatch
-from sbnconv._model.recognition import Candidate, Part, Recognition
+from sbnconv._model.model import Mismatch
+from sbnconv._model.recognition import Part
 from sbnconv._model.recognition.index import Layout, similar_layouts
-from sbnconv._model.recognition.keys import Shape, model_shapes, parents_of, shapes_of
-from sbnconv._model.recognition.record import Record
-from sbnconv._model.weights import key_option, shapes_in
+from sbnconv._model.recognition.keys import Shape, below, kernels_of, model_shapes, parents_of, shapes_of
+from sbnconv._model.weights import FOLDED, key_option, looks_folded, shapes_in
 from sbnconv._question import Question, Unknown
 from sbnconv._text import count, listing, printable
 
@@ -43,9 +42,10 @@ for name, layer in list(model.named_modules()):
 
 @dataclass(frozen=True)
 class Nearest:
-    """A library's model, how the `shapes` that a file has under `path` differ from its own, and how much."""
+    """A library's model, and how the `shapes` that a file has under `path` differ from its own."""
 
-    candidate: Candidate
+    spec: str
+    arguments: Mapping[str, object]
     path: str
     shapes: Mapping[str, Shape]
     mismatch: Mismatch
@@ -56,7 +56,7 @@ class Nearest:
         keys = [key for key in (*self.mismatch.missing, *self.mismatch.unexpected) if ".running_" not in key]
         pairs = (pair for shapes in self.mismatch.misshapen.values() for pair in zip(*shapes, strict=False))
         factors = sum(abs(math.log(max(saved, 1) / max(own, 1))) for saved, own in pairs)
-        return len(keys), factors, self.candidate.library != "torchvision"
+        return len(keys), factors, self.spec.startswith("timm:")
 
     def changes(self) -> Iterator[tuple[str, list[str]]]:
         """Describe each change, and give the lines that make it."""
@@ -79,58 +79,48 @@ class Nearest:
         if lost := {path for path in lost if f"{path}.weight" in self.shapes}:
             text = f"{count(len(lost), 'norm has', 'norms have')} no statistics, like GroupNorm"
             yield text, _GROUP_NORM.splitlines()
-        if rest := Mismatch(
-            [k for k in mismatch.missing if k.rpartition(".")[0] not in lost], mismatch.unexpected
-        ):
-            yield rest.summary, _modules("model", rest.keys, self.shapes)
+        missing = [key for key in mismatch.missing if key.rpartition(".")[0] not in lost]
+        if rest := Mismatch(missing, mismatch.unexpected):
+            yield rest.summary, _blank_modules("model", rest.keys, self.shapes)
 
     def builder(self, shapes: Mapping[str, Shape]) -> str:
         """Write a file that builds a model of these `shapes`, with `...` where they say too little."""
-        library, name, path = self.candidate.library, self.candidate.name, self.path
+        library, _, name = self.spec.partition(":")
         function = "timm.create_model" if library == "timm" else "torchvision.models.get_model"
-        words = [f'"{name}"', *(f"{key}={value!r}" for key, value in self.candidate.arguments.items())]
-        body = [f"model = {function}({', '.join(words)})", *(x for _, lines in self.changes() for x in lines)]
+        words = [f'"{name}"', *(f"{key}={value!r}" for key, value in self.arguments.items())]
         source = ["import torch", f"import {library}", "", ""]
-        if path:
-            lines = [
-                "super().__init__()",
-                *(_assignment("self", each, "torch.nn.Module()") for each in parents_of(path)),
-            ]
-            lines += [_assignment("self", path, "model")]
-            lines += _modules("self", [key for key in shapes if not key.startswith(f"{path}.")], shapes)
-            source += ["class Whole(torch.nn.Module):", "    def __init__(self, model):"]
-            source += [
-                *(f"        {line}" for line in lines),
-                "",
-                "    def forward(self, x):",
-                "        ...",
-                "",
-                "",
-            ]
-        body.append("return Whole(model)" if path else "return model")
+        body = [f"model = {function}({', '.join(words)})", *(x for _, lines in self.changes() for x in lines)]
+        if path := self.path:
+            source += ["class Whole(torch.nn.Module):", "    def forward(self, x):", "        ...", "", ""]
+            body += ["whole = Whole()"]
+            body += [_assignment("whole", parent, "torch.nn.Module()") for parent in parents_of(path)]
+            body += [_assignment("whole", path, "model")]
+            body += _blank_modules("whole", [key for key in shapes if not key.startswith(f"{path}.")], shapes)
+        body.append("return whole" if path else "return model")
         return "\n".join(map(printable, [*source, "def build():", *(f"    {line}" for line in body)]))
 
 
-def question(contents: Contents, record: Record, part: Recognition | Part | None) -> SbnconvError:
-    """Ask for the model, saying what is known of it."""
-    shapes, found = model_shapes(shapes_of(contents.weights)), None
-    if isinstance(part, Part):
-        reason = f"The file holds {part.summary}. Keys cannot show what the rest does."
-        if not part.match.is_renamed:
-            found = _compare(part.match.layout, part.match.path, shapes, record)
-            if part.match.path:
-                reason += f" For that part alone, pass {key_option(contents.weights, part.match.path)}."
-    elif contents.checkpoint.may_be_incomplete:
+def question(context: LoadContext) -> Question:
+    """Ask for the model, saying what is known of it. Raises if the weights are a folded model's."""
+    weights = context.contents.weights
+    shapes, found = model_shapes(shapes_of(weights)), None
+    if isinstance(context.recognition, Part):
+        match = context.recognition.matches[0]
+        found = _compare(match.layout, match.path, shapes, context)
+        reason = f"The file holds {context.recognition.summary}. Keys cannot show what the rest does."
+        if match.path:
+            reason += f" For that part alone, pass {key_option(weights, match.path)}."
+    elif context.may_be_incomplete:
         reason = f"The keys and shapes are not those of any library model. {MISSING_RANK}"
     else:
-        compared = (_compare(*place, shapes, record) for place in similar_layouts(shapes)[:_MAX_BUILT])
+        compared = (_compare(*place, shapes, context) for place in similar_layouts(shapes)[:_MAX_BUILT])
         found = min(filter(None, compared), key=lambda each: each.distance, default=None)
         reason = "The file holds weights alone, and no torchvision or timm model with BatchNorm fits them."
-        if found and found.mismatch.looks_folded(found.shapes):
-            return SbnconvError(f"it holds the kernels of {found.candidate.spec}. {FOLDED}")
+        if found and looks_folded(found.mismatch, found.shapes):
+            raise SbnconvError(f"it holds the kernels of {found.spec}. {FOLDED}")
         if found and (changes := "; ".join(text for text, _ in found.changes())):
             under = f" under {found.path}" if found.path else ""
-            reason = f"No library model fits. The nearest is {found.candidate.spec}{under}, but {changes}."
+            reason = f"No library model fits. The nearest is {found.spec}{under}, but {changes}."
     if not found:
         reason += f" Name the code that builds the model, as in {option('--model ', 'model=')}net.py."
         return Question([Unknown("--model", None, reason)])
@@ -138,57 +128,35 @@ def question(contents: Contents, record: Record, part: Recognition | Part | None
     return Question([Unknown("--model", None, reason, found.builder(shapes))])
 
 
-def _compare(layout: Layout, path: str, shapes: Mapping[str, Shape], record: Record) -> Nearest | None:
+def _compare(layout: Layout, path: str, shapes: Mapping[str, Shape], context: LoadContext) -> Nearest | None:
     """Build a layout's model, and compare it with what the file has at `path`. None if it is far off."""
-    prefix = f"{path}." if path else ""
-    saved = {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+    saved = below(shapes, path)
     for model in layout.variants[0]:
         arguments = {k: v for k, v in model.arguments.items() if k not in ("num_classes", "classifier")}
         for key, template in layout.variable.items():
             if template[0] == [1, "num_classes"] and saved.get(key):
                 arguments["num_classes"] = saved[key][0]
-        candidate = Candidate(model.spec, arguments)
         with suppress(SbnconvError):  # Its library may be missing.
-            own = shapes_in(library_model(candidate.library, candidate.name, record).build(arguments))
-            ours, theirs = (
-                {key for key, shape in each.items() if shape and shape[1:]} for each in (saved, own)
-            )
-            is_near = len(ours & theirs) >= _MIN_SHARED * max(len(ours), len(theirs))
-            wrong = {
-                key: (saved[key], each) for key, each in own.items() if each and saved.get(key, each) != each
-            }
-            mismatch = Mismatch([k for k in own if k not in saved], [k for k in saved if k not in own], wrong)
-            return Nearest(candidate, path, saved, mismatch) if is_near else None
+            own = shapes_in(library_model(model.spec, context.record).build(arguments))
+            ours, theirs = kernels_of(saved).keys(), {k for k, shape in own.items() if shape and shape[1:]}
+            if len(ours & theirs) >= _MIN_SHARED * max(len(ours), len(theirs)):
+                return Nearest(model.spec, arguments, path, saved, Mismatch.between(saved, own))
+            break
     return None
 
 
-def _modules(owner: str, differing: list[str], shapes: Mapping[str, Shape]) -> list[str]:
+def _blank_modules(owner: str, differing: list[str], shapes: Mapping[str, Shape]) -> list[str]:
     """Write a line for each outermost module whose keys all differ. `shapes` has all of the file's."""
     kept = {path for key in shapes.keys() - set(differing) for path in parents_of(key)}
-    modules: dict[str, dict[str, Shape]] = defaultdict(dict)
+    modules: dict[str, list[str]] = defaultdict(list)
     for key in differing:
         path = next((path for path in parents_of(key) if path not in kept), key)
-        modules[path] |= {key[len(path) + 1 :]: shapes[key]} if key in shapes else {}
-    lines = []
-    for path, own in list(modules.items())[:_MAX_MODULES]:
-        held = listing((f"{key} {list(shape)}".strip() for key, shape in own.items()), 6)
-        lines.append(
-            f"{_assignment(owner, path, _head(own))}  # {held or 'no weights, as torch.nn.Identity()'}"
-        )
+        modules[path] += [f"{key[len(path) + 1 :]} {list(shapes[key])}".strip()] if key in shapes else []
+    lines = [
+        f"{_assignment(owner, path, '...')}  # {listing(held, 8) or 'no weights, as torch.nn.Identity()'}"
+        for path, held in list(modules.items())[:_MAX_MODULES]
+    ]
     return lines + [f"...  # and {len(modules) - _MAX_MODULES} more"] * (len(modules) > _MAX_MODULES)
-
-
-def _head(shapes: Mapping[str, Shape]) -> str:
-    """Write the Linear, or the Sequential with Linear layers, that has these keys. Otherwise `...`."""
-    linear = {
-        key[:-7]: f"torch.nn.Linear({shape[1]}, {shape[0]}, bias={f'{key[:-6]}bias' in shapes})"
-        for key, shape in shapes.items()
-        if key.endswith("weight") and len(shape) == 2
-    }
-    if linear and linear.keys() <= set(map(str, range(_MAX_MODULES))):
-        layers = (linear.get(str(index), "...") for index in range(max(map(int, linear)) + 1))
-        return f"torch.nn.Sequential({', '.join(layers)})"
-    return linear.get("", "...")
 
 
 def _assignment(owner: str, path: str, value: str) -> str:

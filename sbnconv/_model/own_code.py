@@ -1,177 +1,155 @@
-"""Finds the model in a file that `--model` names. Its classes are built, and its functions only read."""
+"""Finds the model in the code that `--model` names. Its classes are built, and its functions only read."""
 
 import ast
 import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
-from sbnconv._model.arguments import Fitter
+from sbnconv._caller import option
+from sbnconv._model.arguments import Attempt, LoadContext
 from sbnconv._model.constructor import Constructor, syntax_of
+from sbnconv._model.libraries import no_such_model
 from sbnconv._model.model import Model
-from sbnconv._model.recognition.candidates import wrapper_reason
-from sbnconv._model.recognition.record import spelling_of
-from sbnconv._model.solver import ENVIRONMENT, MIN_OVERLAP, Solver
+from sbnconv._model.recognition import wrapper_reason
+from sbnconv._model.recognition.record import is_among
+from sbnconv._model.solver import ENVIRONMENT, MIN_OVERLAP
 from sbnconv._question import Question, Unknown
 from sbnconv._text import listing
+from sbnconv._user_code import import_user_code
 
-# A function that uses one of these names may build a model, unless it also uses one of the second set.
-_MODEL_WORDS = frozenset({"Sequential", "torchvision", "timm", "models", "create_model", "hub"})
-_TRAINING_WORDS = frozenset({"backward", "fit", "optim", "DataLoader"})
-# Enter accepts a proposal, so a function that does more than return is proposed only under such a name.
-_BUILDER = re.compile(r"(build|create|make|get)(_|$)")
+# Enter accepts a proposal, so a function is proposed only under such a name.
+_BUILDER = re.compile(r"(build|create|make|get)(_?(model|net|network))?")
+_ASSIGNMENT = re.compile(r"[.\]]\w* = ")
+_TRAINING = re.compile(r"\b(backward|fit|optim|DataLoader)\b")
 
 
 class OwnCode:
-    """The user's `module`, which they called `source`."""
+    """The user's file or module, imported.
 
-    def __init__(self, source: str, module: ModuleType) -> None:
-        self._source, self._module = source, module
-        self._members = dict(vars(module))
-        # Its module classes, and the models of other classes that it has built already.
-        found: dict[int, Constructor] = {}
+    Args:
+        source: What they called it.
+        name: The class or function in it that they named, if any.
+        context: The weights to find a model for.
+
+    Attributes:
+        attempts: What was named. Otherwise the classes that may be the whole model, the nearest first.
+    """
+
+    def __init__(self, source: str, name: str, context: LoadContext) -> None:
+        self._source, self._name, self._context = source, name, context
+        self._module = import_user_code(source, option("--model", "model="))
+        self._members = dict(vars(self._module))
+        self.attempts = [Attempt(self._named(), context)] if name else self._outermost_classes()
+
+    def choose(self) -> Model:
+        """Take what was named, or the class whose keys are those of the whole file, or else ask."""
+        if self._name:
+            return self.attempts[0].finish()
+        if not self.attempts:
+            proposal = next((f"{self._source}:{k}" for k in self._builders if _BUILDER.fullmatch(k)), None)
+            reason = f"No module class in {self._source} has these keys. Name what builds the model."
+            raise Question([self._offering(Unknown("--model", proposal, reason))])
+        results: dict[Attempt, Model | Question] = {}
+        for attempt in self.attempts:
+            try:
+                results[attempt] = attempt.finish()
+            except Question as question:
+                results[attempt] = question
+        if any(isinstance(each, Model) and not each.mismatch for each in results.values()):
+            return self._one_of(results)
+        nearest = results[self.attempts[0]]
+        if isinstance(nearest, Question):
+            raise Question(map(self._offering, nearest.unknowns))
+        nearest.mismatch.suspects = [self._offering(each) for each in nearest.mismatch.suspects]
+        return nearest
+
+    def _named(self) -> Constructor:
+        try:
+            return Constructor.of(f"{self._source}:{self._name}", attrgetter(self._name)(self._module))
+        except AttributeError as error:
+            raise no_such_model(self._source, self._name, self._members) from error
+
+    def _outermost_classes(self) -> list[Attempt]:
+        """Build each class once. One under a prefix in the file counts only if its wrapper is absent."""
+        found: dict[int, Constructor] = {}  # also the models of other classes that it has built already
         for name, value in self._members.items():
             is_class = isinstance(value, type) and issubclass(value, torch.nn.Module) and self._is_own(value)
             if is_class or (isinstance(value, torch.nn.Module) and not self._is_own(type(value))):
-                found.setdefault(id(value), Constructor.of(f"{source}:{name}", value))
-        self._constructors = list(found.values())
-        # The classes and functions that another class calls, or inherits from.
-        self._helpers = {name for each in found.values() for name in _names_in(each.call) - {each.name}}
+                found.setdefault(id(value), Constructor.of(f"{self._source}:{name}", value))
+        usable = [each for each in found.values() if each.accepts(self._context.source.model_args)]
+        weights = self._context.weights
+        children = {key.partition(".")[0] for key in weights.keys}
+        depths, unbuilt = {}, []
+        for attempt in (Attempt(each, self._context) for each in usable or found.values()):
+            cls, lacks_arguments = attempt.constructor.call, attempt.module is None or attempt.required
+            if attempt.first.overlap >= MIN_OVERLAP and _has_forward(type(attempt.module)):
+                depths[attempt] = len(weights.prefix_for(attempt.first.shapes))
+            elif lacks_arguments and _has_forward(cls) and _mentions(cls, children):
+                unbuilt.append(attempt)
+        if unbuilt and not any(each.first.overlap > 0.9 and not depth for each, depth in depths.items()):
+            helpers = {name for each in found.values() for name in _names_in(each.call) - {each.name}}
+            return sorted(unbuilt, key=lambda attempt: attempt.constructor.name in helpers)
+        outermost = [attempt for attempt, depth in depths.items() if depth == min(depths.values())]
+        return sorted(outermost, key=lambda attempt: attempt.first.distance)
 
-    def choose(self, fitter: Fitter, file_name: str) -> Model:
-        """Take the class whose keys are those of the whole file, or else ask."""
-        solvers = self._outermost(fitter)
-        if not solvers:
-            names = listing((each.name for each in self._constructors if each.name not in self._helpers), 8)
-            reason = f"No module class in {self._source} has these keys{f' ({names})' if names else ''}."
-            raise self._ask_for_function(reason, self._functions(), [*fitter.record.names, file_name])
-        results: dict[Solver, Model | Question] = {}
-        for solver in solvers:
-            try:
-                results[solver] = fitter.fit(solver)
-            except Question as question:
-                results[solver] = question
-        if any(isinstance(each, Model) and not each.mismatch for each in results.values()):
-            return self._one_of(results, fitter.record.own_names)
-        result, constructor = results[solvers[0]], solvers[0].constructor
-        lacking = result.mismatch.suspects if isinstance(result, Model) else result.unknowns
-        # A function that needs no arguments itself passes whatever the class lacks.
-        if lacking and (functions := self._builders(constructor.name)):
-            names = listing((each.option.partition(" ")[2] for each in lacking), 8)
-            reason = f"{constructor.spec} fits only with the right {names}."
-            raise self._ask_for_function(reason, functions, [*fitter.record.names, file_name])
-        if isinstance(result, Question):
-            raise result
-        return result
-
-    def _ask_for_function(self, reason: str, functions: list[str], recorded: list[str]) -> Question:
-        bodies = {name: getattr(syntax_of(self._members[name]), "body", []) for name in functions}
-        plain = [k for k, body in bodies.items() if _BUILDER.match(k) or (body and len(body[0].body) == 1)]
-        likely = [name for name in functions if spelling_of(name, recorded)] or plain
-        reason += self._offer(functions) or f" Name what builds the model, as in {self._source}:NAME."
-        proposal = f"{self._source}:{likely[0]}" if len(likely) == 1 else None
-        return Question([Unknown("--model", proposal, reason)])
-
-    def _outermost(self, fitter: Fitter) -> list[Solver]:
-        """Build each class once, and keep those that may be the whole model, the nearest first.
-
-        A class that the file holds under a prefix counts only if its wrapper is not among them.
-        """
-        children = {key.partition(".")[0] for key in fitter.weights.keys}
-        constructors = [each for each in self._constructors if each.accepts(fitter.overrides)]
-        ranked, unbuilt, is_explained = [], [], False
-        for solver in map(fitter.start, constructors or self._constructors):
-            first, cls = solver.first, solver.constructor.call
-            if first is not None and first.overlap >= MIN_OVERLAP and _has_forward(type(solver.module)):
-                prefix = fitter.weights.prefix_for(first.shapes)
-                ranked.append((len(prefix), first.distance, solver))
-                is_explained |= first.overlap > 0.9 and not prefix
-            elif (first is None or solver.required) and _has_forward(cls) and _mentions(cls, children):
-                unbuilt.append(solver)
-        if unbuilt and not is_explained:
-            return sorted(unbuilt, key=lambda solver: solver.constructor.name in self._helpers)
-        ranked.sort(key=lambda each: each[:2])
-        return [solver for depth, _, solver in ranked if depth == ranked[0][0]]
-
-    def _one_of(self, results: dict[Solver, Model | Question], recorded: list[str]) -> Model:
+    def _one_of(self, results: dict[Attempt, Model | Question]) -> Model:
         """Choose among classes that fit. Unless one alone does, and plainly so, the choice stays open."""
         fits = {k: each for k, each in results.items() if isinstance(each, Model) and not each.mismatch}
-        named = {k: each for k, each in fits.items() if spelling_of(each.built_as.name, recorded)}
-        solver, model = min((named or fits).items(), key=lambda each: len(each[1].built_as.arguments))
+        named = {k: each for k, each in fits.items() if is_among(each.spec, self._context.record.own_names)}
+        attempt, model = min((named or fits).items(), key=lambda each: len(each[1].arguments))
         # A class that has the keys but lacks an argument may be the model too.
-        lacking = [
-            k for k, v in results.items() if isinstance(v, Question) and k.first and not k.first.distance[0]
-        ]
-        model.alternatives = [k.constructor.spec for k in named or (*fits, *lacking) if k is not solver]
-        spec = model.built_as.spec
-        doubts = [f"The weights fit {listing([spec, *model.alternatives], 8)}."] if model.alternatives else []
-        if others := self._other_builds(solver, model):
-            doubts.append(f"{self._source} also builds it as {listing(others)}, which weights do not show.")
-        proposal = None if doubts else spec
-        if model.wrapper:
-            doubts.append(wrapper_reason(model.wrapper))
+        lacking = [k for k, v in results.items() if isinstance(v, Question) and not k.first.distance[0]]
+        model.alternatives = [k.constructor.spec for k in named or (*fits, *lacking) if k is not attempt]
+        model.unknowns += self._passed_arguments(attempt, model)
+        others = model.alternatives + self._changed_copies(attempt.constructor, model)
+        doubts = [f"The weights may be those of {listing([model.spec, *others], 12)}."] if others else []
+        doubts += [wrapper_reason(model.wrapper)] if model.wrapper else []
         if doubts:
-            reason = " ".join(doubts) + self._offer(self._functions(model.built_as.name))
-            model.unknowns.insert(0, Unknown("--model", proposal, reason))
+            model.unknowns.insert(0, Unknown("--model", None if others else model.spec, " ".join(doubts)))
         return model
 
-    def _other_builds(self, solver: Solver, model: Model) -> list[str]:
-        """Name what else `--model` could name that builds this class in a way that weights would not show.
+    def _passed_arguments(self, attempt: Attempt, model: Model) -> list[Unknown]:
+        """Ask for each argument that the file itself passes to the class, and that weights do not show."""
+        defaults, reasons = attempt.constructor.defaults, {}
+        scopes = [scope for scope in syntax_of(self._module).body if not isinstance(scope, ast.ClassDef)]
+        for call in (node for scope in scopes for node in ast.walk(scope)):
+            if isinstance(call, ast.Call) and ast.unparse(call.func) == attempt.constructor.name:
+                keywords = [(each.arg, each.value) for each in call.keywords if each.arg]
+                for name, node in [*zip(defaults, call.args, strict=False), *keywords]:
+                    if ast.unparse(node) != repr(defaults.get(name)):
+                        reasons[name] = f"Line {call.lineno} of {self._source} has {ast.unparse(call)[:80]}."
+        settled = {*model.arguments, *(each.option.partition(" ")[2] for each in model.unknowns)}
+        unseen = attempt.solver.unseen([k for k in reasons if not (k in settled or ENVIRONMENT.search(k))])
+        return [self._offering(Unknown(f"--model-arg {name}", None, reasons[name])) for name in unseen]
 
-        An argument that the rest of the file passes is added to the model's unknowns instead.
-        """
-        constructor, arguments = solver.constructor, model.built_as.arguments
-        instances = {name: value for name, value in self._members.items() if type(value) is constructor.call}
-        found = [
-            name for name, each in instances.items() if not arguments and repr(each) != repr(model.module)
-        ]
-        builders = self._builders(constructor.name)
-        for scope in syntax_of(self._module).body:
-            for call in () if isinstance(scope, ast.ClassDef) else ast.walk(scope):
-                if not (isinstance(call, ast.Call) and ast.unparse(call.func) == constructor.name):
-                    continue
-                passed = dict(zip(constructor.defaults, call.args, strict=False))
-                passed |= {each.arg: each.value for each in call.keywords if each.arg}
-                settled = {*arguments, *(each.option.partition(" ")[2] for each in model.unknowns)}
-                changed = [
-                    k for k, node in passed.items() if ast.unparse(node) != repr(solver.defaults.get(k))
-                ]
-                unseen = solver.unseen([k for k in changed if not (k in settled or ENVIRONMENT.search(k))])
-                if getattr(scope, "name", None) not in builders:
-                    reason = f"Line {call.lineno} of {self._source} has {ast.unparse(call)[:80]}."
-                    model.unknowns += (Unknown(f"--model-arg {name}", None, reason) for name in unseen)
-                elif unseen or re.search(r"[.\]]\w* = ", ast.unparse(scope)):  # It may replace a layer.
-                    found.append(getattr(scope, "name", ""))
-        return found
+    def _changed_copies(self, cls: Constructor, model: Model) -> list[str]:
+        """List the instances of a class that differ from `model`, and the functions that may change one."""
+        instances = {name: value for name, value in self._members.items() if type(value) is cls.call}
+        names = [k for k, v in instances.items() if not model.arguments and repr(v) != repr(model.module)]
+        for name, code in self._builders.items():
+            if re.search(rf"\b{cls.name}\(", code) and _ASSIGNMENT.search(code):
+                names.append(name)
+        return [f"{self._source}:{name}" for name in names]
 
-    def _functions(self, *built: str) -> list[str]:
-        """List the public functions that may return one of these classes, or else any model, untrained."""
-        uses = {
-            k: _names_in(v) for k, v in self._members.items() if inspect.isfunction(v) and self._is_own(v)
-        }
-        for names in uses.values():
-            names.update(*(uses[other] for other in names & uses.keys()))
-        wanted = set(built) or {each.name for each in self._constructors} | _MODEL_WORDS
-        return [
-            name
-            for name, names in uses.items()
-            if names & wanted
-            and not (names & _TRAINING_WORDS or name in self._helpers or name[0] == "_")
-            and "return " in ast.unparse(syntax_of(self._members[name]))
-        ]
+    @cached_property
+    def _builders(self) -> dict[str, str]:
+        """The source of each function that may build a model: it returns something, and does not train."""
+        own = {k: v for k, v in self._members.items() if inspect.isfunction(v) and self._is_own(v)}
+        sources = {name: ast.unparse(syntax_of(function)) for name, function in own.items()}
+        return {k: code for k, code in sources.items() if "return " in code and not _TRAINING.search(code)}
 
-    def _builders(self, built: str) -> list[str]:
-        """List those that return this class and need no arguments."""
-        return [k for k in self._functions(built) if not Constructor.of(k, self._members[k]).required]
-
-    def _offer(self, functions: Iterable[str]) -> str:
-        specs = [f"{self._source}:{name}" for name in functions]
-        return f" A function is called only if you name it: {listing(specs, 12)}." if specs else ""
+    def _offering(self, unknown: Unknown) -> Unknown:
+        """Add the file's public functions to a question, since one of them may be the answer."""
+        specs = listing((f"{self._source}:{name}" for name in self._builders if name[0] != "_"), 12)
+        offer = f" A function is called only if you name it as the model: {specs}." if specs else ""
+        return replace(unknown, reason=unknown.reason + offer)
 
     def _is_own(self, value: object) -> bool:
         """Whether it is defined in the module, in its package, or in any file that is not installed."""
@@ -184,7 +162,7 @@ class OwnCode:
 
 
 def _has_forward(cls: object) -> bool:
-    """A Lightning module may only train the network that it holds."""
+    """Whether a class can be run. A Lightning module may only train the network that it holds."""
     home = getattr(getattr(cls, "forward", torch.nn.Module.forward), "__module__", "")
     return not home.startswith(("torch.nn.modules.module", "lightning.", "pytorch_lightning."))
 

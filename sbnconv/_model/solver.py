@@ -3,17 +3,18 @@
 Only numbers are varied. A flag or a string can make a constructor do anything, so those are asked for.
 """
 
+import ast
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 
-import torch
+from torch.nn import Module
 
-from sbnconv._model.constructor import REQUIRED, Arguments, BuildFailed, Constructor
+from sbnconv._model.constructor import Arguments, BuildFailed, Constructor, syntax_of
+from sbnconv._model.model import Mismatch
 from sbnconv._model.recognition.keys import Shape
 from sbnconv._model.weights import FileWeights, shapes_in
 
@@ -52,10 +53,9 @@ class Trial:
     @property
     def distance(self) -> tuple[int, int]:
         """How many keys, and how many lengths, differ from the file's."""
-        pairs = (
-            zip_longest(shape, self.wanted.get(key, shape)) for key, shape in self.shapes.items() if shape
-        )
-        return len(self.shapes.keys() ^ self.wanted.keys()), sum(a != b for each in pairs for a, b in each)
+        mismatch = Mismatch.between(self.wanted, self.shapes)
+        lengths = sum(a != b for shapes in mismatch.misshapen.values() for a, b in zip_longest(*shapes))
+        return len(mismatch.missing) + len(mismatch.unexpected), lengths
 
     @property
     def overlap(self) -> float:
@@ -76,59 +76,36 @@ class _Placeholder(int):
 
 
 class Solver:
-    """Searches the numbers of one constructor. Making it builds the model once.
+    """Searches the numbers of one constructor, by calling it a few times for each.
 
     Args:
-        constructor: If that first model does not fit, it is called a few times for each of its numbers.
+        constructor: What to call.
         weights: The shapes to reach.
-        given: The arguments to begin with.
-        pinned: The names of those that must stay.
+        arguments: Those to begin with.
+        module: The model that they give, or None if they give none.
 
     Attributes:
-        module: The first model, with placeholders for the `required` arguments.
-        first: Its shapes. Both are None if it could not be built, and `failure` says why.
+        first: The shapes of that model.
         rivals: Numbers that `solve` found to explain the same shapes, each with the value that does.
     """
 
     def __init__(
-        self, constructor: Constructor, weights: FileWeights, given: Arguments, pinned: Collection[str]
+        self, constructor: Constructor, weights: FileWeights, arguments: Arguments, module: Module | None
     ) -> None:
-        self.constructor, self.given, self.defaults = constructor, given, constructor.defaults
-        self._weights, self._pinned = weights, pinned
-        self.required = [name for name in constructor.required if name not in given]
-        self.rivals: dict[str, object] = {}
-        self.module: torch.nn.Module | None = None
-        self.first: Trial | None = None
-        self.failure = ""
+        self._constructor, self._weights = constructor, weights
         self._affected: dict[str, set[Axis]] = {}
-        arguments = {**given, **{name: _placeholder(name, _FIRST_GUESS) for name in self.required}}
-        try:
-            self.module = constructor.build(arguments, blank=bool(self.required))
-        except BuildFailed as error:
-            self.failure = str(error)
-        else:
-            self.defaults = constructor.defaults_for(self.module)
-            self.first = self._trial(arguments, self.module)
+        self.first = self._trial(arguments, module)
+        self.rivals: dict[str, object] = {}
 
     def unseen(self, names: Collection[str]) -> list[str]:
         """List those of `names` that no shape shows, or that show only together, as in a product."""
         axes = {name: self._axes(name) for name in names}
         return [name for name, own in axes.items() if not own or list(axes.values()).count(own) > 1]
 
-    def blamed(self) -> list[str]:
-        """List the required arguments to ask for, if nothing could be built. The others may yet show."""
-        no_numbers = {name for name in self.constructor.non_numbers() if not _USUAL.search(name)}
-        names = [k for k in self.required if k in no_numbers or f"<{k}>" in self.failure or _FILES.search(k)]
-        if not names:
-            return [name for name in self.required if not _USUAL.search(name)] or self.required
-        return [name for name in self.required if name in names or _HIDDEN.search(name)]
-
-    def solve(self, hidden: Collection[str]) -> Trial:
-        """Vary all numbers but the `hidden`, and give those that come nearest to the file's shapes."""
-        assert self.first is not None
-        best = self.first
-        values = {**self.defaults, **best.arguments}
-        names = [k for k, v in values.items() if _is_number(k, v) and k not in (*self._pinned, *hidden)]
+    def solve(self, pinned: Collection[str]) -> Trial:
+        """Vary all numbers but the `pinned`, and give those that come nearest to the file's shapes."""
+        best, defaults = self.first, self._constructor.defaults
+        names = [k for k, v in {**defaults, **best.arguments}.items() if _is_number(k, v) and k not in pinned]
         for _ in range(_MAX_ROUNDS):
             better = self._improve(best, names) if any(best.distance) else None
             if better is None:
@@ -137,7 +114,7 @@ class Solver:
         arguments = {
             name: int(value) if isinstance(value, _Placeholder) else value
             for name, value in best.arguments.items()
-            if name in self.given or not is_same(value, self.defaults.get(name, REQUIRED))
+            if name in self.first.arguments or not is_same(value, defaults[name])
         }
         return Trial(arguments, best.shapes, best.wanted)
 
@@ -154,7 +131,7 @@ class Solver:
             trials = (self._with(current, name, value) for value in self._proposals(current, name))
             trial = min(filter(None, trials), key=lambda each: each.distance, default=current)
             if trial.distance < current.distance:
-                if self.constructor.is_library:  # Its classes and channels cannot stand in for each other.
+                if self._constructor.is_library:  # Its classes and channels cannot stand in for each other.
                     return trial
                 better[name] = trial
         best = min(better.values(), key=lambda each: each.distance, default=None)
@@ -176,13 +153,12 @@ class Solver:
         yield from sorted(votes, key=lambda each: (-votes[each], each))[:3]
 
     def _axes(self, name: str) -> set[Axis]:
-        assert self.first is not None
-        is_number = _is_number(name, self.first.arguments.get(name, self.defaults.get(name)))
+        is_number = _is_number(name, self.first.arguments.get(name, self._constructor.defaults.get(name)))
         return set(self._probe(self.first, name)[1]) if is_number else set()
 
     def _probe(self, current: Trial, name: str) -> tuple[float, dict[Axis, tuple[int, int]]]:
         """Double a number. Give its value, and each length that changes, before and after."""
-        value = current.arguments.get(name, self.defaults.get(name))
+        value = current.arguments.get(name, self._constructor.defaults.get(name))
         low: Trial | None = current
         if not (isinstance(value, int | float) and value > 0):
             value, low = _FIRST_GUESS, self._with(current, name, _FIRST_GUESS)
@@ -194,14 +170,15 @@ class Solver:
 
     def _with(self, current: Trial, name: str, value: object) -> Trial | None:
         if isinstance(current.arguments.get(name), _Placeholder) and isinstance(value, int):
-            value = _placeholder(name, value)
+            value = placeholder(name, value)
         arguments = {**current.arguments, name: value}
-        with suppress(BuildFailed):
-            return self._trial(arguments, self.constructor.build(arguments, blank=True))
-        return None
+        try:
+            return self._trial(arguments, self._constructor.build(arguments, blank=True))
+        except BuildFailed:
+            return None
 
-    def _trial(self, arguments: Arguments, module: torch.nn.Module) -> Trial:
-        shapes = shapes_in(module)
+    def _trial(self, arguments: Arguments, module: Module | None) -> Trial:
+        shapes = {} if module is None else shapes_in(module)
         return Trial(arguments, shapes, self._weights.shapes_for(shapes))
 
 
@@ -212,8 +189,25 @@ def is_same(value: object, other: object) -> bool:
     return value is other or (isinstance(value, str | int | float | dict) and (value == other) is True)
 
 
-def _placeholder(name: str, value: int) -> object:
+def placeholder(name: str, value: int = _FIRST_GUESS) -> object:
+    """Make a stand-in for a required argument, so that the model can be built for its shapes."""
     return None if _FILES.search(name) else type(f"<{name}>", (_Placeholder,), {})(value)
+
+
+def non_numbers(constructor: Constructor, required: list[str], failure: str) -> list[str]:
+    """Pick the `required` arguments to ask for, when placeholders have failed. The others may yet show."""
+    uses = []  # as a flag, a container, a key or a callable
+    for node in ast.walk(syntax_of(constructor.call)):
+        uses += [getattr(node, each, None) for each in ("test", "iter", "func", "slice")]
+        if isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
+            uses.append(node.value)
+        elif isinstance(node, ast.Compare) and "'" in ast.unparse(node):
+            uses.append(node.left)
+    used = {node.id for node in uses if isinstance(node, ast.Name) and not _USUAL.search(node.id)}
+    names = [name for name in required if name in used or f"<{name}>" in failure or _FILES.search(name)]
+    if not names:
+        return [name for name in required if not _USUAL.search(name)] or required
+    return [name for name in required if name in names or _HIDDEN.search(name)]
 
 
 def _is_number(name: str, value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -15,8 +15,7 @@ from sbnconv._checkpoint import Tensor, WeightSet, copy_tree, entries_of, plain_
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import attributes, children, class_name, find_modules, renamed_keys
 from sbnconv._log import quiet
-from sbnconv._model.mismatch import FOLDED, Mismatch, UnloadableWeights, extra_prefix
-from sbnconv._model.model import Model
+from sbnconv._model.model import Mismatch, Model, UnloadableWeights
 from sbnconv._model.pickled import materialise, trust_option
 from sbnconv._model.recognition.keys import (
     Shape,
@@ -35,7 +34,10 @@ from sbnconv._text import count, join_path, listing, shell_word
 State = Mapping[str, Any]
 Versions = dict[str, dict[str, object]]
 
-_REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
+FOLDED = (
+    "These weights were already folded: their BatchNorm layers have gone into the kernels and biases. Use "
+    "the checkpoint from before that, or name a model that is built in the folded form."
+)
 # What scripts change in torch's layers after building them, and no tensor shows.
 _LAYER_SETTINGS = re.compile(
     r"eps|stride|kernel_size|padding(_mode)?|dilation|ceil_mode|negative_slope|scale_factor|mode"
@@ -48,15 +50,17 @@ class FileWeights:
     Args:
         weights: A state_dict, or a pickled model whose tensors are taken. It is not changed.
         trust: Whether a module's extra state may import and run code.
+        spare: Keys to set aside if a model lacks them, like those that no model needs.
     """
 
-    def __init__(self, weights: WeightSet, *, trust: bool) -> None:
+    def __init__(self, weights: WeightSet, *, trust: bool, spare: Collection[str]) -> None:
         self._set = weights
         self._trust = trust
         self._tensors = state_tensors(weights)
-        self._unwrap = unwrapper(self._tensors)
+        self._unwrap = unwrapper([key for key in self._tensors if key not in spare])
         self._bare = renamed_keys(self._tensors, self._unwrap)
-        self.keys = [key for key in self._bare.values() if not is_leftover(key)]
+        self._spare = {key for key, bare in self._bare.items() if key in spare or is_leftover(bare)}
+        self.keys = [bare for key, bare in self._bare.items() if key not in self._spare]
         shared = [f"{path}." for key in self.keys[:1] for path in parents_of(key)]
         self._prefixes = ["", *(each for each in shared if all(key.startswith(each) for key in self.keys))]
 
@@ -135,10 +139,9 @@ class FileWeights:
                 name = densenet_key(name)
             is_own = name in own_keys and bare.startswith(prefix)
             # A frozen layer has no counter.
-            is_spare = (
-                is_batch_counter(name) and join_path(name.rpartition(".")[0], "running_mean") in own_keys
-            )
-            if is_own or not (is_spare or is_leftover(bare) or is_leftover(name)):
+            layer = name.rpartition(".")[0]
+            is_frozen = is_batch_counter(name) and join_path(layer, "running_mean") in own_keys
+            if is_own or not (is_frozen or key in self._spare or is_leftover(name)):
                 names[name] = key
         masks = {}
         for name in pruned_keys(names):
@@ -199,18 +202,27 @@ class FileWeights:
                 "To use them, build those layers with track_running_stats=True. If the model was run without "
                 "them, delete those keys."
             )
-        if mismatch.looks_folded({key: value.shape for key, value in state.items() if _has_shape(value)}):
+        if looks_folded(mismatch, _shapes(state)):
             return FOLDED
-        if extra := extra_prefix(unexpected, missing):
-            return (
-                f"The file has it as `{extra}` of a larger model. Name that model, or take this part alone "
-                f"with {key_option(self._set, prefix + extra)}."
-            )
-        if lacking := extra_prefix(missing, unexpected):
-            return f"The file has only the model's `{lacking}`: name what builds that part."
-        if any(key.endswith(_REPARAMETRISED) for key in unexpected):
-            return "It was saved with a weight norm or spectral norm: apply the same when building the model."
+        wanted = set(missing)
+        paths = (path for key in unexpected for path in parents_of(key) if key[len(path) + 1 :] in wanted)
+        for path, hits in Counter(paths).most_common(1):
+            if hits > len(unexpected) / 2:
+                return (
+                    f"The file has it as `{path}` of a larger model. Name that model, or take this part "
+                    f"alone with {key_option(self._set, prefix + path)}."
+                )
         return ""
+
+
+def looks_folded(mismatch: Mismatch, saved: Mapping[str, Shape]) -> bool:
+    """Whether whole BatchNorm layers are absent, and the `saved` kernels have the biases of folding."""
+    layers = [key.removesuffix("running_mean") for key in mismatch.missing if key.endswith("running_mean")]
+    are_renamed = any(key.endswith("running_mean") for key in mismatch.unexpected)
+    if not layers or are_renamed or any(f"{layer}weight" in saved for layer in layers):
+        return False
+    kernels = [key.removesuffix("weight") for key, shape in saved.items() if len(shape) > 2]
+    return sum(f"{kernel}bias" in saved for kernel in kernels) > len(kernels) / 2
 
 
 def key_option(weights: WeightSet, path: str) -> str:
@@ -225,11 +237,9 @@ def key_option(weights: WeightSet, path: str) -> str:
 def shapes_in(model: torch.nn.Module) -> dict[str, Shape | None]:
     """Give each shape by its key without wrappers, batch counters aside. A lazy tensor's is None."""
     state = model.state_dict(keep_vars=True)
-    unwrap = unwrapper(state)
-    tensors = {
-        key: value for key, value in state.items() if torch.is_tensor(value) and not is_batch_counter(key)
-    }
-    return {unwrap(key): tuple(value.shape) if _has_shape(value) else None for key, value in tensors.items()}
+    unwrap, shapes = unwrapper(state), _shapes(state)
+    keys = (key for key, value in state.items() if torch.is_tensor(value) and not is_batch_counter(key))
+    return {unwrap(key): shapes.get(key) for key in keys}
 
 
 def _load(model: torch.nn.Module, state: State, versions: list[Versions]) -> Mismatch:
@@ -240,11 +250,7 @@ def _load(model: torch.nn.Module, state: State, versions: list[Versions]) -> Mis
             if not getattr(_call_load(model, state, attempt, strict=True), "missing_keys", None):
                 return Mismatch()
     own = model.state_dict(keep_vars=True)
-    wrong = {
-        key: (tuple(value.shape), tuple(own[key].shape))
-        for key, value in state.items()
-        if torch.is_tensor(value) and _has_shape(own.get(key)) and value.shape != own[key].shape
-    }
+    wrong = Mismatch.between(_shapes(state), _shapes(own)).misshapen
     # InstanceNorm refuses these even without `strict`.
     old = {key for key in state.keys() - own.keys() if _is_instance_statistic(model, key)}
     try:
@@ -272,8 +278,10 @@ def _call_load(model: torch.nn.Module, state: State, versions: Versions, *, stri
     return model.load_state_dict(copy, **options)
 
 
-def _has_shape(value: object) -> bool:
-    return torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+def _shapes(state: State) -> dict[str, Shape]:
+    """Give the shapes of the tensors in a state_dict. A lazy tensor has none."""
+    tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+    return {key: tuple(each.shape) for key, each in tensors.items() if not torch.nn.parameter.is_lazy(each)}
 
 
 def _current_versions(own: State, state: State) -> Versions:

@@ -184,7 +184,7 @@ class TestNearest:
     def test_a_head_with_dropout(self, tmp_path, code):
         model = library_model(SMALL)
         model.fc = nn.Sequential(nn.Dropout(), nn.Linear(96, 3))
-        self.check(tmp_path, code, model, SMALL, "nn.Dropout()")
+        self.check(tmp_path, code, model, SMALL, "nn.Sequential(nn.Dropout(), nn.Linear(96, 3))")
 
     def test_a_changed_backbone_under_a_head(self, tmp_path, code):
         model = code("""
@@ -195,7 +195,7 @@ class TestNearest:
         model.encoder, model.head = library_model("torchvision:resnet18"), nn.Linear(512, 2)
         model.encoder.conv1, model.encoder.fc = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
         blanks = "return self.head(self.encoder(x))", "1", "1", "model.maxpool", "nn.Identity()"
-        self.check(tmp_path, code, model, "torchvision:resnet18", *blanks)
+        self.check(tmp_path, code, model, "torchvision:resnet18", *blanks, "nn.Linear(512, 2)")
 
     def test_a_stranger_has_none(self, tmp_path):
         (unknown,) = unknowns(tmp_path, load(SAMPLES / "shapes.pt").state_dict())

@@ -162,21 +162,22 @@ class TestFindingTheConstructor:
         assert unknown.proposal is None
         assert "net.py:reset" in unknown.reason
 
-    def test_of_a_family_the_function_on_record_is_proposed(self, tmp_path, code):
+    def test_a_family_s_functions_are_offered_beside_its_arguments(self, tmp_path, code):
         own = code(
             model_of("block, widths", "*(block(width) for width in widths)"),
             "def small():\n    return Net(nn.BatchNorm1d, [2])",
             "def large():\n    return Net(nn.BatchNorm1d, [2, 2])",
         )
-        assert asked(tmp_path, own.large().state_dict(), "net.py") == {"--model": None}
-        value = {"arch": "large", "net": own.large().state_dict()}
-        assert asked(tmp_path, value, "net.py") == {"--model": "net.py:large"}
+        state = own.large().state_dict()
+        found = unknowns(tmp_path, state, "net.py")
+        assert [each.option for each in found] == ["--model-arg block", "--model-arg widths"]
+        assert "net.py:small, net.py:large" in found[0].reason
+        given = {"block": "nn.BatchNorm1d", "widths": [2, 2]}
+        assert_same(state, loaded(tmp_path, state, "net.py", model_args=given).module.state_dict())
 
     @pytest.mark.parametrize(
         "other",
         [
-            "def soft():\n    return Net(act='ELU')",
-            "def soft(act=nn.ELU):\n    return Net(act=act)",
             "def soft():\n    net = Net()\n    net.body[0][2] = nn.ELU()\n    return net",
             "net = Net()\nnet.body[0][2] = nn.ELU()",
             "class Scaled(Net):\n    def forward(self, x):\n        return super().forward(x / 255)",
@@ -186,8 +187,16 @@ class TestFindingTheConstructor:
     def test_another_way_to_build_it_leaves_the_choice_open(self, tmp_path, code, other):
         assert asked(tmp_path, code(NET, other).Net().state_dict(), "net.py") == {"--model": None}
 
-    def test_an_argument_that_the_script_passes_is_asked_for(self, tmp_path, code):
-        state = code(NET, "if __name__ == '__main__':\n    net = Net(3, 10, 8, 2, 'ELU')").Net().state_dict()
+    @pytest.mark.parametrize(
+        "use",
+        [
+            "if __name__ == '__main__':\n    net = Net(3, 10, 8, 2, 'ELU')",
+            "def soft():\n    return Net(act='ELU')",
+            "def soft(act=nn.ELU):\n    return Net(act=act)",
+        ],
+    )
+    def test_an_argument_that_the_file_passes_is_asked_for(self, tmp_path, code, use):
+        state = code(NET, use).Net().state_dict()
         assert asked(tmp_path, state, "net.py") == {"--model-arg act": None}
         assert asked(tmp_path, state, "net.py", model_args={"act": "ReLU"}) == {}
 
@@ -357,7 +366,7 @@ class TestArgumentsFromShapes:
     @pytest.mark.parametrize(
         ("trained", "question"),
         [
-            ({"kernel": (5, 5)}, {"--model-arg kernel": "(5, 5)"}),
+            ({"kernel": (5, 5)}, {"--model-arg kernel": None, "--model-arg size": None}),
             ({"size": "tiny"}, {"--model-arg kernel": None, "--model-arg size": None}),
             ({"bias": False}, {"--model-arg bias": "False"}),
         ],

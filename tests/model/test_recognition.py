@@ -12,7 +12,7 @@ from torch import nn
 
 from sbnconv._layers import Contents
 from sbnconv._model.constructor import BlankParameters
-from sbnconv._model.recognition import Part, Recognition, copy_keys, recognise, recognise_shapes
+from sbnconv._model.recognition import Recognition, copy_keys, recognise, recognise_shapes
 from sbnconv._report import Architecture
 from tests.helpers import SAMPLES, load, save
 from tests.model.support import library_model, prefixed, recognised, unknowns
@@ -36,6 +36,7 @@ def shapes(model):
         ("torchvision:fcn_resnet50", {"num_classes": 2, "aux_loss": True, "weights_backbone": None}),
         ("torchvision:retinanet_resnet50_fpn", {"num_classes": 3, "weights_backbone": None}),
         ("torchvision:keypointrcnn_resnet50_fpn", {"num_keypoints": 5, "weights_backbone": None}),
+        ("torchvision:fcos_resnet50_fpn", {"weights_backbone": None}),
         ("torchvision:r2plus1d_18", {}),
         ("timm:tresnet_m", {"in_chans": 1, "num_classes": 2}),
         ("timm:levit_128s", {"num_classes": 0}),
@@ -54,10 +55,6 @@ def test_twins_are_one_answer_and_rare_kin_are_named():
     others = ["timm:resnet50", "timm:resnetaa50", "timm:resnetblur50"]
     assert found.architecture == Architecture("torchvision:resnet50", {}, others)
     assert found.summary == "torchvision:resnet50"
-
-
-def test_the_twin_that_has_the_argument_is_preferred():
-    assert recognise_shapes(shapes(blank("timm:resnet18", in_chans=1))).summary == "timm:resnet18(in_chans=1)"
 
 
 @pytest.mark.parametrize("prefix", ["module.", "model.", "_orig_mod.", "module.net._orig_mod.", "a.b.c."])
@@ -135,42 +132,32 @@ def test_no_public_checkpoint_is_taken_for_a_library_model(public_checkpoints):
 
 @pytest.mark.slow
 class TestParts:
-    def completed(self, tmp_path, state, blank):
-        """The model of the printed builder, with `blank` wherever it leaves a module open."""
+    def completed(self, tmp_path, state, modules):
+        """The model of the printed builder, with `modules` wherever it leaves one of their names open."""
         (unknown,) = unknowns(tmp_path, state)
-        scope = {"blank": blank}
-        exec(unknown.template.replace("= ...", "= blank").replace(", ...", ", blank"), scope)
+        source = re.sub(r"(\w+) = \.\.\.", r"\1 = modules['\1']", unknown.template)
+        scope = {"modules": modules}
+        exec(source.replace(", ...)", ", torch.nn.Identity())"), scope)
         return scope["build"]()
 
     def test_a_backbone_under_a_head(self, tmp_path):
         backbone = blank("torchvision:resnet18")
         backbone.fc = nn.Identity()
         model = nn.ModuleDict({"net": nn.ModuleDict({"body": backbone}), "head": nn.Linear(512, 3)})
-        match = recognise_shapes(shapes(model)).match
+        match = recognise_shapes(shapes(model)).matches[0]
         assert (match.path, match.rest) == ("net.body", ["head.weight", "head.bias"])
-        assert shapes(self.completed(tmp_path, model.state_dict(), nn.Identity())) == shapes(model)
+        built = self.completed(tmp_path, model.state_dict(), {"fc": nn.Identity(), "head": model.head})
+        assert shapes(built) == shapes(model)
 
     def test_a_head_replaced_in_place(self, tmp_path):
         model = blank("torchvision:resnet18")
         model.fc = nn.Sequential(nn.Linear(512, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
-        assert shapes(self.completed(tmp_path, model.state_dict(), nn.BatchNorm1d(8))) == shapes(model)
-
-    def test_children_in_a_sequential(self):
-        body = nn.Sequential(*list(blank("torchvision:resnet34").children())[:-2])
-        part = recognise_shapes(shapes(nn.Sequential(body, nn.Linear(512, 2))))
-        assert isinstance(part, Part)
-        assert ("torchvision:resnet34" in part.summary, part.match.path) == (True, "0")
-
-    @pytest.mark.parametrize("name", ["mobilenet_v2", "mobilenet_v3_small"])
-    def test_features_under_another_name(self, name):
-        model = nn.ModuleDict({"encoder": blank(f"torchvision:{name}").features, "top": nn.Linear(4, 2)})
-        part = recognise_shapes(shapes(model))
-        assert (name in part.summary, part.match.path) == (True, "encoder")
+        assert shapes(self.completed(tmp_path, model.state_dict(), {"fc": model.fc})) == shapes(model)
 
     @pytest.mark.parametrize("name", ["gloss_head", "loss3_classifier", "loss_head"])
     def test_a_head_that_is_named_a_little_like_a_loss(self, name):
         model = nn.ModuleDict({"backbone": blank("timm:test_resnet", num_classes=0), name: nn.Linear(96, 2)})
-        assert f"{name}.bias" in recognise_shapes(shapes(model)).match.rest
+        assert f"{name}.bias" in recognise_shapes(shapes(model)).matches[0].rest
 
     def test_two_copies(self):
         model = blank("timm:test_resnet")
@@ -179,7 +166,7 @@ class TestParts:
 
     def test_a_key_stays_text_in_the_builder(self, tmp_path):
         state = blank("timm:test_resnet").state_dict() | {"x\nimport os.a\nraise": torch.ones(1)}
-        model = self.completed(tmp_path, state, nn.Identity())
+        model = self.completed(tmp_path, state, {})
         assert "x\nimport os" in dict(model.named_children())
 
 
@@ -191,12 +178,14 @@ class TestParts:
         (("model", "model_ema.module"), ["model_ema.module", "model"]),
         (("student", "teacher"), ["teacher", "student"]),
         (("left", "right"), []),
+        (("", "ema"), ["ema", ""]),
+        (("module", "module.ema"), ["module.ema", ""]),
     ],
 )
 def test_copies_in_one_state_dict(tmp_path, names, keys):
     state = {"step": torch.tensor(3)}
     for name in names:
-        state |= prefixed(f"{name}.", load(SAMPLES / "shapes.pt").state_dict())
+        state |= prefixed(name and f"{name}.", load(SAMPLES / "shapes.pt").state_dict())
     assert copy_keys(Contents(save(state, tmp_path / "in.pt")).weights) == keys
 
 

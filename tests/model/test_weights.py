@@ -8,7 +8,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from sbnconv import SbnconvError
 from sbnconv._model import load_model
-from sbnconv._model.mismatch import FOLDED
+from sbnconv._model.weights import FOLDED
 from sbnconv._source import Source
 from tests.equality import assert_same
 from tests.helpers import SAMPLES, load, save
@@ -44,15 +44,50 @@ def test_of_several_sets_the_average_is_proposed(tmp_path, model, is_flat):
         assert_same(dict(sets[key]), dict(loaded(tmp_path, value, BUILD, key=key).module.state_dict()))
 
 
-def test_an_average_inside_the_model_s_own_state_dict_is_offered(tmp_path, model):
-    assert asked(tmp_path, model.state_dict() | prefixed("ema.", model.state_dict()), BUILD) == {
-        "--key": "ema"
-    }
+@pytest.mark.parametrize(
+    ("outer", "online", "average"),
+    [("", "", "ema."), ("state_dict", "", "ema.module."), ("", "module.", "module.ema.")],
+)
+def test_a_model_and_the_average_among_its_own_keys_each_have_a_key(tmp_path, model, outer, online, average):
+    own = dict(model.state_dict())
+    doubled = {key: 2 * value for key, value in own.items()}
+    holder = average.removesuffix("module.")
+    state = prefixed(online, own) | prefixed(average, doubled) | {f"{holder}n_averaged": torch.tensor(3)}
+    value = {outer: state} if outer else state
+    key = asked(tmp_path, value, BUILD)["--key"]
+    assert_same(doubled, dict(loaded(tmp_path, value, BUILD, key=key).module.state_dict()))
+    result = loaded(tmp_path, value, BUILD, key=outer)
+    assert_same(own, dict(result.module.state_dict()))
+    assert codes(result) == ["keys-set-aside"]
+    assert [each.name for (each,) in result.saved.values()] == [
+        f"{outer}.{online}{layer.name}".lstrip(".") for layer in result.layers
+    ]
+
+
+def test_a_library_model_is_recognised_beside_its_average(tmp_path):
+    model = library_model(SMALL)
+    value = model.state_dict() | prefixed("ema.", library_model(SMALL).state_dict())
+    assert asked(tmp_path, value) == {"--key": "ema", "--model": SMALL}
+    assert_computes_the_same(loaded(tmp_path, value, "auto", key="").module, model)
 
 
 def test_a_model_that_holds_both_copies_needs_no_key(tmp_path, code):
-    own = code("def pair():\n    return nn.ModuleDict({'net': nn.BatchNorm1d(2), 'ema': nn.BatchNorm1d(2)})")
-    assert list(loaded(tmp_path, own.pair().state_dict(), "net.py:pair").module) == ["net", "ema"]
+    own = code("""
+        def pair(seed):
+            return nn.ModuleDict({"net": nn.BatchNorm1d(2), "ema": nn.BatchNorm1d(2)})
+        def holder():
+            return nn.ModuleDict({"net": nn.PReLU(), "ema": nn.ModuleDict({"net": nn.PReLU()})})
+        """)
+    assert asked(tmp_path, own.pair(0).state_dict(), "net.py:pair") == {"--model-arg seed": None}
+    state = own.holder().state_dict()
+    for key in (None, ""):
+        assert_same(state, loaded(tmp_path, state, "net.py:holder", key=key).module.state_dict())
+
+
+def test_a_fault_in_the_code_is_not_taken_for_one_of_the_key(tmp_path, model):
+    value = prefixed("model.", model.state_dict()) | prefixed("ema.", model.state_dict())
+    with pytest.raises(SbnconvError, match=r"absent\.py"):
+        loaded(tmp_path, value, "absent.py")
 
 
 def test_a_prefix_on_every_key_is_taken_off(tmp_path, model):

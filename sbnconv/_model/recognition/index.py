@@ -8,12 +8,11 @@ import functools
 import gzip
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from sbnconv._model.recognition.keys import Shape, current_key, grouped, model_shapes
+from sbnconv._model.recognition.keys import Shape, below, current_key, grouped, kernels_of, model_shapes
 from sbnconv._text import join_path
 
 INDEX = Path(__file__).with_name("index.jsonl.gz")
@@ -45,7 +44,6 @@ class Layout:
     """One set of keys and shapes, and the models that have it. Batch counters are left out throughout.
 
     Attributes:
-        children: The model's top-level modules in order, which is how `Sequential(*children)` numbers them.
         holders: The first components of its keys.
         anchor: The holder by whose `anchor_digest` the layout is looked up.
         size: How many tensors it has.
@@ -56,7 +54,6 @@ class Layout:
         has_usual: Whether the first group is by far the most used.
     """
 
-    children: list[str]
     holders: list[str]
     anchor: str
     size: int
@@ -74,14 +71,12 @@ class Match:
     Attributes:
         layout: What was found.
         path: The module that it is, in the file's keys.
-        is_renamed: That module is a Sequential of the model's children, or its one child with weights.
         values: The arguments that the variable shapes give.
         rest: The file's keys that are no part of it, leftovers and batch counters aside.
     """
 
     layout: Layout
     path: str
-    is_renamed: bool
     values: dict[str, int]
     rest: list[str]
 
@@ -93,12 +88,12 @@ def digest(shapes: Mapping[str, Shape]) -> str:
 
 def anchor_digest(shapes: Mapping[str, Shape]) -> str:
     """Hash the kernels and matrices alone, and their outputs: the input's channels do not change that."""
-    return _hashed(f"{key}({shape[0]})" for key, shape in shapes.items() if len(shape) > 1)
+    return _hashed(f"{key}({shape[0]})" for key, shape in kernels_of(shapes).items())
 
 
 def skeleton_digest(shapes: Mapping[str, Shape]) -> str:
     """Hash the keys of the kernels and matrices, which pruning and another norm leave as they are."""
-    return _hashed(key for key, shape in shapes.items() if len(shape) > 1)
+    return _hashed(kernels_of(shapes))
 
 
 def _hashed(items: Iterable[str]) -> str:
@@ -106,18 +101,9 @@ def _hashed(items: Iterable[str]) -> str:
     return hashlib.blake2b(text, digest_size=8).hexdigest()
 
 
-def _layouts_by(anchor: str) -> list[Layout]:
-    """Find the layouts whose anchor has this `anchor_digest` or `skeleton_digest`."""
-    layouts = []
-    for fields in (each for line in _lines().get(anchor.encode(), ()) for each in json.loads(line)):
-        variants = [[LibraryModel(**model) for model in twins] for twins in fields.pop("variants")]
-        layouts.append(Layout(**fields, variants=variants))
-    return layouts
-
-
 @functools.cache
 def _lines() -> dict[bytes, list[bytes]]:
-    """Each line has an anchor's two digests, and its layouts as JSON."""
+    """Read the index. Each line has an anchor's two digests, and its layouts as JSON."""
     lines: dict[bytes, list[bytes]] = {}
     for line in gzip.decompress(INDEX.read_bytes()).splitlines():
         *digests, layouts = line.split(b" ", 2)
@@ -129,13 +115,23 @@ def _lines() -> dict[bytes, list[bytes]]:
 def best_matches(shapes: Mapping[str, Shape]) -> list[Match]:
     """Find the layouts that explain the most keys: several, if the file holds a model twice."""
     shapes = model_shapes(shapes)
-    matches = _search(shapes)
-    if not matches or matches[0].rest:
-        renamed = {current_key(key): shape for key, shape in shapes.items()}
-        if renamed != shapes and len(renamed) == len(shapes):
-            return min(
-                filter(None, (matches, _search(renamed))), key=lambda each: len(each[0].rest), default=[]
-            )
+    # Some of one detector's old keys are another's current ones, so both readings are looked up.
+    renamed = {current_key(key): shape for key, shape in shapes.items()}
+    readings = [shapes, renamed] if renamed != shapes and len(renamed) == len(shapes) else [shapes]
+    return min(filter(None, map(_search, readings)), key=lambda matches: len(matches[0].rest), default=[])
+
+
+def _search(shapes: Mapping[str, Shape]) -> list[Match]:
+    matches: list[Match] = []
+    for layout, path in sorted(_anchors(shapes, anchor_digest), key=lambda hit: -hit[0].size):
+        if (matches and layout.size < matches[0].layout.size) or len(matches) == _MAX_MATCHES:
+            break
+        own = {k: v for k, v in below(shapes, path).items() if k.partition(".")[0] in layout.holders}
+        values = _solve(layout, own) if len(own) == layout.size else None
+        if values is not None and digest({k: own[k] for k in own.keys() - layout.variable}) == layout.digest:
+            places = tuple(f"{join_path(path, holder)}." for holder in layout.holders)
+            rest = [key for key in shapes if not f"{key}.".startswith(places)]
+            matches.append(Match(layout, path, values, rest))
     return matches
 
 
@@ -144,63 +140,26 @@ def similar_layouts(shapes: Mapping[str, Shape]) -> list[tuple[Layout, str]]:
 
     Those with the file's top-level modules come first, and of them those with most nearly its kernels.
     """
-    kernels = {"": _kernels(shapes), **grouped(_kernels(shapes), _MAX_DEPTH)}
-    ranked = []
-    for path, below in kernels.items():
+
+    def distance(layout: Layout, path: str) -> tuple[int, int]:
+        kernels = kernels_of(below(shapes, path))
+        holders = {key.partition(".")[0] for key in kernels}
+        return len(holders - set(layout.holders)), abs(layout.kernel_count - len(kernels))
+
+    hits = _anchors(shapes, skeleton_digest)
+    with_heads = (hit for hit in hits if "num_classes" not in hit[0].variants[0][0].arguments)
+    return sorted(with_heads, key=lambda hit: distance(*hit))
+
+
+def _anchors(shapes: Mapping[str, Shape], digest_of: Callable[..., str]) -> Iterator[tuple[Layout, str]]:
+    """Yield each layout whose anchor is among the file's modules, with the path of the anchor's parent."""
+    for path, kernels in grouped(kernels_of(shapes), _MAX_DEPTH).items():
         parent, _, child = path.rpartition(".")
-        for layout in _layouts_by(skeleton_digest(below)):
-            if child == layout.anchor and "num_classes" not in layout.variants[0][0].arguments:
-                holders = {key.partition(".")[0] for key in kernels[parent]}
-                distance = len(holders - set(layout.holders)), abs(layout.kernel_count - len(kernels[parent]))
-                ranked.append((distance, layout, parent))
-    return [(layout, parent) for _, layout, parent in sorted(ranked, key=lambda each: each[0])]
-
-
-def _kernels(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    return {key: shape for key, shape in shapes.items() if len(shape) > 1}
-
-
-def _search(shapes: Mapping[str, Shape]) -> list[Match]:
-    hits = []
-    for path, below in grouped(_kernels(shapes), _MAX_DEPTH).items():
-        parent, _, child = path.rpartition(".")
-        hits += [(layout, parent, child) for layout in _layouts_by(anchor_digest(below))]
-    children = functools.cache(lambda parent: _children(shapes, parent))
-    matches: list[Match] = []
-    # `features.*` is a model without its classifier sooner than a child that happens to have that name.
-    for layout, parent, child in sorted(hits, key=lambda hit: (-hit[0].size, hit[2] != hit[0].anchor)):
-        is_renamed, names, held = child != layout.anchor, _holders(layout, child), children(parent)
-        if matches and (layout.size, is_renamed) != (matches[0].layout.size, matches[0].is_renamed):
-            break
-        if sum(len(held[old]) for old in names) != layout.size or len(matches) == _MAX_MATCHES:
-            continue
-        own = {new + end: shape for old, new in names.items() for end, shape in held[old].items()}
-        values = _solve(layout, own)
-        if values is not None and digest({k: own[k] for k in own.keys() - layout.variable}) == layout.digest:
-            places = tuple(f"{join_path(parent, old)}." for old in names)
-            rest = [key for key in shapes if not f"{key}.".startswith(places)]
-            path = join_path(parent, child) if is_renamed and len(layout.holders) == 1 else parent
-            matches.append(Match(layout, path, is_renamed, values, rest))
-    return matches
-
-
-def _children(shapes: Mapping[str, Shape], parent: str) -> dict[str, dict[str, Shape]]:
-    """Group the tensors of the module at `parent` by its children, each by the rest of its key."""
-    prefix = f"{parent}." if parent else ""
-    children: dict[str, dict[str, Shape]] = defaultdict(dict)
-    for key, shape in shapes.items():
-        if key.startswith(prefix):
-            child, dot, rest = key[len(prefix) :].partition(".")
-            children[child][dot + rest] = shape
-    return children
-
-
-def _holders(layout: Layout, anchor: str) -> dict[str, str]:
-    """Give the layout's holders by their names in a file that calls its anchor so."""
-    if anchor == layout.anchor or layout.holders == [layout.anchor]:
-        return {name: name for name in layout.holders if name != layout.anchor} | {anchor: layout.anchor}
-    numbered = {str(number): name for number, name in enumerate(layout.children) if name in layout.holders}
-    return numbered if numbered.get(anchor) == layout.anchor else {}
+        for line in _lines().get(digest_of(kernels).encode(), ()):
+            for fields in json.loads(line):
+                variants = [[LibraryModel(**model) for model in twins] for twins in fields.pop("variants")]
+                if fields["anchor"] == child:
+                    yield Layout(**fields, variants=variants), parent
 
 
 def _solve(layout: Layout, shapes: Mapping[str, Shape]) -> dict[str, int] | None:

@@ -48,6 +48,17 @@ def grouped(shapes: Mapping[str, Shape], max_depth: int) -> dict[str, dict[str, 
     return groups
 
 
+def below(shapes: Mapping[str, Shape], path: str) -> dict[str, Shape]:
+    """Take the shapes of the module at `path`, by their keys within it."""
+    prefix = f"{path}." if path else ""
+    return {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
+
+
+def kernels_of(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Keep the kernels and matrices."""
+    return {key: shape for key, shape in shapes.items() if len(shape) > 1}
+
+
 def state_tensors(weights: WeightSet) -> dict[str, Tensor]:
     """Take the state_dict that `weights` is, or that it would give if it is a pickled model."""
     entries = state_dict_of(weights.node) if weights.kind == "model" else weights.tensors
@@ -60,10 +71,9 @@ def unwrapper(keys: Collection[str]) -> Callable[[str], str]:
 
 
 def shapes_of(weights: WeightSet) -> dict[str, Shape]:
-    """Give each tensor's shape by its plain key, as if no wrapper or pruning had been there."""
-    tensors = state_tensors(weights)
-    unwrap = unwrapper(tensors)
-    shapes = {unwrap(key): tensor.shape for key, tensor in tensors.items()}
+    """Give each tensor's shape by its plain key, as if no wrapper, pruning or inner copy had been there."""
+    copy = inner_copy(weights)
+    shapes = _unwrapped({key: each.shape for key, each in state_tensors(weights).items() if key not in copy})
     for key in pruned_keys(shapes):
         shapes[key] = shapes.pop(f"{key}_orig")
         del shapes[f"{key}_mask"]
@@ -83,15 +93,37 @@ def pruned_keys(keys: Collection[str]) -> list[str]:
 
 def copy_keys(weights: WeightSet) -> list[str]:
     """Give the `--key` of each copy, if a state_dict holds a model and its average. That comes first."""
+    return [join_path(weights.name, path) for path in _copy_paths(weights)]
+
+
+def inner_copy(weights: WeightSet) -> set[str]:
+    """Give the keys of an average, with its counters, that lies among the model's own unprefixed keys."""
+    paths = _copy_paths(weights)
+    if "" not in paths:
+        return set()
+    holder = next(filter(_COPY.search, parents_of(f"{paths[0]}.")))
+    return {key for key in weights.tensors if key.startswith(f"{holder}.")}
+
+
+def _copy_paths(weights: WeightSet) -> list[str]:
+    """Find a module that is named like a copy, and the others with its keys and shapes. The top is ""."""
     shapes = {key: tensor.shape for key, tensor in weights.tensors.items() if tensor.shape}
-    below = {path: frozenset(each.items()) for path, each in grouped(shapes, _MAX_COPY_DEPTH).items()}
-    for path in sorted(filter(_COPY.search, below), key=is_average, reverse=True):
-        others = [other for other in below if other != path and below[other] == below[path]]
-        # A model that holds its own average has no key for the rest.
-        is_beside = below[path] == {each for each in shapes.items() if not each[0].startswith(f"{path}.")}
-        if is_beside or (others and len(below[path]) * (len(others) + 1) > 0.8 * len(shapes)):
-            return [join_path(weights.name, each) for each in (path, *others)]
+    modules = grouped(shapes, _MAX_COPY_DEPTH)
+    for path in sorted(filter(_COPY.search, modules), key=is_average, reverse=True):
+        copy = modules[path]
+        others = [other for other in modules if other != path and modules[other] == copy]
+        if others and len(copy) * (len(others) + 1) > 0.8 * len(shapes):
+            return [path, *others]
+        if 2 * len(copy) == len(shapes):
+            rest = {key: shape for key, shape in shapes.items() if not key.startswith(f"{path}.")}
+            if _unwrapped(rest) == _unwrapped(copy):
+                return [path, ""]
     return []
+
+
+def _unwrapped(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    unwrap = unwrapper(shapes)
+    return {unwrap(key): shape for key, shape in shapes.items()}
 
 
 def is_average(path: str) -> bool:

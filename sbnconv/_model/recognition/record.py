@@ -84,13 +84,11 @@ def hub_config(contents: Contents) -> dict[str, Any]:
     return _config_beside(contents) if _is_hub_file(contents) else {}
 
 
-def spelling_of(name: str, names: Iterable[str]) -> str | None:
-    """Find the model `name` among `names`, as in `timm/resnet18.a1_in1k` or `ResNet-18`."""
-    for each in names:
-        parts = re.split(r"[/:]", each)[-1].split(".")
-        if simple_name(name) in (simple_name(parts[0]), simple_name(parts[-1])):
-            return each
-    return None
+def is_among(spec: str, names: Iterable[str]) -> bool:
+    """Whether one of `names`, such as `timm/resnet18.a1_in1k` or `ResNet-18`, is the model `spec`."""
+    wanted = simple_name(spec.rpartition(":")[2].partition(".")[0])
+    spellings = (re.split(r"[/:]", name)[-1].split(".") for name in names)
+    return any(wanted in (simple_name(parts[0]), simple_name(parts[-1])) for parts in spellings)
 
 
 def simple_name(name: str) -> str:
