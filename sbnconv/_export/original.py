@@ -40,6 +40,7 @@ from sbnconv._verify import Case
 Result = TypeVar("Result")
 
 _CALLS_IN_A_ROW = 4
+_READING_NUMBERS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 # Operators that do not read the values of their first argument.
 _IGNORING_FIRST = re.compile(r"aten\.(\w+_like|new_\w+|copy_|fill_|zero_)\.")
 
@@ -52,7 +53,6 @@ class Original(TorchRunner):
         kept: The new name of each output to keep, by the model's own. Empty keeps all.
         positions: Where the outputs of the last run were among all the tensors that the model returned.
         non_tensors: The types of what it returned besides.
-        reads: Where the model has read values from its inputs into Python.
     """
 
     def __init__(self, module: torch.nn.Module, example: Call | None, *, is_owned: bool) -> None:
@@ -62,7 +62,7 @@ class Original(TorchRunner):
         self.positions: list[int] = []
         self.non_tensors: list[str] = []
         self._provenance = _Provenance()
-        self.reads = _ValueReads(self._provenance)
+        self._reads = _ValueReads(self._provenance)
         self._read_each_time: set[SourceLine | None] = set()
         self._changed: dict[str, None] = {}
         self._widened: set[str] = set()
@@ -79,11 +79,11 @@ class Original(TorchRunner):
     def call_with(self, batch: Mapping[str, Array | torch.Tensor]) -> Call:
         call = super().call_with({name: self._in_float32(values) for name, values in batch.items()})
         self._provenance.start_call(call)
-        self.reads.numbers = set()
+        self._reads.numbers = set()
         return call
 
     def run(self, batch: Batch) -> Outputs:
-        with quiet(), without_fused_attention(), _StableTies(), self._provenance, self.reads:
+        with quiet(), without_fused_attention(), _StableTies(), self._provenance, self._reads:
             result = without_dataclasses(self.result(batch))
         self._provenance.end_call(result)
         outputs = outputs_of(result, taken=list(batch))
@@ -101,7 +101,7 @@ class Original(TorchRunner):
         return self._refusing_cached_numbers(partial(self._trial, batch))
 
     def first_layer_fit(self, batch: Batch) -> LayerFit | None:
-        with self._provenance, self.reads:
+        with self._provenance, self._reads:
             return self._refusing_cached_numbers(partial(super().first_layer_fit, batch))
 
     def require_repeatable(self, cases: Sequence[Case]) -> None:
@@ -118,6 +118,16 @@ class Original(TorchRunner):
                 self.run(earlier)
                 if not _are_close(self.run(case.inputs), case.expected):
                     raise _remembers(f"running it changes {listing(self._changed)}")
+
+    def read_missing_from(self, program: torch.export.ExportedProgram) -> SourceLine | None:
+        """Find a read of values that torch.export got past without a trace of it in `program`.
+
+        A number that is neither in the graph nor stored in the model may have gone into text or a cache.
+        """
+        graphs = (each.graph for each in program.graph_module.modules() if hasattr(each, "graph"))
+        has_numbers = any(node.target in _READING_NUMBERS for graph in graphs for node in graph.nodes)
+        lost = () if has_numbers or self._changed else self._read_each_time
+        return self._reads.unnoticed or min(filter(None, lost), default=None)
 
     def widen(self, dtypes: Collection[torch.dtype]) -> None:
         """Cast the tensors of these types to float32, and inputs from now on. The runner must be open."""
@@ -144,10 +154,10 @@ class Original(TorchRunner):
 
     def _refusing_cached_numbers(self, run: Callable[[], Result]) -> Result:
         """Repeat a run that reads a new number. One that the repeat does not read was kept somewhere."""
-        result, first = run(), self.reads.numbers
+        result, first = run(), self._reads.numbers
         if first - self._read_each_time:
             run()
-            if once := first - self.reads.numbers:
+            if once := first - self._reads.numbers:
                 raise _remembers(f"only the first one reads a number at {once.pop()}")
             self._read_each_time |= first
         return result

@@ -74,6 +74,8 @@ class OtherPaths:
         """
         if self.original.is_script or self.original.program is not None:  # It has no other paths left.
             return
+        if program is not None and (line := self.original.read_missing_from(program)):
+            raise NeedsValues(f"the code reads a tensor's values, which a graph cannot record, at {line}")
         if program is None:
             decisions = record_decisions(self.original, batch)
             read = self._read_of_dynamic_size(batch, decisions)

@@ -61,6 +61,9 @@ def reading_frame() -> FrameType:
 
 def is_check(frame: FrameType) -> bool:
     """Tell whether the read that `frame` is making can only stop the model or go into a message."""
+    # sbnconv only measures the model, and a logger formats its arguments in a frame of its own.
+    if _module_of(frame).startswith("sbnconv._") or _module_of(frame) == "logging":
+        return True
     return frame.f_lineno in _check_lines(frame.f_code.co_filename) and not may_be_caught(frame)
 
 

@@ -59,8 +59,6 @@ def trace(
     Returns:
         The graph as the exporter left it, and what torch.export captured on the way, if it was used.
     """
-    if exporter is Exporter.MODERN and (line := original.reads.unnoticed):
-        raise NeedsValues(f"the code reads the values in a tensor, which a graph cannot record, at {line}")
     # Recording each node's source line is slow. A failure is tried again with a fixed batch, and then has it.
     with tracing(original, remember_lines=BATCH not in signature.sizes or BATCH in signature.requested):
         if exporter is Exporter.TORCHSCRIPT:

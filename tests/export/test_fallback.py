@@ -156,6 +156,10 @@ def printed(y):
     return -y if "inf" in str(y.max()) else y  # here
 
 
+def printed_as_a_number(y):
+    return -y if "inf" in str(y.max().item()) else y  # here
+
+
 def formatted(y):
     return -y if len(f"{y.max():.0f}") > 9 else y  # here
 
@@ -179,13 +183,13 @@ def with_a_memo(y):
 
 
 FALSE_CHECKS = [caught, suppressed, caught_later, formatted, with_an_effect, with_an_assignment, with_a_memo]
+# by the default exporter, whose tensors have no values
+TRACED_WITHOUT_COMPLAINT = [always_caught, printed, printed_as_a_number]
 
 
-# The default exporter would trace the last two without a complaint.
-@pytest.mark.parametrize(
-    ("tail", "opset"), [*((tail, 17) for tail in FALSE_CHECKS), (always_caught, None), (printed, None)]
-)
-def test_what_only_looks_like_a_check_or_a_message_is_a_branch(out, tail, opset):
+@pytest.mark.parametrize("tail", FALSE_CHECKS + TRACED_WITHOUT_COMPLAINT)
+def test_what_only_looks_like_a_check_or_a_message_is_a_branch(out, tail):
+    opset = 17 if tail in FALSE_CHECKS else None
     with pytest.raises(SbnconvError, match=r"# here`\).*data="):
         export_onnx(Custom(tail), images(), out, opset=opset, static=True)
     assert not out.exists()
@@ -202,6 +206,26 @@ def test_a_number_that_is_cached_outside_the_model_is_refused(out, read):
 
     with pytest.raises(SbnconvError, match=r"cache\.append"):
         export_onnx(Custom(centred), images(), out)
+
+
+def test_a_number_that_is_read_each_time_but_cached_once_is_refused(out):
+    cache = {}
+    with pytest.raises(SbnconvError, match=r"cache\.setdefault"):
+        export_onnx(
+            Custom(lambda y: y / cache.setdefault("peak", y.max().item())), images(), out, static=True
+        )
+
+
+class KeepsItsPeak(Custom):
+    def forward(self, x):
+        self.peak = x.max().item()
+        return super().forward(x)
+
+
+def test_a_number_that_the_model_only_stores_is_harmless(out):
+    model = KeepsItsPeak(nn.ReLU())
+    assert export_onnx(model, images(), out, static=True).notes == []
+    assert_matches(out, model, 9 * images())
 
 
 def test_a_tiny_epsilon_stays_in_the_graph(out):
@@ -287,6 +311,7 @@ class ChecksItsInput(Custom):
             assert torch.allclose(x.softmax(1).sum(1), torch.ones_like(x[:, 0]))
             assert len(x) < 5000 or not math.isnan(x.mean().item())
         logging.getLogger(__name__).debug(f"{x.mean():.2f} of {x.shape}")
+        logging.getLogger(__name__).warning("%.2f of %s", x.mean(), x)
         if x.abs().sum() == 0 and not torch.jit.is_tracing():
             x = torch.zeros_like(x)
         return super().forward(x)
