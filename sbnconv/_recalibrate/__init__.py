@@ -40,7 +40,7 @@ def recalibrate(
             show the effect, and samples with NaN or Inf are left out.
         samples: The most to use, on each rank.
         include, exclude: Globs for the names of layers, or of modules that contain them. A frozen layer
-            changes only if `include` names it, as does any if the data seems to lack some classes.
+            changes only if `include` names it. So does any, if unlabelled data suggests a loss.
         local: Use this process's data alone, and wait for no other rank.
         inputs, normalize: The size and the scaling of images, as `--input` and `--normalize` take them.
         metric: Takes the model in eval mode, and returns a number for which higher is better.
@@ -49,8 +49,8 @@ def recalibrate(
         A report whose `effect` says what changed, and whose `layers` say how far each moved.
 
     Raises:
-        SbnconvError: The labels or the metric show a loss, unlabelled data seems to lack some classes,
-            the data or the model cannot be used, or a rank did not call. Nothing has changed.
+        SbnconvError: The labels or the metric show a loss, unlabelled data suggests one, the data or the
+            model cannot be used, or a rank did not call. Nothing has changed.
     """
     if not is_module(model):
         raise SbnconvError(

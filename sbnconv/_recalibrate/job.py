@@ -106,7 +106,9 @@ def _new_statistics(
                 comparison = replace(comparison, metric=Pair(*np.mean(values, 0).tolist()))
     report.effect = comparison.effect
     report.notes += [*inputs.notes, *_notes(trials, comparison)]
-    if error := _objection(comparison, report.findings, is_insisted_on=bool(patterns.include)):
+    if error := _objection(
+        comparison, [*trials.statistics], report.findings, is_insisted_on=bool(patterns.include)
+    ):
         report.ok, report.error = False, error
         kept |= dict.fromkeys(chosen, "new statistics could make the model worse")
     for layer in layers:
@@ -127,20 +129,34 @@ def _check_range(layer: Layer, statistics: Statistics, dtype: str) -> None:
         )
 
 
-def _objection(comparison: Comparison, findings: list[Finding], *, is_insisted_on: bool) -> str | None:
-    """Say why the new statistics are not to be stored, if they are not."""
+def _objection(
+    comparison: Comparison, layers: list[Layer], findings: list[Finding], *, is_insisted_on: bool
+) -> str | None:
+    """Say why new statistics are not to be stored in `layers`, if they are not."""
     if comparison.verdict == "worse":
         causes = " ".join(finding.message for finding in findings)
         causes = causes or "It may have been trained with frozen statistics, or on other data."
         return f"recalibrating would make the model worse, so nothing was changed: {comparison}. {causes}"
-    if comparison.may_lack_classes and not (comparison.is_judged or is_insisted_on):
-        everything = option("--include '*'", "include='*'")
-        return (
-            "the data may hold only some of the classes, so nothing was changed. The model is sure of a few "
-            "of them, and new statistics would spread the samples over the others, which ruins a healthy "
-            f"model. {comparison.how_to_judge} If the data is representative, pass {everything}."
-        )
-    return None
+    if comparison.is_judged or is_insisted_on:
+        return None
+    if comparison.may_lack_classes:
+        doubt = "the data may hold only some of the classes"
+        cause = "The model is sure of a few, and new statistics would spread the samples over the others."
+    elif comparison.blurs_classes and any(map(_is_untouched, layers)):
+        doubt = "the model may have been trained in eval mode"
+        cause = "Its classes are distinct with mean 0 and variance 1, and less so with new statistics."
+    else:
+        return None
+    everything = option("--include '*'", "include='*'")
+    return (
+        f"{doubt}, so nothing was changed. {cause} {comparison.how_to_judge} "
+        f"To recalibrate regardless, pass {everything}."
+    )
+
+
+def _is_untouched(layer: Layer) -> bool:
+    mean, variance = statistics_of(layer)
+    return not mean.any() and bool((variance == 1).all())
 
 
 def _measure_on_best_device(

@@ -24,6 +24,8 @@ _MIN_GAIN, _MIN_CHANGED, _MIN_OUTPUT_CHANGE = 0.005, 0.02, 0.1
 _MIN_SEPARATION, _CLEAR_SEPARATION, _CLEAR_MARGIN = 0.66, 0.77, 1.15
 # Changes within these, a difference and two factors, are put down to chance.
 _SEPARATION_NOISE, _MARGIN_NOISE, _SPREAD_NOISE = 0.01, 1.04, 1.1
+# A fall in separation that only harm was seen to cause.
+_BLUR = 0.05
 _MIN_DEGREES_OF_FREEDOM = 16
 # The mean probability of the predicted class, in a model that is sure of its answers.
 _SURE = 0.8
@@ -149,6 +151,12 @@ class Comparison:
         if self.changed is not None:
             return self.changed >= (_MIN_GAIN if self.hint == "better" else _MIN_CHANGED)
         return self.output_change is None or self.output_change >= _MIN_OUTPUT_CHANGE
+
+    @property
+    def blurs_classes(self) -> bool:
+        """Whether the first has the distinct classes of a trained model, and the second clearly less so."""
+        before, after = self.separation or (0, 0)
+        return self.matters and before > max(_CLEAR_SEPARATION, after + _BLUR)
 
     def _by_labels(self) -> Verdict:
         if self.gain is None or abs(self.gain) < _STANDARD_ERRORS:

@@ -1,4 +1,4 @@
-"""Unlabelled data that holds only some of the classes replaces no statistics."""
+"""Without labels, statistics stay where the outputs suggest that new ones would do harm."""
 
 import copy
 
@@ -17,12 +17,17 @@ X = torch.randn(4, 8, generator=RANDOM)[CLASSES] + 0.3 * torch.randn(400, 8, gen
 
 @pytest.fixture(scope="module")
 def healthy():
+    return trained(X, in_train_mode=True)
+
+
+def trained(x, in_train_mode):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4))
+    model.train(in_train_mode)
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
     for _ in range(60):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(X), CLASSES).backward()
+        nn.functional.cross_entropy(model(x), CLASSES).backward()
         optimizer.step()
     return model.eval()
 
@@ -32,8 +37,8 @@ class IsFirstClass(nn.Module):
         return scores[:, 0] - scores[:, 1:].logsumexp(1)
 
 
-def accuracy(model):
-    return (model(X).argmax(1) == CLASSES).float().mean()
+def accuracy(model, x=X):
+    return (model(x).argmax(1) == CLASSES).float().mean()
 
 
 @pytest.mark.parametrize(
@@ -66,3 +71,22 @@ def test_labels_settle_it(healthy):
     model[1].running_mean -= 2 * towards_first * model[1].running_var.sqrt()
     assert accuracy(model) < 0.5
     assert sbnconv.recalibrate(model, (X, CLASSES)).effect.accuracy_after == accuracy(healthy)
+
+
+def test_a_model_that_was_trained_in_eval_mode_is_kept():
+    x = X + 3
+    model = trained(x, in_train_mode=False)
+    assert accuracy(as_one_batch(model, x).float(), x) < accuracy(model, x) - 0.01
+    before = copy.deepcopy(model)
+    with pytest.raises(sbnconv.SbnconvError, match="eval mode"):
+        sbnconv.recalibrate(model, x)
+    assert_same(before, model)
+
+
+def test_an_average_without_its_buffers_is_repaired():
+    x = X + 3
+    model = trained(x, in_train_mode=True)
+    model[1].reset_running_stats()
+    assert accuracy(model, x) < 0.9
+    sbnconv.recalibrate(model, x)
+    assert accuracy(model, x) > 0.99
