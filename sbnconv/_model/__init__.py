@@ -1,5 +1,5 @@
 """Turns a `Source` into a `Model`. torch is imported only once a model is loaded."""
 
-from sbnconv._model.model import Model, UnloadableWeights, load_model
+from sbnconv._model.model import Model, load_model
 
-__all__ = ["Model", "UnloadableWeights", "load_model"]
+__all__ = ["Model", "load_model"]

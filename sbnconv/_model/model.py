@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sbnconv import _progress
 from sbnconv._checkpoint import count_devices, read_array
-from sbnconv._errors import SbnconvError, naming
+from sbnconv._errors import naming
 from sbnconv._layers import Contents, Layer, find_layers, prefix_remover, unwrap
 from sbnconv._model.recognition.keys import Shape, densenet_key
 from sbnconv._question import Unknown
@@ -19,10 +19,6 @@ from sbnconv._text import count, join_path, listing
 
 if TYPE_CHECKING:
     from sbnconv._runtime.torch_runner import TorchRunner
-
-
-class UnloadableWeights(SbnconvError):
-    """The file's tensors cannot be read, or the model raised an error on being given them."""
 
 
 @dataclass
@@ -169,7 +165,7 @@ def load_model(source: Source, contents: Contents | None = None, *, strict: bool
 
     Raises:
         Question: Something is lacking without which no model can be built.
-        UnloadableWeights: The model was built, but the tensors cannot be read or given to it.
+        SbnconvError: The model cannot be built, or the tensors cannot be read or given to it.
     """
     if source.path is None:
         return Model(unwrap(source.target), example=source.example)

@@ -15,7 +15,7 @@ from sbnconv._checkpoint import Tensor, WeightSet, copy_tree, entries_of, plain_
 from sbnconv._errors import SbnconvError, describe
 from sbnconv._layers import attributes, children, class_name, find_modules, renamed_keys
 from sbnconv._log import quiet
-from sbnconv._model.model import Mismatch, Model, UnloadableWeights
+from sbnconv._model.model import Mismatch, Model
 from sbnconv._model.pickled import materialise, trust_option
 from sbnconv._model.recognition.keys import (
     Shape,
@@ -110,7 +110,7 @@ class FileWeights:
         plain = {key: plain_tensor(tensor) for key, tensor in self._tensors.items()}
         if empty := [key for key, tensor in plain.items() if tensor.view is None]:
             first = self._tensors[empty[0]]
-            raise UnloadableWeights(
+            raise SbnconvError(
                 f"the file has no plain values for {listing(empty)} ({first.subclass or first.form}). "
                 "Save a full state_dict of ordinary tensors."
             )
@@ -118,16 +118,16 @@ class FileWeights:
 
     def _materialised(self, nodes: State) -> dict[str, Any]:
         if not self._trust and (names := unreviewed_names(nodes, {})):
-            raise UnloadableWeights(
+            raise SbnconvError(
                 f"loading its weights would import and run code that sbnconv has not reviewed: "
                 f"{', '.join(names)}. Pass {trust_option()} if you trust the file."
             )
         try:
             return dict(materialise(copy_tree(nodes)))
-        except SbnconvError as error:
-            raise UnloadableWeights(*error.args) from error
+        except SbnconvError:
+            raise
         except Exception as error:
-            raise UnloadableWeights(f"torch cannot rebuild its tensors ({describe(error)}).") from error
+            raise SbnconvError(f"torch cannot rebuild its tensors ({describe(error)}).") from error
 
     def _names(self, own_keys: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
         """Give the file's key for each of a model's, without leftovers that it lacks. Then those of masks."""
@@ -259,7 +259,7 @@ def _load(model: torch.nn.Module, state: State, versions: list[Versions]) -> Mis
         missing, unexpected = result.missing_keys, [*result.unexpected_keys, *sorted(old)]
     except Exception as error:
         cause = " ".join(str(error).split())[:400] or describe(error)
-        raise UnloadableWeights(f"the model refuses the weights ({cause}). Is it theirs?") from error
+        raise SbnconvError(f"the model refuses the weights ({cause}). Is it theirs?") from error
     # safetensors stores a tied weight under one of its names only.
     filled = {id(own[key]) for key in state if key in own}
     return Mismatch(

@@ -464,6 +464,15 @@ class TestFiles:
         repaired = load(run_remedy(finding, DATA=data, MODEL=SHAPES[1]))
         assert repaired["ema.stem.bn.running_mean"].any()
 
+    def test_the_remedy_names_unprefixed_weights_beside_their_average(self, model, file, data):
+        average = {f"ema.{key}": value.clone() for key, value in model.state_dict().items()}
+        model.head.bn.running_var[0] = -1
+        save({**model.state_dict(), **average}, file)
+        (finding,) = cli_json("audit", file, "--select", "negative-variance", status=1)["findings"]
+        repaired = load(run_remedy(finding, DATA=data, MODEL=SHAPES[1]))
+        assert repaired["head.bn.running_var"][0] > 0
+        assert all(torch.equal(repaired[key], value) for key, value in average.items())
+
     def test_without_data_the_remedy_has_blanks(self, model, file, data):
         model.head.bn.running_var[0] = -1
         (finding,) = cli_json("audit", save(model.state_dict(), file), status=1)["findings"]

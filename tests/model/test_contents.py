@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from sbnconv import SbnconvError
 from sbnconv._checkpoint import write_checkpoint
 from sbnconv._layers import Contents
-from sbnconv._model import UnloadableWeights, load_model
+from sbnconv._model import load_model
 from sbnconv._source import Source
 from tests.helpers import SAMPLES, load, save
 
@@ -56,7 +57,7 @@ def test_a_mismatch_is_returned_unless_strict(tmp_path):
 
 def test_weights_without_values_cannot_be_judged(tmp_path):
     path = save(load(SAMPLES / "shapes.pt").to("meta").state_dict(), tmp_path / "in.pt")
-    with pytest.raises(UnloadableWeights, match=r"stem\.conv\.weight"):
+    with pytest.raises(SbnconvError, match=r"stem\.conv\.weight"):
         load_model(Source(path, BUILD), strict=False)
 
 

@@ -94,7 +94,8 @@ def _has_moved(layer: Layer) -> bool:
 
 
 def _key_of(name: str, keys: list[str]) -> str | None:
-    return next((key for key in keys if name.startswith(f"{key}.")), None)
+    """Find the first of the copies that holds a layer. The key "" is the top of the file."""
+    return next((key for key in keys if not key or name.startswith(f"{key}.")), None)
 
 
 def _patterns(weights: WeightFacts, layers: list[LayerFacts]) -> list[str]:
@@ -116,8 +117,10 @@ def _source_for(facts: Facts, weights: WeightFacts, layers: list[LayerFacts]) ->
         source = replace(source, data="DATA")
         blanks.append("DATA is training inputs, such as a folder of images or a .npz file")
     keys = [key for each in facts.contents.sets if each.name == weights.name for key in copy_keys(each)]
-    several = weights.name if len(facts.weights) > 1 else None
-    source = replace(source, key=_key_of(layers[0].name, keys) or several or source.key)
+    if (key := _key_of(layers[0].name, keys)) is not None:
+        source = replace(source, key=key)
+    elif len(facts.weights) > 1 and weights.name:
+        source = replace(source, key=weights.name)
     if source.model is None and weights.kind == "state_dict" and not weights.run:
         if isinstance(weights.recognition, Recognition):
             source = source.answered(weights.recognition.unknowns)
