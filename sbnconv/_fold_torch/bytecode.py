@@ -122,10 +122,12 @@ def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated:
     ):
         path.append(str(constants[0].argument))
     call = user if user and steps[user].kind == "call" else None
-    feeds = call and _fed_call(steps, call)
+    feeds = call and _fed_call(steps, call, code.co_cellvars)
     is_idle = steps[end + 1].kind in ("branch", "STORE_ATTR") or before.argument in _CALL_NOTHING
     if call or not is_idle:
-        calls = (call and (code, call), feeds and (code, feeds))
+        # A call with a branch among its arguments may be fed by anything.
+        is_fixed = all(step.kind != "branch" for step in steps[end:call])
+        calls = (call and (code, call, is_fixed), feeds and (code, feeds, True))
         yield Mention(steps[start].argument, tuple(path), *calls, is_iterated, _assigned(steps[end + 1 :]))
 
 
@@ -149,10 +151,13 @@ def _user_of(steps: Sequence[_Step], index: int) -> int | None:
     return next((at for at in later if steps[at].place == steps[index].place), None)
 
 
-def _fed_call(steps: Sequence[_Step], call: int) -> int | None:
-    """Find the call of `g` in `g(f(x))` or in `y = f(x); z = g(y)`, if nothing else can read `y`."""
+def _fed_call(steps: Sequence[_Step], call: int, shared: Sequence[str]) -> int | None:
+    """Find the call of `g` in `g(f(x))` or in `y = f(x); z = g(y)`, if nothing else can read `y`.
+
+    An inner function can read the variables in `shared`.
+    """
     kind, name, *_, is_jump_target = steps[call + 1]
-    if is_jump_target or kind not in ("call", "store"):
+    if is_jump_target or kind not in ("call", "store") or name in shared:
         return None
     if kind == "call":
         return call + 1

@@ -87,7 +87,7 @@ class Paths:
         exposed: object = None
         if event == "call":
             frame.f_trace_lines = False
-            scope = dict(frame.f_locals)
+            scope = {name: value for name, value in frame.f_locals.items() if name != "__class__"}
             if not (is_straight := self._is_straight(code, scope)):
                 self._doubt(code, scope)
             exposed = None if is_straight and is_private else scope
@@ -106,7 +106,7 @@ class Paths:
             (code, each) for each in self._modules for code in _methods(type(each)) if code not in self._ran
         ]
         computing = [(code, module) for code, module in idle if _computes(code, module)]
-        # A property or a getter matters only if such code names it.
+        # Any other, such as a property, matters only if such code names it.
         named = {name for code, _ in (*computing, *self._doubtful.values()) for name in code.co_names}
         getters = [
             each for each in idle if each[0].co_name in named and read_function(each[0]).returns_a_value
@@ -126,8 +126,7 @@ class Paths:
 
     def _is_straight(self, code: CodeType, scope: Mapping[str, Any]) -> bool:
         """Say whether every call does the same. It may loop over a whole container, but take no callback."""
-        function, given = read_function(code), pytree.tree_leaves(scope)
-        callables = (each for each in given if callable(each) and not isinstance(each, type))
+        function, callables = read_function(code), filter(callable, pytree.tree_leaves(scope))
         if function.decides or any(not isinstance(f, nn.Module) or f not in self._modules for f in callables):
             return False
         for mention in function.mentions:
@@ -158,7 +157,7 @@ class Paths:
                             held[name] += [] if part in held[name] else [part]
 
     def _add(self, use: _Use) -> None:
-        """A run vouches for what is inside a module. One that never ran may use its children in any way."""
+        """Note the use for all that is inside the module. One that never ran may call each child alone."""
         if use.module in self._ran:
             for module in nn.Module.modules(use.module):
                 self._uses[module].add(use)
@@ -184,17 +183,18 @@ def _is_users(code: CodeType) -> bool:
 
 
 def _methods(cls: type) -> Iterator[CodeType]:
-    """Yield a class's methods, but not overrides such as `train`, or `forward_fuse`, which expects a fold."""
+    """Yield a class's methods, but not overrides such as `train`."""
     for base in set(cls.__mro__) - {nn.Module, object}:
         for name, member in vars(base).items():
             method = member.fget if isinstance(member, property) else member
-            is_left_out = name != "forward" and (hasattr(nn.Module, name) or "fuse" in name)
-            if isinstance(method, FunctionType) and not is_left_out:
+            if isinstance(method, FunctionType) and (name == "forward" or not hasattr(nn.Module, name)):
                 yield from filter(_is_users, [getattr(inspect.unwrap(method), "__code__", method.__code__)])
 
 
 def _computes(method: CodeType, module: nn.Module) -> bool:
     """Tell a method that takes data from one that initialises, freezes or hands out parts of the model."""
+    if "fuse" in method.co_name:  # `forward_fuse` and its like expect a fold.
+        return False
     function = read_function(method)
     called = (_follow(module, mention.path) for mention in function.mentions if mention.call)
     calls_a_module = any(isinstance(value, nn.Module) for found in called for value, _ in found)
@@ -210,8 +210,8 @@ def _follow(value: Any, path: Sequence[str | Index], picks: Picks = ()) -> Itera
             yield value, picks
     elif isinstance(path[0], str):
         yield from _follow(_attribute(value, path[0]), path[1:], picks)
-    elif isinstance(path[0].key, int) and path[0].is_constant and not isinstance(value, dict):
-        yield from _follow(next(iter(_items(value)[path[0].key :]), None), path[1:], picks)
+    elif path[0].is_constant:
+        yield from _follow(_item(value, path[0].key), path[1:], picks)
     else:
         for position, item in enumerate(_items(value)):
             yield from _follow(item, path[1:], (*picks, (path[0], position)))
@@ -239,6 +239,13 @@ def _parts(value: Any, mention: Mention, code: CodeType, *, is_argument: bool) -
         names = [name for each in tuples if {*each} <= value._modules.keys() for name in each]
         return _modules_in([value._modules[name] for name in names]) or children or [value]
     return children if _is_container(value) and (is_argument or mention.is_iterated) else [value]
+
+
+def _item(value: Any, key: Any) -> Any:
+    if isinstance(key, int) and not isinstance(value, dict):
+        return next(iter(_items(value)[key:]), None)
+    value = value._modules if isinstance(value, nn.Module) else value
+    return value.get(key) if isinstance(value, dict) else None
 
 
 def _items(value: Any) -> list[Any]:

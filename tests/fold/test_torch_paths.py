@@ -163,7 +163,14 @@ def in_an_expression(m, x, flag):
     return m.bn(y)
 
 
+def read_by_a_closure(m, x, flag):
+    y = m.conv(x)
+    z = m.bn(y)
+    return next(y for _ in range(1)) if flag else z
+
+
 TRAPS = {
+    "a choice of argument": lambda m, x, flag: m.bn(m.conv(x) if not flag else x),
     "the convolution runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.conv(x),
     "the layer runs twice": lambda m, x, _: m.bn(m.conv(x)) + m.bn(x),
     "one after the other": lambda m, x, _: m.bn(m.conv(m.conv(x))),
@@ -185,7 +192,7 @@ TRAPS = {
             *(also_raw, changed_in_place, input_changed_in_place, stored, read_by_torchscript, skipped),
             *(raw_on_request, early_return, another_source, by_alias, cut_short, from_a_list, from_a_dict),
             *(by_size, by_value, by_a_computed_key, by_get, from_a_helper, from_an_object),
-            *(after_an_exception, through_a_function, merged, in_an_expression),
+            *(after_an_exception, through_a_function, merged, in_an_expression, read_by_a_closure),
         )
     },
 }
@@ -292,8 +299,9 @@ def test_two_lists_that_run_in_step(forward, kept):
 
 
 def whole_stages(m, x, flag):
-    for stage in m.stages[flag:]:
-        x = stage(x)
+    for settings, stage in zip([{"runs": not flag}], m.stages, strict=True):
+        if settings["runs"]:
+            x = stage(x)
     return x
 
 
