@@ -156,7 +156,7 @@ def _fold(model: Model, source: Source) -> tuple["torch.nn.Module", Report]:
 
 
 def _cases(original: Runner, inputs: Inputs) -> list[Case]:
-    """The copy takes whatever the model does, so a size that the model refuses is simply left out."""
+    """Make the test inputs. A size that the model refuses is left out, as the copy refuses it too."""
     signature = inputs.signature
     try:
         return make_cases(original, inputs)

@@ -2,6 +2,16 @@
 
 from sbnconv._fold import absorbing, passing  # They register their rules.
 from sbnconv._fold.affine import CannotFold
-from sbnconv._fold.folding import fold_model, plan_fold, require_affine
-from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Step, Unused
+from sbnconv._fold.folding import (
+    Direction,
+    Folded,
+    FoldResult,
+    Kept,
+    LayerUse,
+    Step,
+    Unused,
+    fold_model,
+    plan_fold,
+    require_affine,
+)
 from sbnconv._fold.rewrite import WeightStore

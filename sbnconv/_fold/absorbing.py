@@ -48,7 +48,7 @@ def _into_conv_input(context: RuleContext) -> Remainder:
 
 
 def _along_second_axis(vector: Array, shape: tuple[int, ...]) -> Array:
-    """For weights of that shape, whose second axis counts the vector's channels within each group."""
+    """Lay a vector out for weights whose second axis counts its channels within each group."""
     by_group = vector.reshape(-1, shape[1], *[1] * (len(shape) - 2))
     return by_group if len(by_group) == 1 else by_group.repeat(shape[0] // len(by_group), axis=0)
 
@@ -85,7 +85,7 @@ def _into_product_input(context: RuleContext) -> Remainder:
 
 
 def _feature_axis(context: RuleContext, side: int) -> int:
-    """Where the features of the data and of the result are: last for `x @ W`, next to last for `W @ x`."""
+    """Return the axis of the features: the last for `x @ W`, the next to last for `W @ x`."""
     data = context.node.inputs[1 - side]
     if context.affine.ndim < 2 or (data is not None and data.shape is not None and len(data.shape) < 2):
         raise CannotFold(f"the {context.node.op_type} multiplies a single vector")
@@ -101,7 +101,7 @@ def _is_transposed(node: ir.Node, index: int) -> bool:
 
 
 def _read_matrix(node: ir.Node, side: int, rewrite: Rewrite) -> Array:
-    """The weights as inputs x outputs, however they are stored."""
+    """Return the weights as inputs x outputs, however they are stored."""
     matrix = rewrite.read(node, side)
     if matrix.ndim != 2:
         raise CannotFold(f"the weights of the {node.op_type} are not one matrix")
@@ -113,7 +113,7 @@ def _scale_matrix(node: ir.Node, side: int, factor: Array, rewrite: Rewrite) -> 
 
 
 def _bias_after(node: ir.Node) -> tuple[ir.Node, int] | None:
-    """The constant that is added to a MatMul's result, if that is all that happens to it."""
+    """Find the constant that is added to a MatMul's result, if that is all that happens to it."""
     if not has_one_reader(node.outputs[0]):
         return None
     [(reader, index)] = readers(node.outputs[0])

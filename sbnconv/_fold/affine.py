@@ -29,7 +29,7 @@ class Affine:
 
     @classmethod
     def of(cls, scale: Array | float, shift: Array | float, ndim: int) -> "Affine":
-        """From anything that broadcasts against a tensor with `ndim` axes."""
+        """Build a map from anything that broadcasts against a tensor with `ndim` axes."""
         scale, shift, _ = np.broadcast_arrays(scale, shift, np.empty((1,) * ndim))
         return cls(scale, shift)
 
@@ -55,7 +55,7 @@ class Affine:
         return Affine(move(self.scale), move(self.shift))
 
     def stretched(self, axis: int, size: int) -> "Affine":
-        """The same map, written out for each of the `size` positions along `axis`."""
+        """Write the map out for each of the `size` positions along `axis`."""
         if self.scale.shape[axis] == size:
             return self
         if self.scale.shape[axis] != 1:
@@ -63,7 +63,7 @@ class Affine:
         return self.rearranged(lambda array: array.repeat(size, axis))
 
     def vectors(self, axis: int, size: int) -> tuple[Array, Array]:
-        """Scale and shift for each position along `axis`, which must be all that the map depends on."""
+        """Return the scale and shift at each position along `axis`, the only one that they may vary on."""
         if self.axes - {axis % self.ndim}:
             raise CannotFold("its channels are not the features of the layer next to it")
         full = self.stretched(axis, size)
@@ -71,7 +71,7 @@ class Affine:
 
 
 def along(vector: Array, axis: int, ndim: int) -> Array:
-    """`vector`, shaped to broadcast along one axis of a tensor with `ndim` axes."""
+    """Shape `vector` to broadcast along one axis of a tensor with `ndim` axes."""
     shape = [1] * ndim
     shape[axis] = -1
     return vector.reshape(shape)

@@ -57,7 +57,7 @@ class Merge:
     steps: list[ir.Value]
 
     def take_over_shapes(self) -> bool:
-        """A Shape node would keep a merged branch running, so it gets the host's result, of the same shape.
+        """Give the host's result to Shape nodes that would keep a merged branch running.
 
         Call after the commit. Returns whether a node may now come before the host that it reads.
         """
@@ -103,7 +103,7 @@ def plan_merge(root: ir.Node, weights: WeightStore) -> Merge | None:
 
 
 def _summands(root: ir.Node) -> tuple[list[ir.Value], list[ir.Node]]:
-    """What is added up, and the nodes that add it."""
+    """Return what is added up, and the nodes that add it."""
     found, sums, pending = [], [root], list(filter(None, root.inputs))
     while pending:
         value = pending.pop()
@@ -117,7 +117,7 @@ def _summands(root: ir.Node) -> tuple[list[ir.Value], list[ir.Node]]:
 
 
 def _is_sum(node: ir.Node) -> bool:
-    """The Add of a scale and shift is none: a frozen BatchNorm must merge whole."""
+    """Recognise a sum. The Add of a scale and shift is none: a frozen BatchNorm must merge whole."""
     if operator(node) not in ("Add", "Sum"):
         return False
     index = data_index(node)
@@ -133,7 +133,7 @@ def _terms(
     *,
     is_root: bool = False,
 ) -> list[_Term]:
-    """`after(value)` as a sum of terms, looking through nodes whose result nothing else needs."""
+    """Write `after(value)` as a sum of terms, looking through nodes whose result nothing else needs."""
     node = value.producer()
     itself = [_Term(value, None, after, later)]
     if node is None or len(later) > _MAX_DEPTH or not (is_root or has_one_reader(value)):
@@ -189,7 +189,7 @@ def _windows(conv: ir.Node) -> list[_Window] | None:
 
 
 def _layout(term: _Term, host: ir.Node) -> tuple[int, int, list[_Window]]:
-    """The term's output channels, groups and windows."""
+    """Return the term's output channels, groups and windows."""
     if term.conv is not None:
         return _weight_shape(term.conv)[0], attribute(term.conv, "group", 1), _windows(term.conv) or []
     _, inputs_per_group, *kernel = _weight_shape(host)
@@ -198,7 +198,7 @@ def _layout(term: _Term, host: ir.Node) -> tuple[int, int, list[_Window]]:
 
 
 def _fits(term: _Term, host: ir.Node) -> bool:
-    """Whether the host already reads everything that the term does, so that merging adds no work."""
+    """Say whether the host already reads everything that the term does, so that merging adds no work."""
     channels, groups, windows = _layout(term, host)
     return (
         channels == _weight_shape(host)[0]

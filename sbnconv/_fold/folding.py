@@ -1,8 +1,10 @@
 """The folding pass: tries each layer backwards, then the branches, then forwards, until nothing changes."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +13,6 @@ from sbnconv._fold.affine import Affine, CannotFold, InvalidStatistics
 from sbnconv._fold.branches import plan_merge
 from sbnconv._fold.maps import affine_of, batchnorm_vectors, output_moments, require_accuracy
 from sbnconv._fold.propagate import propagate_backwards, propagate_forwards
-from sbnconv._fold.results import Direction, Folded, FoldResult, Kept, LayerUse, Step, Unused
 from sbnconv._fold.rewrite import Rewrite, WeightStore
 from sbnconv._onnx import (
     WEIGHTED,
@@ -34,8 +35,65 @@ from sbnconv._onnx import (
     remove_leftovers,
     same_interface,
 )
+from sbnconv._text import listing
 
 _logger = logging.getLogger(__name__)
+
+Direction = Literal["backwards", "forwards"]
+_SIDES = {"backwards": "before it", "forwards": "after it"}
+
+
+@dataclass(frozen=True)
+class Folded:
+    into: tuple[str, ...]  # the layers whose weights took it; none if it became part of a constant
+
+
+@dataclass(frozen=True)
+class Kept:
+    obstacles: Mapping[Direction | None, str]  # One without a direction lies in the layer itself.
+
+    def __str__(self) -> str:
+        sides = (f"{_SIDES[side]}, {reason}" for side, reason in self.obstacles.items() if side)
+        return self.obstacles.get(None) or "; ".join(sides) or "folding is turned off"
+
+
+@dataclass(frozen=True)
+class Unused:
+    """No output depends on the layer, so it is not in the graph."""
+
+
+@dataclass(frozen=True)
+class LayerUse:
+    """One place where a layer runs."""
+
+    name: str
+    class_name: str | None
+    channels: int | None
+    outcome: Folded | Kept | Unused
+
+
+@dataclass(frozen=True)
+class Step:
+    """One change to the graph. It prints as what was being done: `folding bn1 into conv1`."""
+
+    action: Literal["fold", "merge", "remove"]
+    layer: str | None = None
+    into: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.action == "remove":
+            return f"removing {self.layer}, of whose result only the shape is used"
+        doing = "merging parallel branches" if self.action == "merge" else f"folding {self.layer}"
+        return f"{doing} into {listing(self.into) or 'a constant'}"
+
+
+@dataclass(frozen=True)
+class FoldResult:
+    uses: list[LayerUse]
+    steps: list[Step]  # in the order in which they were made
+    invalid: list[str]  # the layers whose own numbers give NaN
+    merged_convolutions: int  # how many now stand for parallel branches
+    dropped_inputs: int  # how many weights the file listed as inputs
 
 
 def fold_model(
@@ -213,7 +271,7 @@ class _Folder:
         self._successors |= dict.fromkeys(site.nodes, absorbers)
 
     def _present_names(self, absorbers: list[ir.Node]) -> tuple[str, ...]:
-        """Where the map is now: what absorbed it may since have been folded or merged itself."""
+        """Name the layers that hold the map now. What absorbed it may since have been folded or merged."""
         names, pending = [], absorbers[::-1]
         while pending:
             node = pending.pop()

@@ -12,7 +12,7 @@ _MAX_ERROR_GROWTH = 8  # times the error of rounding the layer's own output
 
 
 def affine_of(node: ir.Node, ndim: int, rewrite: Rewrite) -> Affine:
-    """The map of a node that has a `data_index`, on an input with `ndim` axes."""
+    """Return the map of a node that has a `data_index`, on an input with `ndim` axes."""
     if operator(node) == "BatchNormalization":
         scale, shift = batchnorm_vectors(node, rewrite)
         return Affine.of(along(scale, 1, ndim), along(shift, 1, ndim), ndim)
@@ -33,7 +33,7 @@ def affine_of(node: ir.Node, ndim: int, rewrite: Rewrite) -> Affine:
 
 
 def batchnorm_vectors(node: ir.Node, rewrite: Rewrite) -> tuple[Array, Array]:
-    """Scale and shift, per channel."""
+    """Return the scale and shift of each channel."""
     inverse_deviation = inverse_deviation_of(node, rewrite)
     gamma, beta, mean = (rewrite.read(node, index) for index in (1, 2, 3))
     if not gamma.shape == beta.shape == mean.shape == inverse_deviation.shape or gamma.ndim != 1:

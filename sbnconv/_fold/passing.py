@@ -31,7 +31,7 @@ _MAX_MAP_SIZE = 2**24
 
 @backward("Add", "Sub", "Sum")
 def _back_through_sum(context: RuleContext) -> Remainder:
-    """Every term takes the scale, and one takes the shift: a constant, if there is one."""
+    """Give every term the scale, and one term the shift: a constant, if there is one."""
     node, affine = context.node, context.affine
     shifted = next((index for index, term in enumerate(node.inputs) if is_constant(term)), 0)
     sign = -1 if operator(node) == "Sub" and shifted == 1 else 1
@@ -58,7 +58,7 @@ def _back_through_scaling(context: RuleContext) -> Remainder:
 
 
 def _before_broadcast(affine: Affine, node: ir.Node, index: int) -> Affine:
-    """The map for one operand, which may have fewer axes than the result. A constant can simply grow."""
+    """Fit the map to one operand, which may have fewer axes than the result. A constant can grow."""
     value = operand(node, index)
     if is_constant(value):
         ndim = affine.ndim - min(affine.axes, default=affine.ndim)
@@ -122,7 +122,7 @@ def _through_reshape(context: RuleContext) -> Affine:
 
 
 def _reshaped(affine: Affine, source: list[Dim], target: list[Dim]) -> Affine | None:
-    """In flat order the map is a pattern whose entries each last `inner` elements, over and over.
+    """Carry the map to another shape. In flat order it is a pattern that repeats.
 
     Look for the shortest run of fixed target axes that holds a whole number of those patterns.
     """
@@ -157,7 +157,7 @@ def _spread(affine: Affine, first: int, pattern: list[int], repeats: int, shape:
 
 
 def _compacted(affine: Affine) -> Affine:
-    """Without the axes along which the map only repeats itself."""
+    """Drop the axes along which the map only repeats itself."""
     for axis in affine.axes:
         start = Affine(affine.scale.take([0], axis), affine.shift.take([0], axis))
         if (affine.scale == start.scale).all() and (affine.shift == start.shift).all():
@@ -167,7 +167,7 @@ def _compacted(affine: Affine) -> Affine:
 
 @carries("DepthToSpace", "SpaceToDepth")
 def _through_pixel_shuffle(context: RuleContext) -> Affine:
-    """Only towards the side with more channels, where each one becomes several."""
+    """Pass only towards the side with more channels, where each one becomes several."""
     node, affine = context.node, context.affine
     if affine.axes - {1} or context.backwards != (node.op_type == "DepthToSpace"):
         raise CannotFold(f"the {node.op_type} mixes its channels")
@@ -193,7 +193,7 @@ def _to_each_part(context: RuleContext) -> Remainder:
 @forward("Concat")
 @backward("Split")
 def _to_the_whole(context: RuleContext) -> Remainder:
-    """The other parts get the identity. Maps from several parts commute, as they touch different elements."""
+    """Extend one part's map with the identity. Those of several parts touch different elements."""
     node, affine = context.node, context.affine
     parts = node.outputs if context.backwards else node.inputs
     axis = attribute(node, "axis", 0) % affine.ndim
@@ -228,7 +228,7 @@ def _through_slice(context: RuleContext) -> Affine:
 
 @carries("Gather")
 def _through_gather(context: RuleContext) -> Affine:
-    """Such as taking the class token."""
+    """Pass a Gather along another axis, such as one that takes the class token."""
     node, affine = context.node, context.affine
     data, indices = (operand(node, index).shape for index in (0, 1))
     if data is None or indices is None:
@@ -271,7 +271,7 @@ def _through_average_pool(context: RuleContext) -> Affine:
 
 
 def _may_overhang(pool: ir.Node) -> bool:
-    """With `ceil_mode` the last window can reach past the end. Some runtimes count that part as zeros."""
+    """Say whether the last window can reach past the end. Some runtimes count that part as zeros."""
     if not attribute(pool, "ceil_mode", 0):
         return False
     kernel = attribute(pool, "kernel_shape")
@@ -307,7 +307,7 @@ def _through_reduction(context: RuleContext) -> Affine:
 
 @carries("Resize", "Upsample")
 def _through_resize(context: RuleContext) -> Affine:
-    """Interpolation weights sum to one, so it is an average too."""
+    """Pass it as an average, since interpolation weights sum to one."""
     node, affine = context.node, context.affine
     if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         raise CannotFold("a Resize may fill in a constant, which would not get the shift")

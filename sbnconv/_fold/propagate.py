@@ -30,7 +30,7 @@ class RuleContext:
         return (result, source) if self.backwards else (source, result)
 
     def absorbed(self) -> "Remainder":
-        """The rule's answer when it has written the whole map into the node's weights."""
+        """End a rule that has written the whole map into the node's weights."""
         self.rewrite.absorbers.append(self.node)
         return []
 
@@ -53,7 +53,7 @@ def forward(*operators: str) -> Callable[[FoldRule], FoldRule]:
 
 
 def carries(*operators: str) -> Callable[[Carrier], Carrier]:
-    """For an operator that lets a map pass either way, between its first input and its first output."""
+    """Register a rule that passes a map either way, between the first input and the first output."""
 
     def decorate(carrier: Carrier) -> Carrier:
         def rule(context: RuleContext) -> Remainder:

@@ -151,7 +151,7 @@ class Rewrite:
             self._set(node, index, self._exact(node, index).times(factor))
 
     def round(self) -> None:
-        """Call after the last write. Raises `CannotFold` if the new weights do not fit their type."""
+        """Round the new weights, after the last write. Raises `CannotFold` if they do not fit their type."""
         for slot, exact in self.tensors.items():
             self.rounded[slot] = self.weights.rounded(exact, self._dtype(*slot))
         for (node, _), integers in self.quantized.items():
@@ -175,7 +175,7 @@ class Rewrite:
             replace(value, self._insert_sum([biased.get(term, term) for term in terms], value))
 
     def _dtype(self, node: ir.Node, index: int) -> ir.DataType:
-        """A new bias takes the type of the weights beside it."""
+        """Return the input's type. A new bias takes that of the weights beside it."""
         values = filter(None, (input_of(node, each) for each in (index, 1, 0)))
         return next(filter(None, ((constant_tensor(value) or value).dtype for value in values)))
 

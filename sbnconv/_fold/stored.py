@@ -53,7 +53,7 @@ class Scaled:
         return Scaled(self.base, factor if self.factor is None else self.factor * factor)
 
     def astype(self, dtype: DTypeLike) -> Array:
-        """A new array: the product in float64, rounded once, without ever holding all of it in float64."""
+        """Multiply in float64 and round once, without ever holding the whole product in float64."""
         if self.factor is None:
             return self.base.astype(dtype, order="C")
         product = np.empty(self.shape, dtype)
@@ -92,7 +92,7 @@ class Quantized:
         return Quantized(integers.astype(self.integers.dtype), zero_point, scale.astype(self.scale.dtype))
 
     def require_room_for(self, bias: Array, node: ir.Node) -> None:
-        """Integer kernels hold the bias in int32, in steps of the input's scale times the weights'."""
+        """Refuse a bias that int32 cannot hold in steps of the input's scale times the weights'."""
         source = operand(node, 0).producer()
         step = constant_tensor(source.inputs[1]) if source and is_dequantized(node.inputs[0]) else None
         if step is None or step.size != 1 or bias.size not in (1, self.scale.size):
@@ -184,7 +184,7 @@ def quantized(value: ir.Value | None, opsets: Mapping[str, int]) -> Quantized | 
 
 
 def _computed(value: ir.Value, opsets: Mapping[str, int]) -> Array:
-    """torch stores the weights as floats, and quantizes them in the graph."""
+    """Compute a constant. torch stores the weights as floats, and quantizes them in the graph."""
     node, tensor = value.producer(), constant_tensor(value)
     if tensor is not None:
         return np.asarray(tensor.numpy())

@@ -122,7 +122,7 @@ def _parameter(array: Array, like: Any) -> nn.Parameter:
 
 
 def _spelled_out(layer: Layer, usage: Usage) -> fx.GraphModule:
-    """A bundled layer in eval mode, in torch's functions, for what no class of torch's does."""
+    """Write a bundled layer's eval mode in torch's functions, where no class of torch's does the same."""
     module, graph = layer.module, fx.Graph()
     y = graph.placeholder("input")
     z = graph.placeholder("z") if usage.residual else None

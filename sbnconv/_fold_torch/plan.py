@@ -85,7 +85,7 @@ def plan_folds(runner: TorchRunner, batches: Iterable[Batch]) -> Plan:
 
 
 def _is_known(layer: Layer) -> bool:
-    """Whether one run shows all that its code does. Every frozen class has a `forward` of its own."""
+    """Say whether one run shows all that the layer does. Every frozen class has its own `forward`."""
     if layer.family is None or isinstance(layer.module, torch.jit.ScriptModule):
         return False
     return not layer.has_own_forward or (layer.family.frozen and "forward" not in layer.attributes)
@@ -150,7 +150,7 @@ class _Planner:
 
 
 def _arithmetic(call: LayerCall) -> tuple[ir.Node, ...]:
-    """The layer must be one chain: arithmetic with constants, perhaps transposed, then activations."""
+    """Return the layer's arithmetic with constants. Only transposes and activations may go with it."""
     nodes, result = call.nodes, call.result
     letters = "".join("a" if data_index(node) == 0 else _LETTERS.get(node.op_type, "?") for node in nodes)
     if not (
@@ -165,7 +165,7 @@ def _arithmetic(call: LayerCall) -> tuple[ir.Node, ...]:
 
 
 def _is_viewed(start: ir.Node) -> bool:
-    """Whether `view` reads the node's result before a layer with weights has laid it out anew."""
+    """Say whether `view` reads the node's result before a layer with weights has laid it out anew."""
     seen, pending = set(), [start]
     while pending:
         node = pending.pop()

@@ -83,7 +83,7 @@ def save_onnx(model: ir.Model, path: Path) -> None:
 
 
 def release_weights(model: ir.Model) -> None:
-    """For a model that is done with. A graph is full of cycles, so dropping it frees nothing for a while."""
+    """Free a finished model's weights. A graph is full of cycles, so dropping it frees nothing at once."""
     for graph in model.graphs():
         for value in graph.initializers.values():
             value.const_value = None
@@ -98,7 +98,7 @@ def external_data_path(path: Path) -> Path:
 
 
 def external_files(model: ir.Model) -> set[Path]:
-    """The files that a loaded model still reads its weights from."""
+    """Return the files that a loaded model still reads its weights from."""
     return {Path(tensor.path) for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)}
 
 
@@ -145,7 +145,7 @@ def _tensor_at(path: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ..
 
 
 def _is_plain(dtype: ir.DataType) -> bool:
-    """Whether numpy holds this type byte for byte as a file does."""
+    """Say whether numpy holds this type byte for byte as a file does."""
     is_number = dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
     return is_number and dtype.bitwidth % 8 == 0 and sys.byteorder == "little"
 

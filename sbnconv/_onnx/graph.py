@@ -16,12 +16,12 @@ _FEW_NUMBERS = 1024
 
 
 def operator(node: ir.Node) -> str:
-    """The operator's name. One from another domain never equals a standard one."""
+    """Return the operator's name. One from another domain never equals a standard one."""
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
-    """The operator's definition in these opsets, if ONNX has one."""
+    """Return the operator's definition in these opsets, if ONNX has one."""
     try:
         return onnx.defs.get_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
     except onnx.defs.SchemaError:
@@ -29,7 +29,7 @@ def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | 
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    """The branches of an If, or the body of a Loop or Scan."""
+    """Return the branches of an If, or the body of a Loop or Scan."""
     return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
 
 
@@ -38,7 +38,7 @@ def input_of(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the operator requires."""
+    """Return an input that the operator requires."""
     value = node.inputs[index]
     assert value is not None
     return value
@@ -50,7 +50,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """What `value` always holds. An initializer that is also an input is only a default."""
+    """Return what `value` always holds. An initializer that is also an input is only a default."""
     if value is None or value.is_graph_input():
         return None
     return ir.convenience.get_const_tensor(value)
@@ -75,7 +75,7 @@ def widens_weights(node: ir.Node) -> bool:
 
 
 def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
-    """An argument that older opsets give as an attribute and newer ones as an input.
+    """Read an argument that older opsets give as an attribute and newer ones as an input.
 
     Empty if it is left out; None if it is only known at run time.
     """
@@ -88,7 +88,7 @@ def integers(node: ir.Node, name: str, index: int) -> list[int] | None:
 
 
 def slices(node: ir.Node) -> dict[int, slice] | None:
-    """What a Slice takes along each axis that it names, if that is fixed."""
+    """Return what a Slice takes along each axis that it names, if that is fixed."""
     names = ("starts", "ends", "axes", "steps")
     starts, ends, axes, steps = (integers(node, name, index) for index, name in enumerate(names, 1))
     if starts is None or ends is None or axes is None or steps is None:
@@ -98,7 +98,7 @@ def slices(node: ir.Node) -> dict[int, slice] | None:
 
 
 def readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
-    """The uses that depend on the numbers in `value`, and not just on its shape."""
+    """Return the uses that depend on the numbers in `value`, and not just on its shape."""
     return [(node, index) for node, index in value.uses() if operator(node) not in ("Shape", "Size")]
 
 
@@ -146,7 +146,7 @@ def remove_if_unused(values: Iterable[ir.Value | None]) -> None:
 
 
 def needed_nodes(model: ir.Model) -> set[ir.Node]:
-    """Nodes that an output depends on."""
+    """Return the nodes that an output depends on."""
     needed: set[ir.Node] = set()
     pending = [output.producer() for graph in model.graphs() for output in graph.outputs]
     while pending:
@@ -158,7 +158,7 @@ def needed_nodes(model: ir.Model) -> set[ir.Node]:
 
 
 def nodes_that_follow_inputs(model: ir.Model) -> set[ir.Node]:
-    """Nodes whose result depends on the numbers in an input."""
+    """Return the nodes whose result depends on the numbers in an input."""
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         values = filter(None, node.inputs)
@@ -170,7 +170,7 @@ def nodes_that_follow_inputs(model: ir.Model) -> set[ir.Node]:
 
 
 def data_index(node: ir.Node) -> int | None:
-    """Which input the node maps, if it is a BatchNorm or arithmetic with one constant."""
+    """Return which input the node maps, if it is a BatchNorm or arithmetic with one constant."""
     if operator(node) == "BatchNormalization":
         return 0
     if operator(node) not in _ARITHMETIC:

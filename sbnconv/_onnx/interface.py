@@ -37,7 +37,7 @@ def open_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int | str | None]
 
 
 def node_with_a_size_written_in(model: ir.Model) -> ir.Node | None:
-    """A node that runs at any size of a dynamic axis, but gives the result that suits only one."""
+    """Find a node that runs at any size of a dynamic axis, but whose result suits only one."""
     model = model.clone()
     with same_interface(model), distinct_unknowns(model):
         complete_shapes(model)

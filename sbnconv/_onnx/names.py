@@ -29,7 +29,7 @@ class UniqueNames:
 
 
 def module_path(node: ir.Node) -> str | None:
-    """The innermost module that was running when the node was traced. The model itself is ''."""
+    """Return the innermost module that was running when the node was traced. The model itself is ''."""
     if scopes := _metadata_list(node, _SCOPES):
         return scopes[-2] if len(scopes) > 1 else None
     if match := _TORCHSCRIPT_NODE_NAME.fullmatch(node.name or ""):
@@ -40,7 +40,7 @@ def module_path(node: ir.Node) -> str | None:
 
 
 def module_paths(model: ir.Model) -> set[str]:
-    """The modules that left nodes in the graph."""
+    """Return the modules that left nodes in the graph."""
     return {path for node in model.graph.all_nodes() if (path := module_path(node)) is not None}
 
 
@@ -50,7 +50,7 @@ def module_class(node: ir.Node) -> str | None:
 
 
 def node_name(node: ir.Node) -> str:
-    """What the model's author would call the node."""
+    """Return what the model's author would call the node."""
     index, suffix = (3, ".running_mean") if operator(node) == "BatchNormalization" else (1, ".weight")
     tensor = input_of(node, index)
     tensor_name = (tensor is not None and tensor.name) or ""
@@ -65,7 +65,7 @@ def node_name(node: ir.Node) -> str:
 
 
 def without_call_numbers(path: str) -> str:
-    """A module that runs twice is `bn_1` the second time for the TorchScript exporter."""
+    """Strip the numbers that the TorchScript exporter gives to later calls, as in `bn_1`."""
     return re.sub(r"_\d+(?=\.|$)", "", path)
 
 

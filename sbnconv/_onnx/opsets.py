@@ -45,7 +45,7 @@ def _convert(model: ir.Model, opset: int) -> None:
 
 
 def _from_6_to_7(model: ir.Model) -> None:
-    """Opset 7 took over numpy's broadcasting. ONNX's converter makes that step only for fixed sizes."""
+    """Move to numpy's broadcasting. ONNX's converter makes that step only for fixed sizes."""
     names = UniqueNames(model)
     with same_interface(model), distinct_unknowns(model):
         complete_shapes(model)
@@ -66,7 +66,7 @@ def _from_6_to_7(model: ir.Model) -> None:
 
 
 def _align_second_input(node: ir.Node, axis: int, names: UniqueNames) -> None:
-    """It was lined up with the first from `axis` on. Now the last axes line up, so it gets more of them."""
+    """Append axes to the second input, which was lined up with the first from `axis` on."""
     first, second = operand(node, 0), operand(node, 1)
     if first.shape is None or second.shape is None:
         raise SbnconvError(f"it cannot be upgraded, as the shapes at {node.outputs[0].name} are not known.")
@@ -78,7 +78,7 @@ def _align_second_input(node: ir.Node, axis: int, names: UniqueNames) -> None:
 
 
 def mend_spatial(model: ir.Model) -> int:
-    """MXNet wrote `spatial=0` on ordinary layers, which then ask for parameters for each position.
+    """Remove the `spatial=0` that MXNet wrote on layers with one number for each channel.
 
     Returns how many layers it was removed from.
     """

@@ -49,7 +49,7 @@ Run = Callable[[ir.Model], Iterable[Sequence[Array]]]
 
 
 def float_type(model: ir.Model) -> ir.DataType | None:
-    """The type in which the graph uses most of its weights. Those that are cast first count as cast."""
+    """Return the type in which the graph uses most of its weights, after any Cast."""
     sizes: dict[ir.DataType, int] = {}
     for node in model.graph.all_nodes():
         for tensor in map(constant_tensor, node.inputs):
@@ -139,7 +139,7 @@ class _Converter:
             _drop_if_idle(node)
 
     def _may_retype(self, node: ir.Node, schema: onnx.defs.OpSchema, index: int, variables: set[str]) -> bool:
-        """A result's type follows an input or an attribute, or else it is fixed."""
+        """Say whether a result's type follows an input or an attribute, rather than being fixed."""
         variable = _type_variable(schema.outputs, index)
         follows_input = any(each.type_str == variable for each in schema.inputs)
         is_chosen = operator(node) in ("Cast", "ConstantOfShape", "If") or "dtype" in schema.attributes
@@ -187,7 +187,7 @@ class _Converter:
 
 
 def _holds_containers(node: ir.Node) -> bool:
-    """Whether it has subgraphs or works on sequences, all of whose parts must have one type."""
+    """Say whether it has subgraphs or works on sequences, all of whose parts must have one type."""
     return bool(subgraphs(node)) or any(isinstance(value.type, ir.SequenceType) for value in _values(node))
 
 
@@ -196,7 +196,7 @@ def _values(node: ir.Node) -> list[ir.Value]:
 
 
 def _type_variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
-    """The last parameter stands for all further ones."""
+    """Return the parameter's type variable. The last parameter stands for all further ones."""
     return parameters[min(index, len(parameters) - 1)].type_str if parameters else ""
 
 
@@ -228,7 +228,7 @@ def _works_in_half(node: ir.Node) -> bool:
 
 
 def _rounded(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
-    """A scalar stays finite if it was, and does not become zero."""
+    """Round a tensor. A scalar stays finite if it was, and does not become zero."""
     array = np.asarray(tensor.numpy())
     if array.size == 1 and np.isfinite(array).all():
         limits, wide = np.finfo(dtype.numpy()), array.astype(np.float64)
@@ -238,7 +238,7 @@ def _rounded(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol
 
 
 def _with_elements(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeProtocol:
-    """A new object, since values and clones share the old one."""
+    """Make a new type object, since values and clones share the old one."""
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         return type(kind)(_with_elements(kind.elem_type, dtype))
     return ir.TensorType(dtype)
@@ -313,7 +313,7 @@ def _uses_half(model: ir.Model) -> bool:
 
 
 def _measure(model: ir.Model, run: Run) -> dict[ir.Value | ir.Node, float]:
-    """The largest finite size of each float16 value, and of all those inside each node's subgraphs."""
+    """Measure the largest finite size of each float16 value, and of those in each node's subgraphs."""
     probe = model.clone()
     originals: dict[ir.Value | ir.Node, ir.Value | ir.Node] = {}
     for copy, node in zip(probe.graph, model.graph, strict=True):
@@ -365,7 +365,7 @@ def _add_peaks(graph: ir.Graph, names: UniqueNames, opset: int) -> dict[ir.Value
 
 
 def _widen(node: ir.Node, widened: dict[ir.Value, ir.Value], names: UniqueNames) -> None:
-    """`widened` has the float32 twin of each value so far, so that neighbours are joined without a Cast."""
+    """Run the node in float32. `widened` has each value's float32 twin, which spares a Cast."""
     for index, value in enumerate(node.inputs):
         if value is None or value.dtype != _HALF:
             continue

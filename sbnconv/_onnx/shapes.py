@@ -44,7 +44,7 @@ class Dim:
 
     @classmethod
     def unknown(cls) -> "Dim":
-        """A size that equals no other."""
+        """Return a size that equals no other."""
         return cls(1, (f"{UNKNOWN}{next(_unknown_numbers)}",))
 
     @classmethod
@@ -67,7 +67,7 @@ class Dim:
         return Dim(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
 
     def over(self, divisor: "Dim") -> "Dim | None":
-        """The quotient, if it is whole whatever the symbols stand for."""
+        """Return the quotient, if it is whole whatever the symbols stand for."""
         mine, theirs = Counter(self.symbols), Counter(divisor.symbols)
         if divisor.factor <= 0 or self.factor % divisor.factor or theirs - mine:
             return None
@@ -96,7 +96,7 @@ def dims_of(value: ir.Value) -> list[Dim] | None:
 
 @contextmanager
 def same_interface(model: ir.Model) -> Iterator[None]:
-    """Inputs and outputs end up with the shapes that their author gave. Outputs have none meanwhile."""
+    """Forget the outputs' sizes for a while, then restore the declared shapes of inputs and outputs."""
     declared = {value.name: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
     _forget_sizes(value for value in model.graph.outputs if value.producer() is not None)
     yield
@@ -107,7 +107,7 @@ def same_interface(model: ir.Model) -> Iterator[None]:
 
 @contextmanager
 def outputs_inferred_anew(model: ir.Model) -> Iterator[None]:
-    """The outputs' sizes are unknown meanwhile. Those that were declared fill the gaps that are left."""
+    """Forget the outputs' sizes for a while. Those that were declared fill the gaps that are left."""
     declared = [value.shape for value in model.graph.outputs]
     _forget_sizes(value for value in model.graph.outputs if value.producer() is not None)
     yield
@@ -291,7 +291,7 @@ def _resized(node: ir.Node) -> ir.Shape | None:
 
 
 def _sliced(node: ir.Node) -> ir.Shape | None:
-    """Wherever a Slice cuts, the axes that it does not name stay."""
+    """Keep the sizes of the axes that a Slice does not name, wherever it cuts."""
     source, axes = operand(node, 0).shape, integers(node, "axes", 3)
     if not source or not axes:
         return None
@@ -300,7 +300,7 @@ def _sliced(node: ir.Node) -> ir.Shape | None:
 
 
 def _contents(value: ir.Value) -> list[Dim] | None:
-    """The sizes that a small integer tensor holds."""
+    """Return the sizes that a small integer tensor holds."""
     if (tensor := constant_tensor(value)) is not None:
         small = tensor.dtype.is_integer() and tensor.size <= _MAX_NDIM
         return [Dim(int(item)) for item in tensor.numpy().ravel()] if small else None

@@ -51,7 +51,7 @@ _IR_VERSION = 10
 
 
 def drop_initializers_from_inputs(model: ir.Model) -> int:
-    """Older exporters list every initializer as an input, without meaning it. Returns how many went."""
+    """Drop them if all are listed, as older exporters did without meaning it. Returns how many went."""
     initializers = model.graph.initializers.values()
     if not initializers or not all(value.is_graph_input() for value in initializers):
         return 0
@@ -77,7 +77,7 @@ def set_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str]])
 
 
 def remove_leftovers(model: ir.Model) -> None:
-    """Makes the graph fit to be saved, after constants were computed or nodes replaced."""
+    """Make the graph fit to be saved, after constants were computed or nodes replaced."""
     # onnxscript writes Constant nodes in a form that opsets before 12 do not have.
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
@@ -86,7 +86,7 @@ def remove_leftovers(model: ir.Model) -> None:
 
 
 def optimize(model: ir.Model) -> None:
-    """What `torch.onnx.export` does to a graph by default, except that BatchNorm is left alone."""
+    """Optimise the graph as `torch.onnx.export` does by default, but leave BatchNorm alone."""
     from onnxscript import optimizer
 
     # The optimiser has BatchNorm folds of its own, which would take layers that were kept for a reason.
@@ -150,7 +150,7 @@ def _splits_by_computed_size(node: ir.Node) -> bool:
 
 
 def _is_nearly_idle(node: ir.Node) -> bool:
-    """onnxscript takes `x + 1e-8` for `x + 0`, and so removes the epsilon that keeps a divisor from zero."""
+    """Recognise `x + 1e-8`, which onnxscript takes for `x + 0` though it keeps a divisor from zero."""
     neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(operator(node))
     constants = [] if neutral is None else list(filter(None, map(constant_tensor, node.inputs)))
     if len(constants) != 1 or constants[0].size != 1:
@@ -159,7 +159,7 @@ def _is_nearly_idle(node: ir.Node) -> bool:
 
 
 def suits_the_reference(node: ir.Node, opset: int) -> bool:
-    """Whether ONNX's reference evaluator may replace this node with its result."""
+    """Say whether ONNX's reference evaluator may replace this node with its result."""
     excluded = operator(node) in (*_RANDOM, *_QUANTIZATION, *_MISREAD_BY_THE_REFERENCE)
     return opset >= _OLDEST_OPSET_OF_THE_REFERENCE and not excluded and not widens(node)
 
@@ -208,7 +208,7 @@ class _Computer:
 
 
 def _may_give_a_constant(node: ir.Node) -> bool:
-    """Or may go: onnxscript also removes what does nothing, and takes sequences apart."""
+    """Say whether onnxscript may compute the node, remove it as idle, or take its sequence apart."""
     if operator(node) in _RESOLVED_BY_ONNXSCRIPT or "Sequence" in node.op_type or subgraphs(node):
         return True
     return all(value is None or value.is_initializer() for value in node.inputs)
@@ -226,7 +226,7 @@ def _replace_with_constant(value: ir.Value, array: Array) -> None:
 
 
 def _remove_unused(model: ir.Model, nested: Sequence[ir.Node]) -> None:
-    """When an If or a Loop goes, the nodes of its subgraphs still count as users of what they captured."""
+    """Remove unused nodes, also those of a removed If or Loop, which still use what they captured."""
     while True:
         passes.RemoveUnusedNodesPass()(model)
         present = set(model.graph.all_nodes()) if nested else set()
@@ -240,7 +240,7 @@ def _remove_unused(model: ir.Model, nested: Sequence[ir.Node]) -> None:
 
 @contextmanager
 def _without_defaults(model: ir.Model) -> Iterator[None]:
-    """onnxscript takes the default of an input for a constant in places, such as the condition of an If."""
+    """Hide the inputs' defaults, which onnxscript takes for constants in places, such as an If."""
     defaults = {value: value.const_value for value in model.graph.inputs if value.is_initializer()}
     for value in defaults:
         del model.graph.initializers[str(value.name)]

@@ -39,7 +39,7 @@ class Site:
 
 
 def batchnorm_nodes(model: ir.Model) -> list[Site]:
-    """Every BatchNormalization node, also in subgraphs and functions.
+    """Find every BatchNormalization node, also in subgraphs and functions.
 
     Nodes have one name only if they share their parameters, which makes them uses of one layer.
     """
@@ -65,7 +65,7 @@ def batchnorm_nodes(model: ir.Model) -> list[Site]:
 
 
 def frozen_batchnorms(model: ir.Model, layer_paths: Collection[str]) -> list[Site]:
-    """Chains of arithmetic with constants that are a BatchNorm. Constants must have been computed."""
+    """Find the chains of arithmetic that are a BatchNorm. Constants must have been computed."""
     chains: dict[ir.Node, list[ir.Node]] = {}  # by their last node
     for node in model.graph.all_nodes():
         index = data_index(node)
@@ -110,7 +110,7 @@ def _channels(node: ir.Node) -> int | None:
 
 
 def _constant_channels(chain: list[ir.Node]) -> int | None:
-    """The size of the chain's constants, if each holds one number per channel."""
+    """Return the size of the chain's constants, if each holds one number per channel."""
     tensors = [tensor for node in chain for tensor in map(constant_tensor, node.inputs) if tensor is not None]
     sizes = {tensor.size for tensor in tensors}
     per_channel = all(
@@ -128,7 +128,7 @@ def _declared_path(node: ir.Node, layer_paths: Collection[str]) -> str | None:
 
 
 def _maps_the_layers_input(first: ir.Node, channels: int) -> bool:
-    """Later arithmetic in a layer belongs to its activation, or to statistics that it takes of the batch."""
+    """Tell the layer's own map from later arithmetic, of its activation or of batch statistics."""
     node = operand(first, data_index(first) or 0).producer()
     while node is not None and module_path(node) == module_path(first):
         index = data_index(node) if channels > 1 else None  # A layer may scale and shift in several steps.
@@ -139,7 +139,7 @@ def _maps_the_layers_input(first: ir.Node, channels: int) -> bool:
 
 
 def _scale_and_shift_after_weights(chain: list[ir.Node]) -> list[ir.Node]:
-    """With no record of the module, go by the form: a layer's features are each scaled, then shifted.
+    """Recognise a layer by its form alone: the features of weights are each scaled, then shifted.
 
     Returns that part of the chain, or nothing. TensorFlow puts a Transpose and the layer's bias in between.
     """
@@ -156,7 +156,7 @@ def _scale_and_shift_after_weights(chain: list[ir.Node]) -> list[ir.Node]:
 
 
 def _feature_axes(value: ir.Value) -> set[int]:
-    """Where `value` may have the features of the layer with weights that made it, counted from the end."""
+    """Return the axes, counted from the end, that may hold the features of the weights before it."""
     steps = []
     node = value.producer()
     while node is not None and operator(node) not in WEIGHTED:
@@ -188,7 +188,7 @@ def _is_stored(value: ir.Value | None) -> bool:
 
 
 def _axis_of_vector(node: ir.Node, source: ir.Value) -> int | None:
-    """The one axis along which the node's constant varies, counted from the end."""
+    """Return the one axis along which the node's constant varies, counted from the end."""
     tensor = constant_tensor(node.inputs[1 - (data_index(node) or 0)])
     assert tensor is not None
     shape = tensor.shape.numpy()
@@ -199,7 +199,7 @@ def _axis_of_vector(node: ir.Node, source: ir.Value) -> int | None:
 
 
 def misfit_layers(model: ir.Model) -> dict[ir.Node, str]:
-    """Each such node, with a phrase that says why: "its input has 8 channels, but it has 4".
+    """Find the layers that cannot run on their input, each with a phrase that says why.
 
     Only what follows from the graph's inputs and weights counts, not the sizes declared inside it. Those are
     replaced in `model` by inferred ones. Nothing is run.
