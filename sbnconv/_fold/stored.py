@@ -140,18 +140,13 @@ def store_widened(
     weights: Scaled, dtype: ir.DataType, name: str, reader: ir.Node, names: UniqueNames
 ) -> ir.Value:
     """Write the nodes that `widened` reads, before `reader`, and return their result."""
-    assert reader.graph is not None
-    base = add_initializer(reader.graph, names.new(f"{name}_stored"), np.ascontiguousarray(weights.base))
-    factor = add_initializer(
-        reader.graph, names.new(f"{name}_scale"), np.asarray(weights.factor, dtype.numpy())
-    )
+    graph = reader.graph
+    assert graph is not None
+    base = add_initializer(graph, names.new(f"{name}_stored"), np.ascontiguousarray(weights.base))
+    factor = add_initializer(graph, names.new(f"{name}_scale"), np.asarray(weights.factor, dtype.numpy()))
     cast, result = (ir.val(names.new(f"{name}_{suffix}"), dtype) for suffix in ("unscaled", "folded"))
-    reader.prepend(
-        [
-            ir.node("Cast", [base], {"to": int(dtype)}, outputs=[cast]),
-            ir.node("Mul", [cast, factor], outputs=[result]),
-        ]
-    )
+    reader.prepend(ir.node("Cast", [base], {"to": int(dtype)}, outputs=[cast]))
+    reader.prepend(ir.node("Mul", [cast, factor], outputs=[result]))
     return result
 
 

@@ -115,11 +115,8 @@ def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated:
             path.append(Index(key.argument, key.kind == "constant") if user == end + 2 else Index(user))
         end = user
     constants = list(takewhile(lambda step: step.kind == "constant", steps[end + 1 :]))
-    if (
-        before.argument in ("getattr", "hasattr")
-        and constants
-        and steps[end + len(constants) + 1].kind == "call"
-    ):
+    is_name_fixed = constants and steps[end + len(constants) + 1].kind == "call"
+    if before.argument in ("getattr", "hasattr") and is_name_fixed:
         path.append(str(constants[0].argument))
     call = user if user and steps[user].kind == "call" else None
     feeds = call and _fed_call(steps, call, code.co_cellvars)
@@ -137,9 +134,8 @@ def _assigned(steps: Sequence[_Step]) -> tuple[str, ...]:
         if step.kind == "loop" and steps[index + 1].kind == "call":
             return (_COMPREHENDED,)
         if step.kind in ("store", "return", "POP_TOP"):
-            return tuple(
-                each.argument for each in takewhile(lambda each: each.kind == "store", steps[index:])
-            )
+            stores = takewhile(lambda each: each.kind == "store", steps[index:])
+            return tuple(store.argument for store in stores)
     return ()
 
 
