@@ -51,12 +51,14 @@ def size_limits(original: Original, signature: Signature, example: Batch) -> dic
     Raises:
         CannotExport: It refuses sizes between those, so an axis cannot be dynamic.
     """
-    if (program := copy.copy(original.program)) is None or not signature.sizes:
+    if original.program is None or not signature.sizes:
         return {}
+    program = copy.copy(original.program)
     if len(program_inputs(program)) != len(example):
         raise SbnconvError(f"the program takes {listing(program.graph_signature.user_inputs, 8)}. Give each.")
     if fixed := fixed_axes(program, signature):
         raise CannotExport(f"the program was captured for one size of {' and '.join(fixed)}")
+    # torch needs example inputs to tell the conditions.
     program.example_inputs = program.example_inputs or original.call_with(example)
     with quiet():
         guards = input_guards(program)

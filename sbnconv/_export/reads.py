@@ -1,7 +1,7 @@
 """Judges a model's reads of a tensor into Python, such as `if x.max() > 1` or `x.item()`.
 
 A graph holds no trace of a read. That is safe only in a check: a statement that can do nothing but raise or
-log, and whose exception leaves the model. Whatever the source code does not show to be one is not.
+log, and whose exception leaves the model. A read counts as one only if its source code shows both.
 """
 
 import ast
@@ -29,21 +29,8 @@ _REPORTS = re.compile(
 _PURE_FUNCTIONS = re.compile(r"(torch|torchvision|np|numpy|math)\.[\w.]*[^_]")
 _PURE_NAMES = {
     *(name for name in dir(torch.Tensor) if not name.endswith("_")),
-    *(
-        "len",
-        "str",
-        "repr",
-        "tuple",
-        "list",
-        "set",
-        "range",
-        "zip",
-        "isinstance",
-        "hasattr",
-        "format",
-        "join",
-    ),
-    *("is_tracing", "is_in_onnx_export"),
+    *("len", "str", "repr", "tuple", "list", "set", "range", "zip", "isinstance", "hasattr"),
+    *("format", "join", "is_tracing", "is_in_onnx_export"),
 } - {*dir(list), *dir(set), *dir(dict)}
 # As in `assert is_valid(x)`. Whatever the function does, it does before the read and on either answer.
 _HELPER = re.compile(r"(not )?[\w.]+\([\w.,= ]*\)")
