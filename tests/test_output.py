@@ -133,6 +133,14 @@ def test_an_interruption(old, name):
     assert_untouched(old)
 
 
+@pytest.mark.slow
+@posix_only
+def test_a_signal_is_not_taken_for_a_failure_of_the_user_s_code(tmp_path):
+    (tmp_path / "net.py").write_text("import signal\ndef build():\n    signal.raise_signal(signal.SIGTERM)")
+    result = cli_process("convert", SAMPLES / "shapes_ddp.pt", "--model", "net.py:build", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGTERM, "")
+
+
 @posix_only
 def test_nohup_is_respected(old):
     arguments = [str(int(signal.SIGHUP)), "convert", SAMPLES / "shapes.pt", "-o", old, "--force"]

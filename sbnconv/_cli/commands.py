@@ -387,8 +387,9 @@ def export(
         except VerificationFailed as failure:
             return replace(failure.report, error=f"{source.path}: {failure}")
 
+    beside = output or path.absolute().parent / "output"  # The input itself may be a link to elsewhere.
     try:
-        status = process.supervised(partial(running.run, context, path, job), output or path)
+        status = process.supervised(partial(running.run, context, path, job), beside)
     except process.Crashed as crash:
         status = running.present(context, running.failure(context, path, f"{path}: {crash}"))
     raise typer.Exit(status)

@@ -9,13 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn, TextIO
 
 from sbnconv._cli.running import UNUSABLE, print_error
-from sbnconv._scratch import clear_abandoned
+from sbnconv._scratch import Scratch, clear_abandoned
 
 _STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _SECONDS_TO_STOP = 3
@@ -26,6 +26,10 @@ _may_fork = False
 
 class Crashed(Exception):
     """The child process ended without a result. The message says how."""
+
+
+class _Stopped(BaseException):
+    """A signal asked to stop. Guards around the user's code would take a SystemExit for that code's own."""
 
 
 @contextmanager
@@ -48,7 +52,7 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
     # The terminal, the shell and a parent may each send one, and the second must not interrupt that.
     for each in _STOPS:
         signal.signal(each, signal.SIG_IGN)
-    sys.exit(128 + number)
+    raise _Stopped(128 + number)
 
 
 def supervised(command: Callable[[], int], beside: Path) -> int:
@@ -68,23 +72,25 @@ def supervised(command: Callable[[], int], beside: Path) -> int:
         return command()
     import multiprocessing
 
-    child = multiprocessing.get_context("fork").Process(target=_run_as_child, args=[command])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the child's status would be lost.
-    try:
-        child.start()
-    except OSError:  # The command will name the shortage, if it meets it too.
-        return command()
-    try:
-        child.join()
-    finally:
-        # This process may have been told to stop. Inside native code the child cannot answer.
-        child.terminate()
-        child.join(_SECONDS_TO_STOP)
-        child.kill()
-        child.join()
-        with suppress(OSError):
+    with ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(closing(Scratch(Path(tempfile.gettempdir()))))
+            child = multiprocessing.get_context("fork").Process(target=_run_as_child, args=[command, scratch])
+            child.start()
+        except OSError:  # The command will name the shortage, if it meets it too.
+            return command()
+        try:
+            child.join()
+        finally:
+            # This process may have been told to stop. Inside native code the child cannot answer.
+            for number in (signal.SIGINT, *_STOPS):
+                signal.signal(number, signal.SIG_IGN)
+            child.terminate()
+            child.join(_SECONDS_TO_STOP)
+            child.kill()
+            child.join()
             clear_abandoned(Path(os.path.realpath(beside)).parent)
-            clear_abandoned(Path(tempfile.gettempdir()))
     if (status := child.exitcode or 0) >= 0:
         return status
     if -status == signal.SIGKILL:
@@ -98,7 +104,7 @@ def supervised(command: Callable[[], int], beside: Path) -> int:
     )
 
 
-def _run_as_child(command: Callable[[], int]) -> None:
+def _run_as_child(command: Callable[[], int], scratch: Scratch) -> None:
     import multiprocessing
 
     def stop_with_parent() -> None:
@@ -108,6 +114,8 @@ def _run_as_child(command: Callable[[], int]) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and passes it on as SIGTERM.
     threading.Thread(target=stop_with_parent, daemon=True).start()
+    tempfile.tempdir = str(scratch.path)  # The parent removes it, as this process runs no exit handlers.
+    multiprocessing.set_start_method(None, force=True)  # The user's code may choose its own.
     sys.stdin = open(0, closefd=False)  # noqa: SIM115 (multiprocessing closed it, and questions need it)
     with _watched_streams():
         sys.exit(command())
@@ -132,13 +140,15 @@ class _WatchedFile(io.FileIO):
 
 @contextmanager
 def _watched_streams() -> Iterator[None]:
-    """Exit with 2 if standard output or error is closed or full."""
+    """Exit with 2 if standard output or error is closed or full, and with a signal's status after one."""
     _fill_closed_descriptors()
     result, log = (_WatchedFile(number, "w", closefd=False) for number in (1, 2))
     result.stops_the_command = True
     sys.stdout, sys.stderr = _text_stream(result, sys.stdout), _text_stream(log, sys.stderr)
     try:
         yield
+    except _Stopped as stop:
+        sys.exit(*stop.args)
     except SystemExit as end:
         with suppress(SystemExit):
             sys.stdout.flush()

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import onnx
 import pytest
@@ -15,15 +16,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reas
 
 # The command, with something else happening when onnxruntime opens the unfinished output.
 COMMAND = """
-import ctypes, os, resource, signal, sys, time
+import ctypes, multiprocessing, os, resource, signal, sys, tempfile, time
 import onnxruntime
 from sbnconv._cli import main
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.signal(signal.SIGINT, signal.default_int_handler)
 honest = onnxruntime.InferenceSession
 
 def session(model, *arguments, **options):
     if isinstance(model, str) and ".sbnconv-" in model:
+        tempfile.mkdtemp(prefix="of-a-library")
         print("reached", file=sys.stderr, flush=True)
         {}
     return honest(model, *arguments, **options)
@@ -34,8 +37,9 @@ main()
 
 
 def start(folder, mishap):
-    onnx.save(small(), folder / "m.onnx")
     (folder / "temp").mkdir()
+    onnx.save(small(), folder / "temp/blob")
+    (folder / "m.onnx").symlink_to("temp/blob")  # as in Hugging Face's cache
     process = subprocess.Popen(
         [sys.executable, "-c", COMMAND.format(mishap), "export", "--onnx", str(folder / "m.onnx"), "--json"],
         env={**os.environ, "TMPDIR": str(folder / "temp")},
@@ -48,7 +52,7 @@ def start(folder, mishap):
 
 
 def left_in(folder):
-    return sorted(path.name for path in [*folder.iterdir(), *folder.glob("temp/sbnconv*")])
+    return sorted(path.name for path in [*folder.iterdir(), *folder.glob("temp/[.o]*")])
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,21 @@ def test_a_process_that_cannot_answer_a_signal_is_ended(tmp_path):
     process.terminate()
     process.communicate(timeout=60)
     assert (process.returncode, left_in(tmp_path)) == (128 + signal.SIGTERM, ["m.onnx", "temp"])
+
+
+def test_a_second_ctrl_c_does_not_leave_it_running(tmp_path):
+    process = start(tmp_path, "signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(90)")
+    for _ in range(2):
+        time.sleep(0.5)
+        process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert (process.returncode, left_in(tmp_path)) == (128 + signal.SIGINT, ["m.onnx", "temp"])
+
+
+def test_the_user_s_code_may_choose_how_processes_start(tmp_path):
+    process = start(tmp_path, "multiprocessing.get_start_method(True) and sys.exit(9)")
+    process.communicate(timeout=60)
+    assert (process.returncode, left_in(tmp_path)) == (0, ["m.folded.onnx", "m.onnx", "temp"])
 
 
 def test_the_work_stops_when_the_command_is_killed(tmp_path):
