@@ -31,6 +31,7 @@ _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 # Labels and the like, which nobody takes for images.
 _BESIDE_IMAGES = {".csv", ".db", ".ini", ".json", ".jsonl", ".md", ".txt", ".xml", ".yaml", ".yml"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPOOL_IN_MEMORY = 64 << 20
 
 
 def open_store(source: Source, known: Known, max_samples: int | None, max_bytes: int | None) -> Store:
@@ -127,11 +128,11 @@ def _batches(data: object, known: Known) -> Iterator[Stored]:
 
 
 def _spool(batches: Iterable[Stored], max_samples: float, max_bytes: float) -> Store:
-    """Copy batches that can be read only once, such as a DataLoader's, to a temporary file, and map that."""
+    """Copy batches that can be read only once, such as a DataLoader's, to memory or a temporary file."""
     layouts: list[dict[str, tuple[Shape, np.dtype, int]]] = []
     samples, is_cut_short = 0, False
     try:
-        with tempfile.TemporaryFile(prefix="sbnconv-") as file:
+        with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY, prefix="sbnconv-") as file:
             for batch in batches:
                 layouts.append(layout := {})
                 for name, array in batch.items():
@@ -140,14 +141,13 @@ def _spool(batches: Iterable[Stored], max_samples: float, max_bytes: float) -> S
                 samples += length_of(batch) or 1
                 if is_cut_short := samples >= max_samples or file.tell() >= max_bytes:
                     break
-            if not layouts:
-                return Store()
-            file.flush()
-            contents = np.memmap(file, mode="r")
+            is_small = file.tell() <= _SPOOL_IN_MEMORY
+            file.seek(0)
+            contents = file.read() if is_small else np.memmap(file, mode="r")
     except OSError as error:
         raise SbnconvError(
-            f"the data does not fit in {tempfile.gettempdir()} ({error.strerror}). Use fewer samples, or "
-            "set TMPDIR to a larger folder."
+            f"the data does not fit in {tempfile.tempdir or 'TMPDIR'} ({error.strerror}). Use fewer "
+            "samples, or set TMPDIR to a larger folder."
         ) from error
     mapped: list[Stored] = [
         {name: np.ndarray(shape, dtype, contents, start) for name, (shape, dtype, start) in layout.items()}

@@ -264,11 +264,12 @@ class Synthesizer:
         chosen = {name: guesses[0] for name, guesses in self._guesses.items()}
         if not chosen or (attempt := accepted(chosen)) is None:
             # Start from the example's own values, and replace them input by input. Lengths come first, as
-            # their placeholders may not run at all.
+            # their placeholders may not run at all. A second round is for inputs that those held up.
             chosen = dict.fromkeys(chosen, _unchanged)
-            for name in sorted(chosen, key=lambda name: self._example[name].ndim):
-                fitting = (guess for guess in self._guesses[name] if accepted(chosen | {name: guess}))
-                chosen[name] = next(fitting, _unchanged)
+            for name in 2 * sorted(chosen, key=lambda name: self._example[name].ndim):
+                if chosen[name] is _unchanged:
+                    fitting = (guess for guess in self._guesses[name] if accepted(chosen | {name: guess}))
+                    chosen[name] = next(fitting, _unchanged)
             attempt = self._run(sizes, recipe, seed, chosen)
         self._chosen = None if has_nan(attempt.outputs) else chosen
         return attempt

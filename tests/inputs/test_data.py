@@ -1,5 +1,7 @@
 """Every form of data gives the model the same samples and labels, or is refused."""
 
+import tempfile
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -143,6 +145,17 @@ def test_a_limit_ends_an_endless_loader_and_spreads_over_an_array():
     assert (len(endless), endless.is_cut_short) == (7, True)
     chosen = rows(opened(Echo(), np.arange(1000.0)[:, None], max_samples=20))
     assert (len(chosen), chosen.max() > 500) == (20, True)
+
+
+def test_only_a_large_loader_needs_the_temporary_folder(tmp_path, monkeypatch):
+    model, loader = Echo(), [(X[:7], Y[:7]), (X[:0], Y[:0]), (X[7:], Y[7:])]
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path / "temp"))
+    assert_is_all_of_x(opened(model, loader), labelled=True)
+    monkeypatch.setattr("sbnconv._inputs.sources._SPOOL_IN_MEMORY", 2000)
+    with pytest.raises(SbnconvError, match="TMPDIR"):
+        opened(model, loader)
+    folder.mkdir()
+    assert_is_all_of_x(opened(model, loader), labelled=True)
 
 
 def test_nonfinite_samples_are_left_out_with_their_labels():

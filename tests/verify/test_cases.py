@@ -153,6 +153,15 @@ def test_a_class_for_each_sample_is_not_taken_for_a_length():
     assert len(np.unique(np.concatenate(classes))) > 4
 
 
+def test_a_class_spans_its_table_beside_lengths_whose_placeholder_does_not_run():
+    def model(x, speaker, lengths):
+        return x * (np.arange(lengths.max()) < lengths[:, None]).reshape(x.shape) + table[speaker, None]
+
+    table = np.arange(10.0)
+    speakers = values_of(model, "speaker", (10,), x="Nx50", speaker="N:int64", lengths="N:int64")
+    assert len(np.unique(np.concatenate(speakers))) > 4
+
+
 def test_a_masked_image_is_no_mask():
     images = values_of(np.negative, "masked_image", masked_image="Nx3x8x8")
     assert len(np.unique(images[0])) > 100
