@@ -159,9 +159,11 @@ class Attempt:
         if names and not self.constructor.is_library:
             used = f"It was built with {listing((f'{k}={_shown(values[k])}' for k in names), 12)}"
             reason = f"The weights do not fit {model.spec}: {mismatch.summary}. {used}. {mismatch.cause}"
-            proposal = not values[flags[0]] if names == flags[:1] else REQUIRED
+            flipped = {name: not values[name] for name in flags if named or names == [name]}
             mismatch.cause = f"{used}, which {_flag()} can change."
-            mismatch.suspects = [_unknown(name, reason.strip(), proposal) for name in names]
+            mismatch.suspects = [
+                _unknown(name, reason.strip(), flipped.get(name, REQUIRED)) for name in names
+            ]
 
     def _unbuildable(self) -> SbnconvError:
         """Ask for the arguments whose lack may be why the constructor failed."""

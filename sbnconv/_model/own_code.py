@@ -121,9 +121,14 @@ class OwnCode:
         scopes = [scope for scope in syntax_of(self._module).body if not isinstance(scope, ast.ClassDef)]
         for call in (node for scope in scopes for node in ast.walk(scope)):
             if isinstance(call, ast.Call) and ast.unparse(call.func) == attempt.constructor.name:
-                keywords = [(each.arg, each.value) for each in call.keywords if each.arg]
-                for name, node in [*zip(defaults, call.args, strict=False), *keywords]:
-                    if ast.unparse(node) != repr(defaults.get(name)):
+                passed = dict(zip(defaults, map(ast.unparse, call.args), strict=False))
+                for each in call.keywords:
+                    if each.arg:
+                        passed[each.arg] = ast.unparse(each.value)
+                    elif isinstance(config := self._members.get(ast.unparse(each.value)), dict):  # **CONFIG
+                        passed |= {name: repr(value) for name, value in config.items()}
+                for name, text in passed.items():
+                    if text != repr(defaults.get(name)):
                         reasons[name] = f"Line {call.lineno} of {self._source} has {ast.unparse(call)[:80]}."
         settled = {*model.arguments, *(each.option.partition(" ")[2] for each in model.unknowns)}
         unseen = attempt.solver.unseen([k for k in reasons if not (k in settled or ENVIRONMENT.search(k))])

@@ -38,6 +38,7 @@ FOLDED = (
     "These weights were already folded: their BatchNorm layers have gone into the kernels and biases. Use "
     "the checkpoint from before that, or name a model that is built in the folded form."
 )
+_REPARAMETRISED = ("weight_orig", "weight_g", "weight.original", "weight.original0")
 # What scripts change in torch's layers after building them, and no tensor shows.
 _LAYER_SETTINGS = re.compile(
     r"eps|stride|kernel_size|padding(_mode)?|dilation|ceil_mode|negative_slope|scale_factor|mode"
@@ -212,6 +213,8 @@ class FileWeights:
                     f"The file has it as `{path}` of a larger model. Name that model, or take this part "
                     f"alone with {key_option(self._set, prefix + path)}."
                 )
+        if any(key.endswith(_REPARAMETRISED) for key in unexpected):
+            return "It was saved with a weight norm or spectral norm: apply the same when building the model."
         return ""
 
 

@@ -193,6 +193,7 @@ class TestFindingTheConstructor:
             "if __name__ == '__main__':\n    net = Net(3, 10, 8, 2, 'ELU')",
             "def soft():\n    return Net(act='ELU')",
             "def soft(act=nn.ELU):\n    return Net(act=act)",
+            "SOFT = {'act': 'ELU', 'width': 8, 'bias': True}\ndef soft():\n    return Net(**SOFT)",
         ],
     )
     def test_an_argument_that_the_file_passes_is_asked_for(self, tmp_path, code, use):
@@ -388,6 +389,13 @@ class TestArgumentsFromShapes:
         assert cli_json(*call, status=2)["question"]["options"] == ["--model-arg seed"]
         options = cli_json(*call, "--model-arg", "seed=0", status=2)["question"]["options"]
         assert options == ["--model-arg bias", "--input", "--normalize"]
+
+    def test_each_flag_that_the_keys_name_is_proposed(self, tmp_path, code):
+        layers = "{'body': nn.Linear(2, 2)} | {k: nn.PReLU() for k, on in heads.items() if on}"
+        lines = "from collections import OrderedDict", "heads = {'se': use_se, 'aux': use_aux}"
+        own = code(model_of("flat=False, use_se=False, use_aux=False", *lines, f"OrderedDict({layers})"))
+        question = asked(tmp_path, own.Net(False, True, True).state_dict(), "net.py")
+        assert question == {"--model-arg use_se": "True", "--model-arg use_aux": "True"}
 
     def test_a_flag_for_batchnorm_is_asked_for_though_the_weights_look_folded(self, tmp_path, code):
         own = code(model_of("normed=True", "nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4) if normed else nn.ReLU()"))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from sbnconv import SbnconvError
@@ -149,6 +149,15 @@ def test_old_instance_norm_statistics_are_not(tmp_path, code):
     mismatch = mismatch_of(tmp_path, state, "net.py:build")
     assert mismatch.unexpected == ["0.running_mean", "0.running_var"]
     assert "track_running_stats=True" in mismatch.remedy
+
+
+@pytest.mark.parametrize("norm", [parametrizations.weight_norm, parametrizations.spectral_norm])
+def test_a_reparametrised_weight_is_not_blamed_on_an_argument(tmp_path, code, norm):
+    own = code("def build(act='ReLU'):\n    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))")
+    model = own.build()
+    norm(model[0])
+    with pytest.raises(SbnconvError, match="weight norm or spectral norm"):
+        loaded(tmp_path, model.state_dict(), "net.py:build")
 
 
 def test_a_whole_model_shows_its_layers_settings(tmp_path, model):
