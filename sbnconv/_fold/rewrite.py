@@ -53,7 +53,7 @@ class WeightStore:
             return self._exact[value]
         if (tensor := constant_tensor(value)) is not None:
             return Scaled(np.asarray(tensor.numpy()))
-        if narrow := widened(value):
+        if narrow := widened(value, self.opsets):
             return narrow
         if integers := quantized(value, self.opsets):
             return integers.dequantized()
@@ -89,7 +89,7 @@ class WeightStore:
         node, index = slot
         assert node.graph is not None
         old = input_of(node, index)
-        is_narrow = widened(old) is not None
+        is_narrow = widened(old, self.opsets) is not None
         node.resize_inputs(max(len(node.inputs), index + 1))
         node.replace_input_with(index, None)
         remove_if_unused([old])
@@ -183,7 +183,7 @@ class Rewrite:
         return self.tensors.get((node, index)) or self.weights.read(node, index)
 
     def _set(self, node: ir.Node, index: int, exact: Scaled) -> None:
-        if widened(input_of(node, index)) and not exact.saves_room:
+        if widened(input_of(node, index), self.weights.opsets) and not exact.saves_room:
             raise CannotFold(
                 f"the weights of the {node.op_type} are stored in a narrower type than they are used in, "
                 "and would lose accuracy or grow"

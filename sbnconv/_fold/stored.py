@@ -5,6 +5,7 @@ quantization scales. Behind a Cast it is kept beside them, as a Mul that runtime
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -15,6 +16,7 @@ from numpy.typing import DTypeLike
 from sbnconv._errors import CannotRun
 from sbnconv._fold.affine import CannotFold, along
 from sbnconv._onnx import (
+    REARRANGING,
     Array,
     UniqueNames,
     add_initializer,
@@ -29,6 +31,7 @@ from sbnconv._onnx import (
 )
 
 _PER_AXIS_OPSET = 13
+_ONLY_MOVE_NUMBERS = (*REARRANGING, "Slice", "Split", "Gather")
 
 
 @dataclass(frozen=True)
@@ -118,19 +121,24 @@ class Quantized:
         remove_if_unused([old])
 
 
-def widened(value: ir.Value | None) -> Scaled | None:
+def widened(value: ir.Value | None, opsets: Mapping[str, int]) -> Scaled | None:
     """Read the large weights that `value` is cast from, if there are any, with the factors that follow."""
     node = None if value is None else value.producer()
-    if node is None:
+    if value is None or node is None:
         return None
     if widens_weights(node):
         return Scaled(_computed(operand(node, 0), {}))
-    if operator(node) == "Transpose" and (inner := widened(node.inputs[0])):
+    if operator(node) == "Transpose" and (inner := widened(node.inputs[0], opsets)):
         order = attribute(node, "perm")
         moved = Scaled(inner.base.transpose(order))
         return moved if inner.factor is None else moved.times(inner.factor.transpose(order))
+    if operator(node) in _ONLY_MOVE_NUMBERS and (inner := widened(node.inputs[0], opsets)):
+        with suppress(CannotRun):
+            others = [_computed(each, opsets) if each else None for each in node.inputs[1:]]
+            result = evaluate(node, [inner.astype(np.float32), *others], opsets)[node.outputs.index(value)]
+            return Scaled(result.astype(inner.base.dtype)) if inner.factor is None else None
     if operator(node) == "Mul" and (index := data_index(node)) is not None:
-        inner, factor = widened(node.inputs[index]), _computed(operand(node, 1 - index), {})
+        inner, factor = widened(node.inputs[index], opsets), _computed(operand(node, 1 - index), {})
         if inner and factor.ndim <= inner.base.ndim:
             return inner.times(np.array(factor, ndmin=inner.base.ndim))
     return None

@@ -9,6 +9,7 @@ from sbnconv._onnx.files import (
     save_onnx,
 )
 from sbnconv._onnx.graph import (
+    REARRANGING,
     WEIGHTED,
     Array,
     add_initializer,

@@ -13,6 +13,7 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _FEW_NUMBERS = 1024
+_MAX_CHANNELS = 16384
 
 
 def operator(node: ir.Node) -> str:
@@ -69,9 +70,11 @@ def widens(node: ir.Node) -> bool:
 
 
 def widens_weights(node: ir.Node) -> bool:
-    """Say whether the node widens a constant worth storing narrow: a large one that is not a vector."""
+    """Say whether the node widens a constant worth storing narrow: a large one, but no vector of channels."""
     stored = constant_tensor(node.inputs[0]) if widens(node) else None
-    return stored is not None and stored.size > max([_FEW_NUMBERS, *stored.shape.numpy()])
+    if stored is None:
+        return False
+    return stored.size > (_MAX_CHANNELS if stored.size in stored.shape.numpy() else _FEW_NUMBERS)
 
 
 def integers(node: ir.Node, name: str, index: int) -> list[int] | None:

@@ -50,6 +50,13 @@ STORED = {
     "transposed": lambda g: g.bn(
         g.op("MatMul", g.op("Flatten", g.x), g.op("Transpose", stored(g, 16, 32 * 25))), 16
     ),
+    "reshaped": lambda g: g.bn(g.op("Conv", g.x, g.with_axes("Unsqueeze", stored(g, 64, 32, 3), [2])), 64),
+    "flat": lambda g: g.bn(
+        g.op("Conv", g.x, g.op("Reshape", stored(g, 32 * 32 * 25), g.ints([32, 32, 5, 5]))), 32
+    ),
+    "split": lambda g: g.bn(
+        g.op("Conv", g.x, g.op("Split", stored(g, 64, 32, 3, 3), outputs=2, num_outputs=2)[1]), 32
+    ),
     "frozen": lambda g: g.op(
         "Add", g.op("Mul", g.op("Conv", g.x, stored(g, 32, 32, 3, 3)), g.weight(32, 1, 1)), g.weight(32, 1, 1)
     ),
