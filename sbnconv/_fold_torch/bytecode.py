@@ -3,7 +3,7 @@
 import dis
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType
@@ -23,9 +23,12 @@ _KINDS = {
     "branch": ".*JUMP.*_IF_.*|PUSH_EXC_INFO",
     "return": "RETURN_VALUE|YIELD_VALUE",
 }
+_ENDS_A_STATEMENT = re.compile("store|return|loop|POP_TOP|(STORE|JUMP|RETURN|RAISE)_.*")
 _LOOK_UPS = ("getattr", "get", "pop")
 _CALL_NOTHING = ("len", "setattr", "delattr")
 _COMPREHENDED = ".0"  # the argument of a comprehension that is compiled as a function
+_APPLIES_WEIGHTS = re.compile(r"conv(_transpose)?\dd|linear|_conv_forward")
+_REACH_WEIGHTS = ("weight", "bias", "super")
 _GIVE_EVERY_ITEM = ("enumerate", "zip", "reversed")
 _HAS_A_LAYER = re.compile(r"((use|with|has|apply|do)_?)?(bn|(batch_?)?norm(alization)?)\d*", re.IGNORECASE)
 
@@ -43,8 +46,11 @@ class Mention:
     path: tuple[str | Index, ...]
     call: object  # identifies its call, or is None
     feeds: object  # the call that takes this call's result, if nothing else can read that
+    has_more_arguments: bool  # Its call has two or more.
     is_iterated: bool
     stored_in: tuple[str, ...]  # the variables that its statement assigns
+    passed_to: str  # the name of the function among whose arguments it stands, or "slice", or ""
+    alias: tuple[str, tuple[Index, ...]] | None  # the variable that becomes it, or that item of it
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Function:
     mentions: tuple[Mention, ...]  # with those of the functions inside it
     decides: bool  # It has a branch, an `except`, a look-up, or a loop that may leave items out.
     returns_a_value: bool
+    ends_with_weights: bool  # It reaches its own weights only after its last branch, and has one `return`.
 
 
 class _Step(NamedTuple):
@@ -59,27 +66,44 @@ class _Step(NamedTuple):
     argument: Any
     line: int | None
     place: object  # where its expression starts in the source
+    offset: int
     is_jump_target: bool
 
 
 @lru_cache(maxsize=4096)
 def read_function(code: CodeType) -> Function:
     steps = list(_steps(code))
-    loops = {step.line for step in steps if step.kind == "loop"}
+    loops = {step.line: index for index, step in enumerate(steps) if step.kind == "loop"}
     inner = [read_function(each) for each in code.co_consts if isinstance(each, CodeType)]
     mentions: list[Mention] = []
     decides, returns_a_value = any(function.decides for function in inner), False
-    for index, (kind, argument, line, place, _) in enumerate(steps):
+    for index, (kind, argument, line, place, *_) in enumerate(steps):
         if kind == "variable":
-            mentions += _mention(code, steps, index, is_iterated=line in loops and argument != _COMPREHENDED)
+            is_iterated = index < loops.get(line, 0) and argument != _COMPREHENDED
+            mentions += _mention(code, steps, index, is_iterated=is_iterated)
         elif kind in ("index", "BINARY_SLICE"):
             container = max((at for at in range(index) if steps[at].place == place), default=0)
             decides |= any(step.kind in ("variable", "global") for step in steps[container + 1 : index])
-        decides |= kind == "branch" or (kind in ("attribute", "global") and argument in _LOOK_UPS)
+        decides |= kind == "branch" and not _only_raises(steps, index)
+        decides |= kind in ("attribute", "global") and argument in _LOOK_UPS
         decides |= kind == "global" and line in loops and argument not in _GIVE_EVERY_ITEM
-        returns_a_value |= kind == "return" and steps[index - 1].kind != "constant"
+        before = steps[index - 1]
+        returns_a_value |= kind == "return" and before.kind != "constant" and before.argument != "self"
+    mentions = _without_aliases(mentions, code, steps)
     mentions += (mention for function in inner for mention in function.mentions)
-    return Function(tuple(mentions), decides, returns_a_value)
+    last_join = max((at for at, step in enumerate(steps) if step.is_jump_target), default=0)
+    ends_with_weights = sum(step.kind == "return" for step in steps) == 1
+    ends_with_weights &= not any(step.argument in _REACH_WEIGHTS for step in steps[:last_join])
+    return Function(tuple(mentions), decides, returns_a_value, ends_with_weights)
+
+
+def _only_raises(steps: Sequence[_Step], branch: int) -> bool:
+    """Recognise a branch of an `assert`, or of an `if` that holds only a `raise`."""
+    target = steps[branch].argument or 0
+    skipped = list(takewhile(lambda step: step.offset < target, steps[branch + 1 :]))
+    ending = (step.kind for step in steps[branch + 1 :] if _ENDS_A_STATEMENT.fullmatch(step.kind))
+    is_all_skipped = not any(_ENDS_A_STATEMENT.fullmatch(step.kind) for step in skipped[:-1])
+    return target > steps[branch].offset and next(ending, None) == "RAISE_VARARGS" and is_all_skipped
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:
@@ -94,7 +118,8 @@ def _steps(code: CodeType) -> Iterator[_Step]:
             kind = next((kind for kind, names in _KINDS.items() if re.fullmatch(names, name)), name)
             is_for_a_closure = "LOAD_FAST" in name and argument in (*code.co_cellvars, *code.co_freevars)
             if kind != "skip" and not is_for_a_closure:
-                yield _Step(kind, argument, line, object() if column is None else (line, column), is_target)
+                place = object() if column is None else (line, column)
+                yield _Step(kind, argument, line, place, each.offset, is_target)
                 column, is_target = None, False
 
 
@@ -119,13 +144,66 @@ def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated:
     if before.argument in ("getattr", "hasattr") and is_name_fixed:
         path.append(str(constants[0].argument))
     call = user if user and steps[user].kind == "call" else None
+    passed_to, arguments = _call_around(steps, start, end)
+    if user and steps[user].kind in ("index", "BINARY_SLICE"):
+        passed_to = "slice"
+    elif _APPLIES_WEIGHTS.fullmatch(passed_to) and path in (["weight"], ["bias"]):
+        call = arguments.stop if any(steps[at].argument == "bias" for at in arguments) else None
     feeds = call and _fed_call(steps, call, code.co_cellvars)
     is_idle = steps[end + 1].kind in ("branch", "STORE_ATTR") or before.argument in _CALL_NOTHING
-    if call or not is_idle:
+    if call or not (is_idle or passed_to == "super"):
         # A call with a branch among its arguments may be fed by anything.
         is_fixed = all(step.kind != "branch" for step in steps[end:call])
         calls = (call and (code, call, is_fixed), feeds and (code, feeds, True))
-        yield Mention(steps[start].argument, tuple(path), *calls, is_iterated, _assigned(steps[end + 1 :]))
+        stored_in = _assigned(steps[end + 1 :])
+        alias = _alias(steps, start, end, stored_in)
+        has_more = bool(call and (steps[call].argument or 0) > 1)
+        yield Mention(
+            steps[start].argument, tuple(path), *calls, has_more, is_iterated, stored_in, passed_to, alias
+        )
+
+
+def _alias(
+    steps: Sequence[_Step], start: int, end: int, names: Sequence[str]
+) -> tuple[str, tuple[Index, ...]] | None:
+    """Recognise `bn = self.bns[i]`, and the lists in a loop over a plain `zip` or `enumerate`."""
+    if steps[end + 1].kind == "store":
+        return (names[0], ()) if len(names) == 1 and not steps[end + 1].is_jump_target else None
+    function, arguments = _call_around(steps, start, end)
+    kinds = {steps[at].kind for at in arguments if not isinstance(steps[at].argument, bool)}
+    if not kinds <= {"variable", "attribute"} or steps[arguments.stop + 1].kind != "loop":
+        return None
+    lists = [at for at in arguments if steps[at].kind == "variable"]
+    if function == "zip" and len(names) == len(lists):
+        return names[lists.index(start)], (Index(arguments.stop),)
+    is_counted = function == "enumerate" and (len(lists), len(names)) == (1, 2)
+    return (names[1], (Index(names[0]),)) if is_counted else None
+
+
+def _without_aliases(mentions: list[Mention], code: CodeType, steps: Sequence[_Step]) -> list[Mention]:
+    """Spell out which attribute a variable stands for, if it is assigned once and then only called."""
+    given = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_cellvars)
+    for source in list(mentions):
+        name, index = source.alias or ("", ())
+        uses = [each for each in mentions if each.variable == name]
+        is_fixed = name not in given and sum(step[:2] == ("store", name) for step in steps) == 1
+        if is_fixed and source.path and uses and all(each.call and not each.path for each in uses):
+            spelled = {
+                each: replace(each, variable=source.variable, path=source.path + index) for each in uses
+            }
+            mentions = [spelled.get(each, each) for each in mentions if each is not source]
+    return mentions
+
+
+def _call_around(steps: Sequence[_Step], start: int, end: int) -> tuple[str, range]:
+    """Find the innermost call that has the expression among its arguments: the name, and their steps."""
+    for call in takewhile(lambda at: steps[at].kind not in ("store", "return"), range(end, len(steps))):
+        same = [
+            at for at in range(call) if steps[call].kind == "call" and steps[at].place == steps[call].place
+        ]
+        if same and same[-1] < start:
+            return str(steps[same[-1]].argument), range(same[-1] + 1, call)
+    return "", range(0)
 
 
 def _assigned(steps: Sequence[_Step]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ name a module that holds both. The tensor between them may enter or leave only a
 
 import inspect
 import re
+import sys
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,13 +26,14 @@ from sbnconv._torch_compat import pytree
 WEIGHTED_MODULES = (nn.Linear, nn.modules.conv._ConvNd)
 
 _OWN_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
-# Library code that the rule would doubt, but that parts no layers unless a caller asks for one by name.
+# Library code that the rule would doubt, but that parts no layers.
 _KNOWN_FILES = re.compile(
     r"^<frozen |-packages/(onnx_ir/|(pytorch_)?lightning/|huggingface_hub/"
-    r"|torchvision/models/(_utils|densenet)|timm/models/(_features|densenet|res2net)"
+    r"|torchvision/models/densenet|timm/models/(densenet|res2net)|mmcv/cnn/bricks/wrappers"
     r"|transformers/(?!models/)|transformers/models/mobilenet_v)"
 )
 _GIVES_CHILDREN = re.compile("(named_)?(children|modules)|values|items|get|get_submodule")
+_CALLS_IT_WHOLE = re.compile("checkpoint(_seq|_sequential)?|_gradient_checkpointing_func|data_parallel")
 _SAME_AFTER_A_FOLD = ("dtype", "device", "shape", "size")  # of a weight
 
 Picks = tuple[tuple[Index, int], ...]  # the position that each variable index chose
@@ -75,6 +77,8 @@ class Paths:
         self._running, self._expose = running, expose
         self._ran: set[object] = set()  # modules and code
         self._doubtful: dict[object, tuple[CodeType, Mapping[str, Any]]] = {}  # code, with its arguments
+        self._helpers = _functions_near(set(map(type, modules)))
+        self._followed: set[tuple[CodeType, nn.Module]] = set()
         self._uses: dict[nn.Module, set[_Use]] = defaultdict(set)
 
     def __call__(self, frame: FrameType, event: str, result: object) -> Any:
@@ -82,14 +86,21 @@ class Paths:
         self._ran.update((code, innermost))
         if innermost is None or innermost in self._layers or not _is_users(code):
             return None
+        if _is_alias(innermost, code.co_name):
+            return None
         # Any other function may have other callers, or be replaced, unless it is a convolution's own helper.
         is_private = code.co_name == "forward" or isinstance(innermost, WEIGHTED_MODULES)
         exposed: object = None
         if event == "call":
             frame.f_trace_lines = False
             scope = {name: value for name, value in frame.f_locals.items() if name != "__class__"}
-            if not (is_straight := self._is_straight(code, scope)):
+            is_straight, function = self._is_straight(code, scope), read_function(code)
+            is_own = isinstance(innermost, WEIGHTED_MODULES) and scope.get("self") is innermost
+            # A convolution may decide how to pad its input. What `super()` gives it could go anywhere.
+            if not is_straight and not (is_own and function.ends_with_weights and not innermost._modules):
                 self._doubt(code, scope)
+                if is_own and "super" in code.co_names:
+                    self._uses[innermost].add(_Use(code, innermost))
             exposed = None if is_straight and is_private else scope
         elif event == "return" and not (is_private and isinstance(result, torch.Tensor)):
             exposed = result  # Of several results, another caller may use those that this one drops.
@@ -103,7 +114,10 @@ class Paths:
     def finish(self) -> None:
         """Examine the code that decides, and the methods that never ran. Call it after the last run."""
         idle = [
-            (code, each) for each in self._modules for code in _methods(type(each)) if code not in self._ran
+            (code, each)
+            for each in self._modules
+            for code in _methods(type(each))
+            if code not in self._ran and not _is_alias(each, code.co_name)
         ]
         computing = [(code, module) for code, module in idle if _computes(code, module)]
         # Any other, such as a property, matters only if such code names it.
@@ -147,14 +161,29 @@ class Paths:
             found = [each for start in held[mention.variable] for each in _follow(start, mention.path)]
             for value, picks in found:
                 if isinstance(value, _Contents):
-                    self._uses[value.module].add(_Use(code, value.module))
+                    calls = (mention.call, picks), (mention.feeds, picks)
+                    is_applied = mention.call and len(mention.path) == 1  # `F.conv2d(x, self.weight, ...)`
+                    self._uses[value.module].add(_Use(code, value.module, *(calls if is_applied else ())))
+                elif type(value) is nn.Conv2d and mention.has_more_arguments:
+                    continue  # That would fail, so Darknet's `module[0](x, size)` means another item.
                 elif _is_called(value, mention):
                     self._add(_Use(code, value, (mention.call, picks), (mention.feeds, picks)))
+                elif isinstance(value, nn.Module) and _CALLS_IT_WHOLE.fullmatch(mention.passed_to):
+                    self._add(_Use(code, value))
                 else:
+                    self._hand_over(value, mention.passed_to)
                     for part in _parts(value, mention, code, is_argument=mention.variable in scope):
                         self._add(_Use(code, part))
                         for name in mention.stored_in:
                             held[name] += [] if part in held[name] else [part]
+
+    def _hand_over(self, value: Any, name: str) -> None:
+        """Examine the functions of that name. Any of their arguments may be the module."""
+        for code in self._helpers.get(name, ()) if isinstance(value, nn.Module) else ():
+            if (code, value) not in self._followed:
+                self._followed.add((code, value))
+                names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+                self._examine(code, {each: value for each in names if each != "self"})
 
     def _add(self, use: _Use) -> None:
         """Note the use for all that is inside the module. One that never ran may call each child alone."""
@@ -191,6 +220,25 @@ def _methods(cls: type) -> Iterator[CodeType]:
                 yield from filter(_is_users, [getattr(inspect.unwrap(method), "__code__", method.__code__)])
 
 
+def _functions_near(classes: set[type]) -> dict[str, set[CodeType]]:
+    """Collect by name the methods of these classes, and the functions that their files define or import."""
+    bases = {base for cls in classes for base in cls.__mro__}
+    functions = defaultdict(set)
+    for home in {*bases, *filter(None, (sys.modules.get(base.__module__) for base in bases))}:
+        for name, member in vars(home).items():
+            if type(member) in (FunctionType, staticmethod, classmethod):
+                code = getattr(inspect.unwrap(member), "__code__", None)
+                if code and _is_users(code) and name not in ("forward", "__init__"):
+                    functions[name].add(code)
+    return functions
+
+
+def _is_alias(module: nn.Module, name: str) -> bool:
+    """Recognise OpenMMLab's properties: `norm1` gives the child that `norm1_name` names."""
+    child = vars(module).get(f"{name}_name")
+    return "norm" in name and isinstance(child, str) and child in module._modules
+
+
 def _computes(method: CodeType, module: nn.Module) -> bool:
     """Tell a method that takes data from one that initialises, freezes or hands out parts of the model."""
     if "fuse" in method.co_name:  # `forward_fuse` and its like expect a fold.
@@ -223,6 +271,10 @@ def _attribute(value: Any, name: str) -> Any:
         is_tensor = name in value._parameters or name in value._buffers
         if is_tensor or ("running_var" in value._buffers and name in vars(value)):
             return _Contents(value)
+        if _is_alias(value, name):
+            return members[members[f"{name}_name"]]
+        if name.startswith("register_forward"):  # A hook sees what a call would.
+            return value
         if name in members:
             return members[name]
     return _items(value) if _GIVES_CHILDREN.fullmatch(name) else None
@@ -238,7 +290,8 @@ def _parts(value: Any, mention: Mention, code: CodeType, *, is_argument: bool) -
         tuples = (each for each in code.co_consts if isinstance(each, tuple) and "getattr" in code.co_names)
         names = [name for each in tuples if {*each} <= value._modules.keys() for name in each]
         return _modules_in([value._modules[name] for name in names]) or children or [value]
-    return children if _is_container(value) and (is_argument or mention.is_iterated) else [value]
+    is_opened = _is_container(value) and (is_argument or mention.is_iterated)
+    return (children or [value]) if is_opened or mention.passed_to in ("getattr", "slice") else [value]
 
 
 def _item(value: Any, key: Any) -> Any:
