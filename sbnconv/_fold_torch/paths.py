@@ -26,11 +26,11 @@ from sbnconv._torch_compat import pytree
 WEIGHTED_MODULES = (nn.Linear, nn.modules.conv._ConvNd)
 
 _OWN_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
-# Library code that the rule would doubt, but that parts no layers.
+# Library code that the rule would doubt, but that parts no layers unless its caller asks for one by name.
 _KNOWN_FILES = re.compile(
     r"^<frozen |-packages/(onnx_ir/|(pytorch_)?lightning/|huggingface_hub/"
-    r"|torchvision/models/densenet|timm/models/(densenet|res2net)|mmcv/cnn/bricks/wrappers"
-    r"|transformers/(?!models/)|transformers/models/mobilenet_v)"
+    r"|torchvision/models/(_utils|densenet)|timm/models/(_features|densenet|res2net)"
+    r"|mmcv/cnn/bricks/wrappers|transformers/(?!models/)|transformers/models/mobilenet_v)"
 )
 _GIVES_CHILDREN = re.compile("(named_)?(children|modules)|values|items|get|get_submodule")
 _CALLS_IT_WHOLE = re.compile("checkpoint(_seq|_sequential)?|_gradient_checkpointing_func|data_parallel")

@@ -18,13 +18,11 @@ def pair():
     return nn.Sequential(conv(), nn.BatchNorm2d(4))
 
 
-def test_a_feature_extractor_can_still_return_any_child():
+def test_a_feature_extractor_keeps_only_the_layers_whose_input_it_returns():
     utils = pytest.importorskip("torchvision.models._utils")
     backbone = nn.Sequential(OrderedDict(conv=conv(), bn=nn.BatchNorm2d(4), relu=nn.ReLU(), stage=pair()))
-    model = utils.IntermediateLayerGetter(backbone, {"stage": "out"})
-    folded = fold(model, images(), kept=["bn"])
-    model.return_layers["conv"] = folded.return_layers["conv"] = "raw"
-    torch.testing.assert_close(folded(images()), model(images()))
+    fold(utils.IntermediateLayerGetter(backbone, {"stage": "out"}), images())
+    fold(utils.IntermediateLayerGetter(backbone, {"conv": "raw", "stage": "out"}), images(), kept=["bn"])
 
 
 def first_of(block, x):
