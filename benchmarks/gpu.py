@@ -186,7 +186,6 @@ def jobs(device: torch.device, dry_run: bool) -> Steps:
     for _ in range(30):
         original(data * 3 + 2)  # so that the statistics are stale for `data`
     original.eval()
-    torch.backends.cudnn.allow_tf32 = False
 
     def both() -> list[nn.Module]:
         return [copy.deepcopy(original).to(place) for place in (device, "cpu")]
@@ -205,8 +204,8 @@ def jobs(device: torch.device, dry_run: bool) -> Steps:
         assert models[0][0][1].running_mean.device == device
         assert not torch.allclose(models[1][0][1].running_var, original[0][1].running_var)
         torch.testing.assert_close(
-            *(model.state_dict() for model in models), check_device=False, atol=1e-4, rtol=1e-4
-        )
+            *(model.state_dict() for model in models), check_device=False, atol=2e-3, rtol=2e-3
+        )  # TF32 is on, as it is for a user.
         return "gives the CPU's statistics"
 
     def export() -> str:
@@ -221,7 +220,14 @@ def jobs(device: torch.device, dry_run: bool) -> Steps:
         assert all(tensor.device == device for tensor in model.state_dict().values())
         return "onnxruntime gives the model's outputs, and the model stays on its device"
 
-    yield from {"audit": audit, "recalibrate": recalibrate, "export_onnx": export}.items()
+    def fold() -> str:
+        folded = sbnconv.fold(both()[0], data[:2].to(device))
+        assert not any("running_" in key for key in folded.state_dict())
+        assert all(tensor.device == device for tensor in folded.state_dict().values())
+        torch.testing.assert_close(folded.cpu()(data), original(data), atol=1e-4, rtol=1e-4)
+        return "leaves no layer, and gives the model's outputs"
+
+    yield from {"audit": audit, "recalibrate": recalibrate, "export_onnx": export, "fold": fold}.items()
 
 
 def timings(device: torch.device, dry_run: bool) -> Steps:

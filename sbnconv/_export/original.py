@@ -29,7 +29,7 @@ from sbnconv._runtime.torch_runner import (
     TorchRunner,
     outputs_of,
     without_dataclasses,
-    without_fused_attention,
+    without_shortcuts,
 )
 from sbnconv._runtime.user_traceback import SourceLine, users_line
 from sbnconv._source import Call
@@ -83,7 +83,7 @@ class Original(TorchRunner):
         return call
 
     def run(self, batch: Batch) -> Outputs:
-        with quiet(), without_fused_attention(), _StableTies(), self._provenance, self._reads:
+        with quiet(), without_shortcuts(), _StableTies(), self._provenance, self._reads:
             result = without_dataclasses(self.result(batch))
         self._provenance.end_call(result)
         outputs = outputs_of(result, taken=list(batch))

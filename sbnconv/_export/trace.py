@@ -19,7 +19,7 @@ from sbnconv._inputs import BATCH, Signature
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import forget_inner_shapes, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._runtime import Batch
-from sbnconv._runtime.torch_runner import without_dataclasses, without_fused_attention
+from sbnconv._runtime.torch_runner import without_dataclasses, without_shortcuts
 from sbnconv._runtime.user_traceback import explain, is_data_dependence
 from sbnconv._scratch import temporary_folder
 from sbnconv._source import Call
@@ -116,7 +116,7 @@ def tracing(original: Original, *, remember_lines: bool = True) -> Iterator[None
     """Prepare the model for torch's tracers, and undo that. Whatever goes wrong becomes `CannotExport`."""
     settings, flag = torch.fx.config, "do_not_emit_stack_traces"
     try:
-        with quiet(), without_fused_attention(), original.opened(), ExitStack() as stack:
+        with quiet(), without_shortcuts(), original.opened(), ExitStack() as stack:
             if not original.is_script:
                 _wrap_forward(original)
             if not remember_lines and hasattr(settings, flag):

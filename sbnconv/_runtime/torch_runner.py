@@ -116,7 +116,7 @@ class TorchRunner:
                 raise CannotRun(explain(error)) from error
 
     def run(self, batch: Batch) -> Outputs:
-        with quiet(), without_fused_attention():
+        with quiet(), without_shortcuts():
             return outputs_of(self.result(batch), taken=list(batch))
 
     def trial(self, batch: Batch) -> Outputs:
@@ -332,11 +332,25 @@ def without_dataclasses(result: Any) -> Any:
 
 
 @contextmanager
-def without_fused_attention() -> Iterator[None]:
-    """Turn off torch's shortcut for transformers, which has no ONNX form and zeroes padded positions."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+def without_shortcuts() -> Iterator[None]:
+    """Turn off what makes torch's results differ from their definition, so that they can be compared.
+
+    Fused attention has no ONNX form and zeroes padded positions. TF32 keeps 10 bits of each factor.
+    """
+    backends: Any = torch.backends
+    switches = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul)
+    with ExitStack() as stack:
+        stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        backends.mha.set_fastpath_enabled(False)
+        for switch in switches:
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # A model may read torch's older switches, which raise while they disagree with the newer ones.
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for switch in switches:
+            switch.fp32_precision = "ieee"
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)

@@ -10,9 +10,10 @@ import zipfile
 import onnx
 import pytest
 import torch
-from torch import distributed, nn
+from torch import backends, distributed, nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sbnconv
 from sbnconv import nn as sync
@@ -296,6 +297,29 @@ def test_a_copy_that_differs_is_not_returned(tmp_path):
         sbnconv.fold(seasoned(model), images())
     assert not caught.value.report.ok
     assert caught.value.report.verification.max_error > caught.value.report.verification.tolerance
+
+
+class TF32(TorchDispatchMode):
+    """Rounds a convolution's factors as a GPU does while that switch is on."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.convolution.default and backends.cudnn.conv.fp32_precision == "tf32":
+            factors = (each.contiguous().view(torch.int32) + 0x1000 & ~0x1FFF for each in args[:2])
+            args = (*(each.view(torch.float32) for each in factors), *args[2:])
+        return operator(*args, **(kwargs or {}))
+
+
+def test_tf32_is_off_for_the_comparison_only():
+    def forward(m, x, flag):
+        with backends.cudnn.flags(enabled=False, allow_tf32=backends.cudnn.allow_tf32):
+            return m.bn(m.conv(x))
+
+    model = seasoned(Net(forward))
+    with TF32():
+        folded = sbnconv.fold(model, images())
+    assert not left(folded)
+    assert backends.cudnn.allow_tf32
+    assert backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def test_a_copy_that_would_call_the_original_is_refused():
