@@ -31,10 +31,10 @@ import sbnconv
 from benchmarks import cuda
 from benchmarks.layer_common import LAYOUTS, RESNET50_LAYERS
 from sbnconv._sync import groups, identity, selection
-from sbnconv._sync.backend import Epsilon, Signature, State
+from sbnconv._sync.backend import Epsilon, KernelSignature, State
 from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.exchange import Exchange
-from sbnconv._sync.function import Call, SyncBatchNormFunction
+from sbnconv._sync.function import StepContext, SyncBatchNormFunction
 from sbnconv._sync.running import Running, store
 
 ROOT = Path(__file__).parents[1]
@@ -98,7 +98,7 @@ def self_checks(device: torch.device, dry_run: bool) -> Steps:
 
     def verdict(x: Tensor, wanted: str) -> str:
         state = fresh_state(x.shape[1], device)
-        signature = Signature.of(x, None, state, False, 2)
+        signature = KernelSignature.of(x, None, state, False, 2)
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
             if wanted == "Native":
                 backend = selection._native(signature, x)
@@ -137,12 +137,14 @@ def collectives(device: torch.device, dry_run: bool) -> Steps:
 
     def step() -> tuple[Tensor, Tensor]:
         state, given = fresh_state(8, device), x.clone().requires_grad_()
-        backend, _ = selection.choose("auto", Signature.of(x, None, state, False, 1), x, None, state)
+        backend, _ = selection.choose("auto", KernelSignature.of(x, None, state, False, 1), x, None, state)
         exchange = Exchange(dist.group.WORLD, True, 1, "the layer", tag, 0.0, False)
         if not dry_run:
             torch.cuda.set_sync_debug_mode("error")
         try:
-            y = SyncBatchNormFunction.apply(given, None, *state[:2], Call(backend, exchange, state, False))
+            y = SyncBatchNormFunction.apply(
+                given, None, *state[:2], StepContext(backend, exchange, state, False)
+            )
             return y, torch.autograd.grad(y, given, dy)[0]
         finally:
             if not dry_run:
@@ -163,7 +165,7 @@ def collectives(device: torch.device, dry_run: bool) -> Steps:
 
     def alarm() -> str:
         state = fresh_state(8, device)
-        backend, _ = selection.choose("auto", Signature.of(x, None, state, False, 2), x, None, state)
+        backend, _ = selection.choose("auto", KernelSignature.of(x, None, state, False, 2), x, None, state)
         packets = torch.cat([backend.statistics(x, each)[0] for each in (tag, tag + 1)])
         assert backend.normalize(x, None, packets, state, ())[0].isnan().all()
         try:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sbnconv._audit.scan import Scan, Spread
-from sbnconv._checkpoint import Format, Tensor, belongs_on_cpu
+from sbnconv._checkpoint import STATISTICS, Format, Tensor, belongs_on_cpu
 from sbnconv._errors import SbnconvError
-from sbnconv._layers import Contents, FoundModule, Layer, prefix_remover
+from sbnconv._layers import COUNTER, Contents, FoundModule, Layer, prefix_remover
 from sbnconv._model import Model
 from sbnconv._model.recognition import Part, Recognition
 from sbnconv._model.recognition.keys import is_average
@@ -22,9 +22,6 @@ if TYPE_CHECKING:  # These are imported only with data.
     from sbnconv._runtime.drift import LayerDrift
     from sbnconv._statistics import Comparison
 
-STATISTICS = ("running_mean", "running_var")
-VECTORS = ("weight", "bias", *STATISTICS)
-COUNTER = "num_batches_tracked"
 # The default of torch and of ONNX.
 USUAL_EPS = 1e-5
 _INITIAL = [Spread(low=value, median=value, high=value, all_finite=True) for value in (0, 1)]

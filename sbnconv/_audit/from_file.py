@@ -3,18 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from sbnconv._audit.facts import (
-    COUNTER,
-    STATISTICS,
-    VECTORS,
-    Entry,
-    Facts,
-    LayerFacts,
-    OptimizerFacts,
-    WeightFacts,
-)
+from sbnconv._audit.facts import Entry, Facts, LayerFacts, OptimizerFacts, WeightFacts
 from sbnconv._audit.from_modules import gather_models
 from sbnconv._checkpoint import (
+    STATISTICS,
+    VECTORS,
     Tensor,
     WeightSet,
     candidates,
@@ -25,7 +18,7 @@ from sbnconv._checkpoint import (
     outside_tensors,
     walk,
 )
-from sbnconv._layers import ROLES, Contents, is_module, layers_from_keys
+from sbnconv._layers import COUNTER, ROLES, Contents, is_module, layers_from_keys
 from sbnconv._model.recognition import recognise
 from sbnconv._model.recognition.keys import is_average
 from sbnconv._report import Note

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from sbnconv._audit.facts import STATISTICS, VECTORS, Entry, LayerFacts, WeightFacts
-from sbnconv._checkpoint import Tensor, limits
+from sbnconv._audit.facts import Entry, LayerFacts, WeightFacts
+from sbnconv._checkpoint import STATISTICS, VECTORS, Tensor, limits
 from sbnconv._layers import (
     ROLES,
     FoundModule,

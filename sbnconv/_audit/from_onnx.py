@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from sbnconv._audit.facts import STATISTICS, USUAL_EPS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
-from sbnconv._checkpoint import ONNX, File, Memory, Tensor, dense_tensor, dtypes, parsing
+from sbnconv._audit.facts import USUAL_EPS, Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._checkpoint import ONNX, STATISTICS, VECTORS, File, Memory, Tensor, dense_tensor, dtypes, parsing
 from sbnconv._layers import Layer, Place
 from sbnconv._log import quiet
 from sbnconv._onnx import Site, attribute, batchnorm_nodes, load_onnx, misfit_layers, node_name, operator

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from sbnconv._audit.facts import STATISTICS, AuditOptions, Facts, WeightFacts
+from sbnconv._audit.facts import AuditOptions, Facts, WeightFacts
 from sbnconv._audit.from_file import gather_file
 from sbnconv._audit.rules import RULES
 from sbnconv._caller import option
-from sbnconv._checkpoint import MISSING_RANK, is_onnx_file
+from sbnconv._checkpoint import MISSING_RANK, STATISTICS, is_onnx_file
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import Contents
 from sbnconv._model import Model, load_model

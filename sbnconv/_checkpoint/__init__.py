@@ -43,6 +43,8 @@ from sbnconv._checkpoint.tree import (
 )
 from sbnconv._checkpoint.values import numpy_dtype, read_array, replace_values, stored_values
 from sbnconv._checkpoint.weight_sets import (
+    STATISTICS,
+    VECTORS,
     Fragment,
     WeightSet,
     candidates,

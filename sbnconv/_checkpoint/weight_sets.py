@@ -22,8 +22,10 @@ from sbnconv._text import join_path, listing
 
 SetKind = Literal["model", "state_dict", "optimizer", "loose"]
 
-ROLES = ("weight", "bias", "running_mean", "running_var")
-# What other frameworks put after a BatchNorm layer's name, in the order of `ROLES`.
+STATISTICS = ("running_mean", "running_var")
+# The tensors of a layer that have one number for each channel.
+VECTORS = ("weight", "bias", *STATISTICS)
+# What other frameworks put after a BatchNorm layer's name, in the order of `VECTORS`.
 _CONVENTIONS = (
     (".weight", ".bias", "._mean", "._variance"),  # Paddle
     (".w_0", ".b_0", ".w_1", ".w_2"),  # Paddle's static graphs
@@ -237,7 +239,7 @@ def _kind(node: Any) -> SetKind | None:
 
 def _is_weight(key: str, tensor: Tensor) -> bool:
     """Tell a weight by its key. A dot is not enough: Lightning keeps scores under their files' names."""
-    return key.rpartition(".")[2] in ROLES or ("." in key and bool(tensor.shape))
+    return key.rpartition(".")[2] in VECTORS or ("." in key and bool(tensor.shape))
 
 
 def names_weight(key: str) -> bool:
@@ -255,7 +257,7 @@ def foreign_layers(keys: Collection[str]) -> dict[str, dict[str, str]]:
             if path == key or key in claimed:
                 continue
             found = {
-                role: path + end for role, end in zip(ROLES, convention, strict=True) if path + end in keys
+                role: path + end for role, end in zip(VECTORS, convention, strict=True) if path + end in keys
             }
             # `pixel_mean` and `pixel_variance` are no layer, and `running_var` is torch's own name too.
             is_ambiguous = convention[-1] in ("_variance", ".running_var")

@@ -116,7 +116,7 @@ def _change_interface(model: ir.Model, source: Source, options: ExportOptions) -
             declared = [dim if isinstance(dim, int) else dim.value for dim in own]
             shapes[name] = [flag.dynamic_axes.get(axis, dim) for axis, dim in enumerate(declared)]
     if shapes:
-        _onnx.open_inputs(model, shapes)
+        _onnx.make_dynamic(model, shapes)
         if (node := _onnx.node_with_a_size_written_in(model)) is not None:
             raise SbnconvError(
                 f"its sizes cannot be made dynamic: the {node.op_type} {_onnx.node_name(node)} has the old "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sbnconv._fold import Folded, FoldResult, Kept, LayerUse, Unused
+from sbnconv._fold import Folded, FoldResult, LayerUse, NotFolded, Unused
 from sbnconv._layers import Layer
 from sbnconv._report import LayerReport, Note
 from sbnconv._text import count, listing
@@ -16,7 +16,7 @@ def layer_reports(uses: Sequence[LayerUse], known: Sequence[Layer], traced: set[
     """Report the known layers in their order, then any others. `traced` has the modules that left nodes."""
     homes = {str(place): layer.name for layer in known for place in layer.places}
     layers = {layer.name: layer.report() for layer in known}
-    outcomes: dict[str, list[Folded | Kept | Unused]] = {name: [] for name in layers}
+    outcomes: dict[str, list[Folded | NotFolded | Unused]] = {name: [] for name in layers}
     for use in uses:
         name = homes.get(use.name, use.name)
         layers.setdefault(name, LayerReport(name, use.class_name, use.channels, "kept"))
@@ -40,8 +40,8 @@ def fold_notes(result: FoldResult) -> list[Note]:
     return notes
 
 
-def _verdict(layer: LayerReport, outcomes: list[Folded | Kept | Unused], ran: bool) -> LayerReport:
-    kept = [outcome for outcome in outcomes if isinstance(outcome, Kept)]
+def _verdict(layer: LayerReport, outcomes: list[Folded | NotFolded | Unused], ran: bool) -> LayerReport:
+    kept = [outcome for outcome in outcomes if isinstance(outcome, NotFolded)]
     folded = [outcome for outcome in outcomes if isinstance(outcome, Folded)]
     if kept:
         reason = str(kept[0])

@@ -49,7 +49,7 @@ class Folded:
 
 
 @dataclass(frozen=True)
-class Kept:
+class NotFolded:
     obstacles: Mapping[Direction | None, str]  # One without a direction lies in the layer itself.
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ class LayerUse:
     name: str
     class_name: str | None
     channels: int | None
-    outcome: Folded | Kept | Unused
+    outcome: Folded | NotFolded | Unused
 
 
 @dataclass(frozen=True)
@@ -211,12 +211,12 @@ class _Folder:
             LayerUse(site.name, site.class_name, site.channels, self._outcome(site)) for site in self._sites
         ]
 
-    def _outcome(self, site: Site) -> Folded | Kept | Unused:
+    def _outcome(self, site: Site) -> Folded | NotFolded | Unused:
         if site in self._absorbers:
             return Folded(self._present_names(self._absorbers[site]))
         if _is_gone(site):
             return Unused()
-        return Kept(self._obstacles[site])
+        return NotFolded(self._obstacles[site])
 
     def _remaining(self) -> list[Site]:
         return [site for site in self._sites if not _is_gone(site)]

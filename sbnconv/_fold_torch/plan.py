@@ -16,8 +16,8 @@ from sbnconv._fold import (
     CannotFold,
     Direction,
     Folded,
-    Kept,
     LayerUse,
+    NotFolded,
     Step,
     WeightStore,
     plan_fold,
@@ -79,7 +79,7 @@ def plan_folds(runner: TorchRunner, batches: Iterable[Batch]) -> Plan:
             pass
     uses = []
     for layer in layers:
-        outcome = Folded(folds[layer].step.into) if layer in folds else Kept(obstacles[layer])
+        outcome = Folded(folds[layer].step.into) if layer in folds else NotFolded(obstacles[layer])
         uses.append(LayerUse(layer.name, layer.class_name, layer.channels, outcome))
     return Plan(list(folds.values()), uses, flow.usages)
 

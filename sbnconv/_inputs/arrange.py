@@ -13,7 +13,7 @@ import numpy as np
 
 from sbnconv._caller import option
 from sbnconv._errors import CannotRun, SbnconvError
-from sbnconv._inputs.images import MODES, ImageFormat, Layout, layout_of, open_image
+from sbnconv._inputs.images import MODES, ImageFormat, ImageLayout, layout_of, open_image
 from sbnconv._inputs.samples import LABELS, Samples, length_of
 from sbnconv._inputs.signature import Known, Shape, agree, repeat_to
 from sbnconv._inputs.synthetic import check_size
@@ -21,7 +21,7 @@ from sbnconv._runtime import Batch, Outputs, Runner, rows_of
 from sbnconv._source import IMAGENET, USUAL_NORMALIZATIONS, InputSpec, Normalization
 from sbnconv._text import listing
 
-_WITH_CHANNELS: tuple[Layout, ...] = ("NCHW", "NHWC")
+_WITH_CHANNELS: tuple[ImageLayout, ...] = ("NCHW", "NHWC")
 _TRIAL_ROWS = 3
 _ROWS_SEARCHED = 256
 # A data set that runs in no smaller batches is tried whole, up to this size.
@@ -139,7 +139,9 @@ def _ways_for_files(
                 break
 
 
-def _image_readings(spec: InputSpec, *, may_lack_batch: bool) -> Iterator[tuple[InputSpec, Layout, bool]]:
+def _image_readings(
+    spec: InputSpec, *, may_lack_batch: bool
+) -> Iterator[tuple[InputSpec, ImageLayout, bool]]:
     """Read a shape as images in each way: give it as NCHW, its layout, and whether it has no batch."""
     shape = spec.shape
     options: list[tuple[tuple[int | str, ...], bool]] = [(shape, False)]

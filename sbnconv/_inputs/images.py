@@ -16,7 +16,7 @@ from sbnconv._source import USUAL_NORMALIZATIONS, Normalization
 from sbnconv._text import count
 
 # The order of a batch's axes: samples, channels, height, width.
-Layout = Literal["NCHW", "NHWC", "NHW"]
+ImageLayout = Literal["NCHW", "NHWC", "NHW"]
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # EPS starts Ghostscript. Pillow recognises the others, but cannot decode them.
@@ -109,7 +109,7 @@ class ImageFormat:
         return np.asarray((pixels.astype(np.float32) / 255 - mean) / std)
 
 
-def layout_of(shape: Sequence[int | str], channels: int | None) -> Layout:
+def layout_of(shape: Sequence[int | str], channels: int | None) -> ImageLayout:
     """Tell how a batch of images is laid out, given the channels that the model is thought to take."""
     if len(shape) != 4:
         return "NHW" if len(shape) == 3 else "NCHW"
@@ -118,7 +118,7 @@ def layout_of(shape: Sequence[int | str], channels: int | None) -> Layout:
     return "NHWC" if shape[3] in MODES and shape[1] not in MODES else "NCHW"
 
 
-def rearranged(images: Array, source: Layout, target: Layout) -> Array:
+def rearranged(images: Array, source: ImageLayout, target: ImageLayout) -> Array:
     if source == "NHW":
         images = images[:, None]
     elif source == "NHWC":

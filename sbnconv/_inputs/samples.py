@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sbnconv._errors import SbnconvError, describe
-from sbnconv._inputs.images import ImageFormat, Layout, open_image, rearranged
+from sbnconv._inputs.images import ImageFormat, ImageLayout, open_image, rearranged
 from sbnconv._report import Note
 from sbnconv._runtime import Batch
 from sbnconv._runtime.drift import Array
@@ -126,7 +126,7 @@ class Samples:
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
     float_dtype: np.dtype = field(default=np.dtype(np.float32))
     image: ImageFormat | None = None
-    layouts: tuple[Layout, Layout] = ("NCHW", "NCHW")
+    layouts: tuple[ImageLayout, ImageLayout] = ("NCHW", "NCHW")
     is_divisible: bool = True
     rows: int | None = None
     is_unbatched: bool = False

@@ -189,7 +189,7 @@ class Scale:
         return self.mean + self.spread * standardised
 
 
-class Attempt(NamedTuple):
+class SyntheticCall(NamedTuple):
     """One synthetic call, and the model's answer."""
 
     batch: Batch
@@ -231,7 +231,7 @@ class Synthesizer:
         self._chosen: dict[str, _Guess] | None = None
         self._scales: dict[Pattern, dict[str, Scale]] = {}
 
-    def make(self, sizes: Sizes, recipe: Recipe, seed: int) -> Attempt:
+    def make(self, sizes: Sizes, recipe: Recipe, seed: int) -> SyntheticCall:
         """Follow the recipe, or a safer one if the model refuses it or gives NaN. Raises `CannotRun`."""
         attempt, refusal = None, CannotRun()
         for each in (recipe, *(_SAFE_RECIPES if self._floats else ())):
@@ -248,14 +248,14 @@ class Synthesizer:
             raise refusal
         return attempt
 
-    def make_exactly(self, sizes: Sizes, recipe: Recipe, seed: int) -> Attempt:
+    def make_exactly(self, sizes: Sizes, recipe: Recipe, seed: int) -> SyntheticCall:
         """Follow the recipe, even if the outputs then hold NaN. Raises `CannotRun`."""
         if any(math.prod(shape) > MAX_NUMBERS for shape in self._signature.shapes_at(sizes).values()):
             raise CannotRun(f"an input at {sizes} would be too large to test")
         if self._chosen is not None:
             return self._run(sizes, recipe, seed, self._chosen)
 
-        def accepted(guesses: dict[str, _Guess]) -> Attempt | None:
+        def accepted(guesses: dict[str, _Guess]) -> SyntheticCall | None:
             with suppress(CannotRun):
                 attempt = self._run(sizes, recipe, seed, guesses)
                 return None if has_nan(attempt.outputs) else attempt
@@ -274,8 +274,8 @@ class Synthesizer:
         self._chosen = None if has_nan(attempt.outputs) else chosen
         return attempt
 
-    def _run(self, sizes: Sizes, recipe: Recipe, seed: int, guesses: dict[str, _Guess]) -> Attempt:
-        def attempt(is_padded: bool) -> Attempt:
+    def _run(self, sizes: Sizes, recipe: Recipe, seed: int, guesses: dict[str, _Guess]) -> SyntheticCall:
+        def attempt(is_padded: bool) -> SyntheticCall:
             batch = self._filled(sizes, recipe.pattern, seed, guesses, is_padded)
             for name in self._floats if recipe.pattern else ():
                 values = recipe.gain * batch[name] + recipe.shift
@@ -285,7 +285,7 @@ class Synthesizer:
                 elif recipe.pattern is not None:
                     batch[name] = self._scales_for(recipe.pattern, guesses)[name](values)
             batch = self._cast(batch)
-            return Attempt(batch, self._runner.trial(batch), recipe)
+            return SyntheticCall(batch, self._runner.trial(batch), recipe)
 
         with suppress(CannotRun):
             if guesses and not has_nan((padded := attempt(is_padded=True)).outputs):

@@ -3,7 +3,15 @@
 from sbnconv._layers.changes import Change, add_missing_defaults, apply_changes, reversal
 from sbnconv._layers.families import INPLACE_ABN, Family, family_of
 from sbnconv._layers.goals import Goal, LayerPatterns, check_goal, parse_target
-from sbnconv._layers.layers import ROLES, Contents, Layer, find_layers, layers_among, layers_from_keys
+from sbnconv._layers.layers import (
+    COUNTER,
+    ROLES,
+    Contents,
+    Layer,
+    find_layers,
+    layers_among,
+    layers_from_keys,
+)
 from sbnconv._layers.modules import (
     FoundModule,
     Place,

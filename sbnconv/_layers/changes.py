@@ -8,11 +8,10 @@ from typing import Any, cast
 
 from sbnconv._checkpoint import Global, Memory, Object, Tensor, dense_tensor, entries_of
 from sbnconv._layers.families import BUNDLED_ACT, family_of
-from sbnconv._layers.layers import BLANK_LAYER, layers_among, own_class
+from sbnconv._layers.layers import BLANK_LAYER, COUNTER, layers_among, own_class
 from sbnconv._layers.modules import AnyModule, FoundModule, attributes, class_name, class_path, registry
 from sbnconv._subclasses import blend, derive_from_timm
 
-_COUNTER = "num_batches_tracked"
 # What torch's own `__setstate__` methods leave out. Each value is how the class behaved before it had one.
 _DEFAULTS: dict[str, dict[str, object]] = {
     "torch.nn.modules.activation.GELU": {"approximate": "none"},
@@ -145,9 +144,9 @@ def _is_batchnorm(found: FoundModule) -> bool:
 
 def _add_counter(found: FoundModule) -> bool:
     buffers = entries_of(attributes(found.module).get("_buffers"))
-    if not buffers or _COUNTER in buffers or _COUNTER in attributes(found.module) or not _is_batchnorm(found):
+    if not buffers or COUNTER in buffers or COUNTER in attributes(found.module) or not _is_batchnorm(found):
         return False
-    buffers[_COUNTER] = _zero_beside(registry(found.module, "_buffers")["running_mean"])
+    buffers[COUNTER] = _zero_beside(registry(found.module, "_buffers")["running_mean"])
     return True
 
 

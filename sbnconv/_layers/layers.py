@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from sbnconv import _subclasses
 from sbnconv._checkpoint import (
+    VECTORS,
     Fragment,
     Global,
     Object,
@@ -28,7 +29,8 @@ from sbnconv._layers.families import ANY_NDIM, FROZEN, SCRIPTED, SPATIAL_DIMS, F
 from sbnconv._layers.modules import AnyModule, FoundModule, Place
 from sbnconv._report import Action, LayerReport
 
-ROLES = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+COUNTER = "num_batches_tracked"
+ROLES = (*VECTORS, COUNTER)
 BLANK_LAYER = Global(_subclasses.__name__, _subclasses.blank_layer.__name__)
 
 

@@ -26,7 +26,15 @@ from sbnconv._model.pickled import materialise, trust_option
 from sbnconv._model.recognition import Part, Recognition, recognise
 from sbnconv._model.recognition.keys import inner_copy
 from sbnconv._model.recognition.record import Record, read_record
-from sbnconv._model.solver import CLASSES, ENVIRONMENT, MIN_OVERLAP, Solver, is_same, non_numbers, placeholder
+from sbnconv._model.solver import (
+    CLASSES,
+    ENVIRONMENT,
+    MIN_OVERLAP,
+    Solver,
+    is_same,
+    non_numbers,
+    stand_in_for,
+)
 from sbnconv._model.trust import unreviewed_names
 from sbnconv._model.weights import FOLDED, FileWeights
 from sbnconv._question import Question, Unknown
@@ -94,7 +102,7 @@ class Attempt:
         self._downloads_off = _without_downloads(values)
         self._given = {**given, **self._downloads_off, **self._overrides}
         self.required = [name for name in constructor.required if name not in self._given]
-        arguments = self._given | {name: placeholder(name) for name in self.required}
+        arguments = self._given | {name: stand_in_for(name) for name in self.required}
         self.module: torch.nn.Module | None = None
         try:
             self.module = constructor.build(arguments, blank=bool(self.required))

@@ -170,7 +170,7 @@ class Solver:
 
     def _with(self, current: Trial, name: str, value: object) -> Trial | None:
         if isinstance(current.arguments.get(name), _Placeholder) and isinstance(value, int):
-            value = placeholder(name, value)
+            value = stand_in_for(name, value)
         arguments = {**current.arguments, name: value}
         try:
             return self._trial(arguments, self._constructor.build(arguments, blank=True))
@@ -189,7 +189,7 @@ def is_same(value: object, other: object) -> bool:
     return value is other or (isinstance(value, str | int | float | dict) and (value == other) is True)
 
 
-def placeholder(name: str, value: int = _FIRST_GUESS) -> object:
+def stand_in_for(name: str, value: int = _FIRST_GUESS) -> object:
     """Make a stand-in for a required argument, so that the model can be built for its shapes."""
     return None if _FILES.search(name) else type(f"<{name}>", (_Placeholder,), {})(value)
 

@@ -34,8 +34,8 @@ from sbnconv._onnx.graph import (
 )
 from sbnconv._onnx.interface import (
     declare_seen_sizes,
+    make_dynamic,
     node_with_a_size_written_in,
-    open_inputs,
     select_outputs,
 )
 from sbnconv._onnx.names import UniqueNames, module_path, module_paths, node_name

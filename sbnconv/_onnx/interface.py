@@ -28,7 +28,7 @@ def select_outputs(model: ir.Model, names: Mapping[str, str]) -> None:
     passes.NameFixPass()(model)  # An inner value that has one of the new names gives way.
 
 
-def open_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
+def make_dynamic(model: ir.Model, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
     """Give the named inputs these shapes, and forget the inner sizes that followed from the old."""
     for value in model.graph.inputs:
         if value.name in shapes:

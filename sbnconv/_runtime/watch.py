@@ -8,11 +8,10 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from sbnconv._checkpoint import STATISTICS
 from sbnconv._layers import Layer, find_layers
 from sbnconv._runtime.drift import Array, Moments
 from sbnconv._torch_compat import DispatchMode, argument_names
-
-STATISTICS = ("running_mean", "running_var")
 
 # Called before a layer normalises, with its input, channels second. It may change the layer's statistics,
 # or return another input.

@@ -33,7 +33,7 @@ _SURE = 0.8
 _IGNORED = 255
 _MAX_ERROR = 1e30
 
-Verdict = Literal["better", "worse", "unknown"]
+Judgement = Literal["better", "worse", "unknown"]
 
 
 class Answers(NamedTuple):
@@ -115,7 +115,7 @@ class Comparison:
         return self.gain is not None or self.metric is not None
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Judgement:
         """What the labels and the metric show beyond chance. A loss by either one is a loss."""
         verdicts = self._by_labels(), self._by_metric()
         return "worse" if "worse" in verdicts else "better" if "better" in verdicts else "unknown"
@@ -135,7 +135,7 @@ class Comparison:
         return self.verdict == "better" or self.separation is None or self._by_clarity() == "better"
 
     @property
-    def hint(self) -> Verdict:
+    def hint(self) -> Judgement:
         """The verdict, or failing that the safer bet by how clear the classes are."""
         if self.verdict != "unknown" or (self.is_judged and not self.shows_gain):
             return self.verdict
@@ -158,17 +158,17 @@ class Comparison:
         before, after = self.separation or (0, 0)
         return self.matters and before > max(_CLEAR_SEPARATION, after + _BLUR)
 
-    def _by_labels(self) -> Verdict:
+    def _by_labels(self) -> Judgement:
         if self.gain is None or abs(self.gain) < _STANDARD_ERRORS:
             return "unknown"
         return "better" if self.gain > 0 else "worse"
 
-    def _by_metric(self) -> Verdict:
+    def _by_metric(self) -> Judgement:
         before, after = (-math.inf if math.isnan(each) else each for each in self.metric or (0, 0))
         noise = _METRIC_NOISE * abs(before) if math.isfinite(before) else 0
         return "better" if after > before + noise else "worse" if after < before - noise else "unknown"
 
-    def _by_clarity(self) -> Verdict:
+    def _by_clarity(self) -> Judgement:
         if self.may_lack_classes:
             return "worse"
         if (separation := self.separation) is None or (margin := self.margin) is None:

@@ -57,7 +57,7 @@ _ROUNDING = 2e-3
 _Arrival = tuple[Layer, torch.Tensor]
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One use of a layer in a forward pass. Training normalises each use on its own."""
 
     layer: int
@@ -149,7 +149,7 @@ class Estimate:
     """
 
     layers: Sequence[Layer]
-    calls: dict[Call, list[Moments]]
+    calls: dict[LayerCall, list[Moments]]
 
     @cached_property
     def shares(self) -> dict[Layer, list[Moments]]:
@@ -182,7 +182,7 @@ def estimate(
     # The same attempts follow any failure, so that all ranks take the same next step.
     attempts = [(work.memory, True), (work.memory // 4, True), (work.memory // 16, False)]
     # The orders in which batches are known to reach the calls, where that depends on the data.
-    paths: set[tuple[Call, ...]] = set()
+    paths: set[tuple[LayerCall, ...]] = set()
     for passes in itertools.count(1):
         memory, in_lockstep = attempts[0]
         attempt = _Pass(work, layers, frozen, shares, memory, in_lockstep, paths)
@@ -211,7 +211,7 @@ class _Lane:
     # Without one it starts again for each layer.
     coroutine: Coroutine[_Arrival] | None = None
     # The calls that it has reached. It waits at the last, unless it has ended.
-    path: list[Call] = field(default_factory=list)
+    path: list[LayerCall] = field(default_factory=list)
     calls: Counter[Layer] = field(default_factory=Counter)
     # What it brought to each call, while it may be one of those that are checked.
     received: list[Moments] | None = field(default_factory=list)
@@ -229,21 +229,21 @@ class _Pass:
     shares: int
     memory: int
     in_lockstep: bool
-    paths: set[tuple[Call, ...]]
+    paths: set[tuple[LayerCall, ...]]
 
     def __post_init__(self) -> None:
-        self.calls: dict[Call, list[Moments]] = {}
+        self.calls: dict[LayerCall, list[Moments]] = {}
         # Some batch reached a call after the others had gone on from it.
         self.had_latecomers = False
         self._numbers = {layer: number for number, layer in enumerate(self.layers)}
-        self._known: dict[Call, Moments] = {}
+        self._known: dict[LayerCall, Moments] = {}
         # This rank's lanes that wait at each call, and the moments that they have brought.
-        self._waiting: dict[Call, list[_Lane]] = {}
-        self._brought: dict[Call, list[Moments]] = {}
+        self._waiting: dict[LayerCall, list[_Lane]] = {}
+        self._brought: dict[LayerCall, list[Moments]] = {}
         self._room = self.memory // 3
         self._stack = ExitStack()
 
-    def run(self) -> set[tuple[Call, ...]]:
+    def run(self) -> set[tuple[LayerCall, ...]]:
         """Fill in `calls`, and return the paths that the batches took."""
         runner = self.work.runner
         try:
@@ -326,7 +326,7 @@ class _Pass:
             return
         layer, x = arrival
         lane.calls[layer] += 1
-        lane.path.append(call := Call(self._numbers[layer], lane.calls[layer]))
+        lane.path.append(call := LayerCall(self._numbers[layer], lane.calls[layer]))
         parts = [moments_of(part) for part in x.tensor_split(min(len(x), self.shares))]
         waiting = self._waiting.setdefault(call, [])
         self._brought[call] = _added(self._brought.get(call, []), parts, self.shares)
@@ -375,13 +375,13 @@ class _Pass:
                     f"the input of {self.layers[call.layer].name} differs from one run to the next"
                 )
 
-    def _normalise(self, call: Call) -> None:
+    def _normalise(self, call: LayerCall) -> None:
         if (layer := self.layers[call.layer]) not in self.frozen:
             set_statistics(layer, self._known[call].mean, self._known[call].variance)
 
-    def _earliest(self, calls: Collection[Call]) -> Call:
+    def _earliest(self, calls: Collection[LayerCall]) -> LayerCall:
         """Choose a call to which none of the other waiting batches is known to come later."""
-        later: set[Call] = set()
+        later: set[LayerCall] = set()
         for path in self.paths if len(calls) > 1 else ():
             later.update([call for call in path if call in calls][1:])
         return min(calls, key=lambda call: (call in later, call))
@@ -410,8 +410,8 @@ def _added(shares: list[Moments], parts: list[Moments], most: int | None = None)
     return shares
 
 
-def _merged(tables: Iterable[Mapping[Call, list[Moments]]]) -> dict[Call, list[Moments]]:
-    merged: dict[Call, list[Moments]] = {}
+def _merged(tables: Iterable[Mapping[LayerCall, list[Moments]]]) -> dict[LayerCall, list[Moments]]:
+    merged: dict[LayerCall, list[Moments]] = {}
     for call, parts in itertools.chain.from_iterable(table.items() for table in tables):
         merged[call] = _added(merged.get(call, []), parts)
     return merged

@@ -31,7 +31,7 @@ from sbnconv._runtime.watch import (
 )
 from sbnconv._source import Source
 from sbnconv._statistics.effect import Answers, Comparison, Pair, compare
-from sbnconv._statistics.estimate import Call, Estimate, Workload, estimate
+from sbnconv._statistics.estimate import Estimate, LayerCall, Workload, estimate
 from sbnconv._statistics.memory import free_memory
 from sbnconv._text import listing
 from sbnconv._user_code import import_user_code
@@ -150,7 +150,7 @@ class Trials:
             size = np.median((seen.variance + (seen.mean - mean) ** 2 + eps) / (variance + eps))
         return bool((variance != 1).any() and 1 / _MAX_SIZE_FACTOR < size < _MAX_SIZE_FACTOR)
 
-    def _is_kept(self, call: Call) -> bool:
+    def _is_kept(self, call: LayerCall) -> bool:
         return self.found.layers[call.layer] in self.kept
 
     def _by_call(self) -> list[Answers]:
@@ -161,7 +161,7 @@ class Trials:
 
         def normalise(layer: Layer, _: torch.Tensor) -> None:
             calls[layer] += 1
-            if moments := known.get(Call(numbers[layer], calls[layer])):
+            if moments := known.get(LayerCall(numbers[layer], calls[layer])):
                 set_statistics(layer, moments.mean, moments.variance)
 
         return self._answers("Trying each use's statistics", normalise, lambda _: calls.clear())

@@ -38,7 +38,7 @@ class State(NamedTuple):
         return self.weight, self.bias, self.running.mean, self.running.var, self.running.batches
 
 
-class Signature(NamedTuple):
+class KernelSignature(NamedTuple):
     """A kind of call, whatever its input's shape. An absent tensor has the type None."""
 
     dtype: torch.dtype
@@ -52,7 +52,7 @@ class Signature(NamedTuple):
     world_size: int
 
     @classmethod
-    def of(cls, x: Tensor, z: Tensor | None, state: State, relu: bool, world_size: int) -> "Signature":
+    def of(cls, x: Tensor, z: Tensor | None, state: State, relu: bool, world_size: int) -> "KernelSignature":
         weight, bias, mean, var, batches = (None if each is None else each.dtype for each in state.vectors)
         return cls(x.dtype, weight, bias, mean, var, batches, z is not None, relu, world_size)
 
@@ -87,7 +87,7 @@ class Reduction(NamedTuple):
 
 
 class Backend(Protocol):
-    """The four primitives, made for one `Signature`. From packets whose tags differ they compute NaN."""
+    """The four primitives, made for one signature. From packets whose tags differ they compute NaN."""
 
     def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
         """Return this rank's forward packet, and work that `normalize` can reuse."""

@@ -17,7 +17,7 @@ _Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  
 _Target = TypeVar("_Target")
 
 
-class Call(NamedTuple):
+class StepContext(NamedTuple):
     """What a call needs besides the tensors that have gradients."""
 
     backend: Backend
@@ -31,7 +31,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, z: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: Call
+        ctx: Any, x: Tensor, z: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: StepContext
     ) -> Tensor:
         backend, exchange, state, relu = call
         ctx.settings = backend, exchange, state.eps, relu, x.is_contiguous()

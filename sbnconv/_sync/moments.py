@@ -19,7 +19,7 @@ from sbnconv._sync.layout import (
 )
 
 
-class Moments(NamedTuple):
+class BatchMoments(NamedTuple):
     """Of the whole batch. `size` is at least 1, so that it can be divided by."""
 
     size: Tensor
@@ -52,13 +52,13 @@ def unpack(packets: Tensor) -> tuple[Tensor, ...]:
     return packets.split_with_sizes([1, channels, channels], 1)
 
 
-def merge(packets: Tensor) -> Moments:
+def merge(packets: Tensor) -> BatchMoments:
     """Pool one packet per rank. Differences of means are squared, never the means, so nothing cancels."""
     counts, means, m2s = unpack(packets)
     size = counts.sum().clamp_min(1)
     mean = (counts * means).sum(0) / size
     apart = means - mean
-    return Moments(size, mean, torch.addcmul(m2s, counts * apart, apart).sum(0))
+    return BatchMoments(size, mean, torch.addcmul(m2s, counts * apart, apart).sum(0))
 
 
 def inverse_std(var: Tensor, eps: Epsilon) -> Tensor:
@@ -77,7 +77,7 @@ def affine_map(rest: Tensor, invstd: Tensor, state: State) -> tuple[Tensor, Tens
 
 def differentiable_batch_norm(
     x: Tensor, state: State, gather: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Moments]:
+) -> tuple[Tensor, BatchMoments]:
     """Normalise in autograd's own operators: slower than a backend, but differentiable to any order.
 
     `gather` joins everyone's packets, which have no tags, and must itself be differentiable.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sbnconv._sync import groups, selection
-from sbnconv._sync.backend import Backend, Epsilon, Reduction, Saved, Signature, State, Table
+from sbnconv._sync.backend import Backend, Epsilon, KernelSignature, Reduction, Saved, State, Table
 from sbnconv._sync.exchange import guard_join
 from sbnconv._sync.identity import raise_if_mixed
 from sbnconv._sync.layout import accumulator_dtype, dense, laid_out, wire_dtype
@@ -32,7 +32,7 @@ class Registered(NamedTuple):
     gradients: tuple[bool, bool]  # whether there is a weight, and a bias
 
     @classmethod
-    def of(cls, backend_name: str, signature: Signature, is_world: bool) -> "Registered":
+    def of(cls, backend_name: str, signature: KernelSignature, is_world: bool) -> "Registered":
         call = " ".join([backend_name, *[str(field) for field in signature]])
         return cls(call, is_world, (signature.weight is not None, signature.bias is not None))
 
@@ -57,10 +57,10 @@ class Registered(NamedTuple):
 
 
 @functools.cache
-def _parse(call: str) -> tuple[str, Signature]:
+def _parse(call: str) -> tuple[str, KernelSignature]:
     backend_name, *dtypes, residual, relu, world_size = call.split()
     types = [None if text == "None" else getattr(torch, text.removeprefix("torch.")) for text in dtypes]
-    return backend_name, Signature._make([*types, residual == "True", relu == "True", int(world_size)])
+    return backend_name, KernelSignature._make([*types, residual == "True", relu == "True", int(world_size)])
 
 
 def _prepare(call: str, x: Tensor) -> tuple[Backend, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sbnconv._sync import identity, moments
-from sbnconv._sync.backend import Reduction, Saved, Signature, State, Table
+from sbnconv._sync.backend import KernelSignature, Reduction, Saved, State, Table
 from sbnconv._sync.layout import (
     accumulator_dtype,
     cast,
@@ -33,7 +33,7 @@ _MAX_MEAN = 16  # in deviations: up to here, not centring loses no more than tor
 
 
 class Portable(NamedTuple):
-    signature: Signature
+    signature: KernelSignature
 
     def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
         # With a ReLU, backward must repeat the very steps of forward, and it would not know which they were.
@@ -104,7 +104,7 @@ def _as_table(saved: Saved) -> Table:
     return Table._make([*saved[0][:-1], saved[0][-1, :1]] if len(saved) == 1 else saved)
 
 
-def _tabulate(batch: moments.Moments, origin: Tensor, state: State, tag: Tensor) -> Table:
+def _tabulate(batch: moments.BatchMoments, origin: Tensor, state: State, tag: Tensor) -> Table:
     rest, var = cast(batch.mean - origin, origin.dtype), batch.m2 / batch.size
     invstd = cast(moments.inverse_std(var, state.eps), origin.dtype)
     scale, shift = moments.affine_map(rest, invstd, state)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sbnconv._errors import describe
 from sbnconv._sync import running
-from sbnconv._sync.backend import Backend, Signature, State
+from sbnconv._sync.backend import Backend, KernelSignature, State
 from sbnconv._sync.cuda import native, self_check
 from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.portable import Portable
@@ -48,7 +48,7 @@ def check_tensors(backend_name: str, layer: str, x: Tensor, z: Tensor | None, st
 
 
 def choose(
-    backend_name: str, signature: Signature, x: Tensor, z: Tensor | None, state: State
+    backend_name: str, signature: KernelSignature, x: Tensor, z: Tensor | None, state: State
 ) -> tuple[Backend, bool]:
     """Return the backend for an eager call on the dense `x`, and whether such a call will always get it."""
     for tensor in (x, z, *state.vectors):
@@ -63,7 +63,7 @@ def choose(
         return Portable(signature), False
 
 
-def choose_in_graph(backend_name: str, signature: Signature, x: Tensor) -> Backend:
+def choose_in_graph(backend_name: str, signature: KernelSignature, x: Tensor) -> Backend:
     """Return the backend for an operator in a compiled graph, whose tensors were checked while tracing.
 
     Never `native`: the graph fixes what forward leaves for backward, and that is a `Table`.
@@ -101,7 +101,7 @@ def _refuse_if_named(backend_name: str, obstacle: str) -> None:
         raise RuntimeError(f"SBNCONV_BACKEND=triton, but {obstacle}")
 
 
-def _kernels(backend_name: str, signature: Signature, x: Tensor) -> Backend | None:
+def _kernels(backend_name: str, signature: KernelSignature, x: Tensor) -> Backend | None:
     """Return the Triton backend, if it is wanted and can be trusted."""
     if backend_name == "torch" or (backend_name == "auto" and x.device.type != _GPU):
         return None
@@ -120,7 +120,7 @@ def _kernels(backend_name: str, signature: Signature, x: Tensor) -> Backend | No
     return build(x) if backend_name == "triton" or _passes(_KERNELS, variant, check) else None
 
 
-def _native(signature: Signature, x: Tensor) -> Backend | None:
+def _native(signature: KernelSignature, x: Tensor) -> Backend | None:
     """Return the backend of torch's own CUDA primitives, if they take this input."""
     if x.device.type != _GPU or not native.takes(x, signature.world_size):
         return None

@@ -15,9 +15,9 @@ from torch.nn import Module
 
 from sbnconv import _torch_compat
 from sbnconv._sync import groups, operators, replicas, selection, settings
-from sbnconv._sync.backend import Backend, Epsilon, Signature, State
+from sbnconv._sync.backend import Backend, Epsilon, KernelSignature, State
 from sbnconv._sync.exchange import Exchange, guard_join
-from sbnconv._sync.function import Call, SyncBatchNormFunction
+from sbnconv._sync.function import StepContext, SyncBatchNormFunction
 from sbnconv._sync.identity import Layer, describe_layer, tag_for
 from sbnconv._sync.layout import dense, laid_out
 from sbnconv._sync.libraries import is_patched_by_fairscale
@@ -219,7 +219,7 @@ def _among_processes(
         z = None if z is None else laid_out(z, x.is_contiguous())
     backend = plan.backend
     if backend is None:
-        signature = Signature.of(x, z, state, relu, exchange.world_size)
+        signature = KernelSignature.of(x, z, state, relu, exchange.world_size)
         name = selection.check_tensors(plan.backend_name, plan.name, x, z, state)
         if exchange.traced:
             backend = operators.Registered.of(name, signature, exchange.is_world)
@@ -227,7 +227,7 @@ def _among_processes(
             backend, is_final = selection.choose(name, signature, x, z, state)
             plan.backend = backend if is_final else None
     apply: Any = SyncBatchNormFunction.apply if exchange.traced else _apply
-    y: Tensor = apply(x, z, state.weight, state.bias, Call(backend, exchange, state, relu))
+    y: Tensor = apply(x, z, state.weight, state.bias, StepContext(backend, exchange, state, relu))
     return y
 
 

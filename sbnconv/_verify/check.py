@@ -29,7 +29,7 @@ from sbnconv._runtime import Batch, Runner
 from sbnconv._runtime.drift import Array
 from sbnconv._text import count, listing
 from sbnconv._verify.cases import CALLERS_EXAMPLE, Case, most_informative, variation
-from sbnconv._verify.compare import BFLOAT, HALF, SINGLE, Comparison, ExpectedOutput, Reference, distance
+from sbnconv._verify.compare import BFLOAT, HALF, SINGLE, Difference, ExpectedOutput, Reference, distance
 
 _logger = logging.getLogger(__name__)
 
@@ -278,7 +278,7 @@ class OutputCheck:
                     corrected = before - (after.astype(float) - expected)
                 output.add_runtime_noise(distance(output.values, corrected))
 
-    def _passed(self, results: dict[Case, list[Comparison]]) -> Verdict:
+    def _passed(self, results: dict[Case, list[Difference]]) -> Verdict:
         pairs = [
             pair
             for case, found in results.items()
@@ -333,7 +333,7 @@ def _outputs(runner: Runner, batch: Batch) -> list[Array]:
     return list(runner.trial(batch).values())
 
 
-def _worst(comparisons: Sequence[Comparison]) -> Comparison:
+def _worst(comparisons: Sequence[Difference]) -> Difference:
     return max(comparisons, key=lambda each: each.nearness_to_failing)
 
 

@@ -33,7 +33,7 @@ _NO_PARTNER = -1
 
 
 @dataclass(frozen=True)
-class Precision:
+class FloatRules:
     """The rules for one floating-point type.
 
     Attributes:
@@ -52,15 +52,15 @@ class Precision:
 
 
 # A whole unit in every weight is several times what rounding the folded ones amounts to.
-SINGLE = Precision(_FLOAT32_EPSILON, margin=8, weight_share=0.5, jump=0.01, firm_steps=32)
+SINGLE = FloatRules(_FLOAT32_EPSILON, margin=8, weight_share=0.5, jump=0.01, firm_steps=32)
 # Here a real fault may be only ten times the noise, so the margins are narrower.
-HALF = Precision(float(np.finfo(np.float16).eps), margin=3, weight_share=1, jump=0.1, firm_steps=4)
+HALF = FloatRules(float(np.finfo(np.float16).eps), margin=3, weight_share=1, jump=0.1, firm_steps=4)
 # Every number moves by a whole unit, since less would be rounded away. That overstates the noise.
-BFLOAT = Precision(2**-7, margin=1, weight_share=1, jump=0.5, firm_steps=2)
+BFLOAT = FloatRules(2**-7, margin=1, weight_share=1, jump=0.5, firm_steps=2)
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Difference:
     """One output of one case. `problem` continues a sentence that begins with the output's name."""
 
     error: float
@@ -76,7 +76,7 @@ class Comparison:
 class ExpectedOutput:
     """One output in one case. `ties` marks the elements that rounding decides, such as a close argmax."""
 
-    def __init__(self, values: Array, precision: Precision) -> None:
+    def __init__(self, values: Array, precision: FloatRules) -> None:
         self.values = values
         self.ties = np.zeros(values.shape, bool)
         self.is_float = values.dtype.kind == "f"
@@ -152,20 +152,20 @@ class ExpectedOutput:
         limits = np.maximum(_MAX_RUNTIME_NOISE * scales, _FLOAT32_EPSILON)
         self._raise_noise(np.minimum(finite(distances), limits[self._parts]))
 
-    def compare(self, actual: Array, distances: Array | None) -> Comparison:
+    def compare(self, actual: Array, distances: Array | None) -> Difference:
         """Judge one run. `distances` is None where the shapes differ and the rows could not be paired."""
         tolerances = self.tolerances
         whole, nan = float(tolerances[0]), float("nan")
         self.is_compared = distances is not None
         if actual.dtype.kind == "f" and np.isnan(actual).any():
-            return Comparison(nan, whole, "holds NaN")
+            return Difference(nan, whole, "holds NaN")
         if actual.shape != self.values.shape:
             # A score at its threshold decides how many rows there are.
             change = abs(actual.size - self.values.size)
             if actual.ndim != self.values.ndim or not 0 < change <= 2 * self._max_size_change:
-                return Comparison(nan, whole, f"has shape {actual.shape} instead of {self.values.shape}")
+                return Difference(nan, whole, f"has shape {actual.shape} instead of {self.values.shape}")
         if distances is None:
-            return Comparison(0.0, whole)
+            return Difference(0.0, whole)
 
         distances = np.where(self.ties, 0, distances)
         beyond = distances > tolerances[self._parts]
@@ -174,7 +174,7 @@ class ExpectedOutput:
             errors = _largest_by_part(distances, self._parts)
             part = int(errors.argmax())
             self.error = float(errors[part])
-            return Comparison(float(errors[part]), float(tolerances[part]))
+            return Difference(float(errors[part]), float(tolerances[part]))
         errors = _largest_by_part(np.where(beyond, distances, 0), self._parts)
         part = int((errors / np.maximum(tolerances, np.finfo(np.float32).tiny)).argmax())
         error, tolerance = float(errors[part]), float(tolerances[part])
@@ -184,7 +184,7 @@ class ExpectedOutput:
             problem = f"is off by {error:.3g}, where rounding explains {tolerance:.3g}"
             if part:
                 problem += f" in its values up to {self._magnitudes[part]:.2g}"
-        return Comparison(error, tolerance, problem)
+        return Difference(error, tolerance, problem)
 
     def _note_size(self, moved: Array) -> None:
         self._max_size_change = max(self._max_size_change, abs(moved.size - self.values.size))
@@ -202,7 +202,7 @@ class ExpectedOutput:
 class Reference:
     """All outputs of one run of the original."""
 
-    def __init__(self, expected: Sequence[Array], batch_size: int, precision: Precision) -> None:
+    def __init__(self, expected: Sequence[Array], batch_size: int, precision: FloatRules) -> None:
         self.outputs = [ExpectedOutput(values, precision) for values in expected]
         self._rankings = _find_rankings(expected, batch_size)
         self._jump = precision.jump
@@ -217,7 +217,7 @@ class Reference:
         for output, array, distances in runs:
             output.add_ties(array, distances)
 
-    def compare(self, actual: Sequence[Array]) -> list[Comparison]:
+    def compare(self, actual: Sequence[Array]) -> list[Difference]:
         runs = zip(self.outputs, actual, self._distances(actual, float("inf")), strict=True)
         return [output.compare(array, distances) for output, array, distances in runs]
 

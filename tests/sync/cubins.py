@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sbnconv._sync.backend import Epsilon, Signature, State
+from sbnconv._sync.backend import Epsilon, KernelSignature, State
 from sbnconv._sync.cuda.launcher import Triton
 from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.running import UNTRACKED
@@ -69,7 +69,7 @@ def launch_step(
     x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout) if x is None else x
     z, relu = x if "add" in fused else None, "relu" in fused
     state = State(weight, bias, running, Epsilon(1e-5, False))
-    backend = Triton(Signature.of(x, z, state, relu, ranks), Schedule.of(x, ranks), x)
+    backend = Triton(KernelSignature.of(x, z, state, relu, ranks), Schedule.of(x, ranks), x)
     packet, _ = backend.statistics(x, x.new_ones(1, dtype=torch.float64))
     y, saved = backend.normalize(x, z, packet.new_ones(ranks, packet.numel()), state, ())
     local = backend.backward_reduce(x, x, y if relu and z is not None else None, saved)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sbnconv
 from sbnconv._sync import operators
-from sbnconv._sync.backend import Signature, State
+from sbnconv._sync.backend import KernelSignature, State
 from sbnconv._sync.layout import dense, laid_out
 from sbnconv._sync.running import Running
 from sbnconv.nn import SyncBatchNorm, SyncBatchNorm2d
@@ -216,7 +216,7 @@ def test_the_operators_keep_their_promises_to_the_compiler():
     state = State(
         weight.clone(), bias.clone(), Running(mean.clone(), var.clone(), torch.tensor(1), 0.1), None
     )
-    call = operators.Registered.of("torch", Signature.of(x, z, state, True, 1), False).call
+    call = operators.Registered.of("torch", KernelSignature.of(x, z, state, True, 1), False).call
     statistics = (x, torch.ones(1, dtype=torch.float64), False, call)
     forward = (x, z, torch.ops.sbnconv.statistics(*statistics), *state.vectors, 0.1, 1e-5, False, call)
     y, table = torch.ops.sbnconv.normalize(*forward)

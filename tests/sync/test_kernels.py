@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from sbnconv._sync.backend import Epsilon, Signature, State, Table
+from sbnconv._sync.backend import Epsilon, KernelSignature, State, Table
 from sbnconv._sync.cuda.tiling import Schedule, Tiling, Walk
 from sbnconv._sync.running import Running
 from sbnconv.nn import SyncBatchNorm, SyncBatchNormAct2d
@@ -68,7 +68,7 @@ def _twenty_ranks(shape, device):
     backends, packets = [], []
     with guarded_allocations():
         for x in (batch.to(device) for batch in batches):
-            signature = Signature.of(x, None, state, False, len(batches))
+            signature = KernelSignature.of(x, None, state, False, len(batches))
             backends.append(Triton(signature, Schedule.of(x, len(batches)), x))
             packets.append(backends[-1].statistics(x, tag)[0])
         y, _ = backends[-1].normalize(x, None, torch.cat(packets), state, ())

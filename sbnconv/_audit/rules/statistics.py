@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from sbnconv._audit.facts import COUNTER, STATISTICS, USUAL_EPS, VECTORS, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.facts import USUAL_EPS, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.rules.registry import (
     Results,
     Violation,
@@ -17,6 +17,8 @@ from sbnconv._audit.rules.registry import (
 )
 from sbnconv._audit.rules.remedies import command, recalibration
 from sbnconv._audit.scan import channel_list, vector
+from sbnconv._checkpoint import STATISTICS, VECTORS
+from sbnconv._layers import COUNTER
 from sbnconv._source import Source
 from sbnconv._text import count, join_path, listing
 

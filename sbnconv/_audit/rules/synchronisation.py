@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sbnconv._audit.facts import STATISTICS, Entry, Facts, WeightFacts
+from sbnconv._audit.facts import Entry, Facts, WeightFacts
 from sbnconv._audit.rules.registry import Results, Violation, agreeing, file_rule, rule, subject
 from sbnconv._audit.rules.remedies import convert_command
-from sbnconv._checkpoint import read_array
+from sbnconv._checkpoint import STATISTICS, read_array
 from sbnconv._errors import SbnconvError
 from sbnconv._layers import INPLACE_ABN, class_name, wrapper_of
 from sbnconv._report import Note

@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 
-from sbnconv._audit.facts import COUNTER, STATISTICS, VECTORS, Entry, Facts, LayerFacts, WeightFacts
+from sbnconv._audit.facts import Entry, Facts, LayerFacts, WeightFacts
 from sbnconv._audit.rules.registry import Results, Violation, file_rule, first_few, names, rule, subject
 from sbnconv._audit.rules.remedies import Remedy, recalibration
 from sbnconv._audit.scan import Nonfinite
+from sbnconv._checkpoint import STATISTICS, VECTORS
+from sbnconv._layers import COUNTER
 from sbnconv._report import Note
 from sbnconv._text import count, listing
 

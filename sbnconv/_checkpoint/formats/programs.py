@@ -15,7 +15,7 @@ from sbnconv._checkpoint.formats.torch_zip import read_archive, storage_loader
 from sbnconv._checkpoint.tensors import dense_tensor, meta_tensor
 from sbnconv._checkpoint.tree import Checkpoint, Object, Tensor, entries_of, outside_tensors, tensors_in, walk
 from sbnconv._checkpoint.unpickle import unpickle
-from sbnconv._checkpoint.weight_sets import ROLES
+from sbnconv._checkpoint.weight_sets import VECTORS
 from sbnconv._text import byte_size, join_path
 
 _MANGLING = re.compile(r"^__torch__\.|___torch_mangle_\d+\.")
@@ -67,7 +67,7 @@ def _add_frozen_layers(checkpoint: Checkpoint, archive: Archive, constants: Any)
     by_name = {f"CONSTANTS.c{at}": value for at, value in enumerate(constants) if isinstance(value, Tensor)}
     number = 0
     for arguments in _calls(archive):
-        given = {role: text for role, text in zip(ROLES, arguments[1:], strict=False) if text != "None"}
+        given = {role: text for role, text in zip(VECTORS, arguments[1:], strict=False) if text != "None"}
         if not given or not all(text in by_name for text in given.values()):
             checkpoint.hidden_layers = "its code calls batch_norm on tensors that are not named as a layer's"
             continue

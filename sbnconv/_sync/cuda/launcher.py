@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from sbnconv._sync import identity, moments, running
-from sbnconv._sync.backend import Reduction, Saved, Signature, State, Table
+from sbnconv._sync.backend import KernelSignature, Reduction, Saved, State, Table
 from sbnconv._sync.cuda import channel_kernels, kernels
 from sbnconv._sync.cuda.tiling import PoolTile, Schedule, Tiling, Walk, ceil_div
 from sbnconv._sync.layout import accumulator_dtype, values_per_channel
@@ -103,7 +103,7 @@ def _launch_function(compiled: Any) -> tuple[Callable[..., None], tuple[object, 
 class _Launches:
     """The kernels of one variant. Each is compiled when it is first launched, and some never are."""
 
-    def __init__(self, signature: Signature, schedule: Schedule, device: torch.device) -> None:
+    def __init__(self, signature: KernelSignature, schedule: Schedule, device: torch.device) -> None:
         def walking(kernel: object, tiling: Tiling, *constants: object) -> Launch:
             tile = (tiling.planar, tiling.vector, tiling.rows, tiling.cols)
             return Launch(kernel, device, tiling.warps, (*tile, *constants))
@@ -131,7 +131,7 @@ _launches = functools.cache(_Launches)
 class Triton:
     """For inputs with the shape, layout and device of `x`. All sizes are worked out here, once."""
 
-    def __init__(self, signature: Signature, schedule: Schedule, x: Tensor) -> None:
+    def __init__(self, signature: KernelSignature, schedule: Schedule, x: Tensor) -> None:
         self._launch = _launches(signature, schedule, x.device)
         self._splits, self._merges_inline = schedule.splits, schedule.merges_inline
         self._world_size = signature.world_size

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sbnconv._sync import identity, moments
-from sbnconv._sync.backend import Reduction, Saved, Signature, State
+from sbnconv._sync.backend import KernelSignature, Reduction, Saved, State
 from sbnconv._sync.layout import accumulator_dtype, cast, values_per_channel
 from sbnconv._sync.portable import relu_gradient
 from sbnconv._sync.running import Running, store, update
@@ -38,7 +38,7 @@ class _Saved(NamedTuple):
 
 
 class Native(NamedTuple):
-    signature: Signature
+    signature: KernelSignature
 
     def statistics(self, x: Tensor, tag: Tensor) -> tuple[Tensor, Saved]:
         # Unlike `batch_norm_stats`, this gives the variance itself. Without buffers it updates nothing.

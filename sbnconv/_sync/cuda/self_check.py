@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sbnconv._sync import running
-from sbnconv._sync.backend import Backend, Epsilon, Signature, State
+from sbnconv._sync.backend import Backend, Epsilon, KernelSignature, State
 from sbnconv._sync.cuda.tiling import Schedule
 from sbnconv._sync.portable import Portable
 
@@ -46,7 +46,7 @@ class _Options(NamedTuple):
 
 def compare(
     build: Callable[[Tensor], Backend],
-    signature: Signature,
+    signature: KernelSignature,
     schedule: Schedule,
     device: torch.device,
     rounds_sums: bool = False,
@@ -110,7 +110,7 @@ def _wave(
     return (torch.sin(steps * steps * rate) + level).to(dtype).view(shape)
 
 
-def _sample(signature: Signature, schedule: Schedule, device: torch.device) -> _Sample:
+def _sample(signature: KernelSignature, schedule: Schedule, device: torch.device) -> _Sample:
     def vector(rate: float, level: float, dtype: torch.dtype | None) -> Tensor | None:
         return None if dtype is None else _wave(shape[1:2], rate, level, dtype, device)
 
@@ -139,7 +139,9 @@ def _sample_shape(schedule: Schedule) -> tuple[int, ...]:
     return (rows, max(tiling.cols, schedule.elementwise.cols) + tiling.vector)
 
 
-def _run(backend: Backend, sample: _Sample, signature: Signature, options: _Options) -> dict[str, Tensor]:
+def _run(
+    backend: Backend, sample: _Sample, signature: KernelSignature, options: _Options
+) -> dict[str, Tensor]:
     copy = _Sample._make(None if tensor is None else _copy(tensor, options.offset) for tensor in sample)
     x, z, dy, weight, bias, mean, var, batches = copy
     state = State(weight, bias, running.Running(mean, var, batches, options.momentum), options.eps)

@@ -67,7 +67,7 @@ class Tiling(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """With a `Signature`, this names one compiled form of each kernel that a call launches."""
+    """With a `KernelSignature`, this names one compiled form of each kernel that a call launches."""
 
     reduction: Tiling
     elementwise: Tiling
