@@ -170,7 +170,7 @@ class Attempt:
             flipped = {name: not values[name] for name in flags if named or names == [name]}
             mismatch.cause = f"{used}, which {_flag()} can change."
             mismatch.suspects = [
-                _unknown(name, reason.strip(), flipped.get(name, REQUIRED)) for name in names
+                unknown_argument(name, reason.strip(), flipped.get(name, REQUIRED)) for name in names
             ]
 
     def _unbuildable(self) -> SbnconvError:
@@ -190,7 +190,7 @@ class Attempt:
             "builds the model."
         )
         saved = self._context.record.settings
-        return [_unknown(k, reason, self._value(saved[k]) if k in saved else REQUIRED) for k in names]
+        return [unknown_argument(k, reason, self._value(saved[k]) if k in saved else REQUIRED) for k in names]
 
     def _contradicted_defaults(self, model: Model) -> list[Unknown]:
         """Ask about each default that the file, or the library's pretrained weights, contradict."""
@@ -198,7 +198,7 @@ class Attempt:
         reason = "It fetches weights that the file's replace. Off is right unless it changes more."
         for name, off in self._downloads_off.items():
             if name not in self._overrides:
-                unknowns.append(_unknown(name, reason, off))
+                unknowns.append(unknown_argument(name, reason, off))
         settings = {k: self._value(v) for k, v in self._context.record.settings.items() if k in defaults}
         differing = {
             name: value
@@ -211,7 +211,7 @@ class Attempt:
                 f"The checkpoint has the setting {name}={_shown(differing[name])}, which may or may not be "
                 f"the model's. The default of {model.spec} is {_shown(defaults.get(name))}."
             )
-            unknowns.append(_unknown(name, reason))
+            unknowns.append(unknown_argument(name, reason))
         return unknowns
 
     def _value(self, node: object, depth: int = _MAX_DEPTH) -> object:
@@ -257,7 +257,7 @@ def _without_downloads(arguments: Arguments) -> dict[str, object]:
     }
 
 
-def _unknown(name: str, reason: str, proposal: object = REQUIRED) -> Unknown:
+def unknown_argument(name: str, reason: str, proposal: object = REQUIRED) -> Unknown:
     """Ask for an argument, with the proposal if that can be typed."""
     with suppress(ValueError, SyntaxError):
         ast.literal_eval(repr(proposal))

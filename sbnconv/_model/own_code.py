@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from sbnconv._caller import option
-from sbnconv._model.arguments import Attempt, LoadContext
+from sbnconv._model.arguments import Attempt, LoadContext, unknown_argument
 from sbnconv._model.constructor import Constructor, syntax_of
 from sbnconv._model.libraries import no_such_model
 from sbnconv._model.model import Model
@@ -117,22 +117,26 @@ class OwnCode:
 
     def _passed_arguments(self, attempt: Attempt, model: Model) -> list[Unknown]:
         """Ask for each argument that the file itself passes to the class, and that weights do not show."""
-        defaults, reasons = attempt.constructor.defaults, {}
+        defaults, unknowns = attempt.constructor.defaults, dict[str, Unknown]()
         scopes = [scope for scope in syntax_of(self._module).body if not isinstance(scope, ast.ClassDef)]
-        for call in (node for scope in scopes for node in ast.walk(scope)):
-            if isinstance(call, ast.Call) and ast.unparse(call.func) == attempt.constructor.name:
-                passed = dict(zip(defaults, map(ast.unparse, call.args), strict=False))
-                for each in call.keywords:
-                    if each.arg:
-                        passed[each.arg] = ast.unparse(each.value)
-                    elif isinstance(config := self._members.get(ast.unparse(each.value)), dict):  # **CONFIG
-                        passed |= {name: repr(value) for name, value in config.items()}
-                for name, text in passed.items():
-                    if text != repr(defaults.get(name)):
-                        reasons[name] = f"Line {call.lineno} of {self._source} has {ast.unparse(call)[:80]}."
+        for scope, call in ((each, node) for each in scopes for node in ast.walk(each)):
+            if not (isinstance(call, ast.Call) and ast.unparse(call.func) == attempt.constructor.name):
+                continue
+            reason = f"Line {call.lineno} of {self._source} has {ast.unparse(call)[:80]}."
+            passed = dict(zip(defaults, map(ast.unparse, call.args), strict=False))
+            for each in call.keywords:
+                if each.arg:
+                    passed[each.arg] = ast.unparse(each.value)
+                elif isinstance(config := self._members.get(ast.unparse(each.value)), dict):  # **CONFIG
+                    passed |= {name: repr(value) for name, value in config.items()}
+                elif not _is_passed_on(each.value, scope):  # `**vars(args)` may hold any of them.
+                    for name in (name for name in defaults if name not in self._context.record.settings):
+                        unknowns.setdefault(name, unknown_argument(name, reason, defaults[name]))
+            differing = (name for name, text in passed.items() if text != repr(defaults.get(name)))
+            unknowns |= {name: unknown_argument(name, reason) for name in differing}
         settled = {*model.arguments, *(each.option.partition(" ")[2] for each in model.unknowns)}
-        unseen = attempt.solver.unseen([k for k in reasons if not (k in settled or ENVIRONMENT.search(k))])
-        return [self._offering(Unknown(f"--model-arg {name}", None, reasons[name])) for name in unseen]
+        unseen = attempt.solver.unseen([k for k in unknowns if not (k in settled or ENVIRONMENT.search(k))])
+        return [self._offering(unknowns[name]) for name in unseen]
 
     def _changed_copies(self, cls: Constructor, model: Model) -> list[str]:
         """List the instances of a class that differ from `model`, and the functions that may change one."""
@@ -164,6 +168,12 @@ class OwnCode:
         file = Path(getattr(sys.modules.get(home), "__file__", None) or "site-packages")
         installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
         return not ("site-packages" in file.parts or any(map(file.is_relative_to, installed)))
+
+
+def _is_passed_on(keywords: ast.expr, scope: ast.stmt) -> bool:
+    """Whether these are a function's own `**kwargs`, which say nothing of how the model was built."""
+    own = scope.args.kwarg if isinstance(scope, ast.FunctionDef) else None
+    return own is not None and ast.unparse(keywords) == own.arg
 
 
 def _has_forward(cls: object) -> bool:

@@ -201,8 +201,22 @@ class TestFindingTheConstructor:
         assert asked(tmp_path, state, "net.py") == {"--model-arg act": None}
         assert asked(tmp_path, state, "net.py", model_args={"act": "ReLU"}) == {}
 
-    def test_a_way_that_the_shapes_rule_out_does_not(self, tmp_path, code):
-        own = code(NET, "def wide(kinds=10):\n    return Net(kinds=kinds, width=16, act='ReLU')")
+    def test_keywords_that_cannot_be_read_put_every_hidden_default_in_question(self, tmp_path, code):
+        state = code(NET, "def main(args):\n    net = Net(**vars(args))").Net(act="ELU").state_dict()
+        defaults = {"act": "'ReLU'", "dropout": "0.1", "bias": "True", "wipe": "False"}
+        assert asked(tmp_path, state, "net.py") == {f"--model-arg {k}": v for k, v in defaults.items()}
+        saved = {"state_dict": state, "args": {"act": "ELU", "dropout": 0.1, "bias": True, "wipe": False}}
+        assert asked(tmp_path, saved, "net.py") == {"--model-arg act": None}
+
+    @pytest.mark.parametrize(
+        "use",
+        [
+            "def wide(kinds=10):\n    return Net(kinds=kinds, width=16, act='ReLU')",
+            "def wide(**more):\n    return Net(width=16, **more)",
+        ],
+    )
+    def test_a_way_that_the_shapes_rule_out_does_not(self, tmp_path, code, use):
+        own = code(NET, use)
         assert loaded(tmp_path, own.Net().state_dict(), "net.py").architecture.arguments == {}
 
     def test_a_model_that_the_file_has_built(self, tmp_path, code):
