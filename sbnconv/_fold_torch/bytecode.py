@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 # The instructions of Python 3.11 to 3.14, by what they do. Any other keeps its own name.
 _KINDS = {
-    "skip": "NOP|NOT_TAKEN|EXTENDED_ARG|PRECALL|PUSH_NULL|KW_NAMES|TO_BOOL|UNPACK_SEQUENCE",
+    "skip": "NOP|NOT_TAKEN|EXTENDED_ARG|PRECALL|PUSH_NULL|KW_NAMES|TO_BOOL|UNPACK_SEQUENCE|LOAD_FAST_AND_CLEAR",
     "variable": "LOAD_(FAST|DEREF).*",
     "global": "LOAD_GLOBAL",
     "attribute": "LOAD_(ATTR|METHOD)",
@@ -107,20 +107,42 @@ def _only_raises(steps: Sequence[_Step], branch: int) -> bool:
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:
-    is_target = False
-    for each in dis.get_instructions(code):
+    instructions, is_target = list(dis.get_instructions(code)), False
+    for index, each in enumerate(instructions):
         is_target |= each.is_jump_target
-        line, _, column, _ = each.positions or (None,) * 4
-        parts = [("BINARY_SUBSCR" if each.argrepr == "[]" else each.opname, each.argval)]
+        parts = [("BINARY_SUBSCR" if each.argrepr == "[]" else each.opname, each.argval, each)]
         if "FAST" in each.opname and isinstance(each.argval, tuple):  # two in one, from Python 3.13 on
-            parts = list(zip(re.findall("(?:LOAD|STORE)_FAST", each.opname), each.argval, strict=True))
-        for name, argument in parts:
+            names = re.findall("(?:LOAD|STORE)_FAST", each.opname)
+            second = _applied_next(instructions[index + 1 :]) if names[1] == "LOAD_FAST" else None
+            parts = list(zip(names, each.argval, (each, second), strict=True))
+        elif each.opname == "LOAD_CONST" and instructions[index + 1].opname == "CALL_KW":
+            continue  # the names of the keywords
+        for name, argument, source in parts:
             kind = next((kind for kind, names in _KINDS.items() if re.fullmatch(names, name)), name)
             is_for_a_closure = "LOAD_FAST" in name and argument in (*code.co_cellvars, *code.co_freevars)
             if kind != "skip" and not is_for_a_closure:
-                place = object() if column is None else (line, column)
-                yield _Step(kind, argument, line, place, each.offset, is_target)
-                column, is_target = None, False
+                yield _Step(kind, argument, _start(each)[0], _start(source), each.offset, is_target)
+                is_target = False
+
+
+def _start(instruction: dis.Instruction | None) -> tuple[int | None, object]:
+    """Give the line and column at which its expression starts. An unknown column equals no other."""
+    line, _, column, _ = (instruction and instruction.positions) or (None,) * 4
+    return line, object() if column is None else column
+
+
+def _applied_next(instructions: Sequence[dis.Instruction]) -> dis.Instruction | None:
+    """Find the call, index or the like that is applied to the top of the stack, and so starts where that does."""
+    above = resumes_at = 0
+    for each in instructions:
+        if each.offset < resumes_at:
+            continue
+        above += dis.stack_effect(each.opcode, each.arg, jump=False)
+        if each.opname == "JUMP_FORWARD":  # past the other half of `a if b else c`
+            resumes_at = each.argval
+        elif above <= 0 and not (above == 0 and re.match("POP_|NOT_TAKEN|EXTENDED_ARG", each.opname)):
+            return each if above == 0 else None
+    return None
 
 
 def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated: bool) -> Iterator[Mention]:
