@@ -33,8 +33,7 @@ class State(NamedTuple):
     running: Running
     eps: Epsilon
 
-    @property
-    def vectors(self) -> tuple[Tensor | None, ...]:
+    def vectors(self) -> tuple[Tensor | None, ...]:  # torch 2.9 cannot compile a named tuple's property.
         return self.weight, self.bias, self.running.mean, self.running.var, self.running.batches
 
 
@@ -53,7 +52,7 @@ class KernelSignature(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, z: Tensor | None, state: State, relu: bool, world_size: int) -> "KernelSignature":
-        weight, bias, mean, var, batches = (None if each is None else each.dtype for each in state.vectors)
+        weight, bias, mean, var, batches = (None if each is None else each.dtype for each in state.vectors())
         return cls(x.dtype, weight, bias, mean, var, batches, z is not None, relu, world_size)
 
 

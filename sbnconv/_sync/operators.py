@@ -43,7 +43,7 @@ class Registered(NamedTuple):
         self, x: Tensor, z: Tensor | None, packets: Tensor, state: State, reusable: Saved
     ) -> tuple[Tensor, Saved]:
         numbers = (state.running.momentum, state.eps.value, state.eps.clamp)
-        y, table = torch.ops.sbnconv.normalize(x, z, packets, *state.vectors, *numbers, self.call)
+        y, table = torch.ops.sbnconv.normalize(x, z, packets, *state.vectors(), *numbers, self.call)
         return y, (table,)
 
     def backward_reduce(self, dy: Tensor, x: Tensor, y: Tensor | None, saved: Saved) -> Reduction:

@@ -36,12 +36,12 @@ class _CapturingError(Exception):
 
 def check_tensors(backend_name: str, layer: str, x: Tensor, z: Tensor | None, state: State) -> str:
     """Raise if the tensors cannot be used. Return `backend_name`, or "torch" if no other can read them."""
-    for tensor in (z, *state.vectors):
+    for tensor in (z, *state.vectors()):
         if tensor is not None and tensor.device != x.device:
             raise RuntimeError(
                 f"{layer}: the input is on {x.device}, but z or the layer is on {tensor.device}"
             )
-    if all(vector is None or vector.is_contiguous() for vector in state.vectors):
+    if all(vector is None or vector.is_contiguous() for vector in state.vectors()):
         return backend_name
     _refuse_if_named(backend_name, "the layer's parameters and buffers are not contiguous")
     return "torch"
@@ -51,7 +51,7 @@ def choose(
     backend_name: str, signature: KernelSignature, x: Tensor, z: Tensor | None, state: State
 ) -> tuple[Backend, bool]:
     """Return the backend for an eager call on the dense `x`, and whether such a call will always get it."""
-    for tensor in (x, z, *state.vectors):
+    for tensor in (x, z, *state.vectors()):
         if tensor is not None and type(tensor) not in _PLAIN:
             _refuse_if_named(backend_name, f"the kernels cannot read a {type(tensor).__name__}")
             return Portable(signature), True

@@ -218,7 +218,7 @@ def test_the_operators_keep_their_promises_to_the_compiler():
     )
     call = operators.Registered.of("torch", KernelSignature.of(x, z, state, True, 1), False).call
     statistics = (x, torch.ones(1, dtype=torch.float64), False, call)
-    forward = (x, z, torch.ops.sbnconv.statistics(*statistics), *state.vectors, 0.1, 1e-5, False, call)
+    forward = (x, z, torch.ops.sbnconv.statistics(*statistics), *state.vectors(), 0.1, 1e-5, False, call)
     y, table = torch.ops.sbnconv.normalize(*forward)
     backward = (dy, x, y, table, call)
     sums = torch.ops.sbnconv.backward_reduce(*backward)[0]
