@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 # The instructions of Python 3.11 to 3.14, by what they do. Any other keeps its own name.
 _KINDS = {
-    "skip": "NOP|NOT_TAKEN|EXTENDED_ARG|PRECALL|PUSH_NULL|KW_NAMES|TO_BOOL|UNPACK_SEQUENCE|LOAD_FAST_AND_CLEAR",
+    "skip": "NOP|NOT_TAKEN|EXTENDED_ARG|PRECALL|PUSH_NULL|KW_NAMES|TO_BOOL|UNPACK_SEQUENCE|.*_AND_CLEAR",
     "variable": "LOAD_(FAST|DEREF).*",
     "global": "LOAD_GLOBAL",
     "attribute": "LOAD_(ATTR|METHOD)",
@@ -110,6 +110,7 @@ def _steps(code: CodeType) -> Iterator[_Step]:
     instructions, is_target = list(dis.get_instructions(code)), False
     for index, each in enumerate(instructions):
         is_target |= each.is_jump_target
+        parts: list[tuple[str, Any, dis.Instruction | None]]  # The last starts where the part does.
         parts = [("BINARY_SUBSCR" if each.argrepr == "[]" else each.opname, each.argval, each)]
         if "FAST" in each.opname and isinstance(each.argval, tuple):  # two in one, from Python 3.13 on
             names = re.findall("(?:LOAD|STORE)_FAST", each.opname)
@@ -132,7 +133,7 @@ def _start(instruction: dis.Instruction | None) -> tuple[int | None, object]:
 
 
 def _applied_next(instructions: Sequence[dis.Instruction]) -> dis.Instruction | None:
-    """Find the call, index or the like that is applied to the top of the stack, and so starts where that does."""
+    """Find the call or the like that is applied to the top of the stack, and so starts where that does."""
     above = resumes_at = 0
     for each in instructions:
         if each.offset < resumes_at:
