@@ -125,8 +125,10 @@ def _survey(checkpoint: Checkpoint) -> None:
 
 
 def _open(path: Path) -> OpenedFile:
-    if not path.exists():
-        raise SbnconvError("there is no such file or folder. Check the path.")
+    try:
+        path.stat()  # From Python 3.14 on, `exists` takes a refusal for an absence.
+    except FileNotFoundError:
+        raise SbnconvError("there is no such file or folder. Check the path.") from None
     file = folders.entry_point(path) if path.is_dir() else path
     if not file.is_file():
         raise SbnconvError("it is a pipe or a device. Save it to a file first.")
