@@ -121,7 +121,7 @@ def dynamic_sizes(program: ExportedProgram, signature: Signature) -> Iterator[tu
 
 
 def _candidates(conditions: Sequence[Condition], signature: Signature, start: Sizes) -> Iterator[Sizes]:
-    """Vary each axis on its own, then all but the batch together."""
+    """Vary each axis on its own, then all but the batch together. The rest shrink if room is short."""
     if not conditions:
         return
     values = set(range(1, _DENSE + 1))
@@ -135,12 +135,14 @@ def _candidates(conditions: Sequence[Condition], signature: Signature, start: Si
     groups = [[name] for name in start]
     if len(others := [name for name in start if name != BATCH]) > 1:
         groups.append(others)
+    least = {name: min(size, signature.sizes[name]) for name, size in start.items()}
     for names in groups:
         for value in sorted(value for value in values if value > 0):
-            sizes = start | dict.fromkeys(names, value)
-            if element_count(signature, sizes) > _AMPLE_ELEMENTS:
+            choices = (base | dict.fromkeys(names, value) for base in (start, least))
+            fitting = [sizes for sizes in choices if element_count(signature, sizes) <= _AMPLE_ELEMENTS]
+            if not fitting:
                 break
-            yield sizes
+            yield fitting[0]
 
 
 def _distance(sizes: Sizes, start: Sizes) -> float:

@@ -71,7 +71,7 @@ def test_more_paths_than_can_be_tested(out, monkeypatch):
 
 
 def test_a_path_that_is_too_large_to_test(out):
-    model = Custom(lambda y: 2 * y if y.shape[3] > 200_000 else y)
+    model = Custom(lambda y: 2 * y if y.shape[3] > 1_000_000 else y)
     with pytest.raises(SbnconvError, match=r"tests whether .*width.*too large"):
         export_onnx(model, images(), out, dynamic_axes=IMAGE, static=True)
 
