@@ -119,6 +119,7 @@ def test_a_zip_version_that_zipfile_refuses(tmp_path):
     assert_has_small_models_layer(tmp_path / "in.pt")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch does not compare the sizes")
 def test_a_record_that_is_longer_than_its_storage_is_judged_as_torch_judges_it(tmp_path):
     path = with_record(save(torch.ones(3), tmp_path / "in.pt"), "data/0", lambda content: content + bytes(4))
     with pytest.raises(RuntimeError, match="size"):

@@ -29,6 +29,8 @@ from tests.helpers import cli, cli_json, save
 
 pytestmark = pytest.mark.slow
 
+newer_exporter = pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch cannot export that step")
+
 
 def detections(y):
     """A list with a result for each image, and a shortcut for none."""
@@ -222,6 +224,7 @@ class KeepsItsPeak(Custom):
         return super().forward(x)
 
 
+@newer_exporter
 def test_a_number_that_the_model_only_stores_is_harmless(out):
     model = KeepsItsPeak(nn.ReLU())
     assert export_onnx(model, images(), out, static=True).notes == []
@@ -413,7 +416,9 @@ class Scaled(Custom):
         return super().forward(x.abs()) * gain + offset
 
 
-@pytest.mark.parametrize(("opset", "dtype"), [(17, torch.float32), (None, torch.complex64)])
+@pytest.mark.parametrize(
+    ("opset", "dtype"), [(17, torch.float32), pytest.param(None, torch.complex64, marks=newer_exporter)]
+)
 def test_numbers_and_complex_tensors_as_arguments(out, opset, dtype):
     model, x = Scaled(nn.ReLU()), torch.randn(1, 3, 8, 8, dtype=dtype)
     assert export_onnx(model, (x, 2.0), out, opset=opset, static=True).notes == []
@@ -427,6 +432,7 @@ class Trimmed(nn.Module):
         return x[..., : int(lengths.max().item())].sum(-1)
 
 
+@newer_exporter
 @pytest.mark.parametrize("static", [False, True])
 def test_a_length_that_the_older_exporter_would_freeze(out, static):
     x = torch.randn(2, 3, 12)
