@@ -130,8 +130,9 @@ class OwnCode:
                 elif isinstance(config := self._members.get(ast.unparse(each.value)), dict):  # **CONFIG
                     passed |= {name: repr(value) for name, value in config.items()}
                 elif not _is_passed_on(each.value, scope):  # `**vars(args)` may hold any of them.
+                    doubt = f"{reason} Training may have set it. This is only its default."
                     for name in (name for name in defaults if name not in self._context.record.settings):
-                        unknowns.setdefault(name, unknown_argument(name, reason, defaults[name]))
+                        unknowns.setdefault(name, unknown_argument(name, doubt, defaults[name]))
             differing = (name for name, text in passed.items() if text != repr(defaults.get(name)))
             unknowns |= {name: unknown_argument(name, reason) for name in differing}
         settled = {*model.arguments, *(each.option.partition(" ")[2] for each in model.unknowns)}
