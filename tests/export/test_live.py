@@ -300,11 +300,12 @@ class AlwaysTraining(nn.BatchNorm2d):
         return super().train(True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="with this torch the batch is fixed too")
 def test_a_layer_that_stays_in_training_mode_is_named_and_exported_so(out):
     model = convnet(AlwaysTraining)
     before = model[1].running_mean.clone()
     report = export_onnx(model, images(), out)
-    assert codes(report)[:2] == ["stays-in-training", "other-exporter"]  # torch 2.9 also fixes the batch.
+    assert codes(report) == ["stays-in-training", "other-exporter"]
     assert [layer.action for layer in report.layers] == ["kept", "folded"]
     assert torch.equal(model[1].running_mean, before)
     assert_matches(out, model, images(2))
