@@ -23,7 +23,8 @@ TEXTS = ("__format__", "__repr__")
 # Their frames lie between the code that reads a tensor and the mode that sees it.
 _DISPATCHERS = re.compile(r"sbnconv\._export\..*|torch\._tensor|torch\.overrides")
 _REPORTS = re.compile(
-    r"print|(warnings\.)?warn|(torch\.)?_assert|(?i:.*log.*)\.(debug|info|warn\w*|error|log)"
+    r"print|(warnings\.)?warn|(?i:.*log.*)\.(debug|info|warn\w*|error|log)"
+    r"|(torch\.)?_assert|torch_compilable_check|KORNIA_CHECK\w*"  # The last are transformers' and kornia's.
 )
 # Functions that only compute. Left out are those that work in place, and methods that a container has too.
 _PURE_FUNCTIONS = re.compile(r"(torch|torchvision|np|numpy|math)\.[\w.]*[^_]")
@@ -42,7 +43,8 @@ _PASSING = re.compile(r"torch\.|autocast|_grad|inference_mode|record_function|nu
 
 def reading_frame() -> FrameType:
     """Find the frame that makes the read which the caller, a torch function mode, is handling."""
-    frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    stack = walk_stack(inspect.currentframe())
+    frames = (frame for frame, _ in stack if frame.f_code.co_name != "__torch_function__")  # other modes
     return next(frame for frame in frames if not _DISPATCHERS.fullmatch(_module_of(frame)))
 
 

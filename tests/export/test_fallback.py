@@ -210,6 +210,29 @@ def test_a_number_that_is_cached_outside_the_model_is_refused(out, read):
         export_onnx(Custom(centred), images(), out)
 
 
+def caching_its_peak(tail):
+    cache = []
+
+    class Scaled(Custom):
+        def forward(self, x):
+            if not cache:
+                cache.append(x.max().item())
+            return super().forward(x / cache[0])
+
+    return Scaled(tail)
+
+
+def test_a_number_that_is_cached_before_the_first_batchnorm_is_refused(out):
+    with pytest.raises(SbnconvError, match=r"cache\.append"):
+        export_onnx(caching_its_peak(nn.Identity()), images(), out)
+
+
+def test_a_number_that_a_failed_run_cached_is_refused(out):
+    model = caching_its_peak(lambda y: y.reshape(1, 4, 30, 30))  # The first size that is tried does not fit.
+    with pytest.raises(SbnconvError, match=r"cache\.append"):
+        export_onnx(model, None, out, inputs="1x3xHxW")
+
+
 def test_a_number_that_is_read_each_time_but_cached_once_is_refused(out):
     cache = {}
     with pytest.raises(SbnconvError, match=r"cache\.setdefault"):
