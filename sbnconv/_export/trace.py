@@ -1,6 +1,7 @@
 """Turns a torch model into an ONNX graph in which nothing is folded yet, by either of torch's exporters."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum
@@ -15,12 +16,13 @@ from torch.overrides import TorchFunctionMode
 from sbnconv._errors import SbnconvError
 from sbnconv._export.original import Original
 from sbnconv._export.pipeline import CannotExport, correct_output_shapes
+from sbnconv._export.reads import is_check
 from sbnconv._inputs import BATCH, Signature
 from sbnconv._log import quiet, without_native_stdout
 from sbnconv._onnx import forget_inner_shapes, load_onnx, optimize, rename_sizes, set_input_shapes
 from sbnconv._runtime import Batch
 from sbnconv._runtime.torch_runner import without_dataclasses, without_shortcuts
-from sbnconv._runtime.user_traceback import explain, is_data_dependence
+from sbnconv._runtime.user_traceback import explain, is_data_dependence, is_users
 from sbnconv._scratch import temporary_folder
 from sbnconv._source import Call
 from sbnconv._torch_compat import no_special_sizes, pytree
@@ -142,7 +144,7 @@ def _wrap_forward(original: Original) -> None:
 
     @functools.wraps(own_forward)
     def forward(*args: object, **kwargs: object) -> object:
-        with _DataAsDetach():
+        with _DataAsDetach(), _fixed_by_text(torch.SymInt, int), _fixed_by_text(torch.SymFloat, float):
             return own_forward(*args, **kwargs)
 
     vars(original.module)["forward"] = forward
@@ -158,6 +160,26 @@ class _DataAsDetach(TorchFunctionMode):
         if getattr(func, "__self__", None) is torch.Tensor.data and func.__name__ == "__get__":
             return args[0].detach()
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _fixed_by_text(symbolic: Any, number: Callable[[Any], float]) -> Iterator[None]:
+    """Make `f"{height}"` in a model fix that size, as `int(height)` does, unless it goes into a message.
+
+    torch.export gives the name of a symbol, so a branch on the text would leave no trace.
+    """
+    name_of = symbolic.__repr__
+
+    def text(size: object) -> str:
+        frame = sys._getframe(1)
+        is_read = is_users(frame.f_code.co_filename) and not is_check(frame)
+        return repr(number(size)) if is_read else str(name_of(size))
+
+    symbolic.__repr__ = text
+    try:
+        yield
+    finally:
+        symbolic.__repr__ = name_of
 
 
 def _export_modern(

@@ -47,7 +47,7 @@ def explain(error: BaseException) -> str:
     else:
         what = _script_error(chain[-1]) or describe(chain[-1]).rstrip(". ")
     for each in reversed(chain):
-        if lines := [line for line in _lines(each) if _is_users(Path(line.file))]:
+        if lines := [line for line in _lines(each) if is_users(line.file)]:
             return f"{what}, at {lines[-1]}"
     return what
 
@@ -61,7 +61,7 @@ def users_line(frame: FrameType | None) -> SourceLine | None:
     """The innermost line of the user's code that is running at `frame`."""
     for caller, number in traceback.walk_stack(frame):
         file = caller.f_code.co_filename
-        if not file.startswith("<") and _is_users(Path(file)):
+        if is_users(file):
             return SourceLine(file, number, linecache.getline(file, number).strip())
     return None
 
@@ -91,7 +91,11 @@ def _lines(error: BaseException) -> Iterator[SourceLine]:
                 yield SourceLine(file, int(number), code)
 
 
-def _is_users(file: Path) -> bool:
+def is_users(filename: str) -> bool:
+    """Whether a source file may hold a model's code, and is not part of Python or of what runs the model."""
+    if filename.startswith("<"):
+        return False
+    file = Path(filename)
     for folder in _PACKAGES:
         if file.is_relative_to(folder) and file.relative_to(folder).parts[0] in _NOT_THE_MODEL:
             return False

@@ -18,6 +18,7 @@ FIXED_BATCH = {
     "loops over samples": lambda y: torch.stack([sample.sum() for sample in y]),
     "differs for one sample": lambda y: y if y.shape[0] > 1 else -y,
     "differs for large batches": lambda y: y if y.shape[0] < 16 else -y,
+    "looks its size up as text": lambda y: y * {"7": 2}.get(str(y.shape[0]), 1),
 }
 
 

@@ -63,6 +63,37 @@ def test_a_size_that_becomes_a_python_number_is_not_left_dynamic_by_the_other_ex
         export_onnx(model, images(), out, dynamic_axes=IMAGE, static=True)
 
 
+AS_TEXT = {
+    "formatted": lambda y: 2 * y if f"{y.shape[2]}x{y.shape[3]}" == "98x98" else y,
+    "a whole shape": lambda y: 2 * y if "98" in str(y.shape) else y,
+    "a ratio": lambda y: y * {"49.0": 2}.get(str(y.shape[3] / 2), 1),
+}
+
+
+@pytest.mark.parametrize(("name", "opset"), [*((name, 17) for name in AS_TEXT), ("formatted", 21)])
+def test_a_size_that_becomes_text_is_not_left_dynamic(out, name, opset):
+    before = torch.SymInt.__repr__, torch.SymFloat.__repr__
+    with pytest.raises(SbnconvError, match=r"dynamic: .*width"):
+        export_onnx(Custom(AS_TEXT[name]), images(), out, dynamic_axes=IMAGE, static=True, opset=opset)
+    assert not out.exists()
+    assert (torch.SymInt.__repr__, torch.SymFloat.__repr__) == before
+
+
+def test_a_size_in_a_message_stays_dynamic(out):
+    def torch_compilable_check(condition, message):
+        assert condition, message
+
+    def checked(y):
+        print(f"got {y.shape}")
+        torch._assert(y.dim() == 4, f"{y.shape[2]} rows")
+        torch_compilable_check(y.shape[1] == 4, f"{y.shape[3]} columns")
+        return y
+
+    model = Custom(checked)
+    assert export_onnx(model, images(), out, dynamic_axes=IMAGE).notes == []
+    assert_matches(out, model, torch.randn(5, 3, 17, 40))
+
+
 def test_more_paths_than_can_be_tested(out, monkeypatch):
     monkeypatch.setattr(other_paths, "_MAX_PATHS", 3)
     model = Custom(lambda y: 2 * y if int(y.shape[3] // 8) > 60 else y)
