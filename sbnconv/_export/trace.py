@@ -121,6 +121,9 @@ def tracing(original: Original, *, remember_lines: bool = True) -> Iterator[None
         with quiet(), without_shortcuts(), original.opened(), ExitStack() as stack:
             if not original.is_script:
                 _wrap_forward(original)
+                # Not inside forward: torch may try again with Dynamo, which cannot trace these.
+                stack.enter_context(_fixed_by_text(torch.SymInt, int))
+                stack.enter_context(_fixed_by_text(torch.SymFloat, float))
             if not remember_lines and hasattr(settings, flag):
                 stack.callback(setattr, settings, flag, getattr(settings, flag))
                 setattr(settings, flag, True)
@@ -144,7 +147,7 @@ def _wrap_forward(original: Original) -> None:
 
     @functools.wraps(own_forward)
     def forward(*args: object, **kwargs: object) -> object:
-        with _DataAsDetach(), _fixed_by_text(torch.SymInt, int), _fixed_by_text(torch.SymFloat, float):
+        with _DataAsDetach():
             return own_forward(*args, **kwargs)
 
     vars(original.module)["forward"] = forward
