@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sbnconv import SbnconvError, export_onnx
-from sbnconv._export import from_torch
+from sbnconv._export import attempts
 from sbnconv._export.trace import Exporter
 from tests.export.models import (
     Custom,
@@ -112,7 +112,7 @@ NEVER_FLIPPED = {
 
 @pytest.mark.parametrize("tail", NEVER_FLIPPED.values(), ids=NEVER_FLIPPED)
 def test_a_branch_that_no_input_flips_is_refused_unless_real_inputs_take_it(out, tail, monkeypatch):
-    monkeypatch.setattr(from_torch, "exporters_for", lambda *_: [Exporter.TORCHSCRIPT])
+    monkeypatch.setattr(attempts, "exporters_for", lambda *_: [Exporter.TORCHSCRIPT])
     model = Custom(tail)
     with pytest.raises(SbnconvError, match=rf"test_fallback.py:{tail.__code__.co_firstlineno} .*data="):
         export_onnx(model, images(), out)
