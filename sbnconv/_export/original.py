@@ -153,17 +153,23 @@ class Original(TorchRunner):
         return outputs
 
     def _refusing_cached_numbers(self, run: Callable[[], Result]) -> Result:
-        """Repeat a run that reads a new number. One that the repeat does not read was kept somewhere."""
         try:
-            return run()
-        finally:  # A run that fails may have filled a cache on its way.
-            first = self._reads.numbers
-            if first - self._read_each_time:
-                with suppress(CannotRun):
-                    run()
-                if once := first - self._reads.numbers:
-                    raise _remembers(f"only the first one reads a number at {once.pop()}")
-                self._read_each_time |= first
+            result = run()
+        except CannotRun:  # It may have filled a cache on its way.
+            self._require_same_reads(run)
+            raise
+        self._require_same_reads(run)
+        return result
+
+    def _require_same_reads(self, run: Callable[[], object]) -> None:
+        """Repeat a run that read a new number. One that the repeat does not read was kept somewhere."""
+        first = self._reads.numbers
+        if first - self._read_each_time:
+            with suppress(CannotRun):
+                run()
+            if once := first - self._reads.numbers:
+                raise _remembers(f"only the first one reads a number at {once.pop()}")
+            self._read_each_time |= first
 
     def _in_float32(self, values: Any) -> Any:
         is_widened = isinstance(values, np.ndarray) and values.dtype.name in self._widened

@@ -233,6 +233,18 @@ def test_a_number_that_a_failed_run_cached_is_refused(out):
         export_onnx(model, None, out, inputs="1x3xHxW")
 
 
+def test_an_interrupted_run_is_not_repeated(out):
+    peaks = []
+
+    def interrupted(y):
+        peaks.append(y.max().item())
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        export_onnx(Custom(interrupted), images(), out)
+    assert len(peaks) == 1
+
+
 def test_a_number_that_is_read_each_time_but_cached_once_is_refused(out):
     cache = {}
     with pytest.raises(SbnconvError, match=r"cache\.setdefault"):
