@@ -167,7 +167,7 @@ def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated:
     if before.argument in ("getattr", "hasattr") and is_name_fixed:
         path.append(str(constants[0].argument))
     call = user if user and steps[user].kind == "call" else None
-    passed_to, arguments = _call_around(steps, start, end)
+    passed_to, arguments = around = _call_around(steps, start, end)
     if user and steps[user].kind in ("index", "BINARY_SLICE"):
         passed_to = "slice"
     elif _APPLIES_WEIGHTS.fullmatch(passed_to) and path in (["weight"], ["bias"]):
@@ -179,7 +179,7 @@ def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated:
         is_fixed = all(step.kind != "branch" for step in steps[end:call])
         calls = (call and (code, call, is_fixed), feeds and (code, feeds, True))
         stored_in = _assigned(steps[end + 1 :])
-        alias = _alias(steps, start, end, stored_in)
+        alias = _alias(steps, start, end, stored_in, *around)
         has_more = bool(call and (steps[call].argument or 0) > 1)
         yield Mention(
             steps[start].argument, tuple(path), *calls, has_more, is_iterated, stored_in, passed_to, alias
@@ -187,12 +187,11 @@ def _mention(code: CodeType, steps: Sequence[_Step], start: int, *, is_iterated:
 
 
 def _alias(
-    steps: Sequence[_Step], start: int, end: int, names: Sequence[str]
+    steps: Sequence[_Step], start: int, end: int, names: Sequence[str], function: str, arguments: range
 ) -> tuple[str, tuple[Index, ...]] | None:
     """Recognise `bn = self.bns[i]`, and the lists in a loop over a plain `zip` or `enumerate`."""
     if steps[end + 1].kind == "store":
         return (names[0], ()) if len(names) == 1 and not steps[end + 1].is_jump_target else None
-    function, arguments = _call_around(steps, start, end)
     kinds = {steps[at].kind for at in arguments if not isinstance(steps[at].argument, bool)}
     if not kinds <= {"variable", "attribute"} or steps[arguments.stop + 1].kind != "loop":
         return None

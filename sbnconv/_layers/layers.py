@@ -175,7 +175,7 @@ def _as_layer(found: FoundModule) -> Layer | None:
     recognised = layer.family is not None and (layer.family is not SCRIPTED or "BatchNorm" in lineage)
     if "InstanceNorm" in lineage or not (recognised or {"running_mean", "running_var"} <= members.keys()):
         return None
-    if layer.family is None and buffers.get("weight") is not None and "num_batches_tracked" not in buffers:
+    if layer.family is None and buffers.get("weight") is not None and COUNTER not in buffers:
         layer.family = FROZEN
     members = layer.attributes | members  # pruning leaves `weight` as a plain attribute
     layer.tensors = {role: members[role] for role in ROLES if hasattr(members.get(role), "dtype")}
