@@ -1,5 +1,10 @@
-import pytest
+import copy
 
+import pytest
+import torch
+from torch.nn.utils import prune
+
+from tests.audit.digits import train
 from tests.audit.support import trained
 from tests.helpers import save
 
@@ -28,3 +33,30 @@ def any_form(request, file):
         return save(model if request.param == "pickled" else model.state_dict(), file)
 
     return give
+
+
+@pytest.fixture(scope="module")
+def digits():
+    data = pytest.importorskip("sklearn.datasets").load_digits()
+    return torch.tensor(data.images, dtype=torch.float32)[:, None] / 16, torch.tensor(data.target)
+
+
+@pytest.fixture(scope="module")
+def healthy(digits):
+    return train(*digits, seed=0)
+
+
+@pytest.fixture
+def net(healthy):
+    return copy.deepcopy(healthy)
+
+
+@pytest.fixture
+def x(digits):
+    return digits[0][::4]
+
+
+@pytest.fixture
+def pruned(net):
+    prune.remove(prune.l1_unstructured(net[3], "weight", 0.85), "weight")
+    return net
